@@ -1,0 +1,23 @@
+"""Optax optimizers whose cost is the rows that were used, not the table."""
+
+from jaxopt_ext._engine.step import step
+from jaxopt_ext._optimizers.adadelta import adadelta
+from jaxopt_ext._optimizers.adagrad import adagrad, rowwise_adagrad
+from jaxopt_ext._optimizers.adam import adam, adamw, rowwise_adam
+from jaxopt_ext._optimizers.ftrl import ftrl, group_ftrl
+from jaxopt_ext._optimizers.sgd import sgd
+from jaxopt_ext._row_sparse import RowSparse
+
+__all__ = [
+    "RowSparse",
+    "adadelta",
+    "adagrad",
+    "adam",
+    "adamw",
+    "ftrl",
+    "group_ftrl",
+    "rowwise_adagrad",
+    "rowwise_adam",
+    "sgd",
+    "step",
+]

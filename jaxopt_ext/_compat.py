@@ -1,0 +1,17 @@
+"""Everything that differs between the supported versions of JAX."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+JAX_VERSION = jax.__version_info__[:2]
+
+
+def sort_with_ranks(keys: Array) -> tuple[Array, Array]:
+    """The sorted keys, and for each key a position at which its value stands among them."""
+    if JAX_VERSION < (0, 11):  # Its CPU sort is four times slower with a second operand.
+        ordered = lax.sort(keys, is_stable=False)
+        return ordered, jnp.searchsorted(ordered, keys)
+    positions = lax.iota(jnp.int32, keys.size)
+    ordered, order = lax.sort((keys, positions), num_keys=1, is_stable=False)
+    return ordered, positions.at[order].set(positions, wrap_negative_indices=False)

@@ -1,0 +1,97 @@
+"""Checks that gradients, parameters and state belong together, made while tracing."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxopt_ext._engine.rule import Rule
+from jaxopt_ext._row_sparse import RowSparse
+
+_REINIT = "Make the state with this optimizer's init, on these parameters."
+
+
+def leaves_like(grads: Any, tree: Any, name: str) -> list[Any]:
+    """The entries of `tree` at the leaves of the structure `grads`."""
+    try:
+        return grads.flatten_up_to(tree)
+    except (ValueError, TypeError) as error:
+        cure = "Take the gradient with respect to these params." if name == "params" else _REINIT
+        raise ValueError(f"grads and {name} differ in structure. {cure} {error}") from error
+
+
+def check_real(name: str, x: Any) -> None:
+    dtype = x.dtype if hasattr(x, "dtype") else jnp.result_type(x)
+    if not jnp.issubdtype(dtype, jnp.floating):
+        raise TypeError(
+            f"{name} has dtype {dtype}, but only real floats can be optimized. "
+            "Cast it, or leave it out with optax.masked."
+        )
+
+
+def check_state(optimizer: str, state: Any, expected: type, fields: dict[str, bool]) -> None:
+    """`fields` says of each optional field whether this optimizer keeps it."""
+    if type(state) is not expected:
+        raise TypeError(
+            f"{optimizer} needs its own {expected.__name__}, but state is a "
+            f"{type(state).__name__}. {_REINIT}"
+        )
+    for field, kept in fields.items():
+        value = state
+        for part in field.split("."):
+            value = getattr(value, part)
+        if kept == (value is None):
+            raise ValueError(
+                f"state.{field} is {'missing' if kept else 'present'}: the state was made by "
+                f"{optimizer} with other options. {_REINIT}"
+            )
+
+
+def check_leaf(path: str, rule: Rule, grad: Any, param: Any, slots: dict[str, Any]) -> None:
+    check_real(f"grads{path}", grad)
+    shape = np.shape(grad)
+    if param is not None:
+        if not isinstance(param, jax.Array | np.ndarray | np.generic | float):
+            raise TypeError(f"params{path} is a {type(param).__name__}. It must be a dense array.")
+        check_real(f"params{path}", param)
+        if np.shape(param) != shape:
+            raise ValueError(_mismatch(path, grad, f"params{path}", np.shape(param)))
+    for name, slot in slots.items():
+        expected = row_shape(shape) if name in rule.row_slots else shape
+        found = getattr(slot, "shape", None)
+        if found != expected:
+            raise ValueError(
+                f"state.{name}{path} has shape {found}, but grads{path}, of shape {shape}, "
+                f"needs {expected}. {_REINIT}"
+            )
+
+
+def check_groups(path: str, rule: Rule, shape: tuple[int, ...], lazy_rows: bool) -> None:
+    axes = rule.group_axes(len(shape))
+    if not all(0 <= axis < len(shape) for axis in axes):
+        raise ValueError(
+            f"axis is out of range for grads{path}, of shape {shape}. Give leaves of other ranks "
+            "their own optimizer with optax.partition."
+        )
+    if lazy_rows and 0 in axes:
+        raise ValueError(
+            f"grads{path} is a RowSparse, but its groups run across rows, so rows cannot be "
+            "skipped. Pass lazy=False, or an axis other than the first."
+        )
+
+
+def row_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return shape[:1] + (1,) * (len(shape) - 1)
+
+
+def _mismatch(path: str, grad: Any, other: str, shape: tuple[int, ...]) -> str:
+    if isinstance(grad, RowSparse) and shape and grad.shape[1:] == shape[1:]:
+        return (
+            f"grads{path} is a RowSparse of {grad.num_rows} rows, but {other} has {shape[0]}. "
+            f"Pass num_rows={shape[0]} when you build it."
+        )
+    return (
+        f"grads{path} has shape {np.shape(grad)}, but {other} has shape {shape}. "
+        "Pass the gradient of that parameter."
+    )

@@ -1,0 +1,151 @@
+"""The keywords that every optimizer takes, and the checks on all arguments."""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, ParamSpec, TypedDict, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+Implementation = Literal["xla", "triton", "mosaic"]
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_STATIC_CURE = "Under optax.inject_hyperparams, name it in static_args."
+
+
+class Keywords(TypedDict, total=False):
+    rescale_grad: ArrayLike | None
+    clip_gradient: ArrayLike | None
+    lazy: bool
+    implementation: Implementation | None
+    state_dtype: DTypeLike | None
+    stochastic_rounding: bool
+    seed: ArrayLike | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """
+    Every optimizer also takes:
+        rescale_grad, clip_gradient: The rule sees `clip(rescale_grad * g, ±clip_gradient)`,
+            after repeated ids are summed and before weight decay.
+        lazy: Whether rows that a `RowSparse` gradient does not list keep their weights and
+            state. If False, they are updated as with a gradient of zero.
+        implementation: "xla", "triton", "mosaic" (both experimental), or None for the best
+            that fits. A kernel asked for by name raises where it cannot serve.
+        state_dtype: The dtype of the state, by default at least float32. 16-bit state is
+            rounded stochastically, since a slow average would otherwise never move.
+        stochastic_rounding: Whether 16-bit parameters are rounded without bias.
+        seed: The seed of that rounding; 0 by default.
+    """
+
+    rescale_grad: ArrayLike | None = None
+    clip_gradient: ArrayLike | None = None
+    lazy: bool = True
+    implementation: Implementation | None = None
+    state_dtype: DTypeLike | None = None
+    stochastic_rounding: bool = False
+    seed: ArrayLike | None = None
+
+    def __post_init__(self) -> None:
+        require_nonnegative(rescale_grad=self.rescale_grad, clip_gradient=self.clip_gradient)
+        require_flags(lazy=self.lazy, stochastic_rounding=self.stochastic_rounding)
+        float_dtype("state_dtype", self.state_dtype)
+        if self.implementation not in (None, "xla", "triton", "mosaic"):
+            raise ValueError(
+                f"implementation is {self.implementation!r}. "
+                'Pass "xla", "triton", "mosaic", or None for the best that fits.'
+            )
+        seed = self.seed
+        if seed is not None and not (np.ndim(seed) == 0 and _has_dtype(seed, jnp.integer)):
+            raise TypeError(f"seed must be an integer, not {seed!r}.")
+
+
+def with_shared_keywords(constructor: Callable[P, T]) -> Callable[P, T]:
+    """Spells out `**keywords` in the signature, which `optax.inject_hyperparams` reads."""
+    own = inspect.signature(constructor)
+    shared = inspect.signature(Options).parameters.values()
+    signature = own.replace(parameters=[*list(own.parameters.values())[:-1], *shared])
+
+    @functools.wraps(constructor)
+    def checked(*args: P.args, **kwargs: P.kwargs) -> T:
+        signature.bind(*args, **kwargs)
+        return constructor(*args, **kwargs)
+
+    checked.__signature__ = signature  # type: ignore[attr-defined]
+    docs = (inspect.cleandoc(x.__doc__ or "") for x in (constructor, Options))
+    checked.__doc__ = "\n\n".join(docs)
+    return checked
+
+
+def require_nonnegative(**arguments: Any) -> None:
+    _require(arguments, math.inf, "must be 0 or more. The optimizer supplies the sign itself.")
+
+
+def require_fractions(**arguments: Any) -> None:
+    _require(
+        arguments,
+        1,
+        "must be at least 0 and less than 1. If optax.inject_hyperparams rounded it to 16 bits, "
+        "pass that hyperparam_dtype=jnp.float32.",
+    )
+
+
+def _require(arguments: dict[str, Any], limit: float, message: str) -> None:
+    for name, value in arguments.items():
+        if value is None or (callable(value) and name in SCHEDULABLE):
+            continue
+        if np.ndim(value) != 0 or not _has_dtype(value, jnp.floating, jnp.integer):
+            allowed = "a real number or a schedule" if name in SCHEDULABLE else "a real number"
+            raise TypeError(f"{name} must be {allowed}, not {value!r}.")
+        if is_concrete(value) and not (0 <= float(value) < limit or float(value) == limit > 1):
+            raise ValueError(f"{name} is {value}, but {message}")
+
+
+SCHEDULABLE = ("learning_rate", "weight_decay", "eps")
+
+
+def require_given(**arguments: Any) -> None:
+    for name, value in arguments.items():
+        if value is None:
+            raise TypeError(f"{name} is required, but is None. Pass a number.")
+
+
+def require_flags(**arguments: Any) -> None:
+    for name, value in arguments.items():
+        if not isinstance(value, bool | np.bool_):
+            raise TypeError(f"{name} must be True or False, not {value!r}.")
+
+
+def float_dtype(name: str, dtype: Any) -> jnp.dtype | None:
+    if dtype is None:
+        return None
+    allowed = ("bfloat16", "float16", "float32", "float64")
+    if isinstance(dtype, jax.Array) or jnp.dtype(dtype).name not in allowed:
+        raise TypeError(f"{name} must be one of {allowed}, not {dtype!r}. {_STATIC_CURE}")
+    return jax.dtypes.canonicalize_dtype(dtype)
+
+
+def static_integer(name: str, value: Any) -> int:
+    if not is_concrete(value) or not _has_dtype(value, jnp.integer):
+        raise TypeError(f"{name} must be a Python integer, not {value!r}. {_STATIC_CURE}")
+    return int(value)
+
+
+def is_concrete(value: Any) -> bool:
+    return not isinstance(value, jax.core.Tracer)
+
+
+def is_python_zero(value: Any) -> bool:
+    return isinstance(value, int | float) and value == 0
+
+
+def _has_dtype(value: Any, *kinds: Any) -> bool:
+    dtype = value.dtype if hasattr(value, "dtype") else np.asarray(value).dtype
+    return any(jnp.issubdtype(dtype, kind) for kind in kinds)

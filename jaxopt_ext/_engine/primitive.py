@@ -1,0 +1,120 @@
+"""The one JAX primitive behind every optimizer: a step on a group of leaves.
+
+The platform is chosen when it is lowered, so that no kernel is traced where it will not run, and
+`sparsify` recognises optimizers by it.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import jax
+from jax import Array
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jaxopt_ext._engine import dispatch
+from jaxopt_ext._engine.formula import Scalars
+from jaxopt_ext._engine.leaf import Job, Leaf, Result, Target
+from jaxopt_ext._mesh import vary_alike
+
+step_p = Primitive("optimizer_step")
+step_p.multiple_results = True
+
+
+@dataclass(frozen=True, repr=False)
+class Call:
+    """The primitive's parameter."""
+
+    job: Job
+    tree: Any  # The structure of (scalars, leaves).
+    # For each enclosing `vmap`, innermost first, which operands have its axis in front.
+    batched: tuple[tuple[bool, ...], ...] = ()
+
+    def __repr__(self) -> str:
+        return repr(self.job.formula.rule)
+
+
+def step(job: Job, scalars: Scalars, leaves: list[Leaf]) -> list[Result]:
+    operands, tree = jax.tree.flatten(vary_alike((scalars, leaves)))
+    outputs = step_p.bind(*operands, call=Call(job, tree))
+    likes = [dispatch.result_like(job, scalars, leaf) for leaf in leaves]
+    return jax.tree.unflatten(jax.tree.structure(likes), outputs)
+
+
+def _implementation(call: Call, platform: str, partitioned: bool) -> Callable[..., list[Array]]:
+    target = Target(platform, partitioned, bool(call.batched))
+
+    def run(*operands: Array) -> list[Array]:
+        return jax.tree.leaves(dispatch.run(call.job, target, *call.tree.unflatten(operands)))
+
+    for batched in call.batched:
+        run = jax.vmap(run, tuple(0 if has_axis else None for has_axis in batched))
+    return run
+
+
+@step_p.def_abstract_eval
+def _abstract_eval(*avals: ShapedArray, call: Call) -> list[ShapedArray]:
+    # Only scalars can lack a batch axis: `_batch` gives one to every array of the leaves.
+    scalars, leaves = call.tree.unflatten(avals)
+    results = []
+    for leaf in leaves:
+        like = dispatch.result_like(call.job, scalars, leaf)
+        results.append(like._replace(out=like.out.update(dtype=call.job.output_dtype(leaf))))
+    return [aval.update(weak_type=False) for aval in jax.tree.leaves(results)]
+
+
+@step_p.def_impl
+@partial(jax.jit, static_argnames="call")
+def _eager(*operands: Array, call: Call) -> Sequence[Array]:
+    return step_p.bind(*operands, call=call)
+
+
+def _lower(platform: str, ctx: mlir.LoweringRuleContext, *operands: Any, call: Call) -> Any:
+    axes = ctx.module_context.axis_context
+    if isinstance(axes, mlir.SPMDAxisContext):
+        partitioned = any(n > 1 for a, n in axes.mesh.shape.items() if a not in axes.manual_axes)
+    else:
+        partitioned = getattr(axes, "num_devices", 1) > 1
+    run = _implementation(call, platform, partitioned)
+    # Nothing below communicates over a manual axis, so it need not know what varies over one.
+    invariant = lambda avals: [
+        a.update(manual_axis_type=jax.sharding.ManualAxisType()) for a in avals
+    ]
+    ctx = ctx.replace(avals_in=invariant(ctx.avals_in), avals_out=invariant(ctx.avals_out))
+    return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)
+
+
+mlir.register_lowering(step_p, partial(_lower, "other"))
+mlir.register_lowering(step_p, partial(_lower, "cpu"), platform="cpu")
+mlir.register_lowering(step_p, partial(_lower, "cuda"), platform="cuda")
+
+
+def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: Call) -> Any:
+    run = _implementation(replace(call, job=replace(call.job, implementation="xla")), "other", True)
+    # Zero tangents stay symbolic: times the infinite slope of a square root at 0 they are NaN.
+    moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
+    of_moving = lambda given: run(*(given.get(i, x) for i, x in enumerate(primals)))
+    return jax.jvp(of_moving, ({i: primals[i] for i in moving},), (moving,))
+
+
+ad.primitive_jvps[step_p] = _jvp
+
+
+def _batch(axis: Any, operands: Sequence[Array], dims: Sequence[int | None], *, call: Call) -> Any:
+    if all(dim is None for dim in dims):
+        outputs = step_p.bind(*operands, call=call)
+        return outputs, [None] * len(outputs)
+    num_scalars = call.tree.children()[0].num_leaves
+    batched = tuple(i >= num_scalars or dim is not None for i, dim in enumerate(dims))
+    operands = [
+        batching.bdim_at_front(x, dim, axis.size, axis.explicit_mesh_axis) if has_axis else x
+        for x, dim, has_axis in zip(operands, dims, batched, strict=True)
+    ]
+    outputs = step_p.bind(*operands, call=replace(call, batched=(*call.batched, batched)))
+    return outputs, [0] * len(outputs)
+
+
+batching.fancy_primitive_batchers[step_p] = _batch

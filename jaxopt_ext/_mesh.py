@@ -1,0 +1,55 @@
+"""Running code that knows nothing of shardings on arrays that have them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import Array, lax
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+
+
+def mesh_of(tree: Any) -> AbstractMesh:
+    """The mesh in the types of the arrays of `tree`; empty if they have none."""
+    meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(tree))
+    return next((mesh for mesh in meshes if not mesh.empty), jax.sharding.get_abstract_mesh())
+
+
+def spec_of(x: Array) -> PartitionSpec:
+    return jax.typeof(x).sharding.spec
+
+
+def with_automatic_sharding(fn: Callable[..., Any], out_specs: Any, *args: Any) -> Any:
+    """`fn(*args)`, with XLA choosing the shardings inside even on an explicit mesh."""
+    mesh = mesh_of(args)
+    if not mesh.explicit_axes:
+        return fn(*args)
+    shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), out_specs)
+
+    @jax.jit
+    def run(*args: Any) -> Any:
+        with jax.sharding.use_abstract_mesh(mesh):
+            return jax.sharding.auto_axes(fn, axes=mesh.explicit_axes, out_sharding=shardings)(*args)
+
+    return run(*args)
+
+
+def replicate(tree: Any) -> Any:
+    """Gives every device all of `tree`. Scattering rows that are not would all-reduce a table."""
+    mesh = mesh_of(tree)
+    everywhere = NamedSharding(mesh, PartitionSpec())
+    if mesh.explicit_axes:
+        return jax.jit(lambda x: jax.sharding.reshard(x, everywhere))(tree)
+    if mesh.auto_axes and any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree)):
+        return lax.with_sharding_constraint(tree, everywhere)
+    return tree
+
+
+def vary_alike(tree: Any, *others: Any) -> Any:
+    """Inside `shard_map`, types all of `tree` as varying wherever any array given here does."""
+    axes = frozenset().union(*(jax.typeof(x).mat.varying for x in jax.tree.leaves((tree, others))))
+
+    def vary(x: Array) -> Array:
+        missing = tuple(axes - jax.typeof(x).mat.varying)
+        return lax.pcast(x, missing, to="varying") if missing else x
+
+    return jax.tree.map(vary, tree) if axes else tree

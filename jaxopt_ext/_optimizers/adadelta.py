@@ -1,0 +1,74 @@
+"""Adadelta (Zeiler, 2012)."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Unpack
+
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxopt_ext._engine import options
+from jaxopt_ext._engine.optimizer import Optimizer, Slot
+from jaxopt_ext._engine.rule import Hyperparameters, Rule, Slots, with_decay
+
+
+class AdadeltaState(NamedTuple):
+    count: Array  # type: ignore[assignment]
+    avg_squared_grad: optax.Params
+    avg_squared_update: optax.Params
+    noise_key: Array | None = None
+
+
+@dataclass(frozen=True)
+class Adadelta(Rule):
+    square_slots = ("avg_squared_grad", "avg_squared_update")
+    needs_blocks = True
+
+    def __call__(
+        self, h: Hyperparameters, grad: Array, param: Array, slots: Slots
+    ) -> tuple[Array, Slots]:
+        grad = with_decay(h, grad, param)
+        squared_grad = h.rho * slots["avg_squared_grad"] + h.one_minus_rho * grad**2
+        delta = grad * jnp.sqrt((slots["avg_squared_update"] + h.eps) / (squared_grad + h.eps))
+        squared_update = h.rho * slots["avg_squared_update"] + h.one_minus_rho * delta**2
+        averages = {"avg_squared_grad": squared_grad, "avg_squared_update": squared_update}
+        return -h.learning_rate * delta, averages
+
+
+@options.with_shared_keywords
+def adadelta(
+    learning_rate: optax.ScalarOrSchedule,
+    rho: ArrayLike = 0.9,
+    eps: optax.ScalarOrSchedule = 1e-6,
+    weight_decay: optax.ScalarOrSchedule = 0.0,
+    weight_decay_mask: Any | Callable[[optax.Params], Any] | None = None,
+    **keywords: Unpack[options.Keywords],
+) -> optax.GradientTransformationExtraArgs:
+    """Adadelta, as `optax.adadelta`, but the rate is required: the paper's is 1.
+
+        a = rho * a + (1 - rho) * g**2;  d = g * sqrt((u + eps) / (a + eps))
+        u = rho * u + (1 - rho) * d**2;  w -= learning_rate * d
+
+    Args:
+        learning_rate: A number or a schedule.
+        rho: The decay of both averages.
+        eps: A number or a schedule; it sets the size of the first steps.
+        weight_decay: A number or a schedule; `weight_decay * w` is added to the gradient.
+        weight_decay_mask: A prefix tree of the parameters, or a function that gives one, that
+            is True where weights decay.
+    """
+    options.require_given(learning_rate=learning_rate, rho=rho, eps=eps)
+    sizes = {"learning_rate": learning_rate, "eps": eps, "weight_decay": weight_decay}
+    options.require_nonnegative(**sizes)
+    options.require_fractions(rho=rho)
+    return Optimizer(
+        "adadelta",
+        Adadelta(),
+        AdadeltaState,
+        dict.fromkeys(Adadelta.square_slots, Slot()),
+        sizes | {"rho": rho, "one_minus_rho": 1 - rho},
+        options.Options(**keywords),
+        decay_mask=weight_decay_mask,
+    ).transformation()

@@ -1,0 +1,117 @@
+"""Adagrad (Duchi, Hazan and Singer, 2011), by element or by row."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Unpack
+
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxopt_ext._engine import options
+from jaxopt_ext._engine.optimizer import Optimizer, Slot
+from jaxopt_ext._engine.rule import Hyperparameters, Rule, Slots, with_decay
+
+
+class AdagradState(NamedTuple):
+    count: Array  # type: ignore[assignment]
+    sum_of_squares: optax.Params
+    noise_key: Array | None = None
+
+
+class RowwiseAdagradState(AdagradState):
+    __slots__ = ()
+
+
+@dataclass(frozen=True)
+class Adagrad(Rule):
+    square_slots = ("sum_of_squares",)
+
+    def __call__(
+        self, h: Hyperparameters, grad: Array, param: Array, slots: Slots
+    ) -> tuple[Array, Slots]:
+        grad = with_decay(h, grad, param)
+        sum_of_squares = slots["sum_of_squares"] + self.square(h, grad)
+        scale = jnp.where(sum_of_squares > 0, self.inverse_root(h, sum_of_squares), 0)
+        return -h.learning_rate * scale * grad, {"sum_of_squares": sum_of_squares}
+
+    def square(self, h: Hyperparameters, grad: Array) -> Array:
+        return grad * grad
+
+    def inverse_root(self, h: Hyperparameters, sum_of_squares: Array) -> Array:
+        return lax.rsqrt(sum_of_squares + h.eps)
+
+    def rests(self, options: Collection[str]) -> bool:
+        return "weight_decay" not in options
+
+
+@dataclass(frozen=True)
+class RowwiseAdagrad(Adagrad):
+    row_slots = ("sum_of_squares",)
+    needs_blocks = True
+
+    def square(self, h: Hyperparameters, grad: Array) -> Array:
+        return h.group_sum(grad * grad) / h.group_size
+
+    def inverse_root(self, h: Hyperparameters, sum_of_squares: Array) -> Array:
+        return 1 / (jnp.sqrt(sum_of_squares) + h.eps)
+
+    def group_axes(self, ndim: int) -> tuple[int, ...]:
+        return tuple(range(1, ndim))
+
+
+@options.with_shared_keywords
+def adagrad(
+    learning_rate: optax.ScalarOrSchedule,
+    initial_accumulator_value: ArrayLike = 0.1,
+    eps: optax.ScalarOrSchedule = 1e-7,
+    *,
+    weight_decay: optax.ScalarOrSchedule | None = None,
+    **keywords: Unpack[options.Keywords],
+) -> optax.GradientTransformationExtraArgs:
+    """Adagrad, as `optax.adagrad`.
+
+        sum_of_squares += g**2;  w -= learning_rate * g / sqrt(sum_of_squares + eps)
+
+    Args:
+        learning_rate: A number or a schedule.
+        initial_accumulator_value: Where `sum_of_squares` starts.
+        eps: A number or a schedule, added inside the square root.
+        weight_decay: A number or a schedule; `weight_decay * w` is added to the gradient.
+    """
+    values = learning_rate, initial_accumulator_value, eps, weight_decay
+    return _build("adagrad", Adagrad(), AdagradState, values, keywords)
+
+
+@options.with_shared_keywords
+def rowwise_adagrad(
+    learning_rate: optax.ScalarOrSchedule,
+    eps: optax.ScalarOrSchedule = 1e-8,
+    *,
+    weight_decay: optax.ScalarOrSchedule | None = None,
+    **keywords: Unpack[options.Keywords],
+) -> optax.GradientTransformationExtraArgs:
+    """Adagrad with one accumulator a row, shaped `[rows, 1]`, as in Caffe2 and FBGEMM.
+
+        sum_of_squares += mean(g**2 over the row)
+        w -= learning_rate * g / (sqrt(sum_of_squares) + eps)
+
+    Args:
+        learning_rate: A number or a schedule.
+        eps: A number or a schedule, added outside the square root.
+        weight_decay: A number or a schedule; `weight_decay * w` is added to the gradient.
+    """
+    values = learning_rate, 0.0, eps, weight_decay
+    return _build("rowwise_adagrad", RowwiseAdagrad(), RowwiseAdagradState, values, keywords)
+
+
+def _build(
+    name: str, rule: Adagrad, state_type: type, values: tuple[Any, ...], keywords: options.Keywords
+) -> optax.GradientTransformationExtraArgs:
+    learning_rate, initial, eps, weight_decay = values
+    options.require_given(learning_rate=learning_rate, initial_accumulator_value=initial, eps=eps)
+    sizes = {"learning_rate": learning_rate, "eps": eps, "weight_decay": weight_decay}
+    options.require_nonnegative(**sizes, initial_accumulator_value=initial)
+    slots = {"sum_of_squares": Slot(initial)}
+    return Optimizer(name, rule, state_type, slots, sizes, options.Options(**keywords)).transformation()

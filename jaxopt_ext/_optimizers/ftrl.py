@@ -1,0 +1,148 @@
+"""FTRL-Proximal (McMahan et al., 2013), with a lasso on elements or on groups."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Unpack
+
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxopt_ext._engine import options
+from jaxopt_ext._engine.optimizer import Optimizer, Slot
+from jaxopt_ext._engine.rule import Hyperparameters, Rule, Slots
+
+
+class FtrlState(NamedTuple):
+    count: Array  # type: ignore[assignment]
+    sum_of_squares: optax.Params
+    linear: optax.Params
+    noise_key: Array | None = None
+
+
+class GroupFtrlState(FtrlState):
+    __slots__ = ()
+
+
+@dataclass(frozen=True)
+class Ftrl(Rule):
+    warm_start: bool
+
+    square_slots = ("sum_of_squares",)
+    needs_blocks = True
+
+    def __call__(
+        self, h: Hyperparameters, grad: Array, param: Array, slots: Slots
+    ) -> tuple[Array, Slots]:
+        paused = h.learning_rate == 0
+        per_rate = 1 / jnp.where(paused, 1, h.learning_rate)
+        squares = slots["sum_of_squares"] + grad * grad
+        root = jnp.sqrt(squares)
+        curvature = (h.beta + root) * per_rate + h.l2
+        flat = curvature == 0  # No gradient yet, and nothing else says where the weight belongs.
+        divisor = jnp.where(flat, 1, curvature)
+        if self.warm_start:
+            pull = self.absorbed(h, slots["linear"])[0] + grad
+            linear = pull - param * curvature
+            absorbed, pruned = self.absorbed(h, linear)
+            # The same as below, but exact: `param * curvature` has cancelled on paper.
+            update = (absorbed - pull) / divisor
+        else:
+            growth = (root - jnp.sqrt(slots["sum_of_squares"])) * per_rate
+            linear = slots["linear"] + grad - param * growth
+            absorbed, pruned = self.absorbed(h, linear)
+            update = (absorbed - linear) / divisor - param
+        update = jnp.where(flat, 0, jnp.where(pruned, -param, update))
+        new = {"sum_of_squares": squares, "linear": linear}
+        return jnp.where(paused, 0, update), {k: jnp.where(paused, slots[k], new[k]) for k in new}
+
+    def absorbed(self, h: Hyperparameters, linear: Array) -> tuple[Array, Array]:
+        """The part of `linear` that the soft threshold removes, and whether that is all of it."""
+        return jnp.minimum(jnp.maximum(linear, -h.l1), h.l1), jnp.abs(linear) <= h.l1
+
+    def reads_param(self, options: Collection[str]) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class GroupFtrl(Ftrl):
+    axis: int
+
+    def absorbed(self, h: Hyperparameters, linear: Array) -> tuple[Array, Array]:
+        threshold = h.l1 * h.group_size**0.5
+        squared_norm = h.group_sum(linear * linear)
+        pruned = squared_norm <= threshold * threshold
+        norm = jnp.sqrt(jnp.where(pruned, 1, squared_norm))
+        return linear * jnp.where(pruned, 1, threshold / norm), pruned
+
+    def group_axes(self, ndim: int) -> tuple[int, ...]:
+        return (self.axis + ndim if self.axis < 0 else self.axis,) if ndim else ()
+
+
+@options.with_shared_keywords
+def ftrl(
+    learning_rate: optax.ScalarOrSchedule,
+    beta: ArrayLike = 1.0,
+    l1: ArrayLike = 0.0,
+    l2: ArrayLike = 0.0,
+    initial_accumulator_value: ArrayLike = 0.0,
+    *,
+    warm_start: bool = False,
+    **keywords: Unpack[options.Keywords],
+) -> optax.GradientTransformationExtraArgs:
+    """Follow the regularized leader, which prunes weights to exact zeros.
+
+        n' = n + g**2;  d = (beta + sqrt(n')) / learning_rate + l2
+        z += g - w * (sqrt(n') - sqrt(n)) / learning_rate;  w = -shrink(z, l1) / d
+
+    This textbook form forgets the initial weights at their first update, and scales the weights
+    with the rate. It suits weights that start at zero under a constant rate. For random or
+    pretrained embeddings, or a schedule, pass `warm_start=True`.
+
+    Args:
+        learning_rate: A number or a schedule. A step at rate 0 changes only the count.
+        beta: Damps the first steps.
+        l1: The soft threshold.
+        l2: The ridge penalty. TensorFlow doubles its own: pass twice its value.
+        initial_accumulator_value: Where `n` starts.
+        warm_start: Whether to use `z += g - shrink(z, l1) - w * d`, which starts from the
+            weights as they are. From zero weights at a constant rate it is the textbook form.
+    """
+    values = learning_rate, beta, l1, l2, initial_accumulator_value
+    return _build("ftrl", Ftrl(warm_start), FtrlState, values, keywords)
+
+
+@options.with_shared_keywords
+def group_ftrl(
+    learning_rate: optax.ScalarOrSchedule,
+    beta: ArrayLike = 1.0,
+    l1: ArrayLike = 0.0,
+    l2: ArrayLike = 0.0,
+    initial_accumulator_value: ArrayLike = 0.0,
+    *,
+    warm_start: bool = False,
+    axis: int | None = None,
+    **keywords: Unpack[options.Keywords],
+) -> optax.GradientTransformationExtraArgs:
+    """`ftrl` with a group lasso, which prunes whole rows of a table or inputs of a layer.
+
+    The soft threshold, `l1 * sqrt(shape[axis])`, acts on the norm along `axis`, by default the
+    last. Like `ftrl` it forgets the initial weights and scales them with the rate, so for random
+    or pretrained weights, or a schedule, pass `warm_start=True`.
+    """
+    rule = GroupFtrl(warm_start, -1 if axis is None else options.static_integer("axis", axis))
+    values = learning_rate, beta, l1, l2, initial_accumulator_value
+    return _build("group_ftrl", rule, GroupFtrlState, values, keywords)
+
+
+def _build(
+    name: str, rule: Ftrl, state_type: type, values: tuple[Any, ...], keywords: options.Keywords
+) -> optax.GradientTransformationExtraArgs:
+    *rest, initial = values
+    sizes = dict(zip(("learning_rate", "beta", "l1", "l2"), rest, strict=True))
+    options.require_given(**sizes, initial_accumulator_value=initial)
+    options.require_nonnegative(**sizes, initial_accumulator_value=initial)
+    options.require_flags(warm_start=rule.warm_start)
+    slots = {"sum_of_squares": Slot(initial), "linear": Slot()}
+    return Optimizer(name, rule, state_type, slots, sizes, options.Options(**keywords)).transformation()

@@ -1,0 +1,199 @@
+"""The gradient or update of a table, held as rows."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.experimental import checkify
+from jax.extend.random import define_prng_impl
+from jax.typing import ArrayLike
+
+from jaxopt_ext import _rows
+from jaxopt_ext._mesh import replicate
+
+MAX_ROWS = 2**31 - 1
+
+
+def _not_random(*args: Any) -> NoReturn:
+    raise TypeError("The ids of a RowSparse are not a random key. Read them as `.ids`.")
+
+
+# A key dtype refuses all arithmetic and prints its tag when it does, so a transformation that
+# maps over leaves fails with the cure instead of computing on the ids.
+_GUARD = define_prng_impl(
+    key_shape=(1,),
+    seed=_not_random,
+    split=_not_random,
+    random_bits=_not_random,
+    fold_in=_not_random,
+    name="row_sparse_ids",
+    tag="ids of a RowSparse: use jx.chain in place of optax.chain, or jx.sparsify on the step",
+)
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class RowSparse:
+    """A gradient or update of a table `[num_rows, ...]` that is zero outside the rows `ids`.
+
+    >>> import jax.numpy as jnp, jaxopt_ext as jx
+    >>> grad = jx.RowSparse(jnp.array([2, 0, 2, -1]), jnp.ones(4), num_rows=3)
+    >>> grad.todense().tolist()
+    [1.0, 0.0, 2.0]
+
+    Args:
+        ids: Integers of any shape, in any order. Repeats act as their sum. A negative id is
+            padding, whatever its values hold. An id of `num_rows` or more is an error; under
+            `jit` it is ignored, and `checkify` reports it.
+        values: Floats of shape `ids.shape + table.shape[1:]`.
+        num_rows: The length of the table.
+    """
+
+    __slots__ = ("_guarded_ids", "_num_rows", "_values")
+    __array_ufunc__ = None  # Makes `numpy_array + self` reach `__radd__`.
+
+    def __init__(self, ids: ArrayLike, values: ArrayLike, num_rows: int) -> None:
+        num_rows = _checked_num_rows(num_rows)
+        ids, values = _checked_ids(ids, num_rows), jnp.asarray(values)
+        if not jnp.issubdtype(values.dtype, jnp.floating):
+            raise TypeError(f"values must be real floats, not {values.dtype}. Cast them first.")
+        if values.shape[: ids.ndim] != ids.shape:
+            raise ValueError(
+                f"values has shape {values.shape}, which does not start with {ids.shape}, the "
+                "shape of ids. Give one row of values for each id."
+            )
+        self._hold(ids, _rows.without_padding(ids, values), num_rows)
+
+    def _hold(self, ids: Array, values: Array, num_rows: int) -> None:
+        # Shifted by one, so that `zeros_like` is all padding.
+        shifted = (ids + 1).astype(jnp.uint32)[..., None]
+        self._guarded_ids = jax.random.wrap_key_data(shifted, impl=_GUARD)  # type: ignore[arg-type]
+        self._values, self._num_rows = values, num_rows
+
+    @property
+    def ids(self) -> Array:
+        """The ids as int32, with -1 for padding."""
+        return jax.random.key_data(self._guarded_ids)[..., 0].astype(jnp.int32) - 1
+
+    @property
+    def values(self) -> Array:
+        """One row for each id, with zeros for padding."""
+        return self._values
+
+    @property
+    def num_rows(self) -> int:
+        return self._num_rows
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the table."""
+        return (self.num_rows, *self.values.shape[self._guarded_ids.ndim :])
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return self.values.dtype
+
+    def todense(self) -> Array:
+        """The same value as an array of the table's size."""
+        return jnp.zeros(self.shape, self.dtype) + self
+
+    def sum_duplicates(self) -> RowSparse:
+        """The same value with flat, distinct, rising ids. The spare slots at the end are padding."""
+        ids, rows = _rows.merge(*flat_rows(self))
+        return from_valid_rows(ids, rows.astype(self.dtype), self.num_rows)
+
+    def __add__(self, other: Any) -> Any:
+        """Two `RowSparse` are joined. An array has the rows added to it, and keeps its dtype."""
+        if isinstance(other, int) and other == 0:  # How the built-in `sum` starts.
+            return self
+        if np.shape(other) != self.shape:
+            raise ValueError(
+                f"A RowSparse of shape {self.shape} cannot be added to shape {np.shape(other)}. "
+                "Build it with the num_rows and the row shape of the table that it belongs to."
+            )
+        if isinstance(other, RowSparse):
+            ids, rows = map(jnp.concatenate, zip(flat_rows(self), flat_rows(other), strict=True))
+            return from_valid_rows(ids, rows, self.num_rows)
+        table = jnp.asarray(other)
+        if not jnp.issubdtype(table.dtype, jnp.floating):
+            raise TypeError(f"A RowSparse adds to real floats, not {table.dtype}. Cast the table.")
+        return _rows.add(table, *flat_rows(self))
+
+    __radd__ = __add__
+
+    def __repr__(self) -> str:
+        is_array = isinstance(self._guarded_ids, Array)
+        ids = self.ids if is_array and jnp.issubdtype(self._guarded_ids.dtype, _KEY) else "..."
+        return f"RowSparse(ids={ids}, values={self.values}, num_rows={self.num_rows})"
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], int]:
+        key = jax.tree_util.GetAttrKey
+        return [(key("ids"), self._guarded_ids), (key("values"), self._values)], self._num_rows
+
+    @classmethod
+    def tree_unflatten(cls, num_rows: int, children: Any) -> RowSparse:
+        self = object.__new__(cls)
+        self._guarded_ids, self._values = children
+        self._num_rows = num_rows
+        return self
+
+
+_KEY = jax.dtypes.prng_key
+
+
+def is_row_sparse(x: Any) -> bool:
+    return isinstance(x, RowSparse)
+
+
+def from_valid_rows(ids: Array, values: Array, num_rows: int) -> RowSparse:
+    """A `RowSparse` of int32 ids known to lie in `[-1, num_rows)`, with zeros at the padding."""
+    self = object.__new__(RowSparse)
+    self._hold(ids, values, num_rows)
+    return self
+
+
+def flat_rows(x: RowSparse) -> tuple[Array, Array]:
+    """The ids as a vector, and their rows."""
+    ids, values = replicate((x.ids, x.values))
+    return ids.reshape(-1), values.reshape(ids.size, *x.shape[1:])
+
+
+def shaped_like(x: RowSparse, ids: Array, rows: Array) -> RowSparse:
+    """Undoes `flat_rows(x)` on other ids and rows, so that `lax.cond` can choose between the two."""
+
+    def restore(new: Array, old: Array) -> Array:
+        sharding = jax.typeof(old).sharding
+        new = new.reshape(old.shape)
+        return jax.sharding.reshard(new, sharding) if any(sharding.spec) else new
+
+    return from_valid_rows(restore(ids, x.ids), restore(rows, x.values), x.num_rows)
+
+
+def _checked_num_rows(num_rows: int) -> int:
+    if isinstance(num_rows, jax.core.Tracer | float) or not 0 < num_rows <= MAX_ROWS:
+        raise ValueError(
+            f"num_rows must be a Python integer from 1 to {MAX_ROWS}, not {num_rows!r}. "
+            "Pass table.shape[0]."
+        )
+    return operator.index(num_rows)
+
+
+def _checked_ids(ids: Any, num_rows: int) -> Array:
+    """`ids` as int32, with -1 for each one that names no row."""
+    traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(ids))
+    if not isinstance(ids, Array):  # NumPy keeps all 64 bits of an id, where JAX would cut it.
+        ids = jnp.asarray(ids) if traced else np.asarray(ids, int if np.size(ids) == 0 else None)
+    if not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise TypeError(f"ids must be integers, not {ids.dtype}. Keep them in an integer dtype.")
+    last = min(num_rows - 1, jnp.iinfo(ids.dtype).max)
+    beyond = ids > ids.dtype.type(last)
+    remedy = f"but num_rows is {num_rows}. Correct the ids or num_rows; mark padding with -1."
+    if isinstance(beyond, jax.core.Tracer):
+        checkify.debug_check(~beyond.any(), f"ids holds an id beyond the table, {remedy}")
+    elif beyond.any():
+        raise ValueError(f"ids holds {ids.max()}, {remedy}")
+    return jnp.where((ids < 0) | beyond, _rows.PADDING, ids.astype(np.int32))

@@ -1,0 +1,77 @@
+"""Reading, writing and merging rows by flat int32 ids, among which -1 is padding."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import PartitionSpec
+from jax.typing import DTypeLike
+
+from jaxopt_ext._compat import sort_with_ranks
+from jaxopt_ext._mesh import replicate, spec_of, with_automatic_sharding
+
+PADDING = -1
+
+
+def at_least_float32(*dtypes: DTypeLike) -> jnp.dtype:
+    return jnp.result_type(jnp.float32, *dtypes)
+
+
+def along_rows(x: Array, like: Array) -> Array:
+    """`x`, which has one entry for each row of `like`, shaped to broadcast against it."""
+    return x.reshape(x.shape + (1,) * (like.ndim - x.ndim))
+
+
+def without_padding(ids: Array, rows: Array) -> Array:
+    """`rows`, with zeros at the padding."""
+    return jnp.where(along_rows(ids >= 0, rows), rows, jnp.zeros((), rows.dtype))
+
+
+def take(table: Array, ids: Array) -> Array:
+    """The rows at `ids`, on every device. Padding reads row 0."""
+    read = lambda table, ids: table.at[ids].get(mode="clip", wrap_negative_indices=False)
+    return with_automatic_sharding(read, PartitionSpec(), table, replicate(ids))
+
+
+def put(table: Array, ids: Array, rows: Array) -> Array:
+    """`table` with `rows` at the distinct `ids`."""
+    return _scatter("set", table, ids, rows)
+
+
+def add(table: Array, ids: Array, rows: Array) -> Array:
+    """`table` with `rows` added at `ids`. A 16-bit table is rounded once, not once per repeat."""
+    wide = at_least_float32(table.dtype, rows.dtype)
+    if table.dtype == wide:
+        return _scatter("add", table, ids, rows)
+    ids, rows = merge(ids, rows)
+    return put(table, ids, take(table, ids).astype(wide) + rows)
+
+
+def _scatter(method: str, table: Array, ids: Array, rows: Array) -> Array:
+    def write(table: Array, ids: Array, rows: Array) -> Array:
+        return getattr(table.at[ids], method)(rows, mode="drop", wrap_negative_indices=False)
+
+    ids, rows = replicate((ids, rows.astype(table.dtype)))
+    return with_automatic_sharding(write, spec_of(table), table, ids, rows)
+
+
+@jax.jit
+def distinct(ids: Array) -> tuple[Array, Array]:
+    """The distinct ids in rising order and then padding, and the slot of each id among them."""
+    ids = replicate(ids)
+    if ids.size == 0:
+        return ids, ids
+    ordered, ranks = sort_with_ranks(ids.astype(jnp.uint32))  # Unsigned, so padding comes last.
+    slots = lax.cumsum((ordered != jnp.concatenate([ordered[:1], ordered[:-1]])).astype(jnp.int32))
+    return put(jnp.full_like(ids, PADDING), slots, ordered), take(slots, ranks)
+
+
+@jax.jit
+def merge(ids: Array, rows: Array) -> tuple[Array, Array]:
+    """The `distinct` ids, each with the sum of its rows in at least float32; zeros at padding."""
+    ids, rows = replicate((ids, rows.astype(at_least_float32(rows.dtype))))
+    merged_ids, slots = distinct(ids)
+    total = partial(jax.ops.segment_sum, num_segments=ids.size)
+    slots = jnp.where(ids >= 0, slots, PADDING)
+    return merged_ids, with_automatic_sharding(total, PartitionSpec(), rows, slots)
