@@ -28,7 +28,9 @@ def with_automatic_sharding(fn: Callable[..., Any], out_specs: Any, *args: Any) 
     @jax.jit
     def run(*args: Any) -> Any:
         with jax.sharding.use_abstract_mesh(mesh):
-            return jax.sharding.auto_axes(fn, axes=mesh.explicit_axes, out_sharding=shardings)(*args)
+            return jax.sharding.auto_axes(fn, axes=mesh.explicit_axes, out_sharding=shardings)(
+                *args
+            )
 
     return run(*args)
 

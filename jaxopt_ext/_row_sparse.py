@@ -3,37 +3,20 @@
 from __future__ import annotations
 
 import operator
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.experimental import checkify
-from jax.extend.random import define_prng_impl
 from jax.typing import ArrayLike
 
 from jaxopt_ext import _rows
+from jaxopt_ext._guard import guard, is_guarded, unguard
 from jaxopt_ext._mesh import replicate
 
 MAX_ROWS = 2**31 - 1
-
-
-def _not_random(*args: Any) -> NoReturn:
-    raise TypeError("The ids of a RowSparse are not a random key. Read them as `.ids`.")
-
-
-# A key dtype refuses all arithmetic and prints its tag when it does, so a transformation that
-# maps over leaves fails with the cure instead of computing on the ids.
-_GUARD = define_prng_impl(
-    key_shape=(1,),
-    seed=_not_random,
-    split=_not_random,
-    random_bits=_not_random,
-    fold_in=_not_random,
-    name="row_sparse_ids",
-    tag="ids of a RowSparse: use jx.chain in place of optax.chain, or jx.sparsify on the step",
-)
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -69,15 +52,12 @@ class RowSparse:
         self._hold(ids, _rows.without_padding(ids, values), num_rows)
 
     def _hold(self, ids: Array, values: Array, num_rows: int) -> None:
-        # Shifted by one, so that `zeros_like` is all padding.
-        shifted = (ids + 1).astype(jnp.uint32)[..., None]
-        self._guarded_ids = jax.random.wrap_key_data(shifted, impl=_GUARD)  # type: ignore[arg-type]
-        self._values, self._num_rows = values, num_rows
+        self._guarded_ids, self._values, self._num_rows = guard(ids), values, num_rows
 
     @property
     def ids(self) -> Array:
         """The ids as int32, with -1 for padding."""
-        return jax.random.key_data(self._guarded_ids)[..., 0].astype(jnp.int32) - 1
+        return unguard(self._guarded_ids)
 
     @property
     def values(self) -> Array:
@@ -126,8 +106,7 @@ class RowSparse:
     __radd__ = __add__
 
     def __repr__(self) -> str:
-        is_array = isinstance(self._guarded_ids, Array)
-        ids = self.ids if is_array and jnp.issubdtype(self._guarded_ids.dtype, _KEY) else "..."
+        ids = self.ids if is_guarded(self._guarded_ids) else self._guarded_ids
         return f"RowSparse(ids={ids}, values={self.values}, num_rows={self.num_rows})"
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], int]:
@@ -140,9 +119,6 @@ class RowSparse:
         self._guarded_ids, self._values = children
         self._num_rows = num_rows
         return self
-
-
-_KEY = jax.dtypes.prng_key
 
 
 def is_row_sparse(x: Any) -> bool:

@@ -123,7 +123,9 @@ def advance(ledger: Ledger, decay: Any) -> tuple[Ledger, Scalars]:
     if decay is not None:
         # One float would lose steps of 1e-7 once the total is near 1 (Knuth's two-sum).
         high, low = log_decay
-        step = jnp.maximum(jnp.log1p(-jnp.minimum(decay, 1.0)), _LOG_OF_ZERO).astype(low.dtype) + low
+        step = (
+            jnp.maximum(jnp.log1p(-jnp.minimum(decay, 1.0)), _LOG_OF_ZERO).astype(low.dtype) + low
+        )
         total = high + step
         taken = total - high
         log_decay = jnp.stack([total, (high - (total - taken)) + (step - taken)])

@@ -24,9 +24,9 @@ def step(job: Job, scalars: Scalars, leaf: Leaf) -> Result:
     if job.skips_rows(scalars, leaf):
         if leaf.grad.size > ROWS_BLOCK:
             return _listed_rows(job, scalars, leaf)
-    elif formula.applies and math.prod(leaf.shape) > SMALL_LEAF:
+    elif formula.applies and formula.rule.needs_blocks and math.prod(leaf.shape) > SMALL_LEAF:
         axis = _axis_to_cut(job, leaf)
-        if axis is not None and (formula.rule.needs_blocks or leaf.ids is not None):
+        if axis is not None:
             return _whole_leaf(job, scalars, leaf, axis)
     return xla.step(job, scalars, leaf)
 
@@ -74,12 +74,14 @@ def _axis_to_cut(job: Job, leaf: Leaf) -> int | None:
 def _whole_leaf(job: Job, scalars: Scalars, leaf: Leaf, axis: int) -> Result:
     length = leaf.shape[axis]
     size = max(1, DENSE_BLOCK * length // math.prod(leaf.shape))
-    gradient_at = None if leaf.ids is None else xla.gradient_reader(leaf)
+    packed = None if leaf.ids is None else xla.packed(leaf)
 
     def compute(index: Array, arrays: Any) -> Any:
         start, fresh = _window(index, size, length)
         read = lambda x: lax.dynamic_slice_in_dim(x, start, size, axis)
-        grad = read(leaf.grad) if gradient_at is None else gradient_at(read)
+        grad = (
+            read(leaf.grad) if packed is None else _rows.take(packed.rows, read(packed.slot_of_row))
+        )
         origin: list[Array | int] = [start if a == axis else 0 for a in range(grad.ndim)]
         current = replace(leaf, param=arrays[0], slots=arrays[1])
         block = xla.compute(job, scalars, current, grad, read, origin)

@@ -55,7 +55,13 @@ class Formula:
         return exact and self.rule.is_linear(options)
 
     def __call__(
-        self, scalars: Scalars, block: Block, *, shape: tuple[int, ...], lazy: bool, dtype: DTypeLike
+        self,
+        scalars: Scalars,
+        block: Block,
+        *,
+        shape: tuple[int, ...],
+        lazy: bool,
+        dtype: DTypeLike,
     ) -> tuple[Array, Slots]:
         """The output in `dtype` and the new slots, for a block of a leaf of `shape`."""
         given = [x.dtype for x in (block.grad, block.param) if x is not None]

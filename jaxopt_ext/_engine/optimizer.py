@@ -124,7 +124,9 @@ class Optimizer(FusedUpdate):
             scalars["noise_key"] = jnp.asarray(state.noise_key)
             state = state._replace(noise_key=rounding.advance(scalars["noise_key"]))
         if self._catches_up:
-            ledger, readings = catch_up.advance(state.ledger, missed_decay if self._decays else None)
+            ledger, readings = catch_up.advance(
+                state.ledger, missed_decay if self._decays else None
+            )
             state, scalars = state._replace(ledger=ledger), scalars | readings
         return state, scalars
 

@@ -12,14 +12,15 @@ from jax import Array, lax
 from jaxopt_ext import _rows
 from jaxopt_ext._engine.formula import Block, Scalars
 from jaxopt_ext._engine.leaf import Job, Leaf, Result
+from jaxopt_ext._engine.packed import Packed, call_on_packed, pack
 from jaxopt_ext._engine.rule import Slots
 
 
 def step(job: Job, scalars: Scalars, leaf: Leaf) -> Result:
     if job.skips_rows(scalars, leaf):
         return _listed_rows(job, scalars, leaf)
-    grad = leaf.grad if leaf.ids is None else gradient_reader(leaf)(lambda x: x)
-    out, slots = compute(job, scalars, leaf, grad, lambda x: x, [0] * len(leaf.shape))
+    whole = lambda grad: compute(job, scalars, leaf, grad, lambda x: x, [0] * grad.ndim)
+    out, slots = whole(leaf.grad) if leaf.ids is None else call_on_packed(whole, packed(leaf))
     return Result(out, None, slots)
 
 
@@ -40,13 +41,8 @@ def merged_rows(leaf: Leaf) -> tuple[Array, Array]:
     return (leaf.ids, leaf.grad) if leaf.merged else _rows.merge(leaf.ids, leaf.grad)
 
 
-def gradient_reader(leaf: Leaf) -> Callable[[Callable[[Array], Array]], Array]:
-    """Reads the dense gradient at the rows that a function selects, without building it."""
-    ids, rows = merged_rows(leaf)
-    spare = ids.size
-    rows = jnp.concatenate([rows, jnp.zeros((1, *rows.shape[1:]), rows.dtype)])
-    slot_of_row = _rows.put(jnp.full(leaf.shape[0], spare, jnp.int32), ids, jnp.arange(spare))
-    return lambda select: _rows.take(rows, select(slot_of_row))
+def packed(leaf: Leaf) -> Packed:
+    return pack(*merged_rows(leaf), leaf.shape[0])
 
 
 def compute(
@@ -61,7 +57,9 @@ def compute(
 
     `origin` has, for each axis, the index at which the block starts, or all of its indices.
     """
-    param = read(leaf.param) if job.formula.reads_param(scalars) and leaf.param is not None else None
+    param = (
+        read(leaf.param) if job.formula.reads_param(scalars) and leaf.param is not None else None
+    )
     row_start, offset = (0, 0) if leaf.salt is None else _flat_index(grad, origin, leaf.shape)
     group_sum = partial(jnp.sum, axis=job.formula.rule.group_axes(grad.ndim), keepdims=True)
     block = Block(grad, param, jax.tree.map(read, leaf.slots), row_start, offset, group_sum)

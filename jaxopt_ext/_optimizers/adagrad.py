@@ -114,4 +114,6 @@ def _build(
     sizes = {"learning_rate": learning_rate, "eps": eps, "weight_decay": weight_decay}
     options.require_nonnegative(**sizes, initial_accumulator_value=initial)
     slots = {"sum_of_squares": Slot(initial)}
-    return Optimizer(name, rule, state_type, slots, sizes, options.Options(**keywords)).transformation()
+    return Optimizer(
+        name, rule, state_type, slots, sizes, options.Options(**keywords)
+    ).transformation()

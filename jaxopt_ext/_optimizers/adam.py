@@ -163,7 +163,9 @@ def rowwise_adam(
 ) -> optax.GradientTransformationExtraArgs:
     """`adam` with one second moment a row: `nu`, shaped `[rows, 1]`, averages the row's `g**2`."""
     values = learning_rate, b1, b2, eps, eps_root, weight_decay
-    return _build("rowwise_adam", RowwiseAdam(nesterov), RowwiseAdamState, values, mu_dtype, keywords)
+    return _build(
+        "rowwise_adam", RowwiseAdam(nesterov), RowwiseAdamState, values, mu_dtype, keywords
+    )
 
 
 def _build(

@@ -145,4 +145,6 @@ def _build(
     options.require_nonnegative(**sizes, initial_accumulator_value=initial)
     options.require_flags(warm_start=rule.warm_start)
     slots = {"sum_of_squares": Slot(initial), "linear": Slot()}
-    return Optimizer(name, rule, state_type, slots, sizes, options.Options(**keywords)).transformation()
+    return Optimizer(
+        name, rule, state_type, slots, sizes, options.Options(**keywords)
+    ).transformation()

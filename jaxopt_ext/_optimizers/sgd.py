@@ -96,7 +96,9 @@ def sgd(
         scalars = {}
         if weight_decay is not None:
             # Decay passes through the trace, which multiplies it by 1 / (1 - momentum) in all.
-            scalars["missed_decay"] = at(learning_rate, count) * at(weight_decay, count) / (1 - kept)
+            scalars["missed_decay"] = (
+                at(learning_rate, count) * at(weight_decay, count) / (1 - kept)
+            )
         if momentum is not None:
             scalars["reach_before"] = reach(step_size, momentum, count)
             scalars["reach_after"] = reach(step_size, momentum, optax.safe_increment(count))
