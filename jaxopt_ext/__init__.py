@@ -1,5 +1,6 @@
 """Optax optimizers whose cost is the rows that were used, not the table."""
 
+from jaxopt_ext._aggregate.collective import aggregate, all_mean
 from jaxopt_ext._engine.step import step
 from jaxopt_ext._optimizers.adadelta import adadelta
 from jaxopt_ext._optimizers.adagrad import adagrad, rowwise_adagrad
@@ -14,6 +15,8 @@ __all__ = [
     "adagrad",
     "adam",
     "adamw",
+    "aggregate",
+    "all_mean",
     "ftrl",
     "group_ftrl",
     "rowwise_adagrad",

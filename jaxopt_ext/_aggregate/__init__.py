@@ -1,0 +1,1 @@
+"""The mean over workers: inside `jit` with JAX's collectives, or through the host with MPI."""

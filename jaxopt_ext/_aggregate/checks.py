@@ -1,0 +1,78 @@
+"""What both routes accept."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.tree_util import PyTreeDef
+
+from jaxopt_ext._row_sparse import RowSparse, is_row_sparse
+
+BUCKET_BYTES = 32 * 1024
+
+
+class Options(NamedTuple):
+    bucket_bytes: int
+    wire_dtype: np.dtype | None
+
+
+def checked_options(bucket_bytes: Any, wire_dtype: Any) -> Options:
+    if not isinstance(bucket_bytes, int | np.integer) or bucket_bytes < 0:
+        raise ValueError(
+            f"bucket_bytes must be a Python integer of 0 or more, not {bucket_bytes!r}. "
+            "Pass the size of the largest leaf that should share a buffer."
+        )
+    if wire_dtype is not None and not jnp.issubdtype(wire_dtype, jnp.floating):
+        raise TypeError(
+            f"wire_dtype must be a float dtype, not {wire_dtype!r}. "
+            "Pass jnp.bfloat16, or None to send every bit."
+        )
+    return Options(int(bucket_bytes), None if wire_dtype is None else jnp.dtype(wire_dtype))
+
+
+def named_leaves(tree: Any) -> tuple[dict[str, Any], PyTreeDef]:
+    """The leaves of `tree`, each an array or a `RowSparse`, under the names that errors use."""
+    entries, structure = jax.tree.flatten_with_path(tree, is_row_sparse)
+    leaves = {}
+    for path, leaf in entries:
+        name = f"tree{jax.tree_util.keystr(path)}"
+        leaves[f"{name} (leaf {len(leaves)})" if name in leaves else name] = _checked(name, leaf)
+    return leaves, structure
+
+
+def check_count(num_samples: Any) -> None:
+    if num_samples is None:
+        return
+    if np.ndim(_checked("num_samples", num_samples)) != 0:
+        raise ValueError(
+            f"num_samples has shape {np.shape(num_samples)}, but must be one number. "
+            "Pass this worker's own count, such as mask.sum()."
+        )
+    if not isinstance(num_samples, jax.core.Tracer) and not 0 <= float(num_samples) < np.inf:
+        raise ValueError(
+            f"num_samples is {num_samples}, but must be finite and not negative. "
+            "Pass 0 on a worker that has no samples."
+        )
+
+
+def as_count(num_samples: Any, leaves: list[Any]) -> Array:
+    """The count as a float that is as wide as the widest leaf."""
+    dtype = jnp.float64 if any(x.dtype == jnp.float64 for x in leaves) else jnp.float32
+    count = jnp.asarray(1 if num_samples is None else num_samples, dtype)
+    # A traced count cannot be refused, so a negative one spoils the mean instead of skewing it.
+    return jnp.where(count < 0, jnp.nan, count)
+
+
+def _checked(name: str, leaf: Any) -> Any:
+    if isinstance(leaf, bool | int | float):
+        return np.asarray(leaf, jnp.result_type(float if isinstance(leaf, float) else jnp.float32))
+    is_array = isinstance(leaf, Array | RowSparse | np.ndarray | np.generic)
+    kinds = (jnp.floating, jnp.integer, jnp.bool_)
+    if not is_array or not any(jnp.issubdtype(leaf.dtype, kind) for kind in kinds):
+        raise TypeError(
+            f"{name} has {f'dtype {leaf.dtype}' if is_array else f'type {type(leaf).__name__}'}, "
+            "but only real numbers can be averaged. Leave it out, or put None in its place."
+        )
+    return leaf
