@@ -1,0 +1,135 @@
+"""Puts leaves to the GPU kernels, with `Job.compute` as their rule."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+import pallas_kernels
+from jaxopt_ext._engine.formula import Block, Scalars
+from jaxopt_ext._engine.leaf import Job, Leaf, Result
+from jaxopt_ext._engine.rule import Slots
+from pallas_kernels.runs import PADDING, Runs, find_runs
+from pallas_kernels.task import Plan, Task, Tile
+
+
+class Kernel(NamedTuple):
+    backend: str
+    interpret: bool
+
+
+class Shard(NamedTuple):
+    """The part of a leaf that one device holds."""
+
+    shape: tuple[int, ...]
+    origin: dict[int, Array]  # Where it starts, on the axes that are split.
+
+
+def plan(job: Job, scalars: Scalars, leaf: Leaf, shape: tuple[int, ...]) -> Plan:
+    """How a kernel sees a shard of `shape`: with as few axes as it can."""
+    spans = _spans(job, leaf, shape)
+    grouped = job.formula.rule.group_axes(len(shape))
+    group_axis = next((i for i, span in enumerate(spans) if span.start in grouped), None)
+    arrays = jax.tree.leaves((leaf.grad, leaf.param, leaf.slots))
+    return Plan(
+        "dense" if leaf.ids is None else "rows" if job.skips_rows(scalars, leaf) else "standard",
+        _joined(shape, spans),
+        group_axis,
+        _has_row_slots(job, leaf),
+        frozenset(x.dtype for x in arrays),
+    )
+
+
+def step(
+    job: Job, kernel: Kernel, scalars: Scalars, leaves: Sequence[Leaf], shards: Sequence[Shard]
+) -> list[Result]:
+    """One launch on this device's shards. Listed rows that it lacks get an update of zero."""
+    backend = pallas_kernels.backend(kernel.backend)
+    assert backend is not None
+    runs = [_runs(leaf) for leaf in leaves]
+    tasks = [
+        _task(job, scalars, i, *own) for i, own in enumerate(zip(leaves, shards, runs, strict=True))
+    ]
+    own_scalars = [(leaf.salt, shard.origin) for leaf, shard in zip(leaves, shards, strict=True)]
+    outputs = backend.run(tasks, (scalars, own_scalars), kernel.interpret)
+
+    def result(leaf: Leaf, shard: Shard, runs: Any, output: tuple[Array, Slots]) -> Result:
+        out, slots = output
+        slots = {name: x.reshape(leaf.slots[name].shape) for name, x in slots.items()}
+        if job.returns_rows(scalars, leaf):
+            return Result(out.reshape(leaf.grad.shape), runs.ids, slots)
+        return Result(out.reshape(shard.shape), None, slots)
+
+    return list(map(result, leaves, shards, runs, outputs))
+
+
+def _runs(leaf: Leaf) -> Runs | None:
+    if leaf.ids is None:
+        return None
+    if leaf.ids.size == 0:
+        return Runs(jnp.full(1, PADDING, jnp.int32))
+    return Runs(leaf.ids) if leaf.merged else find_runs(leaf.ids)
+
+
+def _task(job: Job, scalars: Scalars, i: int, leaf: Leaf, shard: Shard, runs: Runs | None) -> Task:
+    spans = _spans(job, leaf, shard.shape)
+    view = lambda x: x.reshape(_joined(x.shape, spans))
+    grad = leaf.grad if leaf.grad.size else jnp.zeros((1, *shard.shape[1:]), leaf.grad.dtype)
+    if runs is not None and 0 in shard.origin:
+        rows = runs.ids - shard.origin[0]
+        runs = runs._replace(ids=jnp.where((rows >= 0) & (rows < shard.shape[0]), rows, PADDING))
+    param = leaf.param if job.formula.reads_param(scalars) else None
+    return Task(
+        plan(job, scalars, leaf, shard.shape),
+        partial(_rule, job, leaf, spans, i),
+        view(grad),
+        runs,
+        *jax.tree.map(view, (param, leaf.slots)),
+        out_dtype=None if job.formula.applies else job.output_dtype(leaf),
+    )
+
+
+def _rule(
+    job: Job, leaf: Leaf, spans: list[range], i: int, launch_scalars: Any, tile: Tile
+) -> tuple[Array, Slots]:
+    scalars, own_scalars = launch_scalars
+    salt, origin = own_scalars[i]
+
+    def flat_index(index: Array, span: range) -> Array:
+        """An axis's share of the index in the whole leaf, from which rounding draws its noise."""
+        stride = lambda axis: np.uint32(math.prod(leaf.shape[axis:]) % 2**32)
+        start = origin[span.start].astype(jnp.uint32) if span.start in origin else np.uint32(0)
+        return index.astype(jnp.uint32) * stride(span.stop) + start * stride(span.start + 1)
+
+    row_start, *rest = [0] if salt is None else map(flat_index, tile.index, spans)
+    block = Block(tile.grad, tile.param, tile.slots, row_start, sum(rest), tile.group_sum)
+    return job.compute(scalars, replace(leaf, salt=salt), block)
+
+
+def _has_row_slots(job: Job, leaf: Leaf) -> bool:
+    return any(name in leaf.slots for name in job.formula.rule.row_slots)
+
+
+def _spans(job: Job, leaf: Leaf, shape: tuple[int, ...]) -> list[range]:
+    """The runs of neighbouring axes that a kernel can treat as one."""
+    grouped = job.formula.rule.group_axes(len(shape))
+    by_rows = leaf.ids is not None or _has_row_slots(job, leaf)
+    starts = [
+        axis
+        for axis in range(1, len(shape))
+        if (axis == 1 and by_rows)
+        or (axis in grouped) != (axis - 1 in grouped)
+        or (leaf.salt is not None and shape[axis] != leaf.shape[axis])
+    ]
+    return [range(*pair) for pair in itertools.pairwise([0, *starts, len(shape)])]
+
+
+def _joined(shape: tuple[int, ...], spans: list[range]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[span.start : span.stop]) for span in spans)

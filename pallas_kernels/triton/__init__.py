@@ -1,0 +1,6 @@
+"""The Triton backend: every rule, on leaves of any shape."""
+
+from pallas_kernels.triton.tiling import refusal
+from pallas_kernels.triton.update import run
+
+__all__ = ["refusal", "run"]

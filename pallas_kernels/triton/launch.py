@@ -1,0 +1,55 @@
+"""Runs several pieces of work in one kernel launch, each on its own range of the grid."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton as pltriton
+
+from pallas_kernels.task import pack_scalars
+from pallas_kernels.triton.tiling import TILE, Tiling
+
+
+class Part(NamedTuple):
+    tiling: Tiling
+    body: Callable[..., None]  # Of the program's number, the scalars, and refs like the next two.
+    reads: Any
+    writes: Any  # An array is updated in place; a `ShapeDtypeStruct` is allocated.
+
+
+def launch(name: str, parts: Sequence[Part], scalars: Any, interpret: bool) -> list[Any]:
+    """The `writes` of each part, after its body has run on every tile."""
+    vectors, unpack = pack_scalars(scalars)
+    reads, read_tree = jax.tree.flatten((vectors, [part.reads for part in parts]))
+    writes, write_tree = jax.tree.flatten([part.writes for part in parts])
+    in_place = [i for i, x in enumerate(writes) if not isinstance(x, jax.ShapeDtypeStruct)]
+    bounds = [0, *itertools.accumulate(part.tiling.programs for part in parts)]
+
+    def kernel(*refs: Any) -> None:
+        vectors, read_refs = read_tree.unflatten(refs[: len(reads)])
+        write_refs = write_tree.unflatten(refs[-len(writes) :])
+        program, scalars = pl.program_id(0), unpack(vectors)
+        for i, part in enumerate(parts):
+            body = partial(part.body, program - bounds[i], scalars, read_refs[i], write_refs[i])
+            if len(parts) == 1:
+                body()
+            else:
+                pl.when((bounds[i] <= program) & (program < bounds[i + 1]))(body)
+
+    largest = max(math.prod(part.tiling.tile) for part in parts)
+    outputs = pl.pallas_call(
+        kernel,
+        [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in writes],
+        grid=(bounds[-1],),
+        input_output_aliases={len(reads) + k: i for k, i in enumerate(in_place)},
+        compiler_params=pltriton.CompilerParams(
+            num_warps=min(16, 4 * max(1, largest // TILE)), num_stages=1
+        ),
+        interpret=interpret,
+        name=name,
+    )(*reads, *(writes[i] for i in in_place))
+    return write_tree.unflatten(outputs)

@@ -1,0 +1,99 @@
+"""The kernel: read a tile, sum its gradient, run the rule and write the tile back."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental.pallas import triton as pltriton
+
+from pallas_kernels.runs import run_of_each_row
+from pallas_kernels.task import Slots, Task, Tile
+from pallas_kernels.triton import merge
+from pallas_kernels.triton.launch import Part, launch
+from pallas_kernels.triton.tiling import Tiling, all_of, cut, load, store, whole_axes
+
+VECTOR = 8  # Elements in the longest vector load.
+
+
+class Reads(NamedTuple):
+    grad: Any  # Dense, or a `merge.Tree`.
+    lookup: Any  # For the kind "rows" the row of each run; for "standard" the run of each row.
+    param: Any  # None if it is written too.
+
+
+def run(tasks: Sequence[Task], scalars: Any, interpret: bool) -> list[tuple[Array, Slots]]:
+    """The results of `tasks`, from one launch."""
+    name = f"{tasks[0].plan.kind}_step"
+    return launch(name, [_part(task, interpret) for task in tasks], scalars, interpret)
+
+
+def _part(task: Task, interpret: bool) -> Part:
+    plan, runs = task.plan, task.runs
+    reads = Reads(task.grad, None, None if task.out_dtype is None else task.param)
+    if runs is not None:
+        lookup = runs.ids if plan.kind == "rows" else run_of_each_row(runs, plan.shape[0])
+        reads = reads._replace(grad=merge.build(task.grad, runs, interpret), lookup=lookup)
+    tiling = cut(task.extent, whole_axes(plan))
+    return Part(tiling, partial(_program, task, tiling, interpret), reads, (task.out, task.slots))
+
+
+def _program(task: Task, tiling: Tiling, interpret: bool, program: Array, *operands: Any) -> None:
+    index = tiling.index(program)
+    update = partial(_update_tile, task, interpret, *operands, index)
+    masks = tiling.inside(index)
+    flat = task.plan.kind == "dense" and len(index) == 1
+    if flat and tiling.programs > 1 and tiling.extent[0] % VECTOR:
+        # A mask that can end inside a vector forbids vector loads, so only the last tile has one.
+        lax.cond(program < tiling.programs - 1, lambda: update([None]), lambda: update(masks))
+    else:
+        update(masks)
+
+
+def _update_tile(
+    task: Task,
+    interpret: bool,
+    scalars: Any,
+    reads: Reads,
+    writes: Any,
+    index: list[Array],
+    masks: list[Array | None],
+) -> None:
+    plan, (out_ref, slot_refs) = task.plan, writes
+    (row, *columns), (live, *column_masks) = index, masks
+    if plan.kind != "dense":
+        found = load(reads.lookup, [row], live, other=-1)
+        run, listed = row if plan.kind == "rows" else found, found >= 0
+        if plan.kind == "rows":
+            row, live = jnp.where(listed, found, plan.shape[0]), listed
+    everything = [row, *columns], all_of([live, *column_masks])
+    one_a_row = [row, *(jnp.zeros_like(row) for _ in columns)], live
+    place = lambda ref: everything if ref.shape == plan.shape else one_a_row
+
+    param_ref = out_ref if task.out_dtype is None else reads.param
+    param = None if param_ref is None else load(param_ref, *everything)
+    slots = {name: load(ref, *place(ref)) for name, ref in slot_refs.items()}
+    if plan.kind == "dense":
+        grad = load(reads.grad, *everything)
+    else:
+        grad = merge.sum_runs(reads.grad, run, listed, columns, column_masks)
+    group_sum = partial(_group_sum, plan.group_axis, everything[1])
+    out, slots = task.rule(scalars, Tile(grad, param, slots, everything[0], group_sum))
+
+    if not interpret:
+        # Several warps may read one element, a row's slot above all, which one of them overwrites.
+        pltriton.debug_barrier()
+    for name, ref in slot_refs.items():
+        store(ref, *place(ref), slots[name])
+    if plan.kind == "rows" and task.out_dtype is not None:
+        store(out_ref, index, all_of(masks), jnp.where(listed, out, jnp.zeros_like(out)))
+    else:
+        store(out_ref, *everything, out)
+
+
+def _group_sum(axis: int | None, mask: Array | None, x: Array) -> Array:
+    if axis is None:
+        return x
+    x = x if mask is None else jnp.where(mask, x, jnp.zeros_like(x))
+    return jnp.sum(x, axis, keepdims=True)
