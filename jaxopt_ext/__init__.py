@@ -1,6 +1,7 @@
 """Optax optimizers whose cost is the rows that were used, not the table."""
 
 from jaxopt_ext._aggregate.collective import aggregate, all_mean
+from jaxopt_ext._aggregate.host import HostAggregator
 from jaxopt_ext._engine.step import step
 from jaxopt_ext._optimizers.adadelta import adadelta
 from jaxopt_ext._optimizers.adagrad import adagrad, rowwise_adagrad
@@ -8,8 +9,12 @@ from jaxopt_ext._optimizers.adam import adam, adamw, rowwise_adam
 from jaxopt_ext._optimizers.ftrl import ftrl, group_ftrl
 from jaxopt_ext._optimizers.sgd import sgd
 from jaxopt_ext._row_sparse import RowSparse
+from jaxopt_ext._sparsify.explain import explain
+from jaxopt_ext._sparsify.transform import grad, sparsify, value_and_grad
+from jaxopt_ext._sparsify.transformations import chain, lazy
 
 __all__ = [
+    "HostAggregator",
     "RowSparse",
     "adadelta",
     "adagrad",
@@ -17,10 +22,16 @@ __all__ = [
     "adamw",
     "aggregate",
     "all_mean",
+    "chain",
+    "explain",
     "ftrl",
+    "grad",
     "group_ftrl",
+    "lazy",
     "rowwise_adagrad",
     "rowwise_adam",
     "sgd",
+    "sparsify",
     "step",
+    "value_and_grad",
 ]

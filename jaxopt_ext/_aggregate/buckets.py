@@ -113,7 +113,8 @@ def unpack(layout: Layout, buffers: Sequence[Any]) -> list[Any]:
     for (exchange, wire, members), buffer in zip(layout.buckets, buffers, strict=True):
         means = [layout.means[i] for i in members]
         if exchange is Exchange.ROWS:
-            leaves[members[0]] = sparse.mean(*buffer, counts / total, means[0])
+            ids, rows = buffer
+            leaves[members[0]] = sparse.mean(ids, rows, counts / total, means[0])
             continue
         start = 0
         for i, mean in zip(members, means, strict=True):

@@ -35,7 +35,7 @@ def checked_options(bucket_bytes: Any, wire_dtype: Any) -> Options:
 def named_leaves(tree: Any) -> tuple[dict[str, Any], PyTreeDef]:
     """The leaves of `tree`, each an array or a `RowSparse`, under the names that errors use."""
     entries, structure = jax.tree.flatten_with_path(tree, is_row_sparse)
-    leaves = {}
+    leaves: dict[str, Any] = {}
     for path, leaf in entries:
         name = f"tree{jax.tree_util.keystr(path)}"
         leaves[f"{name} (leaf {len(leaves)})" if name in leaves else name] = _checked(name, leaf)

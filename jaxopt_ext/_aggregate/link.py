@@ -1,0 +1,89 @@
+"""The MPI calls of the host route: waiting without spinning, into buffers that are reused."""
+
+import math
+import time
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from jaxopt_ext._aggregate.buckets import mean_of_pieces
+from jaxopt_ext._rows import PADDING
+
+# A short exchange ends sooner than a sleep does, so poll for a while first.
+_SPIN_SECONDS = 3e-4
+_SLEEP_SECONDS = 1e-4
+_ALIGNMENT = 64  # At which a CPU device reads host memory without copying it.
+
+
+class Link:
+    """Collectives on NumPy arrays. A result is overwritten by the next call with the same `key`."""
+
+    def __init__(self, comm: Any) -> None:
+        self.comm = comm.Dup()  # The caller may go on using its own, from another thread.
+        self.rank: int = comm.Get_rank()
+        self.workers: int = comm.Get_size()
+        self.bytes_sent = 0
+        self._memory: dict[Hashable, np.ndarray] = {}
+
+    def gather(self, key: Hashable, x: np.ndarray) -> np.ndarray:
+        out = self._buffer(key, (self.workers, *x.shape), x.dtype)
+        _wait(self.comm.Iallgather(_bytes(self._counted(x)), _bytes(out)))
+        return out
+
+    def sum(self, key: Hashable, x: np.ndarray) -> np.ndarray:
+        out = self._buffer(key, x.shape, x.dtype)
+        _wait(self.comm.Iallreduce(self._counted(x), out))
+        return out
+
+    def compressed_mean(self, key: Hashable, x: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        pieces = self._buffer("pieces", (self.workers, x.size // self.workers), x.dtype)
+        _wait(self.comm.Ialltoall(_bytes(self._counted(x)), _bytes(pieces)))
+        with np.errstate(all="ignore"):  # An infinite gradient is the optimizer's to judge.
+            return self.gather(key, mean_of_pieces(pieces, counts)).ravel()
+
+    def gather_rows(
+        self, key: Hashable, ids: np.ndarray, rows: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Every worker's ids and rows, padded to one length. Padding is not sent."""
+        own = np.count_nonzero(ids != PADDING)
+        listed, lengths = self.gather("lengths", np.array([own, len(ids)], np.int64)).T
+        # The longest input, not the most rows listed: new ids must not change the shapes.
+        stacked = (self.workers, int(lengths.max()))
+        all_ids = self._buffer((key, "ids"), stacked, ids.dtype)
+        all_rows = self._buffer((key, "rows"), stacked + rows.shape[1:], rows.dtype)
+        all_ids.fill(PADDING)
+        requests = []
+        for x, out in (ids, all_ids), (rows, all_rows):
+            row_bytes = math.prod(x.shape[1:]) * x.itemsize
+            places = listed * row_bytes, np.arange(self.workers) * stacked[1] * row_bytes
+            sent = _bytes(self._counted(x[:own]))
+            requests.append(self.comm.Iallgatherv(sent, [_bytes(out), places]))
+        _wait(*requests)
+        return all_ids, all_rows
+
+    def _counted(self, x: np.ndarray) -> np.ndarray:
+        self.bytes_sent += x.nbytes
+        return x
+
+    def _buffer(self, key: Hashable, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        if key not in self._memory or self._memory[key].size < size:
+            memory = np.zeros(size + _ALIGNMENT, np.uint8)
+            self._memory[key] = memory[-memory.ctypes.data % _ALIGNMENT :]
+        return self._memory[key][:size].view(dtype).reshape(shape)
+
+
+def _bytes(x: np.ndarray) -> np.ndarray:
+    """MPI knows no 16-bit floats, and need not in order to move them."""
+    return x.reshape(-1).view(np.uint8)
+
+
+def _wait(*requests: Any) -> None:
+    """`Wait` would spin on a core that the next step's compute needs."""
+    sleep_from = time.perf_counter() + _SPIN_SECONDS
+    for request in requests:
+        while not request.Test():
+            if time.perf_counter() > sleep_from:
+                time.sleep(_SLEEP_SECONDS)
