@@ -82,7 +82,7 @@ class RowSparse:
         return jnp.zeros(self.shape, self.dtype) + self
 
     def sum_duplicates(self) -> RowSparse:
-        """The same value with flat, distinct, rising ids. The spare slots at the end are padding."""
+        """The same value with flat, distinct, rising ids. The spare slots are padding."""
         ids, rows = _rows.merge(*flat_rows(self))
         return from_valid_rows(ids, rows.astype(self.dtype), self.num_rows)
 
@@ -139,7 +139,7 @@ def flat_rows(x: RowSparse) -> tuple[Array, Array]:
 
 
 def shaped_like(x: RowSparse, ids: Array, rows: Array) -> RowSparse:
-    """Undoes `flat_rows(x)` on other ids and rows, so that `lax.cond` can choose between the two."""
+    """Undoes `flat_rows(x)` on other ids and rows, so that `lax.cond` can choose either."""
 
     def restore(new: Array, old: Array) -> Array:
         sharding = jax.typeof(old).sharding

@@ -92,14 +92,14 @@ class CatchUp(Rule):
 
     def _settlement(self, h: Hyperparameters, then: Slots, now: Slots, missed: Array) -> Any:
         """What takes a row to where the dense optimizer has it, weight decay aside."""
-        unspent = self.inner.direction(h, now, "before")
-        if unspent is None:
+        whole, unspent = (self.inner.direction(h, slots, "before") for slots in (then, now))
+        if whole is None or unspent is None:
             return 0
         account = then["account"]
         rate = jnp.where(account > 0, account, h.learning_rate)
         refund = h.reach_before * (1 if self.foresees_rate else rate) * unspent
         # After a dense step the tail is unpaid, and the part of it that was missed is paid late.
-        late = refund + account * self.inner.direction(h, then, "before")
+        late = refund + account * whole
         return jnp.where(account > 0, refund, jnp.where((account < 0) & (missed > 0), late, 0))
 
 

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxopt_ext._engine.leaf import Job
+from jaxopt_ext._engine.rounding import is_16_bit
 from jaxopt_ext._engine.rule import Rule
 from jaxopt_ext._row_sparse import RowSparse
 
@@ -30,25 +32,34 @@ def check_real(name: str, x: Any) -> None:
         )
 
 
-def check_state(optimizer: str, state: Any, expected: type, fields: dict[str, bool]) -> None:
-    """`fields` says of each optional field whether this optimizer keeps it."""
+def check_state_type(optimizer: str, state: Any, expected: type) -> None:
     if type(state) is not expected:
         raise TypeError(
             f"{optimizer} needs its own {expected.__name__}, but state is a "
             f"{type(state).__name__}. {_REINIT}"
         )
-    for field, kept in fields.items():
-        value = state
-        for part in field.split("."):
-            value = getattr(value, part)
-        if kept == (value is None):
-            raise ValueError(
-                f"state.{field} is {'missing' if kept else 'present'}: the state was made by "
-                f"{optimizer} with other options. {_REINIT}"
+
+
+def check_field(optimizer: str, name: str, value: Any, kept: bool) -> None:
+    if kept == (value is None):
+        raise ValueError(
+            f"state.{name} is {'missing' if kept else 'present'}: the state was made by "
+            f"{optimizer} with other options. {_REINIT}"
+        )
+
+
+def check_wide(name: str, tree: Any) -> None:
+    """A slow average that is rounded to the nearest 16-bit value never moves."""
+    for path, x in jax.tree.leaves_with_path(tree):
+        if hasattr(x, "dtype") and is_16_bit(x.dtype):
+            raise TypeError(
+                f"state.{name}{jax.tree_util.keystr(path)} has dtype {x.dtype}, which this "
+                "optimizer was not asked for. Cast it to float32, or pass state_dtype."
             )
 
 
-def check_leaf(path: str, rule: Rule, grad: Any, param: Any, slots: dict[str, Any]) -> None:
+def check_leaf(path: str, job: Job, grad: Any, param: Any, slots: dict[str, Any]) -> None:
+    rule = job.formula.rule
     check_real(f"grads{path}", grad)
     shape = np.shape(grad)
     if param is not None:
@@ -65,9 +76,10 @@ def check_leaf(path: str, rule: Rule, grad: Any, param: Any, slots: dict[str, An
                 f"state.{name}{path} has shape {found}, but grads{path}, of shape {shape}, "
                 f"needs {expected}. {_REINIT}"
             )
+    _check_groups(path, rule, shape, job.lazy and isinstance(grad, RowSparse))
 
 
-def check_groups(path: str, rule: Rule, shape: tuple[int, ...], lazy_rows: bool) -> None:
+def _check_groups(path: str, rule: Rule, shape: tuple[int, ...], lazy_rows: bool) -> None:
     axes = rule.group_axes(len(shape))
     if not all(0 <= axis < len(shape) for axis in axes):
         raise ValueError(

@@ -26,7 +26,7 @@ class Block(NamedTuple):
     grad: Array
     param: Array | None
     slots: Slots
-    row_start: Array
+    row_start: Array | int
     offset: Array | int
     group_sum: Callable[[Array], Array]
 

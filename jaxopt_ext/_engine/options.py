@@ -16,6 +16,7 @@ Implementation = Literal["xla", "triton", "mosaic"]
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_SCHEDULABLE = ("learning_rate", "weight_decay", "eps")
 _STATIC_CURE = "Under optax.inject_hyperparams, name it in static_args."
 
 
@@ -99,16 +100,13 @@ def require_fractions(**arguments: Any) -> None:
 
 def _require(arguments: dict[str, Any], limit: float, message: str) -> None:
     for name, value in arguments.items():
-        if value is None or (callable(value) and name in SCHEDULABLE):
+        if value is None or (callable(value) and name in _SCHEDULABLE):
             continue
         if np.ndim(value) != 0 or not _has_dtype(value, jnp.floating, jnp.integer):
-            allowed = "a real number or a schedule" if name in SCHEDULABLE else "a real number"
+            allowed = "a real number or a schedule" if name in _SCHEDULABLE else "a real number"
             raise TypeError(f"{name} must be {allowed}, not {value!r}.")
         if is_concrete(value) and not (0 <= float(value) < limit or float(value) == limit > 1):
             raise ValueError(f"{name} is {value}, but {message}")
-
-
-SCHEDULABLE = ("learning_rate", "weight_decay", "eps")
 
 
 def require_given(**arguments: Any) -> None:
@@ -142,8 +140,9 @@ def is_concrete(value: Any) -> bool:
     return not isinstance(value, jax.core.Tracer)
 
 
-def is_python_zero(value: Any) -> bool:
-    return isinstance(value, int | float) and value == 0
+def is_off(value: Any) -> bool:
+    """None or the Python number 0. An array is never off: the state must not depend on it."""
+    return value is None or (isinstance(value, int | float) and value == 0)
 
 
 def _has_dtype(value: Any, *kinds: Any) -> bool:

@@ -45,7 +45,9 @@ def call_on_packed(fn: Callable[[Array], Any], grad: Packed) -> Any:
     dense = lambda x: x.unpack() if isinstance(x, Packed) else x
     for eqn in jaxpr.eqns:
         args = [read(var) for var in eqn.invars]
-        arrays = [x for x, var in zip(args, eqn.invars, strict=True) if var.aval.shape]
+        arrays = [
+            x for x, var in zip(args, eqn.invars, strict=True) if getattr(var.aval, "ndim", 0)
+        ]
         if (
             eqn.primitive.name in _ELEMENTWISE
             and arrays

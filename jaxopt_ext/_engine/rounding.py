@@ -37,8 +37,11 @@ def round_stochastically(x: Array, dtype: DTypeLike, noise: Array) -> Array:
 
 def _drop_bits(x: Array, count: int, noise: Array) -> Array:
     dropped = np.uint32(2**count - 1)
-    bits = (lax.bitcast_convert_type(x, jnp.uint32) + (noise & dropped)) & ~dropped
-    return jnp.where(x == x, lax.bitcast_convert_type(bits, jnp.float32), x)
+    bits = lax.bitcast_convert_type(x, jnp.uint32)
+    as_float = lambda bits: lax.bitcast_convert_type(bits, jnp.float32)
+    # Bits have no derivative. Adding the exact change to `x` gives rounding that of a cast.
+    change = as_float((bits + (noise & dropped)) & ~dropped) - as_float(bits)
+    return jnp.where(jnp.abs(x) < np.inf, x + change, x)
 
 
 def keep_in_float16_range(squares: Array) -> Array:

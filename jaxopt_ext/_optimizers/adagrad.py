@@ -10,8 +10,9 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxopt_ext._engine import options
-from jaxopt_ext._engine.optimizer import Optimizer, Slot
+from jaxopt_ext._engine.optimizer import Optimizer
 from jaxopt_ext._engine.rule import Hyperparameters, Rule, Slots, with_decay
+from jaxopt_ext._engine.state import Slot
 
 
 class AdagradState(NamedTuple):

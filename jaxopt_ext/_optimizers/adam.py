@@ -11,8 +11,10 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_ext._engine import options
 from jaxopt_ext._engine.catch_up import CatchUp, Coasting, Ledger, power, reach
-from jaxopt_ext._engine.optimizer import Optimizer, Slot, as_float, at
+from jaxopt_ext._engine.optimizer import Optimizer
 from jaxopt_ext._engine.rule import Hyperparameters, Slots, with_decay
+from jaxopt_ext._engine.scalars import as_float, at
+from jaxopt_ext._engine.state import Slot
 
 
 class AdamState(NamedTuple):
@@ -113,7 +115,7 @@ def adam(
         catch_up: Whether a listed row takes at once the steps that dense Adam would give it
             later. This gives dense Adam's quality at the lazy price. It needs `b1**2 < b2`.
     """
-    if catch_up and weight_decay is not None and not options.is_python_zero(weight_decay):
+    if catch_up and not options.is_off(weight_decay):
         raise ValueError(
             "catch_up cannot make up for adam's weight_decay, which passes through the moments "
             "on every step. Use adamw, whose missed decay is exact."
@@ -191,7 +193,7 @@ def _build(
             "last gradient would never shrink. Lower b1 or raise b2."
         )
     slots = {"mu": Slot(dtype=options.float_dtype("mu_dtype", mu_dtype)), "nu": Slot()}
-    if options.is_python_zero(b1):
+    if options.is_off(b1):
         del slots["mu"]
     b1, b2 = (b if isinstance(b, float) else as_float(b) for b in (b1, b2))
 
@@ -220,7 +222,7 @@ def _build(
         scalars = corrections(count)
         if "mu" in slots:
             scalars |= tail(count, "before") | tail(optax.safe_increment(count), "after")
-        if weight_decay is not None:
+        if not options.is_off(weight_decay):
             scalars["missed_decay"] = at(learning_rate, count) * at(weight_decay, count)
         return scalars
 

@@ -10,8 +10,9 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxopt_ext._engine import options
-from jaxopt_ext._engine.optimizer import Optimizer, Slot
+from jaxopt_ext._engine.optimizer import Optimizer
 from jaxopt_ext._engine.rule import Hyperparameters, Rule, Slots
+from jaxopt_ext._engine.state import Slot
 
 
 class FtrlState(NamedTuple):

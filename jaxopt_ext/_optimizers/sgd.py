@@ -10,8 +10,10 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_ext._engine import options
 from jaxopt_ext._engine.catch_up import CatchUp, Coasting, Ledger, power, reach
-from jaxopt_ext._engine.optimizer import Optimizer, Slot, at
+from jaxopt_ext._engine.optimizer import Optimizer
 from jaxopt_ext._engine.rule import Hyperparameters, Slots, with_decay
+from jaxopt_ext._engine.scalars import at
+from jaxopt_ext._engine.state import Slot
 
 
 class SgdState(NamedTuple):
@@ -94,7 +96,7 @@ def sgd(
 
     def tails(count: Array) -> dict[str, Any]:
         scalars = {}
-        if weight_decay is not None:
+        if not options.is_off(weight_decay):
             # Decay passes through the trace, which multiplies it by 1 / (1 - momentum) in all.
             scalars["missed_decay"] = (
                 at(learning_rate, count) * at(weight_decay, count) / (1 - kept)
