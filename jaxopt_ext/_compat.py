@@ -1,5 +1,7 @@
 """Everything that differs between the supported versions of JAX."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -15,3 +17,11 @@ def sort_with_ranks(keys: Array) -> tuple[Array, Array]:
     positions = lax.iota(jnp.int32, keys.size)
     ordered, order = lax.sort((keys, positions), num_keys=1, is_stable=False)
     return ordered, positions.at[order].set(positions, wrap_negative_indices=False)
+
+
+def scan_sizes(params: dict[str, Any]) -> tuple[int, int]:
+    """How many operands of a `scan` equation are constants, and how many are its carry."""
+    if "num_consts" in params:
+        return params["num_consts"], params["num_carry"]
+    consts, carry, _ = params["ft_in"].unpack()
+    return len(consts), len(carry)

@@ -5,6 +5,9 @@ from typing import Any
 
 import jax
 from jax import Array, lax
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 
@@ -41,9 +44,28 @@ def replicate(tree: Any) -> Any:
     everywhere = NamedSharding(mesh, PartitionSpec())
     if mesh.explicit_axes:
         return jax.jit(lambda x: jax.sharding.reshard(x, everywhere))(tree)
-    if mesh.auto_axes and any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree)):
-        return lax.with_sharding_constraint(tree, everywhere)
-    return tree
+    if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree)):
+        return tree
+    if mesh.empty:
+        return jax.tree.map(_replicate_p.bind, tree)
+    return lax.with_sharding_constraint(tree, everywhere) if mesh.auto_axes else tree
+
+
+def _lower_replicate(ctx: mlir.LoweringRuleContext, x: Any) -> Any:
+    devices = getattr(ctx.module_context.axis_context, "num_devices", 1)
+    if devices == 1:
+        return [x]
+    everywhere = NamedSharding(AbstractMesh((devices,), ("devices",)), PartitionSpec())
+    return mlir.lower_fun(lambda x: [lax.with_sharding_constraint(x, everywhere)])(ctx, x)
+
+
+# Shardings that are only given to `jit` do not show in types, so this waits for the lowering.
+_replicate_p = Primitive("replicate")
+_replicate_p.def_impl(lambda x: x)
+_replicate_p.def_abstract_eval(lambda x: x)
+mlir.register_lowering(_replicate_p, _lower_replicate)
+ad.deflinear2(_replicate_p, lambda cotangent, x: [cotangent])
+batching.defvectorized(_replicate_p)
 
 
 def vary_alike(tree: Any, *others: Any) -> Any:
@@ -55,3 +77,11 @@ def vary_alike(tree: Any, *others: Any) -> Any:
         return lax.pcast(x, missing, to="varying") if missing else x
 
     return jax.tree.map(vary, tree) if axes else tree
+
+
+def typed_like(x: Array, aval: ShapedArray, rows: bool = False) -> Array:
+    """`x`, varying over the manual axes that `aval` does and, unless it is `rows` of it, sharded so."""
+    missing = tuple(aval.mat.varying - jax.typeof(x).mat.varying)
+    x = lax.pcast(x, missing, to="varying") if missing else x
+    moves = not rows and aval.sharding.mesh.explicit_axes and spec_of(x) != aval.sharding.spec
+    return jax.sharding.reshard(x, aval.sharding) if moves else x

@@ -1,5 +1,6 @@
 """Reading, writing and merging rows by flat int32 ids, among which -1 is padding."""
 
+from collections.abc import Iterable
 from functools import partial
 
 import jax
@@ -54,6 +55,15 @@ def _scatter(method: str, table: Array, ids: Array, rows: Array) -> Array:
 
     ids, rows = replicate((ids, rows.astype(table.dtype)))
     return with_automatic_sharding(write, spec_of(table), table, ids, rows)
+
+
+def after(ids: Array, reads: Iterable[Array]) -> Array:
+    """`ids`, made to depend on `reads`. XLA copies a table unless its write follows every read."""
+    for x in reads:
+        if x.size and jax.typeof(x).mat.varying <= jax.typeof(ids).mat.varying:
+            first = (replicate(x) if any(spec_of(x)) else x)[(0,) * x.ndim]
+            ids = jnp.where((first < 1) & (first > 1), 0, ids)  # XLA cannot see that it is false.
+    return ids
 
 
 @jax.jit

@@ -29,7 +29,8 @@ def _listed_rows(job: Job, scalars: Scalars, leaf: Leaf) -> Result:
     # Padding reads ones: at a zero its unused square root would put NaN into derivatives.
     read = lambda x: x.at[ids].get(mode="fill", fill_value=1, wrap_negative_indices=False)
     out, rows = compute(job, scalars, leaf, grad, read, [ids] + [0] * (grad.ndim - 1))
-    slots = {name: _rows.put(x, ids, rows[name]) for name, x in leaf.slots.items()}
+    # A new row need not depend on the old one (the ledger's do not), so the ids are made to.
+    slots = {k: _rows.put(x, _rows.after(ids, [read(x)]), rows[k]) for k, x in leaf.slots.items()}
     if job.formula.applies:
         assert leaf.param is not None
         return Result(_rows.put(leaf.param, ids, out), None, slots)

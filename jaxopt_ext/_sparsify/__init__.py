@@ -1,0 +1,1 @@
+"""Rewrites a dense program so that the gradient of each lookup is held as rows."""

@@ -1,0 +1,123 @@
+"""Stock Optax transformations that accept `RowSparse` gradients: `chain` and `lazy`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jaxopt_ext._engine.optimizer import FusedUpdate
+from jaxopt_ext._engine.step import step
+from jaxopt_ext._row_sparse import flat_rows, is_row_sparse, shaped_like
+from jaxopt_ext._sparsify.transform import sparsify
+
+
+def chain(*transformations: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
+    """As `optax.chain`, with the same state, but every member accepts `RowSparse` gradients.
+
+    A member that needs a table's dense gradient gets it, with a warning.
+    """
+    whole = optax.chain(*transformations)
+    return optax.GradientTransformationExtraArgs(whole.init, _Chain(whole, transformations))
+
+
+class _Chain(FusedUpdate):
+    def __init__(self, whole: Any, members: Sequence[optax.GradientTransformation]) -> None:
+        def fused(grads: Any, state: Any, params: Any, **extra_args: Any) -> tuple[Any, Any]:
+            *first, last = members
+            head = optax.chain(optax.identity(), *first)
+            grads, done = head.update(
+                grads, (optax.EmptyState(), *state[:-1]), params, **extra_args
+            )
+            params, last_state = step(last, grads, state[-1], params, **extra_args)
+            return params, (*done[1:], last_state)  # type: ignore[index]
+
+        self._update, self._step = _accepting_rows(whole.update), _accepting_rows(fused)
+
+    def __call__(self, updates: Any, state: Any, params: Any = None, **extra_args: Any) -> Any:
+        return self._update(updates, state, params, **extra_args)
+
+    def step(self, grads: Any, state: Any, params: Any, **extra_args: Any) -> tuple[Any, Any]:
+        return self._step(grads, state, params, **extra_args)
+
+
+def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
+    """Runs an elementwise Optax optimizer, such as Lion or RMSProp, on the listed rows only.
+
+    Other rows keep their weights and state. A dense gradient updates every row, and the state is
+    that of `tx`. An optimizer that takes a norm over the table, such as LAMB, still reads all of
+    it, and a warning says so.
+    """
+    inner = optax.with_extra_args_support(tx)
+
+    def update(grads: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
+        updates, new_state = inner.update(grads, state, params, **extra_args)
+        entries, structure = jax.tree.flatten_with_path(grads)
+        outputs = structure.flatten_up_to(updates)
+        old = dict(jax.tree.leaves_with_path(state))
+        new, state_structure = jax.tree.flatten_with_path(new_state)
+        leaves = dict(new)
+        owned: dict[Any, list[Any]] = {path: [] for path, _ in entries}
+        for path in leaves:  # A state holds trees like the gradient's, so paths end alike.
+            owner = next((path[i:] for i in range(len(path) + 1) if path[i:] in owned), None)
+            if owner is not None and path in old:
+                owned[owner].append(path)
+        for i, (path, grad) in enumerate(entries):
+            shape = jnp.shape(grad)
+            paths = [p for p in owned[path] if jnp.shape(leaves[p]) == jnp.shape(old[p]) == shape]
+            if shape:
+                before = (jnp.asarray(old[p], leaves[p].dtype) for p in paths)
+                outputs[i], *after = on_listed_rows_p.bind(
+                    grad, outputs[i], *(leaves[p] for p in paths), *before
+                )
+                leaves.update(zip(paths, after, strict=True))
+        return structure.unflatten(outputs), state_structure.unflatten(leaves.values())
+
+    return optax.GradientTransformationExtraArgs(tx.init, _accepting_rows(update))
+
+
+def _accepting_rows(fn: Callable[..., Any]) -> Callable[..., Any]:
+    def named(grads: Any, state: Any, params: Any, extra_args: Any) -> Any:
+        return fn(grads, state, params, **extra_args)
+
+    sparse = sparsify(named)
+
+    def like_gradient(grad: Any, update: Any) -> Any:
+        same = is_row_sparse(grad) and is_row_sparse(update) and grad.ids.size == update.ids.size
+        return shaped_like(grad, *flat_rows(update)) if same else update
+
+    def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> Any:
+        if not any(map(is_row_sparse, jax.tree.leaves(updates, is_row_sparse))):
+            return fn(updates, state, params, **extra_args)
+        out, state = sparse(updates, state, params, extra_args)
+        is_leaf = lambda x: x is None or is_row_sparse(x)
+        dense = lambda x: x.todense() if is_row_sparse(x) else x
+        out = jax.tree.map(like_gradient, updates, out, is_leaf=is_leaf)
+        return out, jax.tree.map(dense, state, is_leaf=is_row_sparse)
+
+    return update
+
+
+# (grad, update, *new state, *old state) -> (update, *new state). It changes nothing by itself:
+# it tells `sparsify` to compute only the rows that the gradient lists.
+on_listed_rows_p = Primitive("on_listed_rows")
+on_listed_rows_p.multiple_results = True
+
+
+def _results(*operands: Any) -> Sequence[Any]:
+    return operands[1 : len(operands) // 2 + 1]
+
+
+def _batch(operands: Sequence[Array], dims: Sequence[Any]) -> Any:
+    return _results(*operands), _results(*dims)
+
+
+on_listed_rows_p.def_impl(_results)
+on_listed_rows_p.def_abstract_eval(_results)
+mlir.register_lowering(on_listed_rows_p, lambda ctx, *operands: _results(*operands))
+ad.primitive_jvps[on_listed_rows_p] = lambda x, t: (on_listed_rows_p.bind(*x), _results(*t))
+batching.fancy_primitive_batchers[on_listed_rows_p] = lambda axis, *args: _batch(*args)
