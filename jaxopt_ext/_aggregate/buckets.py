@@ -15,6 +15,7 @@ from jax import Array
 
 from jaxopt_ext._aggregate import sparse
 from jaxopt_ext._aggregate.checks import Options
+from jaxopt_ext._mesh import spec_of
 from jaxopt_ext._row_sparse import is_row_sparse
 from jaxopt_ext._rows import at_least_float32
 
@@ -58,6 +59,8 @@ def plan(leaves: Sequence[Any], workers: int, options: Options, axes: Sequence[A
             exchange, wire = Exchange.COMPRESSED, narrow
         if is_row_sparse(leaf):
             groups[Exchange.ROWS, wire, i] = [i]
+        elif any(spec_of(leaf)):  # Split over another axis: flattening it would gather it.
+            groups[Exchange.SUM, at_least_float32(means[i].dtype), i] = [i]
         elif leaf.shape and leaf.size * leaf.dtype.itemsize > options.bucket_bytes:
             groups[exchange, wire, i] = [i]
         else:  # Sharing a buffer would make a leaf vary over the other mesh axes of its neighbours.
