@@ -29,7 +29,7 @@ class Plan(NamedTuple):
     kind: Literal["dense", "rows", "standard"]
     shape: tuple[int, ...]
     group_axis: int | None
-    has_row_slots: bool  # Slots shaped [rows, 1, ...].
+    row_slots: tuple[str, ...]  # The slots shaped [rows, 1, ...].
     dtypes: frozenset[jnp.dtype]
 
 
@@ -70,3 +70,9 @@ def pack_scalars(tree: Any) -> tuple[list[Array], Callable[[Sequence[Any]], Any]
         vectors[which].append(x)
     unpack = lambda refs: structure.unflatten([refs[which][i] for which, i in places])
     return [jnp.stack(vector) for vector in vectors], unpack
+
+
+def output_like(x: Any) -> jax.ShapeDtypeStruct:
+    """Inside `shard_map`, Pallas must be told what an output varies over; its caller knows."""
+    invariant = jax.sharding.ManualAxisType()
+    return jax.ShapeDtypeStruct(x.shape, x.dtype, manual_axis_type=invariant)

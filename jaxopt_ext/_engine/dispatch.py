@@ -11,7 +11,6 @@ from jaxopt_ext._engine.kernels import Kernel
 from jaxopt_ext._engine.leaf import Job, Leaf, Result, Target
 from jaxopt_ext._mesh import mesh_of, spec_of, with_automatic_sharding
 
-
 LEAVES_PER_LAUNCH = 16  # Compile time grows faster than their number.
 
 

@@ -22,7 +22,7 @@ from pallas_kernels.task import Plan, Task, Tile
 
 class Kernel(NamedTuple):
     backend: str
-    interpret: bool
+    interpret: Any  # A flag; Mosaic also takes the parameters of its race detector.
 
 
 class Shard(NamedTuple):
@@ -42,7 +42,7 @@ def plan(job: Job, scalars: Scalars, leaf: Leaf, shape: tuple[int, ...]) -> Plan
         "dense" if leaf.ids is None else "rows" if job.skips_rows(scalars, leaf) else "standard",
         _joined(shape, spans),
         group_axis,
-        _has_row_slots(job, leaf),
+        _row_slots(job, leaf),
         frozenset(x.dtype for x in arrays),
     )
 
@@ -113,14 +113,16 @@ def _rule(
     return job.compute(scalars, replace(leaf, salt=salt), block)
 
 
-def _has_row_slots(job: Job, leaf: Leaf) -> bool:
-    return any(name in leaf.slots for name in job.formula.rule.row_slots)
+def _row_slots(job: Job, leaf: Leaf) -> tuple[str, ...]:
+    """In a vector a row is an element, so these slots are like any other."""
+    names = job.formula.rule.row_slots if len(leaf.shape) > 1 else ()
+    return tuple(name for name in names if name in leaf.slots)
 
 
 def _spans(job: Job, leaf: Leaf, shape: tuple[int, ...]) -> list[range]:
     """The runs of neighbouring axes that a kernel can treat as one."""
     grouped = job.formula.rule.group_axes(len(shape))
-    by_rows = leaf.ids is not None or _has_row_slots(job, leaf)
+    by_rows = leaf.ids is not None or _row_slots(job, leaf)
     starts = [
         axis
         for axis in range(1, len(shape))

@@ -4,6 +4,7 @@ The platform is chosen when it is lowered, so that no kernel is traced where it 
 `sparsify` recognises optimizers by it.
 """
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -84,7 +85,10 @@ def _lower(platform: str, ctx: mlir.LoweringRuleContext, *operands: Any, call: C
         a.update(manual_axis_type=jax.sharding.ManualAxisType()) for a in avals
     ]
     ctx = ctx.replace(avals_in=invariant(ctx.avals_in), avals_out=invariant(ctx.avals_out))
-    return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)
+    with warnings.catch_warnings():
+        # Users need do nothing about it: once the backend is gone, another is chosen.
+        warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated")
+        return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)
 
 
 mlir.register_lowering(step_p, partial(_lower, "other"))

@@ -10,7 +10,7 @@ import jax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
-from pallas_kernels.task import pack_scalars
+from pallas_kernels.task import output_like, pack_scalars
 from pallas_kernels.triton.tiling import TILE, Tiling
 
 
@@ -43,7 +43,7 @@ def launch(name: str, parts: Sequence[Part], scalars: Any, interpret: bool) -> l
     largest = max(math.prod(part.tiling.tile) for part in parts)
     outputs = pl.pallas_call(
         kernel,
-        [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in writes],
+        [output_like(x) for x in writes],
         grid=(bounds[-1],),
         input_output_aliases={len(reads) + k: i for k, i in enumerate(in_place)},
         compiler_params=pltriton.CompilerParams(

@@ -69,7 +69,7 @@ def cut(extent: tuple[int, ...], whole: Collection[int] = ()) -> Tiling:
 def whole_axes(plan: Plan) -> list[int]:
     """A group needs one program for its sum. So does a row with a slot, or two would race on it."""
     axes = range(len(plan.shape))
-    return [a for a in axes if a == plan.group_axis or (a > 0 and plan.has_row_slots)]
+    return [a for a in axes if a == plan.group_axis or (a > 0 and plan.row_slots)]
 
 
 def refusal(plan: Plan) -> str | None:

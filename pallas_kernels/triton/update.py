@@ -10,6 +10,7 @@ from jax.experimental.pallas import triton as pltriton
 
 from pallas_kernels.runs import run_of_each_row
 from pallas_kernels.task import Slots, Task, Tile
+from pallas_kernels.tree import grow
 from pallas_kernels.triton import merge
 from pallas_kernels.triton.launch import Part, launch
 from pallas_kernels.triton.tiling import Tiling, all_of, cut, load, store, whole_axes
@@ -18,7 +19,7 @@ VECTOR = 8  # Elements in the longest vector load.
 
 
 class Reads(NamedTuple):
-    grad: Any  # Dense, or a `merge.Tree`.
+    grad: Any  # Dense, or a `Tree`.
     lookup: Any  # For the kind "rows" the row of each run; for "standard" the run of each row.
     param: Any  # None if it is written too.
 
@@ -34,7 +35,8 @@ def _part(task: Task, interpret: bool) -> Part:
     reads = Reads(task.grad, None, None if task.out_dtype is None else task.param)
     if runs is not None:
         lookup = runs.ids if plan.kind == "rows" else run_of_each_row(runs, plan.shape[0])
-        reads = reads._replace(grad=merge.build(task.grad, runs, interpret), lookup=lookup)
+        tree = grow(task.grad, runs, partial(merge.next_level, interpret))
+        reads = reads._replace(grad=tree, lookup=lookup)
     tiling = cut(task.extent, whole_axes(plan))
     return Part(tiling, partial(_program, task, tiling, interpret), reads, (task.out, task.slots))
 

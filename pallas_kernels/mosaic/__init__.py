@@ -1,0 +1,10 @@
+"""The Mosaic GPU backend: every rule, on the leaves that it can read without masks."""
+
+import jax
+
+if jax.__version_info__ < (0, 11):
+    raise ImportError("Mosaic GPU cannot lower a square root before jax 0.11.")
+
+from pallas_kernels.mosaic.fitting import refusal, run
+
+__all__ = ["refusal", "run"]
