@@ -47,6 +47,8 @@ def choose(job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> str:
     if needs_no_merging(job, scalars, leaf):
         return "xla"  # One scatter-add, with no sort.
     for name in _measured_order(_work(job, scalars, leaf)) or pallas_kernels.BACKENDS:
+        if name == "mosaic" and math.prod(leaf.shape) <= SMALL_LEAF:
+            continue  # It may have to pad the leaf, which copies it.
         if name == "xla" or not _refusal(name, job, target, scalars, leaf):
             return name
     return "xla"

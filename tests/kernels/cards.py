@@ -1,0 +1,64 @@
+"""NVIDIA cards that can be compiled for, down to machine code, on a machine that has none."""
+
+import importlib.util
+import os
+from pathlib import Path
+
+import jax
+from jax.experimental import topologies
+from jax.sharding import AbstractDevice, AbstractMesh, SingleDeviceSharding
+
+# Name, compute capability, multiprocessors, and KiB of shared memory in each.
+CARDS = {
+    "H100": ("NVIDIA H100 80GB HBM3", 9, 132, 228),
+    "A100": ("NVIDIA A100-SXM4-80GB", 8, 108, 164),
+}
+
+
+def environment(dump_to):
+    """For a process that compiles with the ptxas and libdevice of the wheels, and dumps its PTX."""
+    roots = importlib.util.find_spec("nvidia").submodule_search_locations
+    cuda = next(path.parents[1] for root in roots for path in Path(root).glob("*/bin/ptxas"))
+    flags = f"--xla_gpu_cuda_data_dir={cuda} --xla_dump_to={dump_to} --xla_dump_emitter_re=ptx"
+    own = {"JAX_PLATFORMS": "cpu", "CUDA_ROOT": str(cuda), "XLA_FLAGS": flags}
+    return os.environ | own | {"JAX_ENABLE_COMPILATION_CACHE": "0"}
+
+
+def devices(card, count=1):
+    name, major, cores, shared_kib = CARDS[card]
+    limits = {
+        "threads_per_warp": 32,
+        "threads_per_block_limit": 1024,
+        "threads_per_core_limit": 2048,
+        "registers_per_block_limit": 2**16,
+        "registers_per_core_limit": 2**16,
+        "shared_memory_per_block": 48 * 1024,
+        "shared_memory_per_block_optin": (shared_kib - 1) * 1024,
+        "shared_memory_per_core": shared_kib * 1024,
+        "block_dim_limit_x": 2**31 - 1,
+        "block_dim_limit_y": 2**16 - 1,
+        "block_dim_limit_z": 2**16 - 1,
+        "core_count": cores,
+        "fpus_per_core": 128,
+        "clock_rate_ghz": 1.7,
+        "memory_bandwidth": 2 * 10**12,
+        "l2_cache_size": 40 * 2**20,
+        "device_memory_size": 79 * 2**30,
+    }
+    extension = "feature_extension: ACCELERATED_FEATURES" * (major >= 9)
+    info = " ".join(f"{key}: {value}" for key, value in limits.items())
+    config = (
+        f'platform_name: "CUDA" device_description_str: "{name}" '
+        f"gpu_device_info {{ {info} cuda_compute_capability {{ major: {major} {extension} }} }}"
+    )
+    layout = f"1x1x{count}"
+    return topologies.get_topology_desc(name, "cuda", target_config=config, topology=layout).devices
+
+
+def lower(card, fn, *args):
+    """`fn` lowered for one card, with its first two arguments donated. Only shapes matter."""
+    sharding = SingleDeviceSharding(devices(card)[0])
+    args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
+    device = AbstractDevice(device_kind=CARDS[card][0], num_cores=None, platform="gpu")
+    with jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=device)):
+        return jax.jit(fn, donate_argnums=(0, 1)).lower(*args)

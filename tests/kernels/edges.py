@@ -1,0 +1,93 @@
+"""Awkward leaves, on which each kernel must agree with the XLA path. `gpu_check` runs them too."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxopt_ext as jx
+
+
+class Edge(NamedTuple):
+    optimizer: Any
+    leaves: list  # Of (shape, ids); None for a dense gradient.
+    mode: str = "step"
+    dtype: Any = jnp.float32
+    backends: tuple = ("triton", "mosaic")
+
+
+# Runs that start and end on both sides of the borders of the tree of sums, shuffled.
+_LENGTHS = [1, 31, 32, 33, 2100, 63, 64, 1, 40]
+SKEWED = np.random.default_rng(0).permutation(np.repeat([0, 1, 2, 3, 5, 6, 7, 8, -1], _LENGTHS))
+FEW = np.array([7, -1, 0, 7, 3])
+NOTHING, PADDING = np.zeros(0, int), np.full(3, -1)
+_ROUNDED = {"stochastic_rounding": True, "state_dtype": jnp.float16, "seed": 3}
+
+EDGES = {
+    "skewed_ids": Edge(partial(jx.adagrad, 0.1), [((9, 10), SKEWED)]),
+    "ragged_dense": Edge(partial(jx.adam, 0.1), [((), None), ((2051,), None), ((0, 3), None)]),
+    "dense_update": Edge(partial(jx.ftrl, 0.1, l1=0.3), [((3, 343), None)], "update"),
+    "rows_update": Edge(
+        partial(jx.adadelta, 1.0), [((8, 1500), FEW), ((8,), PADDING), ((8,), NOTHING)], "update"
+    ),
+    "standard": Edge(partial(jx.sgd, 0.1, 0.9, lazy=False), [((70, 20), FEW), ((8,), NOTHING)]),
+    "row_slots": Edge(partial(jx.rowwise_adam, 0.1), [((8, 2, 3), FEW), ((5, 300), None)]),
+    "catch_up": Edge(partial(jx.adamw, 0.1, catch_up=True), [((8, 1100), FEW), ((3, 2), None)]),
+    "rounding": Edge(
+        partial(jx.sgd, 2**-7, 0.5, **_ROUNDED),
+        [((8, 2, 65), FEW), ((3, 343), None)],
+        dtype=jnp.bfloat16,
+    ),
+    "row_groups": Edge(partial(jx.group_ftrl, 0.1, l1=0.6), [((8, 10), FEW), ((7,), None)]),
+    "inner_groups": Edge(
+        partial(jx.group_ftrl, 0.1, l1=0.6, axis=1, lazy=False),
+        [((8, 3, 5), FEW), ((2, 200, 11), None)],
+        backends=("triton",),
+    ),
+}
+
+
+def make_leaf(rng, shape, ids, dtype=jnp.float32):
+    """A parameter and its gradient, in eighths so that sums are exact in any order."""
+    eighths = lambda shape: np.asarray(rng.integers(-8, 9, shape) / 8).astype(dtype)
+    return eighths(shape), eighths(shape if ids is None else (len(ids), *shape[1:]))
+
+
+def as_gradient(param, ids, values):
+    return values if ids is None else jx.RowSparse(ids, values, len(param))
+
+
+def train(edge, implementation):
+    """The results of three steps. The ids move, so that rows are skipped and listed again."""
+    rng = np.random.default_rng(1)
+    params, values = zip(*(make_leaf(rng, *leaf, edge.dtype) for leaf in edge.leaves), strict=True)
+    tx = edge.optimizer(implementation=implementation)
+
+    def advance(carry, shift):
+        params, state = carry
+        move = lambda ids: (
+            None if ids is None else jnp.where(ids < 0, ids, ids ^ (shift * (ids < 8)))
+        )
+        grads = tuple(map(as_gradient, params, [move(ids) for _, ids in edge.leaves], values))
+        if edge.mode == "step":
+            return (carry := jx.step(tx, grads, state, params)), carry
+        updates, state = tx.update(grads, state, params)
+        rows = [(x.ids, x.values) if isinstance(x, jx.RowSparse) else x for x in updates]
+        return (params, state), (rows, state)
+
+    return jax.jit(lambda p: jax.lax.scan(advance, (p, tx.init(p)), np.int32([0, 1, 0]))[1])(params)
+
+
+def assert_agree(found, expected):
+    """Tight enough that a 16-bit value must have the same bits."""
+    assert jax.tree.structure(found) == jax.tree.structure(expected)
+    for x, y in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        assert x.dtype == y.dtype
+        x, y = np.asarray(x, np.float64), np.asarray(y, np.float64)
+        np.testing.assert_allclose(x, y, rtol=2e-5, atol=2e-6, equal_nan=False)
+
+
+def check_edge(name, implementation):
+    assert_agree(train(EDGES[name], implementation), train(EDGES[name], "xla"))

@@ -1,0 +1,144 @@
+"""Compiles the kernels for GPUs that are not here. A failure can abort, so this is a process.
+
+Usage: `python -m tests.kernels.machine_code DUMP_FOLDER`, in `cards.environment(DUMP_FOLDER)`.
+It prints one line for each check that passes.
+"""
+
+import itertools
+import os
+import re
+import sys
+import traceback
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+import jaxopt_ext as jx
+import pallas_kernels
+from tests.kernels import cards
+from tests.kernels.programs import OPTIMIZERS, largest_collective, largest_result, launches, program
+
+ROWS, IDS = 2**19, 48
+WIDTHS = (1, 10, 64, 128, 1000)
+KINDS = ("dense", "rows", "standard")
+DTYPES = ("float32", "bfloat16", "float16")
+BACKENDS = [name for name in pallas_kernels.BACKENDS if pallas_kernels.backend(name)]
+FULL = bool(os.environ.get("FULL_COMPILE_MATRIX"))
+
+
+def in_place(lowered, backend, tables, devices=1):
+    """Compiles, and checks that the kernel is there, and that tables are aliased, not copied."""
+    compiled = lowered.compile()
+    text, tables = compiled.as_text(), [x for x in jax.tree.leaves(tables) if x.size > 2]
+    assert set(launches(text)) == {backend} - {"xla"}, launches(text)
+    held = sum(x.size * x.dtype.itemsize for x in tables) // devices
+    assert compiled.memory_analysis().alias_size_in_bytes >= held
+    assert largest_result(text, "copy") < min(x.size for x in tables) // devices
+    return compiled
+
+
+def cell(backend, card, name, kind, dtypes, widths):
+    """One program, with a table for each pair of dtype and width. 16 bits are rounded."""
+    print(backend, card, name, kind, dtypes, widths, file=sys.stderr, flush=True)
+    lazy, num_ids = kind != "standard", None if kind == "dense" else IDS
+    tx = OPTIMIZERS[name](implementation=backend, lazy=lazy, stochastic_rounding=True)
+    fn, params, _, ids, values = program(tx, [(ROWS, w) for w in widths], num_ids=num_ids)
+    cast = lambda xs: [jax.ShapeDtypeStruct(x.shape, d) for x, d in zip(xs, dtypes, strict=True)]
+    tables = cast(params), jax.eval_shape(tx.init, cast(params))
+    compiled = in_place(cards.lower(card, fn, *tables, ids, cast(values)), backend, tables)
+    assert len(launches(compiled.as_text())) == len(widths)
+    row_map = 4 * ROWS * len(widths) * (kind == "standard")
+    assert compiled.memory_analysis().temp_size_in_bytes < row_map + ROWS
+
+
+def matrix():
+    """Every optimizer, kernel and dtype; in turn the widths and cards, or all of them if FULL."""
+    for i, (name, kind) in enumerate(itertools.product(OPTIMIZERS, KINDS)):
+        if FULL:
+            for card, dtype in itertools.product(cards.CARDS, DTYPES):
+                cell("triton", card, name, kind, [dtype] * len(WIDTHS), WIDTHS)
+        elif "mosaic" in BACKENDS or i % 3 == i // 3 % 3:  # The oldest JAX gets a third.
+            widths = [WIDTHS[(3 * i + k) % len(WIDTHS)] for k in range(len(DTYPES))]
+            cell("triton", list(cards.CARDS)[i % 2], name, kind, DTYPES, widths)
+        if "mosaic" in BACKENDS and (FULL or i % 3 == i // 3 % 3):
+            dtypes = DTYPES if FULL else [DTYPES[(i // 3 + i // 9) % 3]]
+            cell("mosaic", "H100", name, kind, dtypes, [128, 1024, 256][: len(dtypes)])
+
+
+def ptx_of(backend, *arguments, **keywords):
+    dump = Path(sys.argv[1])
+    before = set(dump.glob("*.ptx"))
+    fn, *args = program(jx.adam(0.1, implementation=backend), *arguments, **keywords)
+    compiled = in_place(cards.lower("H100", fn, *args), backend, args[:2])
+    texts = [path.read_text() for path in set(dump.glob("*.ptx")) - before]
+    return compiled, "".join(x for x in texts if re.search(r"\.entry \w*(_step|sum_repeats)", x))
+
+
+def dense_vectors_beyond_int32():
+    _, ptx = ptx_of("triton", [(2**32 + 5,)], jnp.bfloat16)
+    assert re.search(r"ld\.global\S*\.v4", ptx) and re.search(r"st\.global\S*\.v4", ptx)
+    assert re.search(r"setp\.\w+\.[su]64", ptx)  # The last tile's mask.
+
+
+def rows_beyond_int32_without_atomics():
+    compiled, ptx = ptx_of("triton", [(2**25, 128)], num_ids=4096)
+    assert len(launches(compiled.as_text())) == 3
+    assert re.search(r"ld\.global\S*\.v4", ptx) and "bar.sync" in ptx
+    assert re.search(r"(mul|mad)\.wide\.[su]32 [^;]*, (128|512)\b|shl\.b64 [^;]*, [79];", ptx)
+    assert not re.search(r"\b(atom|red)\.", ptx)
+    assert compiled.memory_analysis().temp_size_in_bytes < 4096 * 128 * 4
+
+
+def other_shapes():
+    for backend in BACKENDS:
+        tx = jx.adam(0.1, implementation=backend, state_dtype=jnp.float16)
+        for fn, *args in (
+            program(tx, [(2**20 + 3,)]),
+            program(tx, [(ROWS, 128)], "float32", 64, False),
+        ):
+            compiled = in_place(cards.lower("H100", fn, *args), backend, args[:2])
+            assert compiled.memory_analysis().temp_size_in_bytes < ROWS
+    fn, *args = program(jx.group_ftrl(0.1, axis=0), [(5, 3), (7,), (300, 500)])
+    assert launches(in_place(cards.lower("A100", fn, *args), "triton", args[:2]).as_text()) == [
+        "triton"
+    ]
+
+
+def two_cards():
+    mesh = Mesh(np.array(cards.devices("H100", 2)), ("x",), axis_types=(AxisType.Explicit,))
+
+    def by_rows(x):
+        sharding = NamedSharding(mesh, PartitionSpec("x") if x.size > 2 else PartitionSpec())
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+    names = OPTIMIZERS if FULL else ["rowwise_adam"]
+    for name, backend in itertools.product(names, ["xla", *BACKENDS]):
+        fn, *args = program(OPTIMIZERS[name](implementation=backend), [(ROWS, 128)], num_ids=IDS)
+        args = jax.tree.map(by_rows, args)
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+            traced = jax.jit(fn, donate_argnums=(0, 1)).trace(*args)
+            lowered = traced.lower(lowering_platforms=("cuda",))
+        compiled = in_place(lowered, backend, args[:2], devices=2)
+        assert 0 < largest_collective(compiled.as_text()) <= IDS * 128
+        assert compiled.memory_analysis().temp_size_in_bytes < ROWS
+
+
+CHECKS = [
+    dense_vectors_beyond_int32,
+    rows_beyond_int32_without_atomics,
+    other_shapes,
+    two_cards,
+    matrix,
+]
+
+if __name__ == "__main__":
+    for check in CHECKS:
+        if check.__name__ in (sys.argv[2:] or [check.__name__]):
+            try:
+                check()
+                print(check.__name__, flush=True)
+            except Exception:
+                traceback.print_exc()

@@ -1,0 +1,82 @@
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+import jaxopt_ext as jx
+import pallas_kernels
+from tests.kernels.edges import as_gradient, assert_agree, make_leaf
+from tests.kernels.programs import OPTIMIZERS, largest_collective
+
+BACKENDS = [name for name in pallas_kernels.BACKENDS if pallas_kernels.backend(name)]
+IDS = np.int32([255, -1, 0, 255, 128, 127, 64, 3])
+
+
+def compare(optimizer, implementation, spec, axis_type=AxisType.Explicit, ids=IDS, mode="step"):
+    """Checks a step on a sharded table against one device, and that the table stays put."""
+    mesh = jax.make_mesh((2, 2), ("x", "y"), (axis_type,) * 2)
+    dtype = jnp.bfloat16 if optimizer.keywords.get("stochastic_rounding") else jnp.float32
+    table, values = make_leaf(np.random.default_rng(0), (256, 16), ids, dtype)
+
+    def step(tx, table, state, ids, values):
+        grad = as_gradient(table, ids, values)
+        if mode == "step":
+            return jx.step(tx, grad, state, table)
+        updates, state = tx.update(grad, state, table)
+        return optax.apply_updates(table, updates), state
+
+    tx = optimizer(implementation="xla")
+    expected = jax.jit(lambda x: step(tx, x, tx.init(x), ids, values))(table)
+
+    tx = optimizer(implementation=implementation)
+    put = lambda x, *spec: jax.device_put(x, NamedSharding(mesh, PartitionSpec(*spec)))
+    grad = (None, put(values, *spec)) if ids is None else (put(ids, "x"), put(values, "x"))
+    args = (table := put(table, *spec)), jax.jit(tx.init)(table), *grad
+    compiled = jax.jit(partial(step, tx), donate_argnums=(0, 1)).lower(*args).compile()
+    assert largest_collective(compiled.as_text()) <= (0 if ids is None else values.size)
+    held = sum(x.addressable_data(0).nbytes for x in jax.tree.leaves(args[:2]) if x.ndim)
+    assert compiled.memory_analysis().alias_size_in_bytes >= held
+    found = compiled(*args)
+    assert found[0].sharding.is_equivalent_to(table.sharding, 2)
+    assert_agree(found, expected)
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_xla_updates_row_shards_in_place(name):
+    axis_type = (AxisType.Explicit, AxisType.Auto)[list(OPTIMIZERS).index(name) % 2]
+    compare(OPTIMIZERS[name], "xla", [("x", "y")], axis_type)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    ("optimizer", "spec", "options"),
+    [
+        (partial(jx.rowwise_adagrad, 0.1), [("x", "y")], {"mode": "update"}),
+        (partial(jx.sgd, 0.1, 0.9, lazy=False), ["y"], {}),
+        (partial(jx.sgd, 2**-7, stochastic_rounding=True), ["x", "y"], {}),
+        (partial(jx.sgd, 2**-7, stochastic_rounding=True), ["x", "y"], {"ids": None}),
+    ],
+    ids=["update", "standard", "rounded_rows", "rounded_dense"],
+)
+def test_kernels_update_shards_in_place(backend, optimizer, spec, options):
+    compare(optimizer, backend, spec, **options)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_kernel_runs_inside_shard_map(backend):
+    mesh = jax.make_mesh((4,), ("x",), (AxisType.Auto,))
+    tx, rows = jx.sgd(0.5, implementation=backend), PartitionSpec("x")
+    step = lambda x: jx.step(tx, x, tx.init(x), x)[0]
+    x = np.arange(8, dtype=np.float32)
+    assert_agree(jax.jit(jax.shard_map(step, mesh=mesh, in_specs=rows, out_specs=rows))(x), x / 2)
+
+
+def test_a_kernel_refuses_shardings_that_it_would_have_to_gather():
+    with pytest.raises(ValueError, match="automatic mesh axes"):
+        compare(partial(jx.sgd, 0.1), "triton", ["x"], AxisType.Auto)
+    with pytest.raises(ValueError, match="groups are split over devices"):
+        compare(partial(jx.group_ftrl, 0.1), "triton", [None, "x"])
