@@ -10,7 +10,7 @@ import jax
 
 
 class Jitted:
-    """Runs `carry = fn(*carry, batch)`, compiled and with `carry` donated, on each batch in turn."""
+    """Runs `carry = fn(*carry, batch)` on each batch in turn, compiled, with `carry` donated."""
 
     def __init__(
         self, fn: Callable[..., Any], carry: Sequence[Any], batches: Sequence[Any]
@@ -65,3 +65,14 @@ def report(
 
 def milliseconds(*seconds: float) -> str:
     return " / ".join(f"{s * 1e3:.3g}" if s < 1 else f"{s * 1e3:.0f}" for s in seconds) + " ms"
+
+
+def compare(work: str, first: float | None, second: float, note: str = "", **target: float) -> None:
+    """Reports the ratio of two times, unless the first was not measured."""
+    if first is not None:
+        report(
+            work,
+            first / second,
+            "; ".join(filter(None, [milliseconds(first, second), note])),
+            **target,
+        )

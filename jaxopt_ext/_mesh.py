@@ -80,8 +80,11 @@ def vary_alike(tree: Any, *others: Any) -> Any:
 
 
 def typed_like(x: Array, aval: ShapedArray, rows: bool = False) -> Array:
-    """`x`, varying over the manual axes that `aval` does and, unless it is `rows` of it, sharded so."""
+    """`x` with the mesh and the varying axes of `aval`; its sharding too, unless it is `rows`."""
     missing = tuple(aval.mat.varying - jax.typeof(x).mat.varying)
     x = lax.pcast(x, missing, to="varying") if missing else x
-    moves = not rows and aval.sharding.mesh.explicit_axes and spec_of(x) != aval.sharding.spec
-    return jax.sharding.reshard(x, aval.sharding) if moves else x
+    old, new = jax.typeof(x).sharding, aval.sharding
+    if rows:
+        new = new.update(spec=PartitionSpec(*[None] * x.ndim))
+    moves = old != new and (old.mesh.explicit_axes or new.mesh.explicit_axes)
+    return jax.sharding.reshard(x, new) if moves and not new.mesh.empty else x

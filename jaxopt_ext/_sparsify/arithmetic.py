@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -17,6 +18,7 @@ from jaxopt_ext._sparsify.row_wise import IDENTITIES, MOVES, is_finite, row_op, 
 from jaxopt_ext._sparsify.scope import Scope, bind
 from jaxopt_ext._sparsify.values import Dense, RowOp, Rows, Value, Zero, is_sparse, spread_nan
 
+NO_MESH = jax.sharding.AbstractMesh((), ())
 MAX_DEPTH = 64  # Operations between a table and its lookup. Longer chains are activations.
 
 
@@ -57,8 +59,8 @@ def _as_rows(scope: Scope, op: RowOp, args: list[Value], aval: Any) -> Rows | No
         carried = [x for x in sparse if x.zero < Zero.NO]
         zero = max(x.zero for x in carried) if carried else Zero.EXACT
         if zero:
-            fill = sum(x.fill_row() for x in carried)  # type: ignore[assignment]
-            fill = jnp.broadcast_to(fill, (1, *aval.shape[1:])).astype(aval.dtype)
+            blank = jnp.zeros((1, *aval.shape[1:]), aval.dtype)
+            fill = sum((x.fill_row().astype(aval.dtype) for x in carried), blank)
 
     first = sparse[0]
     widens = op.name == "convert_element_type" and _widens(first.aval.dtype, aval.dtype)
@@ -82,7 +84,10 @@ def _as_rows(scope: Scope, op: RowOp, args: list[Value], aval: Any) -> Rows | No
     if zero == Zero.NO:
         cause = next((x.cause for x in sparse if x.cause), None) or _blame(scope, args)
     merged = first.merged or not repeats_stay
-    return Rows(aval, ids, apply(at, ids), first.table, merged, zero, fill, cause)
+    parts = ids, apply(at, ids), fill
+    if op.name == "reshard":  # It may lead to a mesh with other axis types.
+        parts = jax.tree.map(lambda x: typed_like(x, aval, rows=True), parts)
+    return Rows(aval, *parts[:2], first.table, merged, zero, parts[2], cause)
 
 
 def _union(sparse: Sequence[Rows]) -> Array:
@@ -109,7 +114,9 @@ def _with_recipes(scope: Scope, ops: list[RowOp], args: list[Value]) -> list[Val
     if ops[0].name in IDENTITIES and dense and dense[0].stored:
         return [Dense(results[0], table, stored=True)]
     depth = 1 + max((x.depth for x in dense), default=0)
-    if depth > MAX_DEPTH:
+    mesh = jax.typeof(results[0]).sharding.mesh
+    changes_mesh = ops[0].name == "reshard" and args[0].aval.sharding.mesh not in (mesh, NO_MESH)
+    if depth > MAX_DEPTH or changes_mesh:
         return [Dense(result, table, cause=cause) for result in results]
     uniform = not ops[0].uses_ids and sum(x.uniform for x in dense) == len(with_rows)
     return [
@@ -147,13 +154,21 @@ def with_known_values(eqn: JaxprEqn, args: Sequence[Value], results: list[Any]) 
     elif known is None:
         return results
     elif name == "convert_element_type" and jnp.issubdtype(result.aval.dtype, jnp.floating):
-        with np.errstate(over="ignore"):
-            result.known = float(np.asarray(known).astype(result.aval.dtype))
+        result.known = as_stored(known, result.aval.dtype)
     elif name in IDENTITIES or name in ("broadcast_in_dim", "reshape", "squeeze", "slice"):
         result.known = known
     elif result.uniform and zero_rows(eqn, args, is_finite) == Zero.EXACT:
         result.known = 0
     return results
+
+
+def as_stored(number: Any, dtype: Any) -> float | None:
+    """The value that `number` has in `dtype`; None if that is not a real number, or not sure."""
+    if not jnp.issubdtype(dtype, jnp.floating):
+        return float(number) if np.dtype(dtype).kind in "biu" else None
+    with np.errstate(over="ignore"):
+        stored = float(np.asarray(number).astype(dtype))
+    return None if 0 < abs(stored) < jnp.finfo(dtype).tiny else stored  # It may be flushed to 0.
 
 
 def add(scope: Scope, x: Value, y: Value) -> list[Value] | None:
@@ -166,8 +181,8 @@ def add(scope: Scope, x: Value, y: Value) -> list[Value] | None:
     if x.known == 0:
         return [replace(y, aval=aval)]
     if isinstance(x, Rows) and x.zero == y.zero == Zero.EXACT and x.ids is not y.ids:
-        joined = (jnp.concatenate(pair) for pair in ((y.ids, x.ids), (y.values, x.values)))
-        return [Rows(aval, *joined, y.table)]
+        ids, values = jnp.concatenate([y.ids, x.ids]), jnp.concatenate([y.values, x.values])
+        return [Rows(aval, ids, values, y.table)]
     return _in_place(scope, x, y)
 
 

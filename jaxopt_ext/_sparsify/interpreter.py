@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+import jax
 import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
@@ -72,10 +73,9 @@ def _has_length(eqn: JaxprEqn, lengths: frozenset[int]) -> bool:
 
 
 def constant(value: Any) -> Dense:
-    if isinstance(value, bool | int | float | np.generic | np.ndarray) and np.ndim(value) == 0:
-        is_real = np.asarray(value).dtype.kind != "c" and np.asarray(value).dtype.itemsize > 0
-        return Dense(value, known=float(value) if is_real else None)
-    return Dense(value, "a table that the function closes over", stored=True)
+    if not isinstance(value, int | float | np.generic | np.ndarray) or np.ndim(value):
+        return Dense(value, "a table that the function closes over", stored=True)
+    return Dense(value, known=arithmetic.as_stored(value, jax.typeof(value).dtype))
 
 
 def equations_in(eqn: JaxprEqn) -> Iterator[JaxprEqn]:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +12,7 @@ from jaxopt_ext._mesh import replicate, typed_like, vary_alike
 from jaxopt_ext._rows import PADDING
 from jaxopt_ext._sparsify import findings
 from jaxopt_ext._sparsify.findings import Cause
-from jaxopt_ext._sparsify.scope import Scope, bind
+from jaxopt_ext._sparsify.scope import Lookup, Scope, bind
 from jaxopt_ext._sparsify.values import Dense, Rows, Value
 
 Mode = lax.GatherScatterMode
@@ -27,9 +26,9 @@ def looked_up_lengths(eqns: Iterable[JaxprEqn]) -> set[int]:
 
 def gather(scope: Scope, table: Value, indices: Value) -> list[Value] | None:
     eqn = scope.eqn
-    if _reads_vectors(eqn) and table.table:
-        scope.lookups.setdefault(table.aval.shape, []).append((table.table, ""))
     if not _reads_rows(eqn):
+        if _reads_vectors(eqn):
+            _remember(scope, table, None)
         return None
     _remember(scope, table, indices.aval.shape)
     if not _has_recipe(table):
@@ -72,8 +71,8 @@ def scatter_add(scope: Scope, base: Value, indices: Value, updates: Value) -> li
         values = jnp.moveaxis(values, window, range(-len(window), 0)).reshape(rows_shape)
     else:  # Parts of rows: the same scatter, into one fresh row for each id.
         blank = jnp.zeros(rows_shape, values.dtype)
-        operands = vary_alike((blank, _renumbered(index, column, ids), values))
-        values = lax.scatter_add(*operands, dims, mode=eqn.params["mode"])
+        blank, index, values = vary_alike((blank, _renumbered(index, column, ids), values))
+        values = lax.scatter_add(blank, index, values, dims, mode=eqn.params["mode"])
     return [Rows(eqn.outvars[0].aval, ids.reshape(-1), values, table)]
 
 
@@ -99,38 +98,40 @@ def _read_as_written(scope: Scope, table: Value, *indices: Value) -> list[Value]
     return [scope.describe(scope.read(table, result), ())]
 
 
-def _remember(scope: Scope, table: Value, index_shape: tuple[int, ...]) -> None:
-    key = table.aval.shape, index_shape
-    scope.lookups.setdefault(key, []).append((table.table, scope.line))
-    scope.findings.rewritten |= _has_recipe(table)
-    if table.table and jnp.issubdtype(table.aval.dtype, jnp.floating):
-        source = table
-        while isinstance(source, Dense) and source.op:
-            source = next((x for x in source.operands if x.table == table.table), None)  # type: ignore[assignment]
-        scope.findings.shapes.setdefault(table.table, (source or table).aval.shape)
+def _remember(scope: Scope, table: Value, index_shape: tuple[int, ...] | None) -> None:
+    scope.lookups.setdefault(table.aval.shape, []).append(
+        Lookup(table.table, index_shape, scope.line)
+    )
+    if table.table and index_shape is not None:
+        scope.findings.rewritten |= _has_recipe(table)
+        scope.findings.shapes.setdefault(table.table, _origin(table).aval.shape)
+
+
+def _origin(x: Value) -> Value:
+    sources = x.operands if isinstance(x, Dense) else ()
+    return next((_origin(source) for source in sources if source.table == x.table), x)
 
 
 def _recall(scope: Scope, shape: tuple[int, ...], index_shape: tuple[int, ...]) -> str | None:
     """The table whose lookup this is the gradient of. Gradients come in the reverse order."""
-    pending = scope.lookups.get((shape, index_shape))
+    pending, line = scope.lookups.get(shape, []), scope.line
     if not pending:
         return None
-    line = scope.line
-    same_line = [i for i, (_, other) in enumerate(pending) if other == line]
-    found = same_line[-1] if same_line else -1
-    table, _ = pending.pop(found) if len(pending) > 1 else pending[0]
-    if table:
-        scope.findings.sparse.add(table)
+    likeness = lambda i: (pending[i].index_shape == index_shape, pending[i].line == line, i)
+    found = pending[position := max(range(len(pending)), key=likeness)]
+    if sum(x.index_shape == found.index_shape for x in pending) > 1:
+        del pending[position]  # The last of its kind stays, for a second gradient of one lookup.
+    if found.table:
+        scope.findings.sparse.add(found.table)
         scope.findings.rewritten = True
-    return table
+    return found.table
 
 
 def _not_by_rows(scope: Scope, args: list[Value]) -> list[Value] | None:
     shape = args[0].aval.shape
-    tables = scope.lookups.get(shape) or scope.lookups.get(shape[1:])
-    if not tables or not _scatters_vectors(scope.eqn):
+    pending = scope.lookups.get(shape) or scope.lookups.get(shape[1:])
+    if not pending or not (table := pending[-1].table) or not _scatters_vectors(scope.eqn):
         return None
-    table: Any = tables[-1][0]
     scope.findings.shapes.setdefault(table, shape)
     cause = Cause(table, "a lookup", scope.line, findings.NOT_BY_ROWS)
     return [Dense(bind(scope.eqn, [scope.dense(x) for x in args])[0], cause=cause)]

@@ -71,7 +71,7 @@ def on_listed_rows(scope: Scope, grad: Value, update: Value, *state: Value) -> l
     """Computes only the listed rows of the update and the new state, from their recipes."""
     new, old = state[: len(state) // 2], state[len(state) // 2 :]
     if not (isinstance(grad, Rows) and is_sparse(grad)):
-        return [Dense(scope.dense(x)) for x in (grad, update, *new)][1:]
+        return [Dense(scope.dense(x)) for x in (update, *new)]
     ids, done = grad.merge().ids, {}  # type: ignore[var-annotated]
     for table in old:  # With these at hand, a sum with the old state is never written to it.
         scope.rows(table, ids, done)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -19,12 +20,18 @@ MOVES = {"broadcast_in_dim", "concatenate", "pad", "reshape", "rev", "slice", "s
 MOVES |= {"transpose", *IDENTITIES}
 
 # Elementwise, and zero where all operands are.
-_KEEP_ZERO = set(
-    ["abs", "add", "add_any", "asinh", "atan", "cbrt", "ceil", "clamp", "convert_element_type", "erf", "expm1", "floor", "log1p", "max", "min", "neg", "real", "reduce_precision", "round", "sign", "sin", "sinh", "sqrt", "square", "sub", "tan", "tanh"]
-)
-_ELEMENTWISE = _KEEP_ZERO | set(
-    ["and", "cos", "div", "eq", "exp", "exp2", "ge", "gt", "integer_pow", "is_finite", "le", "log", "logistic", "lt", "mul", "ne", "not", "or", "pow", "rem", "rsqrt", "select_n", "xor"]
-)
+# fmt: off
+_KEEP_ZERO = {
+    "abs", "add", "add_any", "asinh", "atan", "cbrt", "ceil", "convert_element_type",
+    "erf", "expm1", "floor", "log1p", "max", "min", "neg", "real", "reduce_precision", "round",
+    "sign", "sin", "sinh", "sqrt", "square", "sub", "tan", "tanh",
+}
+_ELEMENTWISE = _KEEP_ZERO | {
+    "and", "clamp", "cos", "div", "eq", "exp", "exp2", "ge", "gt", "integer_pow", "is_finite",
+    "le", "log", "logistic", "lt", "mul", "ne", "not", "or", "pow", "rem", "rsqrt", "select_n",
+    "xor",
+}
+# fmt: on
 REDUCTIONS = {"reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_sum"}
 
 # For each primitive that is not elementwise: whether it leaves the first axis alone, from its
@@ -70,7 +77,7 @@ def row_op(eqn: JaxprEqn, output: int = 0) -> RowOp | None:
     def apply(ids: Array, *operands: Array) -> Array:
         own = {key: None if key.endswith("sharding") else x for key, x in params.items()}
         if length:
-            own[length] = (ids.size, *own[length][1:])
+            own[length] = (ids.size, *params[length][1:])
         out = eqn.primitive.bind(*vary_alike(operands), **own)
         return out[output] if eqn.primitive.multiple_results else out
 
@@ -104,6 +111,11 @@ def zero_rows(eqn: JaxprEqn, args: Sequence[Value], finite: Callable[[Value], bo
         loses = lambda x: x.known is not None and (x.known <= 0 if name == "max" else x.known >= 0)
         zero = max(Zero.EXACT if loses(x) else x.zero for x in args)
         zero = max(zero, min(x.zero for x in args))
+    elif name == "clamp":
+        low, high = args[0].known, args[2].known
+        zero = (
+            args[1].zero if low is not None and high is not None and low <= 0 <= high else Zero.NO
+        )
     elif name == "select_n":
         zero = max(x.zero for x in args[1:])
     elif name == "scatter":
@@ -126,10 +138,12 @@ def is_finite(x: Value) -> bool:
     if not jnp.issubdtype(x.aval.dtype, jnp.inexact):
         return True
     if x.op is None:
-        return isinstance(x.array, np.ndarray) and bool(np.isfinite(x.array).all())
+        return not isinstance(x.array, jax.core.Tracer) and bool(
+            np.isfinite(np.asarray(x.array)).all()
+        )
     if x.op.name == "convert_element_type":
         source = x.operands[0].aval.dtype
-        fits = source == bool or x.aval.dtype.itemsize >= 4 >= source.itemsize
+        fits = source == jnp.bool_ or x.aval.dtype.itemsize >= 4 >= source.itemsize
         return fits and is_finite(x.operands[0])
     if x.op.name == "select_n" and _is_guarded_rsqrt(x):
         return True

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +12,15 @@ from jax.extend.core import JaxprEqn
 from jaxopt_ext import _rows
 from jaxopt_ext._sparsify.findings import NO_RULE, Cause, Findings, has_users_line, users_line
 from jaxopt_ext._sparsify.row_wise import MOVES
-from jaxopt_ext._sparsify.values import Dense, Rows, Value
+from jaxopt_ext._sparsify.values import Dense, Rows, Value, isolated
 
 UNNAMED = "a table made inside the function"
+
+
+class Lookup(NamedTuple):
+    table: str | None  # None for an activation.
+    index_shape: tuple[int, ...] | None  # None unless it reads rows.
+    line: str
 
 
 @dataclass
@@ -22,8 +28,8 @@ class Scope:
     evaluate: Callable[..., list[Value]]  # (scope, closed jaxpr, arguments) -> results
     lengths: frozenset[int]  # Of the arrays that are looked up anywhere in the program.
     findings: Findings = field(default_factory=Findings)
-    # Lookups that await their gradient, by shapes: the table (None for an activation) and line.
-    lookups: dict[Any, list[tuple[str | None, str]]] = field(default_factory=dict)
+    # Lookups that await their gradient, by the shape of the array that they read.
+    lookups: dict[tuple[int, ...], list[Lookup]] = field(default_factory=dict)
     reads: dict[Dense, list[Array]] = field(default_factory=dict)
     eqn: Any = None
     users_eqn: JaxprEqn | None = None  # The innermost equation that the user's own code wrote.
@@ -78,7 +84,7 @@ class Scope:
             return x.at(ids)
         if x not in done and x.sum_of and x.sum_of[0] in done:
             table, added = x.sum_of
-            done[x] = (done[table] + added.at(ids)).astype(x.aval.dtype)
+            done[x] = (done[table] + isolated(added).at(ids)).astype(x.aval.dtype)
         elif x not in done and x.op:
             operands = zip(x.operands, x.op.by_row, strict=True)
             done[x] = x.op.apply(

@@ -24,7 +24,7 @@ def call_with_state(
     run: Callable[[Traced], list[Any]], fn: Callable[..., Any], args: Any, kwargs: Any
 ) -> Any:
     """`fn(*args, **kwargs)`, with `run` evaluating its jaxpr."""
-    names = _positional_names(fn, len(args))
+    names = _positional_names(fn, len(args), kwargs)
     arguments = dict(zip(names, args, strict=True)) | kwargs
     by_name = lambda given: fn(*(given[n] for n in names), **{k: given[k] for k in kwargs})
 
@@ -39,10 +39,10 @@ def call_with_state(
     return nnx.carry_mutation(call, by_name, arguments)
 
 
-def _positional_names(fn: Callable[..., Any], count: int) -> list[str]:
+def _positional_names(fn: Callable[..., Any], count: int, kwargs: Any) -> list[str]:
     parameters = inspect.signature(fn).parameters.values()
     names = [p.name for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD]
-    if any(p.kind == p.POSITIONAL_ONLY for p in parameters):
+    if any(p.kind == p.POSITIONAL_ONLY for p in parameters) or set(names[:count]) & set(kwargs):
         names = []
     return names[:count] + [f"args[{i}]" for i in range(len(names), count)]
 
@@ -54,9 +54,16 @@ def _is_traced(x: Any) -> bool:
 
 def _trace(fn: Callable[[Any], Any], arguments: dict[str, Any]) -> Traced:
     # As a list, because flattening a dict would sort the arguments.
+    tree: Any
     entries, tree = jax.tree.flatten_with_path(list(arguments.values()), is_row_sparse)
     keys = list(arguments)
-    name = lambda path: keys[path[0].idx] + jax.tree_util.keystr(path[1:])
+
+    def name(path: Any) -> str:
+        if argument := keys[path[0].idx]:
+            return argument + jax.tree_util.keystr(path[1:])
+        # The state of NNX arguments, whose paths begin with their own names.
+        return jax.tree_util.keystr(path[1:], simple=True, separator=".").removesuffix(".value")
+
     leaves = [leaf for _, leaf in entries]
     chosen = [i for i, leaf in enumerate(leaves) if _is_traced(leaf)]
     result: dict[str, Any] = {}

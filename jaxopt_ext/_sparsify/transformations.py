@@ -56,6 +56,8 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
 
     def update(grads: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
         updates, new_state = inner.update(grads, state, params, **extra_args)
+        structure: Any
+        state_structure: Any
         entries, structure = jax.tree.flatten_with_path(grads)
         outputs = structure.flatten_up_to(updates)
         old = dict(jax.tree.leaves_with_path(state))

@@ -53,7 +53,9 @@ def test_plain_jit_with_a_sharded_batch(kind, table_spec, state, joined):
     place = lambda x: jax.device_put(x, NamedSharding(mesh, table_spec if x.ndim == 2 else P()))
     ids = jax.device_put(IDS, NamedSharding(mesh, P("data")))
     out = NamedSharding(mesh, P("data")) if kind == AxisType.Explicit else None
-    explicit = lambda p, i: (jnp.tanh(p["table"].at[i].get(out_sharding=out)) @ p["head"]).mean()
+    explicit = lambda p, i: (
+        jnp.tanh((1 * p["table"]).at[i].get(out_sharding=out)) @ p["head"]
+    ).mean()
     with jax.set_mesh(mesh):
         step = jx.sparsify(training_step(explicit, TX), strict=True)
         assert_row_sized(step, (*jax.tree.map(place, (PARAMS, state)), ids), joined)

@@ -26,7 +26,7 @@ def doubled_lookup(table, ids):
 
 doubled_lookup.defvjp(
     lambda table, ids: (table[ids], ids),
-    lambda ids, g: (jnp.zeros((ROWS, WIDTH)).at[ids].add(2 * g), None),
+    lambda ids, g: (jax.ops.segment_sum(2 * g.reshape(-1, WIDTH), ids.ravel(), ROWS), None),
 )
 
 

@@ -71,6 +71,8 @@ ON_GRADIENTS = [
     lambda g, h, s, t: lax.cond(s > 0, lambda: g + h, lambda: h),
     lambda g, h, s, t: lax.cond(s > 0, lambda: g, lambda: t),
     lambda g, h, s, t: lax.fori_loop(0, 2, lambda _, c: c * 0.5 + h, g),
+    lambda g, h, s, t: lax.clamp(-0.5, g, 0.25) + lax.clamp(0.25, h, 0.5),
+    lambda g, h, s, t: g / 1e-50,
     summed_in_scan,
     member(optax.clip_by_global_norm(0.5)),
     member(optax.zero_nans()),

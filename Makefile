@@ -1,0 +1,50 @@
+PYTHON ?= python3
+# A requirement that pins JAX, such as 'jax==0.10.*'; by default the newest that PYTHON can run.
+JAX ?= jax
+VENVS ?= .venv
+# Set it to nothing to benchmark without PyTorch and FBGEMM, or to a Python that has them.
+TORCH_PYTHON ?= $(VENVS)/torch/bin/python
+
+.PHONY: demo test lint bench quality gpu-check
+
+demo: $(VENVS)/demo/ready
+	$(VENVS)/demo/bin/python -m examples.wordnet $(ARGS)
+
+test: $(VENVS)/test/ready
+	$(VENVS)/test/bin/python -m pytest -n auto --maxprocesses 4 $(ARGS)
+
+lint: $(VENVS)/test/ready
+	$(VENVS)/test/bin/ruff check .
+	$(VENVS)/test/bin/ruff format --check .
+	$(VENVS)/test/bin/mypy
+
+bench: $(VENVS)/bench/ready $(filter $(VENVS)/%,$(TORCH_PYTHON))
+	JAX_PLATFORMS=cpu TORCH_PYTHON=$(TORCH_PYTHON) $(VENVS)/bench/bin/python -m benchmarks $(ARGS)
+
+quality: $(VENVS)/bench/ready
+	$(VENVS)/bench/bin/python -m benchmarks.quality $(ARGS)
+
+# Installs nothing: PYTHON must already have JAX for the card, Optax and chex.
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check $(ARGS)
+
+# One environment for each dependency group of pyproject.toml.
+.PRECIOUS: $(VENVS)/%/ready
+$(VENVS)/%/ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --upgrade 'pip>=25.1'
+	$(@D)/bin/pip install --quiet --editable . --group $* '$(JAX)'
+	$(if $(filter test,$*),$(install_gpu_compiler))
+	touch $@
+
+# The tests compile the kernels for GPUs that are not there. That needs no CUDA libraries.
+define install_gpu_compiler
+[ "$$(uname)" != Linux ] || { \
+  version=$$($(@D)/bin/python -c 'import jaxlib; print(jaxlib.__version__)') && \
+  $(@D)/bin/pip install --quiet --no-deps \
+    jax-cuda13-pjrt==$$version jax-cuda13-plugin==$$version nvidia-cuda-nvcc nvidia-nvvm; }
+endef
+
+$(VENVS)/torch/bin/python:
+	$(PYTHON) -m venv $(VENVS)/torch
+	$(@D)/pip install --quiet torch==2.13.0 'fbgemm-gpu-cpu==1.8.*' numpy || { rm $@; false; }

@@ -1,0 +1,50 @@
+"""The table, the ids and the steps that several benchmarks share."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import jaxopt_ext as jx
+from benchmarks.ids import IDS, ROWS, WIDTH, draw_ids
+from benchmarks.timing import Jitted
+
+GRADIENT_BYTES = IDS * WIDTH * 4
+
+
+def gradients(kind: str = "uniform", rows: int = ROWS, count: int = IDS) -> list[Any]:
+    values = np.random.default_rng(0).standard_normal((count, WIDTH), np.float32)
+    return [jax.device_put((ids, values)) for ids in draw_ids(kind, rows, count)]
+
+
+def through_update(tx: Any, grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
+    updates, state = tx.update(grads, state, params)
+    return optax.apply_updates(params, updates), state
+
+
+def on_rows(tx: Any, take_step: Callable[..., Any] = jx.step) -> Callable[..., Any]:
+    def step(table: jax.Array, state: Any, batch: Any) -> Any:
+        return take_step(tx, jx.RowSparse(*batch, len(table)), state, table)
+
+    return step
+
+
+def on_scattered(tx: Any) -> Callable[..., Any]:
+    def step(table: jax.Array, state: Any, batch: Any) -> Any:
+        return through_update(tx, jnp.zeros_like(table).at[batch[0]].add(batch[1]), state, table)
+
+    return step
+
+
+def on_table(
+    tx: Any, batches: list[Any], step: Any = None, rows: int = ROWS, dtype: Any = jnp.float32
+) -> Jitted:
+    table = jnp.ones((rows, WIDTH), dtype)
+    return Jitted(step or on_rows(tx), (table, tx.init(table)), batches)
+
+
+def megabytes(run: Jitted) -> str:
+    return f"{run.temporary_bytes / 1e6:.1f} MB of temporaries"

@@ -1,0 +1,1 @@
+"""Runnable examples: `python -m examples.wordnet`, and so on."""

@@ -1,0 +1,1 @@
+"""Link prediction on WordNet 3.0."""

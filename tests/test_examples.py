@@ -1,0 +1,59 @@
+import importlib
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from examples import prune_features
+from examples.wordnet import data
+
+ROOT = Path(__file__).parent.parent
+
+
+def run(*command):
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("name", ["linen", "nnx", "equinox"])
+def test_a_framework_example_learns_and_is_sparse_and_donated(name, capsys):
+    assert importlib.import_module(f"examples.{name}").main() < 0.1  # A guess scores 0.69.
+    assert ": sparse\nTable-sized operations: none\nDonation: complete" in capsys.readouterr().out
+
+
+def test_pruning_keeps_better_pixels_than_chance(tmp_path):
+    results = prune_features.sweep((0, 15))
+    (everything, _, _), (kept, accuracy, by_chance) = results
+    assert everything == 64 and kept < 32 and accuracy > max(0.85, by_chance)
+    prune_features.plot(results, tmp_path / "pruning.png")
+    assert (tmp_path / "pruning.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_no_held_out_pair_of_concepts_is_linked_in_training():
+    graph = data.load()
+    pairs = lambda links: set(map(tuple, links[:, ::2].tolist()))
+    assert (len(graph.names), graph.num_relations) == (117_659, 36)
+    assert not pairs(graph.train) & pairs(np.concatenate([graph.validation, graph.test]))
+    assert not pairs(graph.validation) & pairs(graph.test)
+
+
+def test_the_wordnet_example_reports_quality_neighbours_and_speed():
+    output = run(sys.executable, "-m", "examples.wordnet", "--epochs", "0.3")
+    assert float(re.search(r"MRR (\S+),", output)[1]) > 0.001  # A guess scores 0.0001.
+    assert "near dog.n" in output and "with optax.adam" in output
+
+
+def test_both_data_parallel_routes_train_alike():
+    module = "-m", "examples.wordnet.parallel"
+    mpiexec = Path(sys.executable).with_name("mpiexec"), "-n", "2", sys.executable, "-m", "mpi4py"
+    outputs = [
+        run(sys.executable, *module, "devices", "--epochs", "0.03"),
+        run(*mpiexec, *module, "mpi", "--epochs", "0.03"),
+    ]
+    assert outputs[1].startswith("2 workers")
+    devices, mpi = (float(re.search(r"loss (\S+),", output)[1]) for output in outputs)
+    assert devices == pytest.approx(mpi, abs=1e-3)
