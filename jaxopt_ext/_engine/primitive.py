@@ -68,6 +68,7 @@ def _abstract_eval(*avals: ShapedArray, call: Call) -> list[ShapedArray]:
 
 
 @step_p.def_impl
+@jax.disable_jit(False)  # Otherwise, under `jax.disable_jit`, this would call itself forever.
 @partial(jax.jit, static_argnames="call")
 def _eager(*operands: Array, call: Call) -> Sequence[Array]:
     return step_p.bind(*operands, call=call)
