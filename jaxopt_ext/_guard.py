@@ -31,7 +31,7 @@ _IMPL: Any = define_prng_impl(
 
 
 def guard(ids: Array) -> Array:
-    _explain_real()
+    _explain_norms()
     # Shifted by one, so that `zeros_like` is all padding.
     return jax.random.wrap_key_data((ids + 1).astype(jnp.uint32)[..., None], impl=_IMPL)
 
@@ -45,9 +45,10 @@ def is_guarded(x: Any) -> bool:
 
 
 @functools.cache
-def _explain_real() -> None:
-    """Optax's norms start with `leaf.real`, which outside `jit` fails without printing the tag."""
+def _explain_norms() -> None:
+    """Optax's norms start with `real` or `conj`, which outside `jit` fail without the tag."""
     with jax.core.eval_context():
         key_array: Any = type(jax.random.key(0))
-    real = key_array.real
+    real, conj = key_array.real, key_array.conj
     key_array.real = property(lambda x: _refuse() if is_guarded(x) else real.__get__(x))
+    key_array.conj = lambda x: _refuse() if is_guarded(x) else conj(x)

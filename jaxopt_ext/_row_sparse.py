@@ -150,7 +150,8 @@ def shaped_like(x: RowSparse, ids: Array, rows: Array) -> RowSparse:
 
 
 def _checked_num_rows(num_rows: int) -> int:
-    if isinstance(num_rows, jax.core.Tracer | float) or not 0 < num_rows <= MAX_ROWS:
+    is_integer = hasattr(num_rows, "__index__") and not isinstance(num_rows, jax.core.Tracer)
+    if not is_integer or not 0 < num_rows <= MAX_ROWS:
         raise ValueError(
             f"num_rows must be a Python integer from 1 to {MAX_ROWS}, not {num_rows!r}. "
             "Pass table.shape[0]."

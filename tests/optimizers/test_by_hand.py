@@ -102,7 +102,7 @@ def test_pruned_weights_are_exact_zeros_after_apply_updates():
 @pytest.mark.parametrize("make", [jx.ftrl, jx.group_ftrl])
 def test_warm_start_is_the_textbook_form_from_zero_weights(make):
     grads = normal(0, 8, 6, 3)
-    tx = lambda warm: make(0.5, 1.0, 2.5, 0.1, warm_start=warm)
+    tx = lambda warm: make(0.5, 1.0, 3.2, 0.1, warm_start=warm)
     warm, textbook = run(lambda: [dense(tx(w), np.zeros((6, 3)), grads)[0] for w in (True, False)])
     assert 0 < np.count_nonzero(textbook) < textbook.size
     assert_close(warm, textbook)

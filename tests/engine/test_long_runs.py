@@ -1,0 +1,86 @@
+"""Saving and restoring, and counts and tables beyond 2**31."""
+
+import functools
+import json
+import os
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+
+import jaxopt_ext as jx
+from tests.saved_states import FILE, SAVED, after, carry_on, from_json, start, to_json
+from tests.training import OPTIMIZERS, assert_close, assert_same_bits, normal, run, train
+
+
+def test_a_run_restored_by_orbax_reaches_the_same_bits(tmp_path):
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "3", after(3))
+        checkpointer.wait_until_finished()
+        restored = checkpointer.restore(tmp_path / "3", start())
+    assert_same_bits(carry_on(jax.device_get(restored), range(3, 6)), after(6))
+
+
+@functools.cache
+def saved():
+    return json.loads(FILE.read_text())
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_the_layout_is_that_of_the_saved_state(name):
+    def layout(x):
+        leaves = {path: (dtype, np.shape(values)) for path, (dtype, values) in x["leaves"].items()}
+        return x["type"], x["fields"], leaves
+
+    assert layout(to_json(start()[name])) == layout(saved()[name][0])
+
+
+def test_saved_states_carry_on_as_they_did():
+    load = lambda i: {name: from_json(saved()[name][i], like) for name, like in start().items()}
+    assert_close(carry_on(load(0), range(3, 6)), load(1), atol=1e-5)
+
+
+def test_counts_stop_instead_of_wrapping():
+    def late(runs, count):
+        at = lambda state: state._replace(count=np.int32(count))
+        return {name: (params, at(state)) for name, (params, state) in runs.items()}
+
+    found = carry_on(late(after(3), 2**31 - 2), range(3, 6))
+    assert all(state.count == 2**31 - 1 for _, state in found.values())
+    # The bias corrections have long been 1, and gaps and noise do not come from the count.
+    assert_close(late(found, 0), late(carry_on(late(after(3), 10**6), range(3, 6)), 0))
+
+
+@pytest.mark.parametrize("catch_up", [False, True])
+def test_training_carries_on_from_the_state_of_optax_adam(catch_up):
+    params, grads = {"w": normal(0, 4, 2)}, normal(1, 6, 4, 2)
+    theirs, ours = optax.adam(0.1), jx.adam(0.1, catch_up=catch_up)
+
+    def both():
+        halfway, (old, _) = train(theirs, params, {"w": grads[:3]})
+        state = ours.init(halfway)._replace(count=old.count, mu=old.mu, nu=old.nu)
+        found, _ = train(ours, halfway, {"w": grads[3:]}, state=state)
+        return found, train(theirs, params, {"w": grads})[0]
+
+    assert_close(*run(both))
+
+
+@pytest.mark.skipif(
+    not os.environ.get("JAXOPT_EXT_HUGE_TESTS"),
+    reason="takes 4.5 GB (13 GB on jax 0.10); set JAXOPT_EXT_HUGE_TESTS=1",
+)
+@pytest.mark.parametrize("listed", [2, 1000], ids=["at once", "in blocks"])
+def test_the_last_row_of_a_table_of_more_than_2_to_the_31_elements_updates(listed):
+    num_rows, width = 2**24 + 1, 128
+    tx = OPTIMIZERS["rowwise_adagrad"](stochastic_rounding=True)
+    table = jax.jit(lambda: jnp.ones((num_rows, width), jnp.bfloat16))()
+    grad = jx.RowSparse(np.full(listed, num_rows - 1), np.ones((listed, width)), num_rows)
+    step = jax.jit(lambda table, state: jx.step(tx, grad, state, table), donate_argnums=(0, 1))
+    table, state = step(table, jax.jit(tx.init)(table))
+    table, squares = np.asarray(table), np.asarray(state.sum_of_squares)
+    assert_close(table[-1], np.full(width, 0.9), atol=2**-8)
+    assert (table[[0, 1, -2]] == 1).all()
+    assert np.flatnonzero(squares).tolist() == [num_rows - 1]

@@ -1,0 +1,66 @@
+"""Under donation a step is in place, and its temporaries do not grow with the table."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxopt_ext as jx
+from jaxopt_ext._compat import JAX_VERSION
+from tests.training import EVERY, MODES, advance
+
+IDS, WIDTH = 8192, 64
+ROW_BYTES = IDS * WIDTH * 4
+
+
+def size(tree):
+    return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+def temporaries(tx, mode, num_rows, dtype=jnp.float32, dense=False):
+    """Their bytes, in a step that must reuse the memory of its table and its state."""
+    table = jax.ShapeDtypeStruct((num_rows, WIDTH), dtype)
+    state = jax.eval_shape(tx.init, table)
+    rows = lambda: jx.RowSparse(jnp.zeros(IDS, int), jnp.zeros((IDS, WIDTH), dtype), num_rows)
+    step = jax.jit(lambda *args: advance(tx, mode, *args), donate_argnums=(0, 1))
+    grad = table if dense else jax.eval_shape(rows)
+    memory = step.lower(table, state, grad).compile().memory_analysis()
+    assert memory.alias_size_in_bytes == size((table, state))
+    return memory.temp_size_in_bytes
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("name", EVERY)
+def test_a_lazy_step_needs_a_few_times_the_rows(name, mode):
+    # Even one number for each row of this table would take 19 times the gradient.
+    assert temporaries(EVERY[name](), mode, 10_000_000) < 4 * ROW_BYTES
+
+
+def test_temporaries_are_the_same_for_a_table_of_another_size():
+    tx = EVERY["adamw_catch_up"]()
+    assert temporaries(tx, "step", 100_000) == temporaries(tx, "step", 100_000_000)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("name", ["momentum", "adam", "adagrad"])
+def test_lazy_false_builds_no_dense_gradient(name, mode):
+    table = 1_000_000 * WIDTH * 4
+    assert temporaries(EVERY[name](lazy=False), mode, 1_000_000) < table / 16
+
+
+@pytest.mark.parametrize("name", EVERY)
+def test_a_dense_step_needs_no_temporary_like_the_leaf(name):
+    assert temporaries(EVERY[name](), "step", 250_000, dense=True) < 250_000 * WIDTH * 4 / 16
+
+
+@pytest.mark.skipif(
+    JAX_VERSION < (0, 11), reason="XLA converts a bfloat16 table to scatter into it"
+)
+@pytest.mark.parametrize("mode", MODES)
+def test_a_bfloat16_table_with_row_wise_adagrad_takes_about_two_bytes_a_parameter(mode):
+    tx = jx.rowwise_adagrad(0.1, stochastic_rounding=True)
+    table = jax.ShapeDtypeStruct((10_000_000, WIDTH), jnp.bfloat16)
+    total = size((table, jax.eval_shape(tx.init, table)))
+    total += temporaries(tx, mode, len(table), jnp.bfloat16)
+    assert total / table.size < 2.1

@@ -1,0 +1,77 @@
+"""A state of every optimizer and option, saved so that later versions must go on opening it.
+
+`python -m tests.saved_states` adds those that the file lacks. It never rewrites one.
+"""
+
+import functools
+import json
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxopt_ext as jx
+from tests.training import EVERY, advance
+
+FILE = Path(__file__).parent / "data" / "states" / "saved.json"
+
+SAVED = {name: (make(), jnp.float32) for name, make in EVERY.items()} | {
+    "adam_without_mu": (jx.adam(0.1, 0), jnp.float32),
+    "adam_catch_up": (jx.adam(0.1, nesterov=True, catch_up=True), jnp.float32),
+    "adam_standard": (jx.adam(0.1, lazy=False, rescale_grad=2, clip_gradient=1), jnp.float32),
+    "mu_dtype": (jx.adam(0.1, mu_dtype=jnp.bfloat16), jnp.float32),
+    "lr_in_momentum": (jx.sgd(0.1, 0.5, False, jnp.float16, lr_in_momentum=True), jnp.float32),
+    "bfloat16_state": (jx.adam(0.1, state_dtype=jnp.bfloat16), jnp.float32),
+    "float16_state": (jx.ftrl(0.1, warm_start=True, state_dtype=jnp.float16), jnp.float16),
+    "stochastic": (jx.rowwise_adagrad(0.1, stochastic_rounding=True, seed=7), jnp.bfloat16),
+}
+
+
+@jax.jit
+def start():
+    """The parameters and the state of each."""
+    table = np.linspace(-1, 1, 8).reshape(4, 2)
+    params = {name: {"table": jnp.asarray(table, dtype)} for name, (_, dtype) in SAVED.items()}
+    return {name: (params[name], tx.init(params[name])) for name, (tx, _) in SAVED.items()}
+
+
+@jax.jit
+def _step(runs, ids, values):
+    grads = {"table": jx.RowSparse(ids, values, 4)}
+    return {name: advance(tx, "step", *runs[name], grads) for name, (tx, _) in SAVED.items()}
+
+
+def carry_on(runs, steps):
+    for step in steps:
+        values = np.sin(np.arange(4, dtype=np.float32) + step).reshape(2, 2)
+        runs = _step(runs, np.int32([step % 4, step * step % 3]), values)
+    return runs
+
+
+@functools.cache
+def after(steps):
+    return carry_on(start(), range(steps))
+
+
+def to_json(run):
+    leaves = {
+        jax.tree_util.keystr(path): [str(x.dtype), np.asarray(x, np.float64).tolist()]
+        for path, x in jax.tree.leaves_with_path(run)
+    }
+    return {"type": type(run[1]).__name__, "fields": list(run[1]._fields), "leaves": leaves}
+
+
+def from_json(saved, like):
+    def load(path, _):
+        dtype, values = saved["leaves"][jax.tree_util.keystr(path)]
+        return np.array(values).astype(jnp.dtype(dtype))
+
+    return jax.tree.map_with_path(load, like)
+
+
+if __name__ == "__main__":
+    new = {name: [to_json(after(steps)[name]) for steps in (3, 6)] for name in SAVED}
+    kept = json.loads(FILE.read_text()) if FILE.exists() else {}
+    lines = (f"{json.dumps(name)}: {json.dumps(x)}" for name, x in (new | kept).items())
+    FILE.write_text("{\n" + ",\n".join(lines) + "\n}\n")
