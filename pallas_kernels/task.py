@@ -18,7 +18,7 @@ class Tile(NamedTuple):
     grad: Array
     param: Array | None
     slots: Slots
-    index: Sequence[Array]  # For each axis, where the elements lie; broadcasts against `grad`.
+    indices: Sequence[Array]  # For each axis, where the elements lie; broadcasts against `grad`.
     group_sum: Callable[[Array], Array]
 
 
@@ -68,7 +68,7 @@ def pack_scalars(tree: Any) -> tuple[list[Array], Callable[[Sequence[Any]], Any]
         which = dtypes.index(x.dtype)
         places.append((which, len(vectors[which])))
         vectors[which].append(x)
-    unpack = lambda refs: structure.unflatten([refs[which][i] for which, i in places])
+    unpack = lambda refs: jax.tree.unflatten(structure, [refs[which][i] for which, i in places])
     return [jnp.stack(vector) for vector in vectors], unpack
 
 

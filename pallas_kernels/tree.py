@@ -37,7 +37,7 @@ class Tree(NamedTuple):
 class Edges(NamedTuple):
     """The entries of one level that belong to a run, less those that the next level covers."""
 
-    count: Array
+    length: Array
     start: Array
     gap_start: Array
     gap_length: Array

@@ -46,7 +46,7 @@ def choose(job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> str:
         return "xla"  # XLA fuses a dense update into `apply_updates`; a kernel would store it.
     if needs_no_merging(job, scalars, leaf):
         return "xla"  # One scatter-add, with no sort.
-    for name in _measured_order(_work(job, scalars, leaf)) or pallas_kernels.BACKENDS:
+    for name in _measured_order(job, scalars, leaf) or pallas_kernels.BACKENDS:
         if name == "mosaic" and math.prod(leaf.shape) <= SMALL_LEAF:
             continue  # It may have to pad the leaf, which copies it.
         if name == "xla" or not _refusal(name, job, target, scalars, leaf):
@@ -74,7 +74,7 @@ def _refusal(name: str, job: Job, target: Target, scalars: Scalars, leaf: Leaf) 
         return f"jax {jax.__version__} does not have what that backend needs"
     if target.platform == "other":
         return "kernels need an NVIDIA GPU, or a CPU for their interpreter"
-    if target.platform == "cuda" and (gpu := _gpu()).capability < _OLDEST_GPU[name]:
+    if target.platform == "cuda" and (gpu := _gpu(leaf)).capability < _OLDEST_GPU[name]:
         return f"it needs compute capability {_OLDEST_GPU[name]}, which the {gpu.kind} lacks"
     if shards.is_automatic(target, leaf):
         return "automatic mesh axes hide its sharding; make them explicit, or use jax.shard_map"
@@ -84,9 +84,9 @@ def _refusal(name: str, job: Job, target: Target, scalars: Scalars, leaf: Leaf) 
     return backend.refusal(kernels.plan(job, scalars, leaf, shape))
 
 
-def _gpu() -> Gpu:
+def _gpu(leaf: Leaf) -> Gpu:
     """The card that is being compiled for."""
-    abstract = jax.sharding.get_abstract_mesh().abstract_device
+    abstract = mesh_of(leaf).abstract_device
     try:
         device = jax.local_devices(backend="cuda")[0]
     except RuntimeError:
@@ -97,18 +97,15 @@ def _gpu() -> Gpu:
     return Gpu(kind, next((x for name, x in _CAPABILITIES.items() if name in kind), 0))
 
 
-def _work(job: Job, scalars: Scalars, leaf: Leaf) -> str:
-    return "small" if is_small(leaf) else kernels.plan(job, scalars, leaf, leaf.shape).kind
-
-
-def _measured_order(work: str) -> list[str] | None:
+def _measured_order(job: Job, scalars: Scalars, leaf: Leaf) -> list[str] | None:
     """The implementations, fastest first, if `benchmarks.gpu_check` has timed them on this card."""
     path = os.environ.get(RESULTS_VARIABLE)
     if not path:
         return None
+    work = "small" if is_small(leaf) else kernels.plan(job, scalars, leaf, leaf.shape).kind
     try:
         results = json.loads(Path(path).read_text())
-        return results["ranking"].get(work) if results["device"] == _gpu().kind else None
+        return results["ranking"].get(work) if results["device"] == _gpu(leaf).kind else None
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise ValueError(
             f"{RESULTS_VARIABLE} is {path!r}, which is not a results file of `make gpu-check` "

@@ -91,7 +91,8 @@ def _task(job: Job, scalars: Scalars, i: int, leaf: Leaf, shard: Shard, runs: Ru
         partial(_rule, job, leaf, spans, i),
         view(grad),
         runs,
-        *jax.tree.map(view, (param, leaf.slots)),
+        jax.tree.map(view, param),
+        jax.tree.map(view, leaf.slots),
         out_dtype=None if job.formula.applies else job.output_dtype(leaf),
     )
 
@@ -108,7 +109,7 @@ def _rule(
         start = origin[span.start].astype(jnp.uint32) if span.start in origin else np.uint32(0)
         return index.astype(jnp.uint32) * stride(span.stop) + start * stride(span.start + 1)
 
-    row_start, *rest = [0] if salt is None else map(flat_index, tile.index, spans)
+    row_start, *rest = [0] if salt is None else map(flat_index, tile.indices, spans)
     block = Block(tile.grad, tile.param, tile.slots, row_start, sum(rest), tile.group_sum)
     return job.compute(scalars, replace(leaf, salt=salt), block)
 

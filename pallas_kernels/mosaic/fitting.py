@@ -104,7 +104,7 @@ def _refit(
     """`task` on converted arrays. `index` maps their indices to the ones that its rule expects."""
 
     def rule(scalars: Any, tile: Tile) -> tuple[Array, Slots]:
-        return task.rule(scalars, tile._replace(index=index(*tile.index)))
+        return task.rule(scalars, tile._replace(indices=index(*tile.indices)))
 
     grad, param, slots = jax.tree.map(convert, (task.grad, task.param, task.slots))
     plan = task.plan._replace(shape=shape)

@@ -31,7 +31,7 @@ def launch(
         flat, structure = jax.tree.flatten((vectors, reads))
 
         def kernel(*flat_refs: Any) -> None:
-            vectors, reads = structure.unflatten(flat_refs)
+            vectors, reads = jax.tree.unflatten(structure, flat_refs)
             body(lax.axis_index("row").astype(jnp.int32), unpack(vectors), reads, refs)
 
         plgpu.kernel(
@@ -57,8 +57,8 @@ def _interpret(body: Callable[..., None], rows: int, scalars: Any, reads: Any, w
     outputs, output_structure = jax.tree.flatten(writes)
 
     def kernel(*refs: Any) -> None:
-        vectors, reads = structure.unflatten(refs[: len(inputs)])
-        writes = output_structure.unflatten(refs[-len(outputs) :])
+        vectors, reads = jax.tree.unflatten(structure, refs[: len(inputs)])
+        writes = jax.tree.unflatten(output_structure, refs[-len(outputs) :])
         body(pl.program_id(0), unpack(vectors), reads, writes)
 
     shapes = [output_like(x) for x in outputs]
@@ -66,4 +66,4 @@ def _interpret(body: Callable[..., None], rows: int, scalars: Any, reads: Any, w
     call = pl.pallas_call(
         kernel, shapes, grid=(rows,), input_output_aliases=aliases, interpret=True
     )
-    return output_structure.unflatten(call(*inputs, *outputs))
+    return jax.tree.unflatten(output_structure, call(*inputs, *outputs))

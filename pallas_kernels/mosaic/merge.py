@@ -37,7 +37,7 @@ def sum_run(tree: Tree, run: Array) -> Array:
 
     total = _zeros(tree)
     for level, own in enumerate(edges(tree, start, start + length * listed)):
-        total = lax.fori_loop(jnp.int32(0), own.count, partial(add, level, own), total)
+        total = lax.fori_loop(jnp.int32(0), own.length, partial(add, level, own), total)
     return total
 
 

@@ -19,7 +19,7 @@ def call_with_full_selects(fn: Callable[[], Any]) -> Any:
     for eqn in jaxpr.eqns:
         args = [read(var) for var in eqn.invars]
         if eqn.primitive is lax.select_n_p:
-            args = jnp.broadcast_arrays(*args)
+            args = list(jnp.broadcast_arrays(*args))
         out = eqn.primitive.bind(*args, **eqn.params)
         outs = out if eqn.primitive.multiple_results else [out]
         values.update(zip(eqn.outvars, outs, strict=True))

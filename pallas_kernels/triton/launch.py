@@ -30,8 +30,8 @@ def launch(name: str, parts: Sequence[Part], scalars: Any, interpret: bool) -> l
     bounds = [0, *itertools.accumulate(part.tiling.programs for part in parts)]
 
     def kernel(*refs: Any) -> None:
-        vectors, read_refs = read_tree.unflatten(refs[: len(reads)])
-        write_refs = write_tree.unflatten(refs[-len(writes) :])
+        vectors, read_refs = jax.tree.unflatten(read_tree, refs[: len(reads)])
+        write_refs = jax.tree.unflatten(write_tree, refs[-len(writes) :])
         program, scalars = pl.program_id(0), unpack(vectors)
         for i, part in enumerate(parts):
             body = partial(part.body, program - bounds[i], scalars, read_refs[i], write_refs[i])
@@ -52,4 +52,4 @@ def launch(name: str, parts: Sequence[Part], scalars: Any, interpret: bool) -> l
         interpret=interpret,
         name=name,
     )(*reads, *(writes[i] for i in in_place))
-    return write_tree.unflatten(outputs)
+    return jax.tree.unflatten(write_tree, outputs)

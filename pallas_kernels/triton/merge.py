@@ -22,7 +22,7 @@ def next_level(interpret: bool, tree: Tree, sorted_ids: Array, like: Any) -> Arr
 
 def _sum_level(tiling: Tiling, program: Array, scalars: Any, reads: Any, sums: Any) -> None:
     tree, sorted_ids = reads
-    entry, *columns = index = tiling.index(program)
+    entry, *columns = index = tiling.indices(program)
     exists, *masks = tiling.inside(index)
     first = load(sorted_ids, [entry * tree.span], exists, other=-1)
     last = load(sorted_ids, [entry * tree.span + (tree.span - 1)], exists, other=-1)
@@ -44,12 +44,12 @@ def sum_runs(tree: Tree, run: Array, live: Array, columns: Sequence[Array], mask
         return load(tree.levels[0], [run, *columns], all_of([live, *masks]))
 
     def add(level: int, own: Edges, step: Array, total: Array) -> Array:
-        return total + _entries(tree, level, own.entry(step), step < own.count, columns, masks)
+        return total + _entries(tree, level, own.entry(step), step < own.length, columns, masks)
 
     total = jnp.zeros(jnp.broadcast_shapes(run.shape, *(c.shape for c in columns)), tree.dtype)
     start, end = load(tree.starts, [run], live), load(tree.starts, [run + 1], live)
     for level, own in enumerate(edges(tree, start, end)):
-        total = lax.fori_loop(jnp.int32(0), jnp.max(own.count), partial(add, level, own), total)
+        total = lax.fori_loop(jnp.int32(0), jnp.max(own.length), partial(add, level, own), total)
     return total
 
 

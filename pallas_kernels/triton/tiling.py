@@ -32,7 +32,7 @@ class Tiling(NamedTuple):
     def programs(self) -> int:
         return math.prod(self.grid)
 
-    def index(self, program: Array) -> list[Array]:
+    def indices(self, program: Array) -> list[Array]:
         """For each axis, the indices that a program covers. They may run past the end."""
         index = []
         for axis, (count, size) in enumerate(zip(self.grid, self.tile, strict=True)):

@@ -42,8 +42,9 @@ def _part(task: Task, interpret: bool) -> Part:
 
 
 def _program(task: Task, tiling: Tiling, interpret: bool, program: Array, *operands: Any) -> None:
-    index = tiling.index(program)
-    update = partial(_update_tile, task, interpret, *operands, index)
+    index = tiling.indices(program)
+    scalars, reads, writes = operands
+    update = partial(_update_tile, task, interpret, scalars, reads, writes, index)
     masks = tiling.inside(index)
     flat = task.plan.kind == "dense" and len(index) == 1
     if flat and tiling.programs > 1 and tiling.extent[0] % VECTOR:

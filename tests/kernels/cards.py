@@ -21,6 +21,7 @@ def environment(dump_to):
     cuda = next(path.parents[1] for root in roots for path in Path(root).glob("*/bin/ptxas"))
     flags = f"--xla_gpu_cuda_data_dir={cuda} --xla_dump_to={dump_to} --xla_dump_emitter_re=ptx"
     own = {"JAX_PLATFORMS": "cpu", "CUDA_ROOT": str(cuda), "XLA_FLAGS": flags}
+    own |= {"MOSAIC_GPU_DUMP_TO": str(dump_to), "MOSAIC_GPU_DUMP_PTX": "1"}
     return os.environ | own | {"JAX_ENABLE_COMPILATION_CACHE": "0"}
 
 

@@ -92,6 +92,15 @@ def rows_beyond_int32_without_atomics():
     assert compiled.memory_analysis().temp_size_in_bytes < 4096 * 128 * 4
 
 
+def mosaic_vectors_beyond_int32():
+    if "mosaic" in BACKENDS:
+        _, ptx = ptx_of("mosaic", [(2**32,)], jnp.bfloat16)
+        assert re.search(r"ld\.global\S*\.v[24]", ptx)
+        assert re.search(
+            r"(mul|mad)\.wide\.[su]32 [^;]*, (1024|4096)\b|shl\.b64 [^;]*, 1[02];", ptx
+        )
+
+
 def other_shapes():
     for backend in BACKENDS:
         tx = jx.adam(0.1, implementation=backend, state_dtype=jnp.float16)
@@ -101,6 +110,9 @@ def other_shapes():
         ):
             compiled = in_place(cards.lower("H100", fn, *args), backend, args[:2])
             assert compiled.memory_analysis().temp_size_in_bytes < ROWS
+        fn, *args = program(jx.adagrad(0.1, implementation=backend), [(64, 128)], num_ids=8)
+        args = jax.tree.map(lambda x: jax.ShapeDtypeStruct((3, *x.shape), x.dtype), args)
+        assert launches(cards.lower("H100", jax.vmap(fn), *args).compile().as_text()) == [backend]
     fn, *args = program(jx.group_ftrl(0.1, axis=0), [(5, 3), (7,), (300, 500)])
     assert launches(in_place(cards.lower("A100", fn, *args), "triton", args[:2]).as_text()) == [
         "triton"
@@ -118,17 +130,20 @@ def two_cards():
     for name, backend in itertools.product(names, ["xla", *BACKENDS]):
         fn, *args = program(OPTIMIZERS[name](implementation=backend), [(ROWS, 128)], num_ids=IDS)
         args = jax.tree.map(by_rows, args)
-        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-            traced = jax.jit(fn, donate_argnums=(0, 1)).trace(*args)
-            lowered = traced.lower(lowering_platforms=("cuda",))
+        traced = jax.jit(fn, donate_argnums=(0, 1)).trace(*args)
+        lowered = traced.lower(lowering_platforms=("cuda",))
         compiled = in_place(lowered, backend, args[:2], devices=2)
-        assert 0 < largest_collective(compiled.as_text()) <= IDS * 128
+        moved = largest_collective(compiled.as_text())
+        # XLA also fetches the listed rows of each table from their shards, in one collective.
+        row_sets = len(jax.tree.leaves(args[:2])) if backend == "xla" else 1
+        assert 0 < moved <= row_sets * IDS * 128, (name, backend, moved)
         assert compiled.memory_analysis().temp_size_in_bytes < ROWS
 
 
 CHECKS = [
     dense_vectors_beyond_int32,
     rows_beyond_int32_without_atomics,
+    mosaic_vectors_beyond_int32,
     other_shapes,
     two_cards,
     matrix,

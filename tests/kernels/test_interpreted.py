@@ -59,7 +59,7 @@ def test_small_leaves_share_launches_and_keep_their_order(monkeypatch):
 def test_no_run_needs_a_long_loop():
     grown = tree.Tree([None] * 4, None, None)
     start = np.random.default_rng(0).integers(0, 900_000, 1000, np.int32)
-    counts = jax.jit(lambda x: jnp.stack([e.count for e in tree.edges(grown, x, x + 100_000)]))(
+    counts = jax.jit(lambda x: jnp.stack([e.length for e in tree.edges(grown, x, x + 100_000)]))(
         start
     )
     assert counts.max() < 2 * tree.FAN_IN
