@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import ClassVar
 
+import jax.numpy as jnp
 from jax import Array
 
 
@@ -53,6 +54,12 @@ class Rule:
     def is_linear(self, options: Collection[str]) -> bool:
         """Whether the update is a fixed multiple of the gradient, so repeats need no merging."""
         return False
+
+
+def root(squares: Array) -> Array:
+    """A square root with slope 0 at 0, where an untouched row would put NaN into derivatives."""
+    untouched = squares == 0
+    return jnp.where(untouched, 0, jnp.sqrt(jnp.where(untouched, 1, squares)))
 
 
 def with_decay(h: Hyperparameters, x: Array, param: Array) -> Array:

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxopt_ext._engine import options
 from jaxopt_ext._engine.optimizer import Optimizer
-from jaxopt_ext._engine.rule import Hyperparameters, Rule, Slots, with_decay
+from jaxopt_ext._engine.rule import Hyperparameters, Rule, Slots, root, with_decay
 from jaxopt_ext._engine.state import Slot
 
 
@@ -56,7 +56,7 @@ class RowwiseAdagrad(Adagrad):
         return h.group_sum(grad * grad) / h.group_size
 
     def inverse_root(self, h: Hyperparameters, sum_of_squares: Array) -> Array:
-        return 1 / (jnp.sqrt(sum_of_squares) + h.eps)
+        return 1 / (root(sum_of_squares) + h.eps)
 
     def group_axes(self, ndim: int) -> tuple[int, ...]:
         return tuple(range(1, ndim))

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxopt_ext._engine import options
 from jaxopt_ext._engine.catch_up import CatchUp, Coasting, Ledger, power, reach
 from jaxopt_ext._engine.optimizer import Optimizer
-from jaxopt_ext._engine.rule import Hyperparameters, Slots, with_decay
+from jaxopt_ext._engine.rule import Hyperparameters, Slots, root, with_decay
 from jaxopt_ext._engine.scalars import as_float, at
 from jaxopt_ext._engine.state import Slot
 
@@ -52,7 +52,7 @@ class Adam(Coasting):
             mu_hat = moments["mu"] * h.mu_scale
             if self.nesterov:
                 mu_hat += grad * h.grad_scale
-        direction = mu_hat / (jnp.sqrt(moments["nu"] * h.nu_scale + h.eps_root) + h.eps)
+        direction = mu_hat / (root(moments["nu"] * h.nu_scale + h.eps_root) + h.eps)
         if self.decoupled_decay:
             direction = with_decay(h, direction, param)
         return -h.learning_rate * direction, moments
@@ -68,7 +68,7 @@ class Adam(Coasting):
         if "mu" not in slots:
             return None
         scale = getattr(h, f"eps_scale_{when}")
-        size = jnp.sqrt(slots["nu"] + h.eps_root * scale * scale) + h.eps * scale
+        size = root(slots["nu"] + h.eps_root * scale * scale) + h.eps * scale
         return slots["mu"] / jnp.where(size == 0, 1, size)
 
 

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxopt_ext._engine import options
 from jaxopt_ext._engine.optimizer import Optimizer
-from jaxopt_ext._engine.rule import Hyperparameters, Rule, Slots
+from jaxopt_ext._engine.rule import Hyperparameters, Rule, Slots, root
 from jaxopt_ext._engine.state import Slot
 
 
@@ -39,8 +39,8 @@ class Ftrl(Rule):
         paused = h.learning_rate == 0
         per_rate = 1 / jnp.where(paused, 1, h.learning_rate)
         squares = slots["sum_of_squares"] + grad * grad
-        root = jnp.sqrt(squares)
-        curvature = (h.beta + root) * per_rate + h.l2
+        size = root(squares)
+        curvature = (h.beta + size) * per_rate + h.l2
         flat = curvature == 0  # No gradient yet, and nothing else says where the weight belongs.
         divisor = jnp.where(flat, 1, curvature)
         if self.warm_start:
@@ -50,7 +50,7 @@ class Ftrl(Rule):
             # The same as below, but exact: `param * curvature` has cancelled on paper.
             update = (absorbed - pull) / divisor
         else:
-            growth = (root - jnp.sqrt(slots["sum_of_squares"])) * per_rate
+            growth = (size - root(slots["sum_of_squares"])) * per_rate
             linear = slots["linear"] + grad - param * growth
             absorbed, pruned = self.absorbed(h, linear)
             update = (absorbed - linear) / divisor - param
