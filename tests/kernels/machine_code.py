@@ -94,7 +94,7 @@ def rows_beyond_int32_without_atomics():
 
 def mosaic_vectors_beyond_int32():
     if "mosaic" in BACKENDS:
-        _, ptx = ptx_of("mosaic", [(2**32,)], jnp.bfloat16)
+        _, ptx = ptx_of("mosaic", [(2**32 + 1024,)], jnp.bfloat16)  # Too long for uint32.
         assert re.search(r"ld\.global\S*\.v[24]", ptx)
         assert re.search(
             r"(mul|mad)\.wide\.[su]32 [^;]*, (1024|4096)\b|shl\.b64 [^;]*, 1[02];", ptx
