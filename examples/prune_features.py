@@ -15,7 +15,7 @@ from sklearn.datasets import load_digits
 
 import jaxopt_ext as jx
 
-PENALTIES = (0, 0.1, 1, 3, 5, 7, 10, 14, 20, 28, 40)
+PENALTIES = (0, 0.1, 1, 3, 5, 7, 8, 9, 10, 10.5, 11)
 HIDDEN, TEST_SIZE, STEPS, BATCH = 32, 450, 2000, 64
 
 
@@ -26,10 +26,7 @@ def logits(params: dict, images: jax.Array) -> jax.Array:
 @jax.jit
 def train(l1: float, allowed: jax.Array, images: jax.Array, labels: jax.Array) -> dict:
     # A row of `pixels` holds all the weights of one input, and is one group.
-    # The penalty rises from 0, so that the network can find its features before it must pay.
-    pruning = optax.inject_hyperparams(jx.group_ftrl)(
-        0.3, beta=0.1, l1=optax.linear_schedule(0, l1, STEPS // 2), warm_start=True
-    )
+    pruning = jx.group_ftrl(0.3, beta=0.1, l1=l1, warm_start=True)
     labels_of_leaves = {"pixels": "prune", "bias": "rest", "classes": "rest"}
     tx = optax.partition({"prune": pruning, "rest": jx.adam(0.01)}, labels_of_leaves)
     keys = jax.random.split(jax.random.key(0), 3)
@@ -58,17 +55,19 @@ def sweep(penalties: tuple[float, ...]) -> list[tuple[int, float, float]]:
     order = rng.permutation(len(images))
     images, labels = images[order] / 16, labels[order]
 
-    def run(l1: float, allowed: np.ndarray) -> tuple[int, float]:
-        params = train(float(l1), allowed, images[TEST_SIZE:], labels[TEST_SIZE:])
-        right = logits(params, images[:TEST_SIZE]).argmax(1) == labels[:TEST_SIZE]
-        return int(params["pixels"].any(1).sum()), float(right.mean())
+    def accuracy_with(allowed: np.ndarray) -> float:
+        params = train(0.0, allowed, images[TEST_SIZE:], labels[TEST_SIZE:])
+        return float((logits(params, images[:TEST_SIZE]).argmax(1) == labels[:TEST_SIZE]).mean())
 
     results = []
     for l1 in penalties:
-        kept, accuracy = run(l1, np.ones(64, bool))
-        by_chance = np.mean([run(0, rng.permutation(64) < kept)[1] for _ in range(3)])
+        pruned = train(float(l1), np.ones(64, bool), images[TEST_SIZE:], labels[TEST_SIZE:])
+        allowed = np.asarray(pruned["pixels"]).any(1)
+        # Trained again without the penalty, which also shrinks the weights that it keeps.
+        kept, accuracy = int(allowed.sum()), accuracy_with(allowed)
+        by_chance = float(np.mean([accuracy_with(rng.permutation(allowed)) for _ in range(3)]))
         print(f"l1 = {l1}: {kept} pixels, accuracy {accuracy:.1%}; random pixels {by_chance:.1%}")
-        results.append((kept, accuracy, float(by_chance)))
+        results.append((kept, accuracy, by_chance))
     return results
 
 

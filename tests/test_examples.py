@@ -26,7 +26,7 @@ def test_a_framework_example_learns_and_is_sparse_and_donated(name, capsys):
 
 
 def test_pruning_keeps_better_pixels_than_chance(tmp_path):
-    results = prune_features.sweep((0, 15))
+    results = prune_features.sweep((0, 9))
     (everything, _, _), (kept, accuracy, by_chance) = results
     assert everything == 64 and kept < 32 and accuracy > max(0.85, by_chance)
     prune_features.plot(results, tmp_path / "pruning.png")

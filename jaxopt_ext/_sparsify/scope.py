@@ -12,7 +12,7 @@ from jax.extend.core import JaxprEqn
 from jaxopt_ext import _rows
 from jaxopt_ext._sparsify.findings import NO_RULE, Cause, Findings, has_users_line, users_line
 from jaxopt_ext._sparsify.row_wise import MOVES
-from jaxopt_ext._sparsify.values import Dense, Rows, Value, isolated
+from jaxopt_ext._sparsify.values import Dense, Rows, Value
 
 UNNAMED = "a table made inside the function"
 
@@ -84,7 +84,7 @@ class Scope:
             return x.at(ids)
         if x not in done and x.sum_of and x.sum_of[0] in done:
             table, added = x.sum_of
-            done[x] = (done[table] + isolated(added).at(ids)).astype(x.aval.dtype)
+            done[x] = (done[table] + replace(added).at(ids)).astype(x.aval.dtype)
         elif x not in done and x.op:
             operands = zip(x.operands, x.op.by_row, strict=True)
             done[x] = x.op.apply(
