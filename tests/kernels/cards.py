@@ -6,7 +6,7 @@ from pathlib import Path
 
 import jax
 from jax.experimental import topologies
-from jax.sharding import AbstractDevice, AbstractMesh, SingleDeviceSharding
+from jax.sharding import AbstractDevice, AbstractMesh, make_single_device_sharding
 
 # Name, compute capability, multiprocessors, and KiB of shared memory in each.
 CARDS = {
@@ -58,7 +58,7 @@ def devices(card, count=1):
 
 def lower(card, fn, *args):
     """`fn` lowered for one card, with its first two arguments donated. Only shapes matter."""
-    sharding = SingleDeviceSharding(devices(card)[0])
+    sharding = make_single_device_sharding(devices(card)[0])
     args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
     device = AbstractDevice(device_kind=CARDS[card][0], num_cores=None, platform="gpu")
     with jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=device)):
