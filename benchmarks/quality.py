@@ -33,16 +33,12 @@ class Recipe(NamedTuple):
     batch_factor: int = 1
 
 
-CATCH_UP = partial(jx.adam, catch_up=True)
 RECIPES = {
     "dense `optax.adam`": Recipe(optax.adam),
     "dense `optax.adam`, 8x the batch": Recipe(optax.adam, batch_factor=8),
     "lazy `adam`": Recipe(jx.adam),
     "lazy `adam`, `b1=0`": Recipe(partial(jx.adam, b1=0)),
-    "`adam`, `catch_up`": Recipe(CATCH_UP),
-    "`adam`, `catch_up`, bfloat16 table and state, stochastic": Recipe(
-        partial(CATCH_UP, state_dtype="bfloat16", stochastic_rounding=True), jnp.bfloat16
-    ),
+    "`adam`, `catch_up`": Recipe(partial(jx.adam, catch_up=True)),
     "`rowwise_adagrad`": Recipe(jx.rowwise_adagrad),
     "`rowwise_adagrad`, bfloat16": Recipe(jx.rowwise_adagrad, jnp.bfloat16),
     "`rowwise_adagrad`, bfloat16, stochastic": Recipe(

@@ -3,7 +3,7 @@
 import jaxopt_ext as jx
 from benchmarks.ids import IDS, ROWS
 from benchmarks.timing import Jitted, compare, race
-from benchmarks.workloads import gradients, on_rows, on_table, through_update
+from benchmarks.workloads import as_row_sparse, gradients, on_rows, on_table, through_update
 
 OPTIMIZERS = {
     "sgd": jx.sgd(0.01, 0.9),
@@ -22,7 +22,8 @@ def ten_times_the_rows(name: str) -> None:
     for mode in ("step", "update"):
         if mode == "update":
             runs = {
-                n: Jitted(on_rows(tx, through_update), r.carry, batches) for n, r in runs.items()
+                n: Jitted(on_rows(tx, through_update), r.carry, as_row_sparse(batches, n))
+                for n, r in runs.items()
             }
         large, small = (run.temporary_bytes for run in runs.values())
         note = f"temporaries {large / 1e6:.1f} / {small / 1e6:.1f} MB"

@@ -84,14 +84,18 @@ def overlap(tiny: bool) -> None:
         mean = workers.flush()
         return w if mean is None else apply(w, mean)
 
+    def alone(run: Callable[[], Any]) -> Callable[[], Any]:
+        return lambda: [jax.block_until_ready(run()) for _ in range(steps)]
+
     # Deepen the model until it takes as long as the exchange.
     depth = 16
-    for _ in range(3):
-        step = lambda depth=depth: gradient(weight, depth)
-        compute, exchange = race(step, lambda: blocking.aggregate(weight), calls=2, rounds=3)
+    parts = alone(lambda: gradient(weight, depth)), alone(lambda: blocking.aggregate(weight))
+    for _ in range(2):
+        compute, exchange = race(*parts, calls=1, rounds=1)
         depth = max(1, round(depth * exchange / compute))
-    times = race(lambda: train(blocking), lambda: train(delayed), calls=1, rounds=5)
-    note = f"; compute / exchange alone {milliseconds(compute, exchange)}"
+    trainings = lambda: train(blocking), lambda: train(delayed)
+    *times, compute, exchange = race(*trainings, *parts, calls=1, rounds=4)
+    note = f"; compute / exchange alone {milliseconds(compute / steps, exchange / steps)}"
     show("a step over a 1 Gbit/s link: blocking / delay=1", *(t / steps for t in times), 1.5, note)
 
 

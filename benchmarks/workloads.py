@@ -20,16 +20,18 @@ def gradients(kind: str = "uniform", rows: int = ROWS, count: int = IDS) -> list
     return [jax.device_put((ids, values)) for ids in draw_ids(kind, rows, count)]
 
 
+def as_row_sparse(batches: list[Any], rows: int = ROWS) -> list[jx.RowSparse]:
+    """Built ahead of the timing, as PyTorch's sparse gradients are."""
+    return [jx.RowSparse(*batch, rows) for batch in batches]
+
+
 def through_update(tx: Any, grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
     updates, state = tx.update(grads, state, params)
     return optax.apply_updates(params, updates), state
 
 
 def on_rows(tx: Any, take_step: Callable[..., Any] = jx.step) -> Callable[..., Any]:
-    def step(table: jax.Array, state: Any, batch: Any) -> Any:
-        return take_step(tx, jx.RowSparse(*batch, len(table)), state, table)
-
-    return step
+    return lambda table, state, grad: take_step(tx, grad, state, table)
 
 
 def on_scattered(tx: Any) -> Callable[..., Any]:
@@ -43,6 +45,7 @@ def on_table(
     tx: Any, batches: list[Any], step: Any = None, rows: int = ROWS, dtype: Any = jnp.float32
 ) -> Jitted:
     table = jnp.ones((rows, WIDTH), dtype)
+    batches = batches if step else as_row_sparse(batches, rows)
     return Jitted(step or on_rows(tx), (table, tx.init(table)), batches)
 
 

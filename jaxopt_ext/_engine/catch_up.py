@@ -92,15 +92,18 @@ class CatchUp(Rule):
 
     def _settlement(self, h: Hyperparameters, then: Slots, now: Slots, missed: Array) -> Any:
         """What takes a row to where the dense optimizer has it, weight decay aside."""
-        whole, unspent = (self.inner.direction(h, slots, "before") for slots in (then, now))
-        if whole is None or unspent is None:
-            return 0
         account = then["account"]
-        rate = jnp.where(account > 0, account, h.learning_rate)
-        refund = h.reach_before * (1 if self.foresees_rate else rate) * unspent
+        paid = account > 0
+        moments = {k: jnp.where(paid, x, then[k]) for k, x in now.items() if k not in ROW_FIELDS}
+        direction = self.inner.direction(h, moments, "before")
+        if direction is None:
+            return 0
+        rate = jnp.where(paid, account, h.learning_rate)
+        unspent = h.reach_before * (1 if self.foresees_rate else rate)
         # After a dense step the tail is unpaid, and the part of it that was missed is paid late.
-        late = refund + account * whole
-        return jnp.where(account > 0, refund, jnp.where((account < 0) & (missed > 0), late, 0))
+        late = account + unspent * power(h.tail_ratio, missed)
+        amount = jnp.where(paid, unspent, jnp.where((account < 0) & (missed > 0), late, 0))
+        return jnp.where(amount == 0, 0, amount * direction)
 
 
 def power(base: Array, exponent: Array) -> Array:

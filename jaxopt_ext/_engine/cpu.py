@@ -22,6 +22,8 @@ SMALL_LEAF = 2**18  # Elements up to which a loop costs more than the temporarie
 def step(job: Job, scalars: Scalars, leaf: Leaf) -> Result:
     formula = job.formula
     if job.skips_rows(scalars, leaf):
+        if leaf.shape[0] <= len(leaf.grad):
+            return _short_table(job, scalars, leaf)
         if leaf.grad.size > ROWS_BLOCK:
             return _listed_rows(job, scalars, leaf)
     elif formula.applies and formula.rule.needs_blocks and math.prod(leaf.shape) > SMALL_LEAF:
@@ -29,6 +31,22 @@ def step(job: Job, scalars: Scalars, leaf: Leaf) -> Result:
         if axis is not None:
             return _whole_leaf(job, scalars, leaf, axis)
     return xla.step(job, scalars, leaf)
+
+
+def _short_table(job: Job, scalars: Scalars, leaf: Leaf) -> Result:
+    """With no more rows than ids, computing every row costs less than sorting the ids."""
+    assert leaf.ids is not None
+    blank = jnp.zeros(leaf.shape, _rows.at_least_float32(leaf.grad.dtype))
+    grad = _rows.add(blank, leaf.ids, leaf.grad)
+    ids = _rows.put(jnp.full(len(grad), _rows.PADDING, jnp.int32), leaf.ids, leaf.ids)
+    out, slots = xla.compute(job, scalars, leaf, grad, lambda x: x, [0] * grad.ndim)
+    if_listed = lambda new, old: jnp.where(_rows.along_rows(ids >= 0, new), new, old)
+    slots = jax.tree.map(if_listed, slots, leaf.slots)
+    if job.formula.applies:
+        return Result(if_listed(out, leaf.param), None, slots)
+    spare = [(0, leaf.ids.size - ids.size)]
+    out = jnp.pad(_rows.without_padding(ids, out), spare + [(0, 0)] * (out.ndim - 1))
+    return Result(out, jnp.pad(ids, spare, constant_values=_rows.PADDING), slots)
 
 
 def _listed_rows(job: Job, scalars: Scalars, leaf: Leaf) -> Result:

@@ -215,8 +215,10 @@ def _build(
             return rate * corrections(count)["mu_scale"]
 
         nu_led = lambda count: eps_led(count) / jnp.sqrt(corrections(count)["nu_scale"])
-        by_nu, by_eps = reach(nu_led, b1 / jnp.sqrt(b2), count), reach(eps_led, b1, count)
-        return {f"reach_{when}": by_nu, f"eps_scale_{when}": by_nu / jnp.where(by_eps, by_eps, 1)}
+        ratio = b1 / jnp.sqrt(b2)
+        by_nu, by_eps = reach(nu_led, ratio, count), reach(eps_led, b1, count)
+        eps_scale = by_nu / jnp.where(by_eps, by_eps, 1)
+        return {"tail_ratio": ratio, f"reach_{when}": by_nu, f"eps_scale_{when}": eps_scale}
 
     def with_tails(count: Array) -> dict[str, Any]:
         scalars = corrections(count)

@@ -102,6 +102,7 @@ def sgd(
                 at(learning_rate, count) * at(weight_decay, count) / (1 - kept)
             )
         if momentum is not None:
+            scalars["tail_ratio"] = momentum
             scalars["reach_before"] = reach(step_size, momentum, count)
             scalars["reach_after"] = reach(step_size, momentum, optax.safe_increment(count))
         return scalars
