@@ -10,7 +10,9 @@ from jaxopt_ext._sparsify.values import Dense, Rows, Value
 
 
 def entering(array: Array, outside: Value) -> Dense:
-    return Dense(array, outside.table, isinstance(outside, Dense) and outside.stored)
+    return Dense(
+        array, outside.table, isinstance(outside, Dense) and outside.stored, lost=outside.lost
+    )
 
 
 def leaving(scope: Scope, array: Array, sources: Sequence[Value]) -> Dense:

@@ -11,7 +11,7 @@ from jaxopt_ext._mesh import typed_like
 from jaxopt_ext._row_aware import ROW_AWARE
 from jaxopt_ext._sparsify.boundary import entering, leaving
 from jaxopt_ext._sparsify.scope import Scope
-from jaxopt_ext._sparsify.values import Dense, Rows, Value, Zero, is_sparse, sum_of_parts
+from jaxopt_ext._sparsify.values import Dense, Rows, Value, Zero, is_sparse, sum_of_parts, whole
 
 
 def psum(scope: Scope, *args: Any) -> list[Value] | None:
@@ -53,7 +53,7 @@ def shard_map(scope: Scope, *args: Any) -> list[Value]:
     def packed(x: Any, spec: Any) -> Any:
         if is_sparse(x) and not any(spec):
             return x.ids, x.values, x.fill
-        return x.todense() if isinstance(x, Rows) else x.array
+        return whole(x)
 
     def unpacked(parts: Any, like: Rows, aval: Any) -> Rows:
         return replace(like, aval=aval, ids=parts[0], values=parts[1], fill=parts[2])

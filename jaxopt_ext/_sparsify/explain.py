@@ -51,18 +51,23 @@ def explain(fn: Callable[..., Any]) -> Callable[..., str]:
 
 
 def _lines(traced: Traced, findings: list[Findings]) -> Iterator[str]:
-    with_gradients = [f for f in findings if f.sparse or f.dense]
-    tables = {
-        n: s for f in with_gradients for n, s in f.shapes.items() if n in f.sparse | set(f.dense)
+    causes = {name: cause for f in findings for name, cause in f.dense.items()}
+    shapes = {name: shape for f in findings for name, shape in f.shapes.items()}
+    trained = set(causes).union(*(f.sparse for f in findings))
+    # The gradient that `jx.chain` is given is that of a table which is listed already.
+    looked_up = {shapes.get(name) for name in trained if not name.startswith("grads")}
+    trained -= {
+        name
+        for name in shapes
+        if name.startswith("grads") and shapes[name] in looked_up and name not in causes
     }
-    tables = tables or {n: s for f in findings for n, s in f.shapes.items()}
+    tables = {name: shape for name, shape in shapes.items() if name in trained or not trained}
     if not tables:
         yield "No table is looked up."
         return
-    causes = {name: cause for f in findings for name, cause in f.dense.items()}
     yield "Tables:"
     for name, shape in tables.items():
-        verdict = "sparse" if with_gradients else "no gradient"
+        verdict = "sparse" if trained else "no gradient"
         yield f"  {name} {list(shape)}: {causes.get(name, verdict)}"
 
     def is_big(var: Any) -> bool:

@@ -20,9 +20,11 @@ MOVES_ZEROS = (
     "jx.lazy, accumulate by adding gradients, and mask with booleans."
 )
 NO_RULE = "It needs the whole array. Apply it to the rows that are looked up, or to other leaves."
+BEFORE_LOOKUP = "It comes before the lookup, and reads the whole table. Apply it after the lookup."
 RETURNED = "A result is a dense array. Use jx.grad, or apply the optimizer inside the function."
 NOT_BY_ROWS = (
-    "It does not index the table's first axis. If that is a vmap, put jx.sparsify inside it."
+    "It does not pick whole rows by the first axis. Store the table as [rows, ...], or, if that "
+    "axis is a vmap's, put jx.sparsify inside it."
 )
 
 

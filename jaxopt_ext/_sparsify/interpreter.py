@@ -9,7 +9,18 @@ import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
-from jaxopt_ext._sparsify import arithmetic, collectives, control_flow, lookups, optimizers
+from jaxopt_ext._sparsify import (
+    arithmetic,
+    branches,
+    calls,
+    collectives,
+    constants,
+    lookups,
+    loops,
+    optimizers,
+    reductions,
+    sums,
+)
 from jaxopt_ext._sparsify.row_wise import REDUCTIONS
 from jaxopt_ext._sparsify.scope import Scope
 from jaxopt_ext._sparsify.values import Dense, Rows, Value
@@ -20,22 +31,22 @@ RULES: dict[str, Callable[..., list[Value] | None]] = {
     "dynamic_slice": lookups.dynamic_slice,
     "scatter-add": lookups.scatter_add,
     "dynamic_update_slice": lookups.dynamic_update_slice,
-    "add": arithmetic.add,
-    "add_any": arithmetic.add,
-    "sub": arithmetic.subtract,
-    "convert_element_type": arithmetic.convert,
-    **dict.fromkeys(REDUCTIONS, arithmetic.reduce),
+    "add": sums.add,
+    "add_any": sums.add,
+    "sub": sums.subtract,
+    "convert_element_type": sums.convert,
+    **dict.fromkeys(REDUCTIONS, reductions.reduce),
     "optimizer_step": optimizers.step,
     "on_listed_rows": optimizers.on_listed_rows,
     "psum": collectives.psum,
     "psum_invariant": collectives.psum,
     "shard_map": collectives.shard_map,
-    "jit": control_flow.jit,
-    "closed_call": control_flow.call,
-    "remat2": control_flow.checkpoint,
-    "cond": control_flow.cond,
-    "scan": control_flow.scan,
-    "while": control_flow.while_loop,
+    "jit": calls.jit,
+    "closed_call": calls.call,
+    "remat2": calls.checkpoint,
+    "cond": branches.cond,
+    "scan": loops.scan,
+    "while": loops.while_loop,
 }
 
 
@@ -64,7 +75,7 @@ def _apply(scope: Scope, args: list[Value]) -> list[Value]:
         results = (rule and rule(scope, *args)) or arithmetic.by_rows(scope, args)
         if results:
             return results
-    return arithmetic.with_known_values(scope.eqn, args, scope.bind(args))
+    return constants.with_known_values(scope.eqn, args, scope.bind(args))
 
 
 def _has_length(eqn: JaxprEqn, lengths: frozenset[int]) -> bool:
@@ -75,7 +86,7 @@ def _has_length(eqn: JaxprEqn, lengths: frozenset[int]) -> bool:
 def constant(value: Any) -> Dense:
     if not isinstance(value, int | float | np.generic | np.ndarray) or np.ndim(value):
         return Dense(value, "a table that the function closes over", stored=True)
-    return Dense(value, known=arithmetic.as_stored(value, jax.typeof(value).dtype))
+    return Dense(value, known=constants.as_stored(value, jax.typeof(value).dtype))
 
 
 def equations_in(eqn: JaxprEqn) -> Iterator[JaxprEqn]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ from jaxopt_ext._rows import PADDING
 from jaxopt_ext._sparsify import findings
 from jaxopt_ext._sparsify.findings import Cause
 from jaxopt_ext._sparsify.scope import Lookup, Scope, bind
-from jaxopt_ext._sparsify.values import Dense, Rows, Value
+from jaxopt_ext._sparsify.values import Dense, Rows, Value, is_float
 
 Mode = lax.GatherScatterMode
 
@@ -26,13 +27,13 @@ def looked_up_lengths(eqns: Iterable[JaxprEqn]) -> set[int]:
 
 def gather(scope: Scope, table: Value, indices: Value) -> list[Value] | None:
     eqn = scope.eqn
+    if _reads_rows(eqn) or _reads_vectors(eqn):
+        _remember(scope, table, indices)
     if not _reads_rows(eqn):
-        if _reads_vectors(eqn):
-            _remember(scope, table, None)
-        return None
-    _remember(scope, table, indices.aval.shape)
-    if not _has_recipe(table):
+        return [scope.describe(bind(eqn, [scope.dense(table), scope.dense(indices)])[0], ())]
+    if not _has_recipe(table) or _is_wasteful(table, indices, eqn.outvars[0]):
         return _read_as_written(scope, table, indices)
+    scope.findings.rewritten |= _reads_vectors(eqn)
     index = replicate(scope.dense(indices))
     column = eqn.params["dimension_numbers"].start_index_map.index(0)
     clips = eqn.params["mode"] != Mode.FILL_OR_DROP
@@ -45,7 +46,7 @@ def gather(scope: Scope, table: Value, indices: Value) -> list[Value] | None:
 def dynamic_slice(scope: Scope, table: Value, *starts: Value) -> list[Value] | None:
     if not _reads_rows(scope.eqn):
         return None
-    _remember(scope, table, ())
+    _remember(scope, table, starts[0])
     if not _has_recipe(table):
         return _read_as_written(scope, table, *starts)
     first, *others = map(scope.dense, starts)
@@ -57,9 +58,16 @@ def scatter_add(scope: Scope, base: Value, indices: Value, updates: Value) -> li
     eqn, shape = scope.eqn, base.aval.shape
     if not scope.backward or base.known != 0:
         return None
-    table = _recall(scope, shape, indices.aval.shape) if _writes_rows(eqn) else None
-    if table is None:
-        return None if _writes_rows(eqn) else _not_by_rows(scope, [base, indices, updates])
+    lookup = _recall(scope, shape, indices)
+    if lookup is None or lookup.table is None:
+        return None
+    by_rows = _writes_rows(eqn) and not _is_wasteful(base, indices, updates)
+    if lookup.lost or not by_rows:
+        # Single elements of an activation are what a loss picks, and concern no table.
+        picks_elements = len(shape) > 1 and not _scatters_vectors(eqn)
+        cause = lookup.lost or Cause(lookup.table, "a lookup", scope.line, findings.NOT_BY_ROWS)
+        (result,) = bind(eqn, [scope.dense(x) for x in (base, indices, updates)])
+        return [Dense(result, cause=None if lookup.lost and picks_elements else cause)]
     dims = eqn.params["dimension_numbers"]
     index, values = replicate((scope.dense(indices), scope.dense(updates)))
     column = dims.scatter_dims_to_operand_dims.index(0)
@@ -73,20 +81,21 @@ def scatter_add(scope: Scope, base: Value, indices: Value, updates: Value) -> li
         blank = jnp.zeros(rows_shape, values.dtype)
         blank, index, values = vary_alike((blank, _renumbered(index, column, ids), values))
         values = lax.scatter_add(blank, index, values, dims, mode=eqn.params["mode"])
-    return [Rows(eqn.outvars[0].aval, ids.reshape(-1), values, table)]
+    return _gradient(scope, ids.reshape(-1), values, lookup.table)
 
 
 def dynamic_update_slice(scope: Scope, base: Value, row: Value, *at: Value) -> list[Value] | None:
     shape = base.aval.shape
     if not scope.backward or base.known != 0 or row.aval.shape[:1] != (1,):
         return None
-    if (table := _recall(scope, shape, ())) is None:
+    lookup = _recall(scope, shape, at[0])
+    if lookup is None or lookup.table is None or lookup.lost:
         return None
     first, *others = map(scope.dense, at)
     blank = jnp.zeros((1, *shape[1:]), base.aval.dtype)
     operands = (blank, scope.dense(row), jnp.zeros_like(first), *others)
     ids = _valid_ids(first, shape[0], clips=True).reshape(1)
-    return [Rows(scope.eqn.outvars[0].aval, ids, bind(scope.eqn, vary_alike(operands))[0], table)]
+    return _gradient(scope, ids, bind(scope.eqn, vary_alike(operands))[0], lookup.table)
 
 
 def _has_recipe(table: Value) -> bool:
@@ -98,12 +107,22 @@ def _read_as_written(scope: Scope, table: Value, *indices: Value) -> list[Value]
     return [scope.describe(scope.read(table, result), ())]
 
 
-def _remember(scope: Scope, table: Value, index_shape: tuple[int, ...] | None) -> None:
-    scope.lookups.setdefault(table.aval.shape, []).append(
-        Lookup(table.table, index_shape, scope.line)
-    )
-    if table.table and index_shape is not None:
-        scope.findings.rewritten |= _has_recipe(table)
+def _gradient(scope: Scope, ids: Array, values: Array, table: str) -> list[Value]:
+    scope.findings.sparse.add(table)
+    scope.findings.rewritten = True
+    return [Rows(scope.eqn.outvars[0].aval, ids, values, table)]
+
+
+def _is_wasteful(table: Any, indices: Any, picked: Any) -> bool:
+    """Whether it picks such small parts of rows that the whole rows would outweigh the table."""
+    as_rows = math.prod(indices.aval.shape[:-1]) * math.prod(table.aval.shape[1:])
+    return as_rows > max(table.aval.size, 16 * picked.aval.size)
+
+
+def _remember(scope: Scope, table: Value, index: Value) -> None:
+    lookup = Lookup(table.table, table.lost, index, scope.line)
+    scope.lookups.setdefault(table.aval.shape, []).append(lookup)
+    if table.table and is_float(table) and (not table.lost or _reads_vectors(scope.eqn)):
         scope.findings.shapes.setdefault(table.table, _origin(table).aval.shape)
 
 
@@ -112,29 +131,21 @@ def _origin(x: Value) -> Value:
     return next((_origin(source) for source in sources if source.table == x.table), x)
 
 
-def _recall(scope: Scope, shape: tuple[int, ...], index_shape: tuple[int, ...]) -> str | None:
-    """The table whose lookup this is the gradient of. Gradients come in the reverse order."""
-    pending, line = scope.lookups.get(shape, []), scope.line
+def _recall(scope: Scope, shape: tuple[int, ...], index: Value) -> Lookup | None:
+    """The lookup that this is the gradient of, which `vmap` may have given a leading axis."""
+    pending, line = scope.lookups.get(shape) or scope.lookups.get(shape[1:]), scope.line
     if not pending:
         return None
-    likeness = lambda i: (pending[i].index_shape == index_shape, pending[i].line == line, i)
+    same_ids = lambda x: x.index.aval.shape == index.aval.shape
+
+    def likeness(position: int) -> tuple[int, ...]:  # Gradients come in the reverse order.
+        x = pending[position]
+        return x.index is index, same_ids(x), bool(x.table), x.line == line, position
+
     found = pending[position := max(range(len(pending)), key=likeness)]
-    if sum(x.index_shape == found.index_shape for x in pending) > 1:
+    if sum(same_ids(x) and bool(x.table) for x in pending) > 1:
         del pending[position]  # The last of its kind stays, for a second gradient of one lookup.
-    if found.table:
-        scope.findings.sparse.add(found.table)
-        scope.findings.rewritten = True
-    return found.table
-
-
-def _not_by_rows(scope: Scope, args: list[Value]) -> list[Value] | None:
-    shape = args[0].aval.shape
-    pending = scope.lookups.get(shape) or scope.lookups.get(shape[1:])
-    if not pending or not (table := pending[-1].table) or not _scatters_vectors(scope.eqn):
-        return None
-    scope.findings.shapes.setdefault(table, shape)
-    cause = Cause(table, "a lookup", scope.line, findings.NOT_BY_ROWS)
-    return [Dense(bind(scope.eqn, [scope.dense(x) for x in args])[0], cause=cause)]
+    return found
 
 
 def _valid_ids(ids: Array, length: int, clips: bool) -> Array:

@@ -1,5 +1,6 @@
 """Carries the mutation and the sharing of Flax NNX arguments through tracing."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -34,6 +35,17 @@ class _Place:
         self.name = name
 
 
+def _snapshot(node: Any) -> tuple[Any, list[Any]]:
+    definition, state = nnx.split(node)
+    leaves, structure = jax.tree.flatten(state)
+    return (definition, structure), leaves
+
+
+def _differs(snapshot: tuple[Any, list[Any]], node: Any) -> bool:
+    form, leaves = _snapshot(node)
+    return form != snapshot[0] or any(map(operator.is_not, leaves, snapshot[1]))
+
+
 def carry_mutation(call: Callable[..., Any], fn: Callable[[Any], Any], arguments: Any) -> Any:
     """`call(fn, arguments)`, where `call` hands `fn` copies and so would lose what it mutates."""
     nodes, others = _take_nodes(arguments)
@@ -44,9 +56,12 @@ def carry_mutation(call: Callable[..., Any], fn: Callable[[Any], Any], arguments
     def pure(given: dict[str, Any]) -> Any:
         with nnx.merge_context(tag, True) as context:
             copies = context.merge(definition, given.pop(""))
+        before = {name: _snapshot(node) for name, node in copies.items()}
         made, result = _take_nodes({"result": fn(_put_nodes(copies, given))})
+        # One that is only read may belong to an outer trace, where writing back is an error.
+        mutated = {name: node for name, node in copies.items() if _differs(before[name], node)}
         with nnx.split_context(tag) as context:
-            changed, state = context.split((copies, made))
+            changed, state = context.split((mutated, made))
         return result, state, _Static(changed)
 
     with nnx.update_context(tag):

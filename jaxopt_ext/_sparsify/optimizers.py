@@ -26,6 +26,7 @@ def step(scope: Scope, *args: Value) -> list[Value] | None:
     if call.batched:
         return None
     scalars, given = call.tree.unflatten(args)
+    given = [_with_no_rows(scope, leaf) if _is_frozen(scope, leaf) else leaf for leaf in given]
     leaves = [_as_leaf(scope, call.job, leaf) for leaf in given]
     results = primitive.step(call.job, jax.tree.map(scope.dense, scalars), leaves)
 
@@ -51,6 +52,20 @@ def step(scope: Scope, *args: Value) -> list[Value] | None:
             (out, None if ids is None else Dense(ids), jax.tree.map(successor, slots, old.slots))
         )
     return outputs
+
+
+def _is_frozen(scope: Scope, leaf: Any) -> bool:
+    """Whether it is a table that was looked up behind `stop_gradient`."""
+    is_table = leaf.param is not None and scope.findings.shapes.get(leaf.param.table) == leaf.shape
+    return (
+        is_table and leaf.ids is None and leaf.grad.known == 0 and scope.eqn.params["call"].job.lazy
+    )
+
+
+def _with_no_rows(scope: Scope, leaf: Any) -> Any:
+    aval, padding = leaf.grad.aval, jnp.full(1, _rows.PADDING, jnp.int32)
+    scope.findings.rewritten = True
+    return replace(leaf, grad=Rows(aval, padding, scope.rows(leaf.grad, padding), leaf.param.table))
 
 
 def _as_leaf(scope: Scope, job: Job, leaf: Any) -> Leaf:

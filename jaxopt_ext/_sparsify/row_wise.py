@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
 from jaxopt_ext._mesh import vary_alike
+from jaxopt_ext._rows import at_least_float32
 from jaxopt_ext._sparsify.values import Dense, RowOp, Value, Zero
 
 # These change only the type or the place of an array.
@@ -29,7 +30,7 @@ _KEEP_ZERO = {
 _ELEMENTWISE = _KEEP_ZERO | {
     "and", "clamp", "cos", "div", "eq", "exp", "exp2", "ge", "gt", "integer_pow", "is_finite",
     "le", "log", "logistic", "lt", "mul", "ne", "not", "or", "pow", "rem", "rsqrt", "select_n",
-    "xor",
+    "xor", "acos", "acosh", "asin", "atan2", "atanh", "cosh", "erfc", "erf_inv", "lgamma",
 }
 # fmt: on
 REDUCTIONS = {"reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_sum"}
@@ -39,6 +40,7 @@ REDUCTIONS = {"reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_sum
 _SHAPED: dict[str, tuple[Callable[[dict[str, Any]], bool], str | None]] = {
     "broadcast_in_dim": (lambda p: True, "shape"),
     "concatenate": (lambda p: p["dimension"] != 0, None),
+    "cumsum": (lambda p: p["axis"] != 0, None),
     "pad": (lambda p: tuple(p["padding_config"][0]) == (0, 0, 0), None),
     "reshape": (lambda p: p["dimensions"] is None, "new_sizes"),
     "rev": (lambda p: 0 not in p["dimensions"], None),
@@ -87,8 +89,8 @@ def row_op(eqn: JaxprEqn, output: int = 0) -> RowOp | None:
 def _sets_one_row(eqn: JaxprEqn) -> bool:
     table, index, row = (var.aval.shape for var in eqn.invars)  # type: ignore[attr-defined]
     dims = eqn.params["dimension_numbers"]
-    by_row = dims.scatter_dims_to_operand_dims == dims.inserted_window_dims == (0,)
-    whole = math.prod(index) == 1 and math.prod(row) == math.prod(table[1:])
+    by_row = dims.scatter_dims_to_operand_dims == (0,) and dims.inserted_window_dims in ((), (0,))
+    whole = math.prod(index) == 1 and row in (table[1:], (1, *table[1:]))
     return by_row and whole and eqn.params["mode"] != lax.GatherScatterMode.CLIP
 
 
@@ -163,3 +165,7 @@ def _is_guarded_rsqrt(select: Dense) -> bool:
     if tested is None or tested is not shifted:
         return False
     return bound.known == otherwise.known == 0 and eps.aval.ndim == 0 and (eps.known or 0) >= 0
+
+
+def widens(old: Any, new: Any) -> bool:
+    return jnp.issubdtype(old, jnp.floating) and new == at_least_float32(old, new)

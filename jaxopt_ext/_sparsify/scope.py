@@ -10,16 +10,24 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
 from jaxopt_ext import _rows
-from jaxopt_ext._sparsify.findings import NO_RULE, Cause, Findings, has_users_line, users_line
-from jaxopt_ext._sparsify.row_wise import MOVES
-from jaxopt_ext._sparsify.values import Dense, Rows, Value
+from jaxopt_ext._sparsify.findings import (
+    BEFORE_LOOKUP,
+    NO_RULE,
+    Cause,
+    Findings,
+    has_users_line,
+    users_line,
+)
+from jaxopt_ext._sparsify.row_wise import MOVES, REDUCTIONS
+from jaxopt_ext._sparsify.values import Dense, Rows, Value, is_float, whole
 
 UNNAMED = "a table made inside the function"
 
 
 class Lookup(NamedTuple):
     table: str | None  # None for an activation.
-    index_shape: tuple[int, ...] | None  # None unless it reads rows.
+    lost: Cause | None
+    index: Value
     line: str
 
 
@@ -63,9 +71,12 @@ class Scope:
         """Why `x` is dense, if it is or was rows."""
         if x.cause or not isinstance(x, Rows):
             return x.cause
+        return self.cause(x.table, way_out)
+
+    def cause(self, table: str, way_out: str) -> Cause:
         named = self.users_eqn or self.eqn
         operation = named.params.get("name", named.primitive.name).lstrip("_")
-        return Cause(x.table, operation, self.line, way_out)
+        return Cause(table, operation, self.line, way_out)
 
     def dense(self, x: Value) -> Array:
         """All of `x`, for an operation that will really use it.
@@ -75,7 +86,7 @@ class Scope:
         cause = self.blame(x)
         if cause and not self.backward:
             self.findings.dense.setdefault(cause.table, cause)
-        return x.todense() if isinstance(x, Rows) else x.array
+        return whole(x)
 
     def rows(self, x: Value, ids: Array, done: dict[Any, Array] | None = None) -> Array:
         """The rows `ids` of `x`, computed from only those rows of what it is made from."""
@@ -115,15 +126,31 @@ class Scope:
         """An array computed whole from `args`, with what it inherits from them."""
         if not getattr(jax.typeof(result), "shape", ()):
             return Dense(result)
-        moved = self.eqn.primitive.name in MOVES
-        if moved and (source := next((x for x in args if x.table or x.cause), None)):
-            cause = self.blame(source) if self.backward else None
-            return Dense(result, source.table, getattr(source, "stored", False), cause)
+        if self.eqn.primitive.name in MOVES:
+            source = next((x for x in args if x.table or x.cause), None)
+            if source:
+                cause = self.blame(source) if self.backward else None
+                stored = isinstance(source, Dense) and source.stored
+                return Dense(result, source.table, stored, cause, source.lost)
         if self.differentiated:
-            return Dense(result)
+            alike = [x for i, x in enumerate(args) if self._keeps_rows(i, x, result)]
+            cause = next(filter(None, map(self.blame, alike)), None) if self.backward else None
+            table = next((x for x in alike if x.table and is_float(x)), None)
+            if not (table and table.table):
+                return Dense(result, cause=cause)
+            lost = table.lost or self.cause(table.table, BEFORE_LOOKUP)
+            return Dense(result, table.table, cause=cause, lost=lost)
         tables = (x for x in args if isinstance(x, Dense) and x.stored)
         source = next((x for x in tables if x.aval.shape == result.shape), None)
         return Dense(result, source.table, stored=True) if source else Dense(result, UNNAMED)
+
+    def _keeps_rows(self, position: int, x: Value, result: Array) -> bool:
+        """Whether the first axis of an operand seems to be that of the result."""
+        name, params = self.eqn.primitive.name, self.eqn.params
+        summed = params["axes"] if name in REDUCTIONS else ()
+        if name == "dot_general":
+            summed = params["dimension_numbers"][0][position]
+        return getattr(x.aval, "shape", ())[:1] == result.shape[:1] and 0 not in summed
 
 
 def bind(eqn: JaxprEqn, arrays: Sequence[Any]) -> list[Any]:

@@ -15,7 +15,7 @@ from jaxopt_ext._sparsify import interpreter, lookups
 from jaxopt_ext._sparsify.findings import RETURNED, Cause, Findings
 from jaxopt_ext._sparsify.scope import Scope
 from jaxopt_ext._sparsify.tracing import Traced, call_with_state
-from jaxopt_ext._sparsify.values import Dense, Rows, Value, is_sparse
+from jaxopt_ext._sparsify.values import Dense, Rows, Value, is_sparse, whole
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -90,11 +90,8 @@ class _Rewriter:
             return jaxpr_as_fun(self._inside_jit(traced))(*traced.inputs)
         jaxpr, results = self.rewrite(traced.jaxpr, traced.names, traced.inputs)
         eager = not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(traced.inputs))
-        if (
-            eager
-            and jaxpr is not traced.jaxpr
-            and any(any(e.params["donated_invars"]) for e in jits)
-        ):
+        donates = any(any(eqn.params["donated_invars"]) for eqn in jits)
+        if eager and donates and jaxpr is not traced.jaxpr:
             self._warn_once(
                 "jit",
                 "jx.sparsify is outside jax.jit here, so the function runs one operation at a "
@@ -139,7 +136,7 @@ class _Rewriter:
                 cause = cause or Cause(x.table, "returning it", self._definition(), RETURNED)
             if cause:
                 findings.dense.setdefault(cause.table, cause)
-            return x.todense() if isinstance(x, Rows) else x.array
+            return whole(x)
 
         def sparse(*inputs: Any) -> list[Any]:
             args = [
@@ -151,11 +148,9 @@ class _Rewriter:
 
         rewritten, shapes = jax.make_jaxpr(sparse, return_shape=True)(*inputs)
         self._report(findings)
-        return (
-            (without_dead_code(rewritten), jax.tree.structure(shapes))
-            if findings.rewritten
-            else unchanged
-        )
+        if not findings.rewritten:
+            return unchanged
+        return without_dead_code(rewritten), jax.tree.structure(shapes)
 
     def _definition(self) -> str:
         code = getattr(self.fn, "__code__", None)

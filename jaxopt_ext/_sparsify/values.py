@@ -45,6 +45,7 @@ class Dense:
     table: str | None = None  # The table that it is, or is made from.
     stored: bool = False  # It is the table itself, so rows can be written into it.
     cause: Cause | None = None  # It holds a gradient that was rows; using it whole is reported.
+    lost: Cause | None = None  # Why the gradient of a lookup in it cannot reach its table as rows.
     known: float | None = None  # The value of every element.
     # How to compute a few rows without the others.
     op: RowOp | None = None
@@ -79,7 +80,7 @@ class Rows:
     fill: Array | None = None
     cause: Cause | None = field(default=None)  # What made `fill` other than zero.
 
-    known = None
+    known = lost = None
 
     @classmethod
     def of(cls, sparse: RowSparse, aval: ShapedArray, table: str) -> Rows:
@@ -126,6 +127,15 @@ def is_sparse(x: Value) -> bool:
     return isinstance(x, Rows) and x.zero < Zero.NO
 
 
+def whole(x: Value) -> Array:
+    """All of `x`, without the report that `Scope.dense` makes."""
+    return x.todense() if isinstance(x, Rows) else x.array
+
+
+def is_float(x: Value) -> bool:
+    return jnp.issubdtype(x.aval.dtype, jnp.floating)
+
+
 def zeros(aval: ShapedArray) -> Dense:
     make = lambda ids: jnp.zeros(ids.shape + aval.shape[1:], aval.dtype)
     array = typed_like(jnp.zeros(aval.shape, aval.dtype), aval)
@@ -160,8 +170,10 @@ def spread_nan(table: Array, rows: Rows) -> Array:
     """Adds the fill of `rows` to the other rows of `table`, at no cost while it is zero."""
     if rows.fill is None or not jnp.issubdtype(table.dtype, jnp.floating):
         return table
-    table, ids, fill = vary_alike((table, rows.ids, rows.fill))
     with jax.named_scope(ONLY_AFTER_NAN):
-        return lax.cond(
-            (fill != 0).any(), lambda x: add_to_unlisted(x, ids, fill), lambda x: x, table
-        )
+        return _add_unless_zero(*vary_alike((table, rows.ids, rows.fill)))
+
+
+@jax.jit
+def _add_unless_zero(table: Array, ids: Array, fill: Array) -> Array:
+    return lax.cond((fill != 0).any(), lambda x: add_to_unlisted(x, ids, fill), lambda x: x, table)

@@ -46,6 +46,8 @@ DENSE = {
     "penalty": (penalised, jx.adam(0.1), line_of(penalised, "square")),
     "reshaped": (lambda p, i: p["emb"].reshape(16, 1)[i].sum(), jx.adam(0.1), "reshape"),
     "columns": (lambda p, i: p["emb"].T[:, i].sum(), jx.adam(0.1), "first axis"),
+    "relu": (lambda p, i: jax.nn.relu(p["emb"])[i].sum(), jx.adam(0.1), "after the lookup"),
+    "projected": (lambda p, i: (p["emb"] @ np.ones((2, 3)))[i].sum(), jx.adam(0.1), "dot_general"),
     "adam": (lookup, optax.adam(0.1), "jx.lazy"),
     "decay": (lookup, optax.chain(optax.add_decayed_weights(0.1), jx.adam(0.1)), "add at"),
     "noise": (lookup, optax.chain(optax.add_noise(0.1, 0.5, 0), jx.adam(0.1)), "add at"),
@@ -74,6 +76,23 @@ def test_the_result_is_dense_and_the_warning_says_why(name):
     assert "params['emb']" in message and reason in message and "tests/sparsify" in message
     with pytest.raises(ValueError, match="made dense"):
         jax.eval_shape(jx.sparsify(step, strict=True), *args)
+
+
+def test_the_warning_names_the_table_that_is_trained_not_its_frozen_twin():
+    def step(student, teacher):
+        both = lambda p: tied(p, IDS) * lax.stop_gradient(tied(teacher, IDS))
+        return jax.tree.map(jnp.subtract, student, jax.grad(both)(student))
+
+    _, (message,) = warnings_of(step, PARAMS, PARAMS)
+    assert "student['emb']" in message
+
+
+def test_small_parts_of_huge_rows_are_not_padded_to_whole_rows():
+    fields = jax.ShapeDtypeStruct((4, 1000, 8), jnp.float32)
+    step = lambda t, i: t - jax.grad(lambda t: jnp.sin((2 * t)[jnp.arange(4), i]).sum())(t)
+    with pytest.warns(UserWarning, match="whole rows"):
+        lowered = jax.jit(jx.sparsify(step)).lower(fields, np.zeros((64, 4), np.int32))
+    assert lowered.compile().memory_analysis().temp_size_in_bytes < 4 * 4 * fields.size
 
 
 def test_it_warns_once():

@@ -122,6 +122,12 @@ def test_nnx_attributes_and_new_objects_are_carried():
     assert model.extra[...].tolist() == [1, 1] and new[...].tolist() == [0]
 
 
+def test_an_nnx_argument_that_is_only_read_may_come_from_an_outer_trace():
+    teacher = nnx.Embed(8, 2, rngs=nnx.Rngs(0))
+    read = jx.sparsify(lambda model, ids: model(ids))
+    assert_close(jax.jit(lambda ids: read(teacher, ids))(IDS % 8), teacher(IDS % 8))
+
+
 def test_a_mutation_that_cannot_be_carried_raises():
     counter = nnx.Variable(jnp.zeros(()))
 

@@ -53,6 +53,7 @@ LOOKUPS = {
     "split": lambda t, i: jnp.split(t, 2, axis=1)[1][i],
     "normalised": lambda t, i: unit(t)[i],
     "padding row set": lambda t, i: t.at[0].set(0)[i],
+    "padding slice set": lambda t, i: t.at[:1].set(0)[i],
     "padding row masked": lambda t, i: (t * NOT_PADDING)[i],
     "padding row chosen": lambda t, i: jnp.where(jnp.arange(ROWS)[:, None] == 0, 0, t * i.size)[i],
     "vmap": lambda t, i: jax.vmap(lambda i: t[i])(i),
@@ -147,13 +148,20 @@ def test_gathers_of_activations_neither_warn_nor_change():
 
 def test_a_model_with_no_lookups_lowers_to_the_same_program():
     def loss(w, batch):
-        logits = jax.checkpoint(jnp.tanh)(batch[0] @ w)
+        logits = jnp.where(batch[0][:, :3] > -1, jax.checkpoint(jnp.tanh)(batch[0] @ w), -9)
         entropy = optax.softmax_cross_entropy_with_integer_labels(logits, batch[1])
         return entropy.sum() + logits[jnp.arange(5), batch[1]].sum()
 
     tx, w = optax.chain(optax.clip_by_global_norm(1), jx.adam(0.1)), normal(4, 3)
     step, args = training_step(loss, tx), (w, tx.init(w), (normal(5, 4), np.arange(5) % 3))
     assert jax.jit(jx.sparsify(step)).lower(*args).as_text() == jax.jit(step).lower(*args).as_text()
+
+
+def test_a_loop_under_vmap_may_draw_the_ids():
+    draw = jax.vmap(lambda i: lax.while_loop(lambda i: i < 5, lambda i: i + 3, i))
+    tx, table = optax.sgd(0.1), normal(8, 2)
+    step = training_step(lambda t, i: jnp.sin(t[draw(i)]).sum(), tx)
+    assert_sparse_and_equal(step, table, tx.init(table), np.arange(8) // 2)
 
 
 def test_grad_follows_jax_in_argnums_and_aux():

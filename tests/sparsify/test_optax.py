@@ -115,6 +115,20 @@ def test_our_optimizers_receive_the_rows(tx):
     assert_sparse_and_equal(training_step(loss, tx), PARAMS, warmed(tx), IDS, reference=by_hand(tx))
 
 
+def test_a_step_under_checkpoint_stays_sparse():
+    tx = jx.adam(0.1)
+    step = jax.checkpoint(training_step(loss, tx))
+    assert_sparse_and_equal(step, PARAMS, warmed(tx), IDS, reference=by_hand(tx))
+
+
+def test_a_frozen_table_lists_no_rows():
+    tx = jx.adam(0.1)
+    frozen = lambda p, ids: loss(p | {"table": lax.stop_gradient(p["table"])}, ids)
+    params, _, _ = jax.jit(jx.sparsify(training_step(frozen, tx)))(PARAMS, warmed(tx), IDS)
+    np.testing.assert_array_equal(params["table"], PARAMS["table"])
+    assert (params["head"] != PARAMS["head"]).all()
+
+
 def in_python(grad, params, batches):
     return jax.tree.map(lambda *g: sum(g) / 2, *(grad(params, ids) for ids in batches))
 
