@@ -11,7 +11,7 @@ demo: $(VENVS)/demo/ready
 	$(VENVS)/demo/bin/python -m examples.wordnet $(ARGS)
 
 test: $(VENVS)/test/ready
-	$(VENVS)/test/bin/python -m pytest -n auto --maxprocesses 4 $(ARGS)
+	$(VENVS)/test/bin/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 lint: $(VENVS)/test/ready
 	$(VENVS)/test/bin/ruff check .

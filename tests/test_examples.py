@@ -1,4 +1,5 @@
 import importlib
+import os
 import re
 import subprocess
 import sys
@@ -14,7 +15,10 @@ ROOT = Path(__file__).parent.parent
 
 
 def run(*command):
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
+    optimized = os.environ | {"XLA_FLAGS": ""}  # These run for longer than they compile.
+    done = subprocess.run(
+        command, cwd=ROOT, env=optimized, capture_output=True, text=True, timeout=300
+    )
     assert done.returncode == 0, done.stderr
     return done.stdout
 

@@ -13,7 +13,7 @@ from tqdm import tqdm
 import jaxopt_ext as jx
 from examples.wordnet import data, model
 
-RATE, BATCH = 0.01, 512
+RATE, BATCH = 0.03, 512
 OURS, DENSE = "jx.adam(catch_up=True)", "optax.adam"
 
 

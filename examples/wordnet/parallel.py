@@ -58,7 +58,7 @@ def main() -> None:
 
     graph = data.load()
     batches = data.batches(graph, 512, args.epochs, seed=0)
-    tx = jx.adam(optax.linear_schedule(0.01, 0, len(batches[0])), catch_up=True)
+    tx = jx.adam(optax.linear_schedule(0.03, 0, len(batches[0])), catch_up=True)
     if args.route == "mpi":
         from mpi4py.MPI import COMM_WORLD
 

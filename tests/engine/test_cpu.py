@@ -10,17 +10,18 @@ from jaxopt_ext._engine import cpu
 from tests.training import EVERY, advance, assert_close, normal, random_rows
 
 
-def check(tx, mode, table, grad, inputs):
+def check(tx, mode, table, grad, inputs, looped=True):
     """Two steps on each of `inputs`. Under `vmap` a step takes the plain path."""
     step = lambda table, state, *given: advance(tx, mode, table, state, grad(*given))
     batch, unbatch = (lambda tree, i=i: jax.tree.map(lambda x: x[i], tree) for i in (None, 0))
     blocked = jax.jit(step)
     plain = jax.jit(lambda *args: unbatch(jax.vmap(step)(*batch(args))))
     found = jax.jit(lambda table: (table, tx.init(table)))(table)
-    loops = [
-        fn.lower(*found, *inputs[0]).as_text().count("stablehlo.while") for fn in (blocked, plain)
-    ]
-    assert loops[0] > loops[1]
+    ours, theirs = (fn.lower(*found, *inputs[0]).as_text() for fn in (blocked, plain))
+    if looped:
+        assert ours.count("stablehlo.while") > theirs.count("stablehlo.while")
+    else:
+        assert "stablehlo.sort" in theirs and "stablehlo.sort" not in ours
     for given in inputs:
         found, expected = blocked(*found, *given), plain(*found, *given)
         assert_close(found, expected, atol=1e-5)
@@ -73,6 +74,14 @@ def test_blocks_draw_the_noise_of_the_whole_leaf(sparse):
     # Exact arithmetic, so that any difference is one of noise.
     table = np.ones((2701, 101), jnp.bfloat16)
     tx = jx.sgd(2**-10, stochastic_rounding=True, catch_up=True)
-    ids = np.arange(len(table), dtype=np.int32)[::-1]
-    grad = lambda values: jx.RowSparse(ids, values, len(table)) if sparse else values
+    ids = np.arange(1, len(table), dtype=np.int32)[::-1]
+    grad = lambda values: jx.RowSparse(ids, values[1:], len(table)) if sparse else values
     check(tx, "step", table, grad, [(table,)] * 2)
+
+
+@pytest.mark.parametrize("mode", ["update", "step"])
+def test_a_table_with_fewer_rows_than_ids_needs_no_sort(mode):
+    table, values = normal(0, 6, 3), normal(1, 8, 3)
+    ids = np.array([[0, 5, 5, -1, 2, 0, 0, 5], [1, 1, -1, -1, 2, 2, 2, 1]], np.int32)
+    grad = lambda ids: jx.RowSparse(ids, values, len(table))
+    check(EVERY["adamw_catch_up"](), mode, table, grad, [(x,) for x in ids], looped=False)
