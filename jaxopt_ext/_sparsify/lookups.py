@@ -136,11 +136,11 @@ def _recall(scope: Scope, shape: tuple[int, ...], index: Value) -> Lookup | None
     pending, line = scope.lookups.get(shape) or scope.lookups.get(shape[1:]), scope.line
     if not pending:
         return None
-    same_ids = lambda x: x.index.aval.shape == index.aval.shape
+    same_ids = lambda x: x.ids.aval.shape == index.aval.shape
 
     def likeness(position: int) -> tuple[int, ...]:  # Gradients come in the reverse order.
         x = pending[position]
-        return x.index is index, same_ids(x), bool(x.table), x.line == line, position
+        return x.ids is index, same_ids(x), bool(x.table), x.line == line, position
 
     found = pending[position := max(range(len(pending)), key=likeness)]
     if sum(same_ids(x) and bool(x.table) for x in pending) > 1:

@@ -27,7 +27,7 @@ UNNAMED = "a table made inside the function"
 class Lookup(NamedTuple):
     table: str | None  # None for an activation.
     lost: Cause | None
-    index: Value
+    ids: Value
     line: str
 
 
