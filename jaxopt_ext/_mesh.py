@@ -71,18 +71,17 @@ batching.defvectorized(_replicate_p)
 def vary_alike(tree: Any, *others: Any) -> Any:
     """Inside `shard_map`, types all of `tree` as varying wherever any array given here does."""
     axes = frozenset().union(*(jax.typeof(x).mat.varying for x in jax.tree.leaves((tree, others))))
+    return jax.tree.map(lambda x: _varying_over(axes, x), tree) if axes else tree
 
-    def vary(x: Array) -> Array:
-        missing = tuple(axes - jax.typeof(x).mat.varying)
-        return lax.pcast(x, missing, to="varying") if missing else x
 
-    return jax.tree.map(vary, tree) if axes else tree
+def _varying_over(axes: frozenset[Any], x: Array) -> Array:
+    missing = tuple(axes - jax.typeof(x).mat.varying)
+    return lax.pcast(x, missing, to="varying") if missing else x
 
 
 def typed_like(x: Array, aval: ShapedArray, rows: bool = False) -> Array:
     """`x` with the mesh and the varying axes of `aval`; its sharding too, unless it is `rows`."""
-    missing = tuple(aval.mat.varying - jax.typeof(x).mat.varying)
-    x = lax.pcast(x, missing, to="varying") if missing else x
+    x = _varying_over(aval.mat.varying, x)
     old, new = jax.typeof(x).sharding, aval.sharding
     if rows:
         new = new.update(spec=PartitionSpec(*[None] * x.ndim))

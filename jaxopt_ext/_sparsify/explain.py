@@ -121,7 +121,7 @@ def _donation(traced: Traced, is_big: Callable[[Any], bool]) -> Iterator[str]:
     results = {var.aval.shape for eqn in eqns for var in eqn.outvars if var in jaxpr.outvars}
     missing = [
         name
-        for name, var, given in zip(traced.names, jaxpr.invars, traced.inputs, strict=True)
+        for name, var in zip(traced.names, jaxpr.invars, strict=True)
         if is_big(var) and var.aval.shape in results and not any(var is x for x in donated)
     ]
     if not missing:

@@ -26,7 +26,8 @@ def step(scope: Scope, *args: Value) -> list[Value] | None:
     if call.batched:
         return None
     scalars, given = call.tree.unflatten(args)
-    given = [_with_no_rows(scope, leaf) if _is_frozen(scope, leaf) else leaf for leaf in given]
+    if call.job.lazy:
+        given = [_with_no_rows(scope, leaf) if _is_frozen(scope, leaf) else leaf for leaf in given]
     leaves = [_as_leaf(scope, call.job, leaf) for leaf in given]
     results = primitive.step(call.job, jax.tree.map(scope.dense, scalars), leaves)
 
@@ -57,9 +58,7 @@ def step(scope: Scope, *args: Value) -> list[Value] | None:
 def _is_frozen(scope: Scope, leaf: Any) -> bool:
     """Whether it is a table that was looked up behind `stop_gradient`."""
     is_table = leaf.param is not None and scope.findings.shapes.get(leaf.param.table) == leaf.shape
-    return (
-        is_table and leaf.ids is None and leaf.grad.known == 0 and scope.eqn.params["call"].job.lazy
-    )
+    return is_table and leaf.ids is None and leaf.grad.known == 0
 
 
 def _with_no_rows(scope: Scope, leaf: Any) -> Any:
