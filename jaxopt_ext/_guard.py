@@ -4,7 +4,6 @@ A key dtype refuses all arithmetic and prints its tag when it does. So a transfo
 over the leaves of a `RowSparse` fails with the cure, instead of scaling or counting the ids.
 """
 
-import functools
 from typing import Any, NoReturn
 
 import jax
@@ -31,7 +30,6 @@ _IMPL: Any = define_prng_impl(
 
 
 def guard(ids: Array) -> Array:
-    _explain_norms()
     # Shifted by one, so that `zeros_like` is all padding.
     return jax.random.wrap_key_data((ids + 1).astype(jnp.uint32)[..., None], impl=_IMPL)
 
@@ -42,13 +40,3 @@ def unguard(guarded: Array) -> Array:
 
 def is_guarded(x: Any) -> bool:
     return isinstance(x, Array) and _TAG in str(x.dtype)
-
-
-@functools.cache
-def _explain_norms() -> None:
-    """Optax's norms start with `real` or `conj`, which outside `jit` fail without the tag."""
-    with jax.core.eval_context():
-        key_array: Any = type(jax.random.key(0))
-    real, conj = key_array.real, key_array.conj
-    key_array.real = property(lambda x: _refuse() if is_guarded(x) else real.__get__(x))
-    key_array.conj = lambda x: _refuse() if is_guarded(x) else conj(x)

@@ -13,6 +13,7 @@ from jax.experimental import checkify
 from jax.typing import ArrayLike
 
 from jaxopt_ext import _rows
+from jaxopt_ext._engine import sums
 from jaxopt_ext._guard import guard, is_guarded, unguard
 from jaxopt_ext._mesh import replicate
 
@@ -36,7 +37,7 @@ class RowSparse:
         num_rows: The length of the table.
     """
 
-    __slots__ = ("_guarded_ids", "_num_rows", "_values")
+    __slots__ = ("_guarded_ids", "_merged", "_num_rows", "_values")
     __array_ufunc__ = None  # Makes `numpy_array + self` reach `__radd__`.
 
     def __init__(self, ids: ArrayLike, values: ArrayLike, num_rows: int) -> None:
@@ -51,8 +52,9 @@ class RowSparse:
             )
         self._hold(ids, _rows.without_padding(ids, values), num_rows)
 
-    def _hold(self, ids: Array, values: Array, num_rows: int) -> None:
+    def _hold(self, ids: Array, values: Array, num_rows: int, merged: bool = False) -> None:
         self._guarded_ids, self._values, self._num_rows = guard(ids), values, num_rows
+        self._merged = merged  # Saves a sort. Flattening forgets it, so that it is not in the type.
 
     @property
     def ids(self) -> Array:
@@ -79,12 +81,12 @@ class RowSparse:
 
     def todense(self) -> Array:
         """The same value as an array of the table's size."""
-        return jnp.zeros(self.shape, self.dtype) + self
+        return _rows.fill_zeros(jnp.zeros(self.shape, self.dtype), *flat_rows(self))
 
     def sum_duplicates(self) -> RowSparse:
         """The same value with flat, distinct, rising ids. The spare slots are padding."""
-        ids, rows = _rows.merge(*flat_rows(self))
-        return from_valid_rows(ids, rows.astype(self.dtype), self.num_rows)
+        ids, rows = sums.merge(*flat_rows(self), self.num_rows)
+        return from_valid_rows(ids, rows.astype(self.dtype), self.num_rows, merged=True)
 
     def __add__(self, other: Any) -> Any:
         """Two `RowSparse` are joined. An array has the rows added to it, and keeps its dtype."""
@@ -101,7 +103,7 @@ class RowSparse:
         table = jnp.asarray(other)
         if not jnp.issubdtype(table.dtype, jnp.floating):
             raise TypeError(f"A RowSparse adds to real floats, not {table.dtype}. Cast the table.")
-        return _rows.add(table, *flat_rows(self))
+        return sums.add(table, *flat_rows(self), self._merged)
 
     __radd__ = __add__
 
@@ -117,7 +119,7 @@ class RowSparse:
     def tree_unflatten(cls, num_rows: int, children: Any) -> RowSparse:
         self = object.__new__(cls)
         self._guarded_ids, self._values = children
-        self._num_rows = num_rows
+        self._num_rows, self._merged = num_rows, False
         return self
 
 
@@ -125,10 +127,10 @@ def is_row_sparse(x: Any) -> bool:
     return isinstance(x, RowSparse)
 
 
-def from_valid_rows(ids: Array, values: Array, num_rows: int) -> RowSparse:
+def from_valid_rows(ids: Array, values: Array, num_rows: int, merged: bool = False) -> RowSparse:
     """A `RowSparse` of int32 ids known to lie in `[-1, num_rows)`, with zeros at the padding."""
     self = object.__new__(RowSparse)
-    self._hold(ids, values, num_rows)
+    self._hold(ids, values, num_rows, merged)
     return self
 
 
@@ -138,7 +140,7 @@ def flat_rows(x: RowSparse) -> tuple[Array, Array]:
     return ids.reshape(-1), values.reshape(ids.size, *x.shape[1:])
 
 
-def shaped_like(x: RowSparse, ids: Array, rows: Array) -> RowSparse:
+def shaped_like(x: RowSparse, ids: Array, rows: Array, merged: bool = False) -> RowSparse:
     """Undoes `flat_rows(x)` on other ids and rows, so that `lax.cond` can choose either."""
 
     def restore(new: Array, old: Array) -> Array:
@@ -146,7 +148,7 @@ def shaped_like(x: RowSparse, ids: Array, rows: Array) -> RowSparse:
         new = new.reshape(old.shape)
         return jax.sharding.reshard(new, sharding) if any(sharding.spec) else new
 
-    return from_valid_rows(restore(ids, x.ids), restore(rows, x.values), x.num_rows)
+    return from_valid_rows(restore(ids, x.ids), restore(rows, x.values), x.num_rows, merged)
 
 
 def _checked_num_rows(num_rows: int) -> int:

@@ -40,13 +40,16 @@ def put(table: Array, ids: Array, rows: Array) -> Array:
     return _scatter("set", table, ids, rows)
 
 
-def add(table: Array, ids: Array, rows: Array) -> Array:
-    """`table` with `rows` added at `ids`. A 16-bit table is rounded once, not once per repeat."""
-    wide = at_least_float32(table.dtype, rows.dtype)
-    if table.dtype == wide:
-        return _scatter("add", table, ids, rows)
-    ids, rows = merge(ids, rows)
-    return put(table, ids, take(table, ids).astype(wide) + rows)
+def scatter_add(table: Array, ids: Array, rows: Array) -> Array:
+    """`table` with `rows` added one by one, which suits distinct ids, or a wide table of zeros."""
+    return _scatter("add", table, ids, rows)
+
+
+def fill_zeros(zeros: Array, ids: Array, rows: Array) -> Array:
+    """`zeros` with the sums of `rows` at `ids`. In 16 bits they are rounded only once."""
+    if zeros.dtype == at_least_float32(zeros.dtype, rows.dtype):
+        return scatter_add(zeros, ids, rows)
+    return put(zeros, *merge(ids, rows))
 
 
 def _scatter(method: str, table: Array, ids: Array, rows: Array) -> Array:

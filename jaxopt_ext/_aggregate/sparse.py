@@ -6,6 +6,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxopt_ext import _rows
+from jaxopt_ext._engine import sums
 from jaxopt_ext._mesh import vary_alike
 from jaxopt_ext._row_sparse import RowSparse, flat_rows, from_valid_rows
 
@@ -13,7 +14,7 @@ from jaxopt_ext._row_sparse import RowSparse, flat_rows, from_valid_rows
 def contribution(leaf: RowSparse, count: Array, wire_dtype: DTypeLike) -> tuple[Array, Array]:
     """This worker's distinct ids, then padding, and their rows. With no samples it lists none."""
     ids, rows = flat_rows(leaf)
-    ids, rows = _rows.merge(jnp.where(count == 0, _rows.PADDING, ids), rows)
+    ids, rows = sums.merge(jnp.where(count == 0, _rows.PADDING, ids), rows, leaf.num_rows)
     return ids[: leaf.num_rows], rows[: leaf.num_rows].astype(wire_dtype)
 
 
@@ -30,7 +31,7 @@ def mean(ids: Array, rows: Array, shares: Array, like: jax.ShapeDtypeStruct) -> 
 
     def add_worker(total: Array, worker: tuple[Array, Array, Array]) -> tuple[Array, None]:
         slots, rows, share = worker
-        return _rows.add(total, slots, rows.astype(wide) * share), None
+        return _rows.scatter_add(total, slots, rows.astype(wide) * share), None
 
     total = jnp.zeros((merged_ids.size, *like.shape[1:]), wide)
     if ids.size:

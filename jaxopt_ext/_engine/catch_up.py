@@ -5,7 +5,7 @@ direction: its tail. A listed row takes its whole tail at once. When it is liste
 back the part that the dense optimizer would not have spent yet, and takes the decay it missed.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,9 +13,9 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
+from jax.typing import ArrayLike
 
-from jaxopt_ext._engine.formula import Scalars
-from jaxopt_ext._engine.rule import Hyperparameters, Rule, Slots
+from jaxopt_ext._engine.rule import H, Rule, Setting, Slot, Slots
 
 HORIZON = 128  # Steps of a tail that are summed one by one; the rest is a geometric series.
 _LOG_OF_ZERO = -100.0  # Its exponential is 0 in float32, and 0 times it is not NaN.
@@ -35,83 +35,125 @@ class Ledger(NamedTuple):
 ROW_FIELDS = Ledger._fields[2:]
 
 
+class Reach(NamedTuple):
+    """How far a tail that begins at some step goes."""
+
+    size: Array
+    eps_scale: Array | None = None  # How much Adam's `eps` weighs over that tail.
+
+
+class Tail(NamedTuple):
+    ratio: Any  # By which each of its steps shrinks.
+    before: Reach  # Beginning with this step,
+    after: Reach  # and with the next.
+
+
+class Outlook(NamedTuple):
+    """What happens to a row that has no gradient; None for what does not."""
+
+    tail: Tail | None
+    missed_decay: Any  # The fraction of its weight that it loses in this step.
+
+
+class LogDecay(NamedTuple):
+    high: Array
+    low: Array
+
+
+class CatchUpScalars(NamedTuple):
+    inner: Any
+    clock: Array
+    tail: Tail | None
+    decay_before: LogDecay | None
+    decay_after: LogDecay | None
+
+
 @dataclass(frozen=True)
-class Coasting(Rule):
+class Coasting(Rule[H]):
     """A rule that knows in closed form what it does with gradients of zero."""
 
-    def coast(self, h: Hyperparameters, slots: Slots, steps: Array) -> Slots:
+    def coast(self, h: H, slots: Slots, steps: Array) -> Slots:
         """The slots after so many steps without a gradient."""
         raise NotImplementedError
 
-    def direction(self, h: Hyperparameters, slots: Slots, when: str) -> Array | None:
-        """What `reach` multiplies, "before" or "after" this step; None if there is no tail."""
+    def direction(self, h: H, slots: Slots, reach: Reach) -> Array:
+        """What `reach` multiplies."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
-class CatchUp(Rule):
+class CatchUp(Rule[CatchUpScalars]):
     inner: Coasting
     # The reach already holds the rates to come, so the rate at which a row paid is not needed.
     foresees_rate: bool
+    decays: bool
 
     @property
-    def row_slots(self) -> tuple[str, ...]:  # type: ignore[override]
-        return ROW_FIELDS
+    def slots(self) -> dict[str, Slot]:
+        ledger = {
+            "seen_at": Slot(per_row=True, dtype=jnp.dtype(jnp.uint32)),
+            "account": Slot(per_row=True),
+        }
+        if self.decays:
+            part = Slot(per_row=True, dtype=jnp.dtype(jnp.float32))
+            ledger |= {"decay_high": part, "decay_low": part}
+        return self.inner.slots | ledger
 
-    @property
-    def square_slots(self) -> tuple[str, ...]:  # type: ignore[override]
-        return self.inner.square_slots
-
-    needs_blocks = True
-
-    def reads_param(self, options: Collection[str]) -> bool:
-        return self.inner.reads_param(options)
+    def without_decay(self, h: CatchUpScalars) -> CatchUpScalars:
+        inner = self.inner.without_decay(h.inner)
+        return h._replace(inner=inner, decay_before=None, decay_after=None)
 
     def __call__(
-        self, h: Hyperparameters, grad: Array, param: Array, slots: Slots
+        self, h: CatchUpScalars, grad: Array, param: Array, slots: Slots, setting: Setting
     ) -> tuple[Array, Slots]:
         missed = (h.clock - slots["seen_at"]).astype(grad.dtype)
-        coasted = {**slots, **self.inner.coast(h, slots, missed)}
+        coasted = self.inner.coast(h.inner, slots, missed)
         shift = self._settlement(h, slots, coasted, missed)
         changed = {"seen_at": h.clock + 1}
-        if "weight_decay" in h:
-            behind = (h.high_before - slots["decay_high"]) + (h.low_before - slots["decay_low"])
+        if h.decay_before and h.decay_after:
+            high, low = h.decay_before
+            behind = (high - slots["decay_high"]) + (low - slots["decay_low"])
             shift += (param + shift) * (jnp.exp(behind) - 1)
-            changed |= {"decay_high": h.high_after, "decay_low": h.low_after}
+            changed |= {"decay_high": h.decay_after.high, "decay_low": h.decay_after.low}
 
-        update, new = self.inner(h, grad, param + shift, coasted)
+        update, new = self.inner(h.inner, grad, param + shift, coasted, setting)
 
-        direction = self.inner.direction(h, new, "after")
-        if direction is not None:
-            reach = h.reach_after * (1 if self.foresees_rate else h.learning_rate)
-            if h.lazy:
-                update -= reach * direction
-            # A rate of 0 must still mark the row as paid: the rates to come may not be 0.
-            changed["account"] = jnp.maximum(h.learning_rate, 1e-30) if h.lazy else -reach
+        if h.tail:
+            rate = h.inner.learning_rate
+            reach = self._at_rate(h.tail.after, rate)
+            if setting.lazy:
+                update -= reach * self.inner.direction(h.inner, new, h.tail.after)
+                # A rate of 0 must still mark the row as paid: the rates to come may not be 0.
+                changed["account"] = jnp.maximum(rate, 1e-30)
+            else:
+                changed["account"] = -reach
         return shift + update, changed | new
 
-    def _settlement(self, h: Hyperparameters, then: Slots, now: Slots, missed: Array) -> Any:
+    def _settlement(self, h: CatchUpScalars, then: Slots, now: Slots, missed: Array) -> Any:
         """What takes a row to where the dense optimizer has it, weight decay aside."""
+        if h.tail is None:
+            return 0
         account = then["account"]
         paid = account > 0
-        moments = {k: jnp.where(paid, x, then[k]) for k, x in now.items() if k not in ROW_FIELDS}
-        direction = self.inner.direction(h, moments, "before")
-        if direction is None:
-            return 0
-        rate = jnp.where(paid, account, h.learning_rate)
-        unspent = h.reach_before * (1 if self.foresees_rate else rate)
+        unspent = self._at_rate(h.tail.before, jnp.where(paid, account, h.inner.learning_rate))
         # After a dense step the tail is unpaid, and the part of it that was missed is paid late.
-        late = account + unspent * power(h.tail_ratio, missed)
-        amount = jnp.where(paid, unspent, jnp.where((account < 0) & (missed > 0), late, 0))
+        owes = (account < 0) & (missed > 0)
+        late = jnp.where(owes, account + unspent * power(h.tail.ratio, missed), 0)
+        amount = jnp.where(paid, unspent, late)
+        moments = {name: jnp.where(paid, x, then[name]) for name, x in now.items()}
+        direction = self.inner.direction(h.inner, moments, h.tail.before)
         return jnp.where(amount == 0, 0, amount * direction)
 
+    def _at_rate(self, reach: Reach, rate: Array) -> Array:
+        return reach.size if self.foresees_rate else reach.size * rate
 
-def power(base: Array, exponent: Array) -> Array:
+
+def power(base: ArrayLike, exponent: Array) -> Array:
     """`base ** exponent` for a base in [0, 1], in operations that every kernel backend has."""
     return jnp.exp(exponent * jnp.maximum(jnp.log(base), _LOG_OF_ZERO))
 
 
-def reach(step_size: Callable[[Array], Any], ratio: Any, count: Array) -> Array:
+def reach(step_size: Callable[[Array], ArrayLike], ratio: Any, count: Array) -> Array:
     """The sum over k from 1 of `ratio**k * step_size(count + k - 1)`; NaN if it has none."""
     ahead = jnp.arange(HORIZON, dtype=count.dtype)
     counts = jnp.minimum(count, jnp.iinfo(count.dtype).max - HORIZON) + ahead
@@ -119,19 +161,23 @@ def reach(step_size: Callable[[Array], Any], ratio: Any, count: Array) -> Array:
     return jnp.where(ratio < 1, terms[:-1].sum() + terms[-1] / (1 - ratio), jnp.nan)
 
 
-def advance(ledger: Ledger, decay: Any) -> tuple[Ledger, Scalars]:
-    """The ledger's own step, in which weights lose the fraction `decay`, and what rows read."""
-    scalars = {"clock": ledger.clock}
-    log_decay = ledger.log_decay
-    if decay is not None:
-        # One float would lose steps of 1e-7 once the total is near 1 (Knuth's two-sum).
-        high, low = log_decay
-        step = (
-            jnp.maximum(jnp.log1p(-jnp.minimum(decay, 1.0)), _LOG_OF_ZERO).astype(low.dtype) + low
-        )
-        total = high + step
-        taken = total - high
-        log_decay = jnp.stack([total, (high - (total - taken)) + (step - taken)])
-        scalars |= {"high_before": high, "low_before": low}
-        scalars |= {"high_after": log_decay[0], "low_after": log_decay[1]}
-    return ledger._replace(clock=ledger.clock + 1, log_decay=log_decay), scalars
+def advance(ledger: Ledger, inner: Any, outlook: Outlook) -> tuple[Ledger, CatchUpScalars]:
+    """The ledger's own step, and the scalars of `CatchUp` around the `inner` rule's."""
+    scalars = CatchUpScalars(inner, ledger.clock, outlook.tail, None, None)
+    ledger = ledger._replace(clock=ledger.clock + 1)
+    if outlook.missed_decay is None:
+        return ledger, scalars
+    before = LogDecay(*jnp.asarray(ledger.log_decay))
+    after = _decayed(before, outlook.missed_decay)
+    scalars = scalars._replace(decay_before=before, decay_after=after)
+    return ledger._replace(log_decay=jnp.stack(after)), scalars
+
+
+def _decayed(so_far: LogDecay, fraction: Array) -> LogDecay:
+    # One float would lose steps of 1e-7 once the total is near 1 (Knuth's two-sum).
+    high, low = so_far
+    log_kept = jnp.maximum(jnp.log1p(-jnp.minimum(fraction, 1.0)), _LOG_OF_ZERO)
+    step = log_kept.astype(low.dtype) + low
+    total = high + step
+    taken = total - high
+    return LogDecay(total, (high - (total - taken)) + (step - taken))

@@ -1,39 +1,47 @@
 """A rule with all that surrounds it: casts, rescaling, clipping, applying and rounding."""
 
-import math
-from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
 from jaxopt_ext._engine import rounding
-from jaxopt_ext._engine.rule import Hyperparameters, Rule, Slots
+from jaxopt_ext._engine.dependence import dependence
+from jaxopt_ext._engine.rule import Rule, Setting, Slots
 from jaxopt_ext._rows import at_least_float32
 
-Scalars = dict[str, Array]
+
+class Scalars(NamedTuple):
+    """The numbers of one step. An option that is off is None."""
+
+    rule: Any  # The rule's own tuple.
+    rescale_grad: Array | None = None
+    clip_gradient: Array | None = None
+    noise_key: Array | None = None
+
+
+class Position(NamedTuple):
+    """Flat indices in the whole leaf, modulo 2**32, so that every backend draws the same noise."""
+
+    row: Array  # Of each row's first element, shaped like a row slot.
+    element: Array
 
 
 class Block(NamedTuple):
-    """Any part of a leaf that holds whole groups. Kernels may pad it with zeros.
-
-    `row_start + offset` is each element's flat index in the whole leaf, modulo 2**32, so that
-    rounding draws the same noise on every path. `row_start` is shaped like a row slot.
-    """
+    """Any part of a leaf that holds whole groups. Kernels may pad it with zeros."""
 
     grad: Array
     param: Array | None
     slots: Slots
-    row_start: Array | int
-    offset: Array | int
-    group_sum: Callable[[Array], Array]
+    position: Position | None  # Only stochastic rounding needs it.
 
 
 @dataclass(frozen=True)
 class Formula:
-    """All the arithmetic of a step. Every implementation calls it, and only moves the data."""
+    """All the arithmetic of a step. Every backend calls it, and only moves the data."""
 
     rule: Rule
     applies: bool  # Gives the new parameter, not the update.
@@ -47,58 +55,50 @@ class Formula:
             return jnp.dtype(param)
         return at_least_float32(grad, param) if self.rounds_param else jnp.result_type(grad, param)
 
-    def reads_param(self, options: Collection[str]) -> bool:
-        return self.applies or self.rounds_param or self.rule.reads_param(options)
-
-    def is_linear(self, options: Collection[str]) -> bool:
-        exact = not self.rounds_param and "clip_gradient" not in options
-        return exact and self.rule.is_linear(options)
+    def reads_param(self, scalars: Scalars) -> bool:
+        return self.applies or self.rounds_param or dependence(self.rule, scalars.rule).reads_param
 
     def __call__(
-        self,
-        scalars: Scalars,
-        block: Block,
-        *,
-        shape: tuple[int, ...],
-        lazy: bool,
-        dtype: DTypeLike,
+        self, scalars: Scalars, block: Block, setting: Setting, dtype: DTypeLike
     ) -> tuple[Array, Slots]:
-        """The output in `dtype` and the new slots, for a block of a leaf of `shape`."""
-        given = [x.dtype for x in (block.grad, block.param) if x is not None]
-        wide = at_least_float32(*given)
-        widen = lambda x: x.astype(wide) if jnp.issubdtype(x.dtype, jnp.floating) else x
-        h = Hyperparameters(
-            **{name: widen(x) for name, x in scalars.items()},
-            group_sum=block.group_sum,
-            group_size=math.prod(shape[axis] for axis in self.rule.group_axes(len(shape))),
-            lazy=lazy,
-        )
-        grad = widen(block.grad)
+        """The output in `dtype`, and the new slots."""
+        wide = at_least_float32(*(x.dtype for x in (block.grad, block.param) if x is not None))
+
+        def widen(x: Array) -> Array:
+            return x.astype(wide) if jnp.issubdtype(x.dtype, jnp.floating) else x
+
+        scalars, grad, slots = jax.tree.map(widen, (scalars, block.grad, block.slots))
         param = jnp.zeros_like(grad) if block.param is None else widen(block.param)
-        if "rescale_grad" in h:
-            grad = grad * h.rescale_grad
-        if "clip_gradient" in h:
-            grad = jnp.minimum(jnp.maximum(grad, -h.clip_gradient), h.clip_gradient)
+        if scalars.rescale_grad is not None:
+            grad = grad * scalars.rescale_grad
+        if scalars.clip_gradient is not None:
+            grad = jnp.minimum(jnp.maximum(grad, -scalars.clip_gradient), scalars.clip_gradient)
 
-        out, changed = self.rule(h, grad, param, {k: widen(x) for k, x in block.slots.items()})
-
-        def round_to(dtype: DTypeLike, x: Array, stream: int, per_row: bool = False) -> Array:
-            index = block.row_start if per_row else block.row_start + block.offset
-            key = rounding.scramble(rounding.advance(h.noise_key, stream))
-            return rounding.round_stochastically(x, dtype, rounding.scramble(index ^ key))
+        out, changed = self.rule(scalars.rule, grad, param, slots, setting)
 
         if self.rounds_param and block.param is not None and rounding.is_16_bit(block.param.dtype):
-            rounded = round_to(block.param.dtype, param + out, 0)
+            noise = _noise(scalars, block, stream=0, per_row=False)
+            rounded = rounding.round_stochastically(param + out, block.param.dtype, noise)
             out = rounded if self.applies else rounded - param
         elif self.applies:
             out = param + out
+        return out.astype(dtype), block.slots | self._as_stored(scalars, block, changed)
 
-        slots = dict(block.slots)
+    def _as_stored(self, scalars: Scalars, block: Block, changed: Slots) -> Slots:
+        stored = {}
         for stream, (name, x) in enumerate(sorted(changed.items()), 1):
-            stored = slots[name].dtype
-            if stored == jnp.float16 and name in self.rule.square_slots:
+            slot, old = self.rule.slots[name], block.slots[name]
+            if old.dtype == jnp.float16 and slot.holds_squares:
                 x = rounding.keep_in_float16_range(x)
-            if name in self.rounded_slots and rounding.is_16_bit(stored):
-                x = round_to(stored, x, stream, name in self.rule.row_slots)
-            slots[name] = jnp.broadcast_to(x.astype(stored), slots[name].shape)
-        return out.astype(dtype), slots
+            if name in self.rounded_slots and rounding.is_16_bit(old.dtype):
+                noise = _noise(scalars, block, stream, slot.per_row)
+                x = rounding.round_stochastically(x, old.dtype, noise)
+            stored[name] = jnp.broadcast_to(x.astype(old.dtype), old.shape)
+        return stored
+
+
+def _noise(scalars: Scalars, block: Block, stream: int, per_row: bool) -> Array:
+    assert scalars.noise_key is not None and block.position is not None
+    key = rounding.scramble(rounding.advance(scalars.noise_key, stream))
+    index = block.position.row if per_row else block.position.element
+    return rounding.scramble(index ^ key)

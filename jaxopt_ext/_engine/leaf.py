@@ -1,5 +1,7 @@
 """The work that the primitive is given for one leaf, and what it returns."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,7 +11,7 @@ from jax import Array
 
 from jaxopt_ext._engine import rounding
 from jaxopt_ext._engine.formula import Block, Formula, Scalars
-from jaxopt_ext._engine.rule import Slots
+from jaxopt_ext._engine.rule import Setting, Slots
 
 
 @jax.tree_util.register_dataclass
@@ -27,7 +29,7 @@ class Leaf:
 
 
 class Result(NamedTuple):
-    """`out` is the new parameter, a dense update, or the update's rows at `ids`."""
+    """`out` is the new parameter, a dense update, or the update's rows at merged `ids`."""
 
     out: Any
     ids: Any
@@ -44,7 +46,7 @@ class Job:
 
     def skips_rows(self, scalars: Scalars, leaf: Leaf) -> bool:
         """Whether only the listed rows are touched."""
-        return leaf.ids is not None and (self.lazy or self.formula.rule.rests(scalars))
+        return leaf.ids is not None and (self.lazy or self.formula.rule.rests(scalars.rule))
 
     def returns_rows(self, scalars: Scalars, leaf: Leaf) -> bool:
         return self.skips_rows(scalars, leaf) and not self.formula.applies
@@ -53,13 +55,37 @@ class Job:
         param_dtype = None if leaf.param is None else leaf.param.dtype
         return self.formula.output_dtype(leaf.grad.dtype, param_dtype)
 
-    def compute(self, scalars: Scalars, leaf: Leaf, block: Block) -> tuple[Array, Slots]:
+    def group_size(self, leaf: Leaf) -> int:
+        return math.prod(leaf.shape[a] for a in self.formula.rule.group_axes(len(leaf.shape)))
+
+    def compute(
+        self,
+        scalars: Scalars,
+        leaf: Leaf,
+        block: Block,
+        group_sum: Callable[[Array], Array],
+        group_size: Array | None = None,  # For code that serves leaves of many shapes.
+    ) -> tuple[Array, Slots]:
         """The formula on one block of `leaf`."""
-        if leaf.salt is not None:
-            scalars = {**scalars, "noise_key": rounding.scramble(scalars["noise_key"] ^ leaf.salt)}
-        lazy = self.skips_rows(scalars, leaf)
-        dtype = self.output_dtype(leaf)
-        return self.formula(scalars, block, shape=leaf.shape, lazy=lazy, dtype=dtype)
+        if leaf.salt is not None and scalars.noise_key is not None:
+            scalars = scalars._replace(noise_key=rounding.scramble(scalars.noise_key ^ leaf.salt))
+        size = self.group_size(leaf) if group_size is None else group_size
+        setting = Setting(group_sum, size, self.skips_rows(scalars, leaf))
+        return self.formula(scalars, block, setting, self.output_dtype(leaf))
+
+    def result_like(self, scalars: Scalars, leaf: Leaf) -> Result:
+        """For each output, the input that has its shape and sharding."""
+        if self.returns_rows(scalars, leaf):
+            return Result(leaf.grad, leaf.ids, leaf.slots)
+        if leaf.ids is None and not self.formula.applies:
+            return Result(leaf.grad, None, leaf.slots)
+        return Result(self.tables(leaf)[0], None, leaf.slots)
+
+    def tables(self, leaf: Leaf) -> list[Array]:
+        """The parameter, if it is given, and the slots of its shape."""
+        row_slots = self.formula.rule.row_slots
+        slots = [x for name, x in leaf.slots.items() if name not in row_slots]
+        return slots if leaf.param is None else [leaf.param, *slots]
 
 
 class Target(NamedTuple):
@@ -67,4 +93,5 @@ class Target(NamedTuple):
 
     platform: str  # "cpu", "cuda" or "other"
     partitioned: bool  # XLA will split the program over several devices.
-    batched: bool  # Under `vmap`.
+    batched: bool = False  # Under `vmap`.
+    exported: bool = False  # By `jax.export`, to run in another process.

@@ -1,28 +1,32 @@
 """From a rule to an Optax transformation."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxopt_ext._engine import catch_up, rounding, walk
 from jaxopt_ext._engine.formula import Formula, Scalars
 from jaxopt_ext._engine.leaf import Job
-from jaxopt_ext._engine.options import Options, is_off
+from jaxopt_ext._engine.options import Options
 from jaxopt_ext._engine.rule import Rule
 from jaxopt_ext._engine.scalars import evaluate
-from jaxopt_ext._engine.state import Layout, Slot
+from jaxopt_ext._engine.state import Layout
 
 
 class FusedUpdate:
     """An `update` function that can also take the whole step in one pass, for `jx.step`."""
 
-    def step(self, grads: Any, state: Any, params: Any, **extra_args: Any) -> tuple[Any, Any]:
+    def step(
+        self, grads: optax.Updates, state: optax.OptState, params: optax.Params, **extra_args: Any
+    ) -> tuple[optax.Params, optax.OptState]:
         raise NotImplementedError
 
 
@@ -31,39 +35,44 @@ class Optimizer(FusedUpdate):
     name: str
     rule: Rule
     state_type: Any
-    slots: dict[str, Slot]
-    # Numbers or schedules; None is an option that is off.
-    hyperparameters: dict[str, Any]
+    # From the count to the rule's scalars, each of which may still be a schedule.
+    hyperparameters: Callable[[Array], tuple]
     options: Options
-    # More scalars for the rule, from the count. With `catch_up`, "missed_decay" is the fraction
-    # of its weight that a row without a gradient loses in this step.
-    derived: Callable[[Array], dict[str, Any]] = field(default=lambda count: {})
-    decay_mask: Any = None
+    initial_value: ArrayLike = 0.0  # Of the slots that have one.
+    decay_mask: walk.Mask | None = None
+    outlook: Callable[[Array], catch_up.Outlook] | None = None  # For `CatchUp`, from the count.
 
     def transformation(self) -> optax.GradientTransformationExtraArgs:
         return optax.GradientTransformationExtraArgs(self._layout.init, self)
 
-    def __call__(self, updates: Any, state: Any, params: Any = None, **extra_args: Any) -> Any:
+    def __call__(
+        self,
+        updates: optax.Updates,
+        state: optax.OptState,
+        params: optax.Params | None = None,
+        **extra_args: Any,
+    ) -> tuple[optax.Updates, optax.OptState]:
         return self._run(updates, state, params, applies=False)
 
-    def step(self, grads: Any, state: Any, params: Any, **extra_args: Any) -> tuple[Any, Any]:
+    def step(
+        self, grads: optax.Updates, state: optax.OptState, params: optax.Params, **extra_args: Any
+    ) -> tuple[optax.Params, optax.OptState]:
         return self._run(grads, state, params, applies=True)
 
     @cached_property
     def _layout(self) -> Layout:
-        decays = not is_off(self.hyperparameters.get("weight_decay"))
-        return Layout(self.state_type, self.slots, self.rule, self.options, decays)
+        return Layout(self.state_type, self.rule, self.options, self.initial_value)
 
-    def _run(self, grads: Any, state: Any, params: Any, applies: bool) -> tuple[Any, Any]:
+    def _run(
+        self, grads: optax.Updates, state: Any, params: optax.Params | None, applies: bool
+    ) -> tuple[chex.ArrayTree, optax.OptState]:
         if not jax.tree.leaves((grads, params)):
             return grads, state._replace(count=optax.safe_increment(state.count))
         layout, options = self._layout, self.options
         layout.check(self.name, state)
         state, scalars = self._advance(state)
         formula = Formula(self.rule, applies, options.stochastic_rounding, layout.rounded_slots)
-        # A dense update takes its shape and sharding from the parameter or from a slot like it.
-        shapeless = not (options.lazy or self.rule.rests(scalars) or self._has_whole_slot)
-        if params is None and (formula.reads_param(scalars) or shapeless):
+        if params is None and (formula.reads_param(scalars) or self._needs_shape(scalars)):
             raise ValueError(
                 f"{self.name} reads the parameters with these options, but params is None. "
                 "Call update(grads, state, params)."
@@ -72,25 +81,24 @@ class Optimizer(FusedUpdate):
         out, trees = walk.step(job, scalars, grads, params, layout.trees(state), self.decay_mask)
         return out, layout.with_trees(state, trees)
 
-    @property
-    def _has_whole_slot(self) -> bool:
-        return any(name not in self.rule.row_slots for name in self.slots)
+    def _needs_shape(self, scalars: Scalars) -> bool:
+        """A dense update takes its shape and sharding from the parameter or a slot like it."""
+        if self.options.lazy or self.rule.rests(scalars.rule):
+            return False
+        return all(slot.per_row for slot in self.rule.slots.values())
 
     def _advance(self, state: Any) -> tuple[Any, Scalars]:
-        """The state with its own scalars moved on, and this step's scalars for the rule."""
-        layout, count = self._layout, state.count
-        given = self.hyperparameters | {
-            "rescale_grad": self.options.rescale_grad,
-            "clip_gradient": self.options.clip_gradient,
-        }
-        if not layout.decays:
-            given["weight_decay"] = None
-        scalars = evaluate(given, count) | evaluate(self.derived(count), count)
+        """The state with its own scalars moved on, and this step's scalars."""
+        count, options = state.count, self.options
+        given = Scalars(self.hyperparameters(count), options.rescale_grad, options.clip_gradient)
+        scalars = evaluate(given, count)
         state = state._replace(count=optax.safe_increment(count))
-        if layout.has_noise_key:
-            scalars["noise_key"] = jnp.asarray(state.noise_key)
-            state = state._replace(noise_key=rounding.advance(scalars["noise_key"]))
-        if layout.has_ledger:
-            ledger, readings = catch_up.advance(state.ledger, scalars.pop("missed_decay", None))
-            state, scalars = state._replace(ledger=ledger), scalars | readings
+        if self._layout.has_noise_key:
+            key = jnp.asarray(state.noise_key)
+            scalars = scalars._replace(noise_key=key)
+            state = state._replace(noise_key=rounding.advance(key))
+        if self.outlook is not None:
+            outlook = evaluate(self.outlook(count), count)
+            ledger, own = catch_up.advance(state.ledger, scalars.rule, outlook)
+            state, scalars = state._replace(ledger=ledger), scalars._replace(rule=own)
         return state, scalars

@@ -5,14 +5,15 @@ import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, ParamSpec, TypedDict, TypeVar
+from typing import Any, ParamSpec, TypedDict, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-Implementation = Literal["xla", "triton", "mosaic"]
+from jaxopt_ext._engine import backends
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -24,7 +25,7 @@ class Keywords(TypedDict, total=False):
     rescale_grad: ArrayLike | None
     clip_gradient: ArrayLike | None
     lazy: bool
-    implementation: Implementation | None
+    implementation: str | None
     state_dtype: DTypeLike | None
     stochastic_rounding: bool
     seed: ArrayLike | None
@@ -38,8 +39,8 @@ class Options:
             after repeated ids are summed and before weight decay.
         lazy: Whether rows that a `RowSparse` gradient does not list keep their weights and
             state. If False, they are updated as with a gradient of zero.
-        implementation: "xla", "triton", "mosaic" (both experimental), or None for the best
-            that fits. A kernel asked for by name raises where it cannot serve.
+        implementation: "xla", "native", "triton", "mosaic", or None for the best that fits.
+            A kernel asked for by name raises where it cannot serve.
         state_dtype: The dtype of the state, by default at least float32. 16-bit state is
             rounded stochastically, since a slow average would otherwise never move.
         stochastic_rounding: Whether 16-bit parameters are rounded without bias.
@@ -49,7 +50,7 @@ class Options:
     rescale_grad: ArrayLike | None = None
     clip_gradient: ArrayLike | None = None
     lazy: bool = True
-    implementation: Implementation | None = None
+    implementation: str | None = None
     state_dtype: DTypeLike | None = None
     stochastic_rounding: bool = False
     seed: ArrayLike | None = None
@@ -58,10 +59,11 @@ class Options:
         require_nonnegative(rescale_grad=self.rescale_grad, clip_gradient=self.clip_gradient)
         require_flags(lazy=self.lazy, stochastic_rounding=self.stochastic_rounding)
         float_dtype("state_dtype", self.state_dtype)
-        if self.implementation not in (None, "xla", "triton", "mosaic"):
+        if self.implementation not in (None, *backends.NAMES):
+            names = ", ".join(f'"{name}"' for name in backends.NAMES)
             raise ValueError(
                 f"implementation is {self.implementation!r}. "
-                'Pass "xla", "triton", "mosaic", or None for the best that fits.'
+                f"Pass {names}, or None for the best that fits."
             )
         seed = self.seed
         if seed is not None and not (np.ndim(seed) == 0 and _has_dtype(seed, jnp.integer)):
@@ -143,6 +145,10 @@ def is_concrete(value: Any) -> bool:
 def is_off(value: Any) -> bool:
     """None or the Python number 0. An array is never off: the state must not depend on it."""
     return value is None or (isinstance(value, int | float) and value == 0)
+
+
+def unless_off(value: Any) -> Any:
+    return None if is_off(value) else value
 
 
 def _has_dtype(value: Any, *kinds: Any) -> bool:

@@ -16,7 +16,7 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxopt_ext._engine import dispatch
+from jaxopt_ext._engine import backends
 from jaxopt_ext._engine.formula import Scalars
 from jaxopt_ext._engine.leaf import Job, Leaf, Result, Target
 from jaxopt_ext._mesh import vary_alike
@@ -41,15 +41,15 @@ class Call:
 def step(job: Job, scalars: Scalars, leaves: list[Leaf]) -> list[Result]:
     operands, tree = jax.tree.flatten(vary_alike((scalars, leaves)))
     outputs = step_p.bind(*operands, call=Call(job, tree))
-    likes = [dispatch.result_like(job, scalars, leaf) for leaf in leaves]
+    likes = [job.result_like(scalars, leaf) for leaf in leaves]
     return jax.tree.unflatten(jax.tree.structure(likes), outputs)
 
 
-def _implementation(call: Call, platform: str, partitioned: bool) -> Callable[..., list[Array]]:
-    target = Target(platform, partitioned, bool(call.batched))
+def _implementation(call: Call, target: Target) -> Callable[..., list[Array]]:
+    target = target._replace(batched=bool(call.batched))
 
     def run(*operands: Array) -> list[Array]:
-        return jax.tree.leaves(dispatch.run(call.job, target, *call.tree.unflatten(operands)))
+        return jax.tree.leaves(backends.run(call.job, target, *call.tree.unflatten(operands)))
 
     for batched in call.batched:
         run = jax.vmap(run, tuple(0 if has_axis else None for has_axis in batched))
@@ -62,7 +62,7 @@ def _abstract_eval(*avals: ShapedArray, call: Call) -> list[ShapedArray]:
     scalars, leaves = call.tree.unflatten(avals)
     results = []
     for leaf in leaves:
-        like = dispatch.result_like(call.job, scalars, leaf)
+        like = call.job.result_like(scalars, leaf)
         results.append(like._replace(out=like.out.update(dtype=call.job.output_dtype(leaf))))
     return [aval.update(weak_type=False) for aval in jax.tree.leaves(results)]
 
@@ -80,7 +80,8 @@ def _lower(platform: str, ctx: mlir.LoweringRuleContext, *operands: Any, call: C
         partitioned = any(n > 1 for a, n in axes.mesh.shape.items() if a not in axes.manual_axes)
     else:
         partitioned = getattr(axes, "num_devices", 1) > 1
-    run = _implementation(call, platform, partitioned)
+    exported = ctx.module_context.lowering_parameters.for_export
+    run = _implementation(call, Target(platform, partitioned, exported=exported))
     # Nothing below communicates over a manual axis, so it need not know what varies over one.
     invariant = lambda avals: [
         a.update(manual_axis_type=jax.sharding.ManualAxisType()) for a in avals
@@ -98,7 +99,8 @@ mlir.register_lowering(step_p, partial(_lower, "cuda"), platform="cuda")
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: Call) -> Any:
-    run = _implementation(replace(call, job=replace(call.job, implementation="xla")), "other", True)
+    job = replace(call.job, implementation=backends.DEFINITION)
+    run = _implementation(replace(call, job=job), Target("other", partitioned=True))
     # Zero tangents stay symbolic: times the infinite slope of a square root at 0 they are NaN.
     moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
     of_moving = lambda given: run(*(given.get(i, x) for i, x in enumerate(primals)))

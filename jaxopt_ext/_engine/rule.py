@@ -1,59 +1,74 @@
-"""What an optimizer tells the engine: its formula, and a few facts about it."""
+"""The contract between an optimizer and the engine: its slots, its scalars and its update."""
 
-from collections.abc import Collection
+from collections.abc import Callable
 from dataclasses import dataclass
-from types import SimpleNamespace
-from typing import ClassVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 from jax import Array
 
-
-class Hyperparameters(SimpleNamespace):
-    """This step's scalars by name. An option that is off, or masked for this leaf, is absent.
-
-    The engine adds `group_sum(x)`, which sums over the rule's `group_axes` and keeps them,
-    `group_size`, and `lazy`: whether rows that are not in this call are skipped.
-    """
-
-    def __contains__(self, name: str) -> bool:
-        return name in vars(self)
-
+# A rule's scalars for one step: a `NamedTuple`, with None for each option that is off.
+H = TypeVar("H")
 
 Slots = dict[str, Array]
 
 
+class Slot(NamedTuple):
+    """A field of the state that is a tree like the parameters."""
+
+    per_row: bool = False  # It holds one number a row, shaped [rows, 1, ...].
+    holds_squares: bool = False  # It divides the gradient, so must not underflow.
+    has_initial_value: bool = False  # It starts at `initial_accumulator_value`, not at 0.
+    dtype: jnp.dtype | None = None  # Overrules `state_dtype`.
+
+
+class Setting(NamedTuple):
+    """What a rule is told about the leaf that it is given a block of."""
+
+    group_sum: Callable[[Array], Array]  # Sums over the rule's `group_axes`, and keeps them.
+    group_size: Array | int
+    lazy: bool  # Rows that the gradient does not list are skipped.
+
+
 @dataclass(frozen=True)
-class Rule:
+class Rule(Generic[H]):
     """A formula on any block of a leaf. Its fields are the options that change the code."""
 
-    # Slots that hold one number a row, shaped [rows, 1, ...].
-    row_slots: ClassVar[tuple[str, ...]] = ()
-    # Slots that are sums of squares, and divide the gradient.
-    square_slots: ClassVar[tuple[str, ...]] = ()
-    # Whether XLA, left alone, needs leaf-sized temporaries for it.
-    needs_blocks: ClassVar[bool] = False
+    @property
+    def slots(self) -> dict[str, Slot]:
+        return {}
 
     def __call__(
-        self, h: Hyperparameters, grad: Array, param: Array, slots: Slots
+        self, h: H, grad: Array, param: Array, slots: Slots, setting: Setting
     ) -> tuple[Array, Slots]:
         """The update, and the slots that changed. All floats arrive in at least float32."""
         raise NotImplementedError
 
     def group_axes(self, ndim: int) -> tuple[int, ...]:
-        """The axes that `h.group_sum` reduces; none for an elementwise rule."""
+        """The neighbouring axes that `group_sum` reduces; none for an elementwise rule."""
         return ()
 
-    def reads_param(self, options: Collection[str]) -> bool:
-        return "weight_decay" in options
-
-    def rests(self, options: Collection[str]) -> bool:
+    def rests(self, h: H) -> bool:
         """Whether a gradient of zero changes nothing."""
         return False
 
-    def is_linear(self, options: Collection[str]) -> bool:
-        """Whether the update is a fixed multiple of the gradient, so repeats need no merging."""
-        return False
+    def without_decay(self, h: Any) -> H:
+        """The scalars for a leaf that the decay mask leaves out."""
+        return h._replace(weight_decay=None)
+
+    @property
+    def row_slots(self) -> tuple[str, ...]:
+        return tuple(name for name, slot in self.slots.items() if slot.per_row)
+
+
+@dataclass(frozen=True)
+class Sum(Rule[None]):
+    """The update is the gradient, so a step only sums repeats, or adds them to a table."""
+
+    def __call__(
+        self, h: None, grad: Array, param: Array, slots: Slots, setting: Setting
+    ) -> tuple[Array, Slots]:
+        return grad, {}
 
 
 def root(squares: Array) -> Array:
@@ -62,5 +77,9 @@ def root(squares: Array) -> Array:
     return jnp.where(untouched, 0, jnp.sqrt(jnp.where(untouched, 1, squares)))
 
 
-def with_decay(h: Hyperparameters, x: Array, param: Array) -> Array:
-    return x + h.weight_decay * param if "weight_decay" in h else x
+def with_decay(x: Array, weight_decay: Array | None, param: Array) -> Array:
+    return x if weight_decay is None else x + weight_decay * param
+
+
+def row_mean(x: Array, setting: Setting) -> Array:
+    return setting.group_sum(x) / setting.group_size

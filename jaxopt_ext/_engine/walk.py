@@ -1,10 +1,13 @@
 """The walk over the leaves: from trees to the primitive's operands, and back."""
 
+from collections.abc import Callable
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 
 from jaxopt_ext._engine import checks, primitive
@@ -12,10 +15,18 @@ from jaxopt_ext._engine.formula import Scalars
 from jaxopt_ext._engine.leaf import Job, Leaf
 from jaxopt_ext._row_sparse import flat_rows, is_row_sparse, shaped_like
 
+# A prefix tree of flags, or a function from the parameters to one.
+Mask = Any | Callable[[optax.Params], Any]
+
 
 def step(
-    job: Job, scalars: Scalars, grads: Any, params: Any, trees: dict[str, Any], decay_mask: Any
-) -> tuple[Any, dict[str, Any]]:
+    job: Job,
+    scalars: Scalars,
+    grads: optax.Updates,
+    params: optax.Params | None,
+    trees: dict[str, chex.ArrayTree],
+    decay_mask: Mask | None,
+) -> tuple[chex.ArrayTree, dict[str, chex.ArrayTree]]:
     """The updates or the new parameters, and the state's new `trees`.
 
     A leaf whose gradient is None keeps its parameter and its state.
@@ -25,22 +36,22 @@ def step(
     absent = [None] * len(entries)
     weights = absent if params is None else checks.leaves_like(structure, params, "params")
     slots = {k: checks.leaves_like(structure, tree, f"state.{k}") for k, tree in trees.items()}
-    decayed = _decayed(decay_mask if "weight_decay" in scalars else None, structure, params)
+    decayed = _decayed(decay_mask, structure, params)
 
     groups: dict[bool, dict[int, Leaf]] = {}
     for i, (path, grad) in enumerate(entries):
         if grad is not None:
             own = {name: leaves[i] for name, leaves in slots.items()}
             checks.check_leaf(jax.tree_util.keystr(path), job, grad, weights[i], own)
-            salt = np.uint32(i) if "noise_key" in scalars else None
+            salt = None if scalars.noise_key is None else np.uint32(i)
             groups.setdefault(decayed[i], {})[i] = _leaf(grad, weights[i], own, salt)
 
     outputs = list(weights if job.formula.applies else absent)
     for decays, leaves in groups.items():
-        own = {name: x for name, x in scalars.items() if decays or name != "weight_decay"}
-        results = primitive.step(job, own, list(leaves.values()))
+        h = scalars.rule if decays else job.formula.rule.without_decay(scalars.rule)
+        results = primitive.step(job, scalars._replace(rule=h), list(leaves.values()))
         for i, (out, ids, new_slots) in zip(leaves, results, strict=True):
-            outputs[i] = out if ids is None else shaped_like(entries[i][1], ids, out)
+            outputs[i] = out if ids is None else shaped_like(entries[i][1], ids, out, merged=True)
             for name, x in new_slots.items():
                 slots[name][i] = x
     return structure.unflatten(outputs), {k: structure.unflatten(x) for k, x in slots.items()}
@@ -52,7 +63,7 @@ def _leaf(grad: Any, param: Any, slots: dict[str, Any], salt: Any) -> Leaf:
     return jax.tree.map(as_array, Leaf(values, ids, param, slots, salt, np.shape(grad)))
 
 
-def _decayed(mask: Any, structure: Any, params: Any) -> list[bool]:
+def _decayed(mask: Mask | None, structure: Any, params: optax.Params | None) -> list[bool]:
     """For each leaf, whether weight decay applies to it."""
     if mask is None:
         return [True] * structure.num_leaves

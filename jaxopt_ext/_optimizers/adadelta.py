@@ -11,8 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxopt_ext._engine import options
 from jaxopt_ext._engine.optimizer import Optimizer
-from jaxopt_ext._engine.rule import Hyperparameters, Rule, Slots, with_decay
-from jaxopt_ext._engine.state import Slot
+from jaxopt_ext._engine.rule import Rule, Setting, Slot, Slots, with_decay
 
 
 class AdadeltaState(NamedTuple):
@@ -22,15 +21,25 @@ class AdadeltaState(NamedTuple):
     noise_key: Array | None = None
 
 
+class Hyperparameters(NamedTuple):
+    learning_rate: Array
+    rho: Array
+    one_minus_rho: Array
+    eps: Array
+    weight_decay: Array | None
+
+
 @dataclass(frozen=True)
-class Adadelta(Rule):
-    square_slots = ("avg_squared_grad", "avg_squared_update")
-    needs_blocks = True
+class Adadelta(Rule[Hyperparameters]):
+    @property
+    def slots(self) -> dict[str, Slot]:
+        average = Slot(holds_squares=True)
+        return {"avg_squared_grad": average, "avg_squared_update": average}
 
     def __call__(
-        self, h: Hyperparameters, grad: Array, param: Array, slots: Slots
+        self, h: Hyperparameters, grad: Array, param: Array, slots: Slots, setting: Setting
     ) -> tuple[Array, Slots]:
-        grad = with_decay(h, grad, param)
+        grad = with_decay(grad, h.weight_decay, param)
         squared_grad = h.rho * slots["avg_squared_grad"] + h.one_minus_rho * grad**2
         delta = grad * jnp.sqrt((slots["avg_squared_update"] + h.eps) / (squared_grad + h.eps))
         squared_update = h.rho * slots["avg_squared_update"] + h.one_minus_rho * delta**2
@@ -61,15 +70,14 @@ def adadelta(
             is True where weights decay.
     """
     options.require_given(learning_rate=learning_rate, rho=rho, eps=eps)
-    sizes = {"learning_rate": learning_rate, "eps": eps, "weight_decay": weight_decay}
-    options.require_nonnegative(**sizes)
+    options.require_nonnegative(learning_rate=learning_rate, eps=eps, weight_decay=weight_decay)
     options.require_fractions(rho=rho)
+    decay = options.unless_off(weight_decay)
     return Optimizer(
         "adadelta",
         Adadelta(),
         AdadeltaState,
-        dict.fromkeys(Adadelta.square_slots, Slot()),
-        sizes | {"rho": rho, "one_minus_rho": 1 - rho},
+        lambda count: Hyperparameters(learning_rate, rho, 1 - rho, eps, decay),
         options.Options(**keywords),
-        decay_mask=weight_decay_mask,
+        decay_mask=None if decay is None else weight_decay_mask,
     ).transformation()

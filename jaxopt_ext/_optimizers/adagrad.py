@@ -1,6 +1,5 @@
 """Adagrad (Duchi, Hazan and Singer, 2011), by element or by row."""
 
-from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Unpack
 
@@ -11,8 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxopt_ext._engine import options
 from jaxopt_ext._engine.optimizer import Optimizer
-from jaxopt_ext._engine.rule import Hyperparameters, Rule, Slots, root, with_decay
-from jaxopt_ext._engine.state import Slot
+from jaxopt_ext._engine.rule import Rule, Setting, Slot, Slots, root, row_mean, with_decay
 
 
 class AdagradState(NamedTuple):
@@ -25,35 +23,44 @@ class RowwiseAdagradState(AdagradState):
     __slots__ = ()
 
 
+class Hyperparameters(NamedTuple):
+    learning_rate: Array
+    eps: Array
+    weight_decay: Array | None
+
+
 @dataclass(frozen=True)
-class Adagrad(Rule):
-    square_slots = ("sum_of_squares",)
+class Adagrad(Rule[Hyperparameters]):
+    @property
+    def slots(self) -> dict[str, Slot]:
+        return {"sum_of_squares": Slot(holds_squares=True, has_initial_value=True)}
 
     def __call__(
-        self, h: Hyperparameters, grad: Array, param: Array, slots: Slots
+        self, h: Hyperparameters, grad: Array, param: Array, slots: Slots, setting: Setting
     ) -> tuple[Array, Slots]:
-        grad = with_decay(h, grad, param)
-        sum_of_squares = slots["sum_of_squares"] + self.square(h, grad)
+        grad = with_decay(grad, h.weight_decay, param)
+        sum_of_squares = slots["sum_of_squares"] + self.square(grad, setting)
         scale = jnp.where(sum_of_squares > 0, self.inverse_root(h, sum_of_squares), 0)
         return -h.learning_rate * scale * grad, {"sum_of_squares": sum_of_squares}
 
-    def square(self, h: Hyperparameters, grad: Array) -> Array:
+    def square(self, grad: Array, setting: Setting) -> Array:
         return grad * grad
 
     def inverse_root(self, h: Hyperparameters, sum_of_squares: Array) -> Array:
         return lax.rsqrt(sum_of_squares + h.eps)
 
-    def rests(self, options: Collection[str]) -> bool:
-        return "weight_decay" not in options
+    def rests(self, h: Hyperparameters) -> bool:
+        return h.weight_decay is None
 
 
 @dataclass(frozen=True)
 class RowwiseAdagrad(Adagrad):
-    row_slots = ("sum_of_squares",)
-    needs_blocks = True
+    @property
+    def slots(self) -> dict[str, Slot]:
+        return {"sum_of_squares": Slot(per_row=True, holds_squares=True)}
 
-    def square(self, h: Hyperparameters, grad: Array) -> Array:
-        return h.group_sum(grad * grad) / h.group_size
+    def square(self, grad: Array, setting: Setting) -> Array:
+        return row_mean(grad * grad, setting)
 
     def inverse_root(self, h: Hyperparameters, sum_of_squares: Array) -> Array:
         return 1 / (root(sum_of_squares) + h.eps)
@@ -114,7 +121,7 @@ def _build(
     options.require_given(learning_rate=learning_rate, initial_accumulator_value=initial, eps=eps)
     sizes = {"learning_rate": learning_rate, "eps": eps, "weight_decay": weight_decay}
     options.require_nonnegative(**sizes, initial_accumulator_value=initial)
-    slots = {"sum_of_squares": Slot(initial)}
+    h = Hyperparameters(learning_rate, eps, options.unless_off(weight_decay))
     return Optimizer(
-        name, rule, state_type, slots, sizes, options.Options(**keywords)
+        name, rule, state_type, lambda count: h, options.Options(**keywords), initial
     ).transformation()

@@ -1,7 +1,8 @@
 """Adam (Kingma and Ba, 2015), with decoupled weight decay, or with one second moment a row."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple, Unpack
 
 import jax.numpy as jnp
@@ -10,11 +11,19 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_ext._engine import options
-from jaxopt_ext._engine.catch_up import CatchUp, Coasting, Ledger, power, reach
+from jaxopt_ext._engine.catch_up import (
+    CatchUp,
+    Coasting,
+    Ledger,
+    Outlook,
+    Reach,
+    Tail,
+    power,
+    reach,
+)
 from jaxopt_ext._engine.optimizer import Optimizer
-from jaxopt_ext._engine.rule import Hyperparameters, Slots, root, with_decay
+from jaxopt_ext._engine.rule import Setting, Slot, Slots, root, row_mean, with_decay
 from jaxopt_ext._engine.scalars import as_float, at
-from jaxopt_ext._engine.state import Slot
 
 
 class AdamState(NamedTuple):
@@ -33,55 +42,68 @@ class RowwiseAdamState(AdamState):
     __slots__ = ()
 
 
+class Corrections(NamedTuple):
+    """For the bias of the moments, which start at zero."""
+
+    mu: Array
+    grad: Array  # Nesterov's share of the gradient.
+    nu: Array
+
+
+class Hyperparameters(NamedTuple):
+    learning_rate: Array
+    b1: Array
+    b2: Array
+    one_minus_b1: Array
+    one_minus_b2: Array
+    eps: Array
+    eps_root: Array
+    weight_decay: Array | None
+    corrections: Corrections
+
+
 @dataclass(frozen=True)
-class Adam(Coasting):
+class Adam(Coasting[Hyperparameters]):
+    mu: Slot | None
     nesterov: bool
     decoupled_decay: bool = False
+    rowwise: bool = False
 
-    square_slots = ("nu",)
+    @property
+    def slots(self) -> dict[str, Slot]:
+        nu = Slot(per_row=self.rowwise, holds_squares=True)
+        return {"nu": nu} if self.mu is None else {"mu": self.mu, "nu": nu}
 
     def __call__(
-        self, h: Hyperparameters, grad: Array, param: Array, slots: Slots
+        self, h: Hyperparameters, grad: Array, param: Array, slots: Slots, setting: Setting
     ) -> tuple[Array, Slots]:
         if not self.decoupled_decay:
-            grad = with_decay(h, grad, param)
-        moments = {"nu": h.b2 * slots["nu"] + h.one_minus_b2 * self.square(h, grad)}
+            grad = with_decay(grad, h.weight_decay, param)
+        square = row_mean(grad * grad, setting) if self.rowwise else grad * grad
+        moments = {"nu": h.b2 * slots["nu"] + h.one_minus_b2 * square}
         mu_hat = grad
-        if "mu" in slots:
+        if self.mu is not None:
             moments["mu"] = h.b1 * slots["mu"] + h.one_minus_b1 * grad
-            mu_hat = moments["mu"] * h.mu_scale
+            mu_hat = moments["mu"] * h.corrections.mu
             if self.nesterov:
-                mu_hat += grad * h.grad_scale
-        direction = mu_hat / (root(moments["nu"] * h.nu_scale + h.eps_root) + h.eps)
+                mu_hat += grad * h.corrections.grad
+        direction = mu_hat / (root(moments["nu"] * h.corrections.nu + h.eps_root) + h.eps)
         if self.decoupled_decay:
-            direction = with_decay(h, direction, param)
+            direction = with_decay(direction, h.weight_decay, param)
         return -h.learning_rate * direction, moments
 
-    def square(self, h: Hyperparameters, grad: Array) -> Array:
-        return grad * grad
+    def group_axes(self, ndim: int) -> tuple[int, ...]:
+        return tuple(range(1, ndim)) if self.rowwise else ()
 
     def coast(self, h: Hyperparameters, slots: Slots, steps: Array) -> Slots:
         decays = {"mu": h.b1, "nu": h.b2}
-        return {name: power(b, steps) * slots[name] for name, b in decays.items() if name in slots}
+        return {name: power(decays[name], steps) * slots[name] for name in self.slots}
 
-    def direction(self, h: Hyperparameters, slots: Slots, when: str) -> Array | None:
-        if "mu" not in slots:
-            return None
-        scale = getattr(h, f"eps_scale_{when}")
+    def direction(self, h: Hyperparameters, slots: Slots, reach: Reach) -> Array:
+        scale = reach.eps_scale
+        assert scale is not None
         size = root(slots["nu"] + h.eps_root * scale * scale) + h.eps * scale
         return slots["mu"] / jnp.where(size == 0, 1, size)
-
-
-@dataclass(frozen=True)
-class RowwiseAdam(Adam):
-    row_slots = ("nu",)
-    needs_blocks = True
-
-    def square(self, h: Hyperparameters, grad: Array) -> Array:
-        return h.group_sum(grad * grad) / h.group_size
-
-    def group_axes(self, ndim: int) -> tuple[int, ...]:
-        return tuple(range(1, ndim))
 
 
 @options.with_shared_keywords
@@ -121,7 +143,8 @@ def adam(
             "on every step. Use adamw, whose missed decay is exact."
         )
     values = learning_rate, b1, b2, eps, eps_root, weight_decay
-    return _build("adam", Adam(nesterov), AdamState, values, mu_dtype, keywords, catch_up)
+    rule = Adam(_mu(b1, mu_dtype), nesterov)
+    return _build("adam", rule, AdamState, values, keywords, catch_up)
 
 
 @options.with_shared_keywords
@@ -145,9 +168,9 @@ def adamw(
     of the parameters, or a function that gives one, that is True where weights decay. With
     `catch_up`, a listed row also takes the decay that it missed.
     """
-    rule = Adam(nesterov, decoupled_decay=True)
+    rule = Adam(_mu(b1, mu_dtype), nesterov, decoupled_decay=True)
     values = learning_rate, b1, b2, eps, eps_root, weight_decay
-    return _build("adamw", rule, AdamWState, values, mu_dtype, keywords, catch_up, mask)
+    return _build("adamw", rule, AdamWState, values, keywords, catch_up, mask)
 
 
 @options.with_shared_keywords
@@ -165,9 +188,13 @@ def rowwise_adam(
 ) -> optax.GradientTransformationExtraArgs:
     """`adam` with one second moment a row: `nu`, shaped `[rows, 1]`, averages the row's `g**2`."""
     values = learning_rate, b1, b2, eps, eps_root, weight_decay
-    return _build(
-        "rowwise_adam", RowwiseAdam(nesterov), RowwiseAdamState, values, mu_dtype, keywords
-    )
+    rule = Adam(_mu(b1, mu_dtype), nesterov, rowwise=True)
+    return _build("rowwise_adam", rule, RowwiseAdamState, values, keywords)
+
+
+def _mu(b1: ArrayLike, mu_dtype: DTypeLike | None) -> Slot | None:
+    slot = Slot(dtype=options.float_dtype("mu_dtype", mu_dtype))
+    return None if options.is_off(b1) else slot
 
 
 def _build(
@@ -175,7 +202,6 @@ def _build(
     rule: Adam,
     state_type: type,
     values: tuple[Any, ...],
-    mu_dtype: DTypeLike | None,
     keywords: options.Keywords,
     catch_up: bool = False,
     mask: Any = None,
@@ -192,49 +218,57 @@ def _build(
             f"catch_up needs b1**2 < b2, but b1 is {b1} and b2 is {b2}: the steps after a row's "
             "last gradient would never shrink. Lower b1 or raise b2."
         )
-    slots = {"mu": Slot(dtype=options.float_dtype("mu_dtype", mu_dtype)), "nu": Slot()}
-    if options.is_off(b1):
-        del slots["mu"]
     b1, b2 = (b if isinstance(b, float) else as_float(b) for b in (b1, b2))
+    decay = options.unless_off(weight_decay)
 
-    def corrections(count: Array) -> dict[str, Any]:
-        t = count + 1.0
-        return {
-            "one_minus_b1": 1 - b1,
-            "one_minus_b2": 1 - b2,
-            "mu_scale": b1 / (1 - b1 ** (t + 1)) if rule.nesterov else 1 / (1 - b1**t),
-            "grad_scale": (1 - b1) / (1 - b1**t),
-            "nu_scale": 1 / (1 - b2**t),
-        }
+    def hyperparameters(count: Array) -> Hyperparameters:
+        corrections = _corrections(rule, b1, b2, count)
+        return Hyperparameters(
+            learning_rate, b1, b2, 1 - b1, 1 - b2, eps, eps_root, decay, corrections
+        )
 
-    def tail(count: Array, when: str) -> dict[str, Any]:
-        """Where `nu` outweighs `eps` a step shrinks by b1/√b2; where it does not, by b1."""
+    shared = options.Options(**keywords)
+    mask = None if decay is None else mask
+    optimizer = Optimizer(name, rule, state_type, hyperparameters, shared, decay_mask=mask)
+    if catch_up:
+        catching_up = CatchUp(rule, callable(learning_rate), decays=decay is not None)
+        outlook = partial(_outlook, rule, learning_rate, b1, b2, decay)
+        optimizer = replace(optimizer, rule=catching_up, outlook=outlook)
+    return optimizer.transformation()
 
-        def eps_led(count: Array) -> Array:
-            rate = learning_rate(count) if callable(learning_rate) else 1.0
-            return rate * corrections(count)["mu_scale"]
 
-        nu_led = lambda count: eps_led(count) / jnp.sqrt(corrections(count)["nu_scale"])
-        ratio = b1 / jnp.sqrt(b2)
-        by_nu, by_eps = reach(nu_led, ratio, count), reach(eps_led, b1, count)
-        eps_scale = by_nu / jnp.where(by_eps, by_eps, 1)
-        return {"tail_ratio": ratio, f"reach_{when}": by_nu, f"eps_scale_{when}": eps_scale}
+def _corrections(rule: Adam, b1: Array, b2: Array, count: Array) -> Corrections:
+    t = count + 1.0
+    mu = b1 / (1 - b1 ** (t + 1)) if rule.nesterov else 1 / (1 - b1**t)
+    return Corrections(mu, grad=(1 - b1) / (1 - b1**t), nu=1 / (1 - b2**t))
 
-    def with_tails(count: Array) -> dict[str, Any]:
-        scalars = corrections(count)
-        if "mu" in slots:
-            scalars |= tail(count, "before") | tail(optax.safe_increment(count), "after")
-        if not options.is_off(weight_decay):
-            scalars["missed_decay"] = at(learning_rate, count) * at(weight_decay, count)
-        return scalars
 
-    return Optimizer(
-        name,
-        CatchUp(rule, callable(learning_rate)) if catch_up else rule,
-        state_type,
-        slots,
-        sizes | betas | {"weight_decay": weight_decay},
-        options.Options(**keywords),
-        with_tails if catch_up else corrections,
-        mask,
-    ).transformation()
+def _outlook(
+    rule: Adam,
+    learning_rate: optax.ScalarOrSchedule,
+    b1: Array,
+    b2: Array,
+    weight_decay: optax.ScalarOrSchedule | None,
+    count: Array,
+) -> Outlook:
+    """Where `nu` outweighs `eps` a step of the tail shrinks by b1/√b2; elsewhere, by b1."""
+    missed_decay = None
+    if weight_decay is not None:
+        missed_decay = at(learning_rate, count) * at(weight_decay, count)
+    if rule.mu is None:
+        return Outlook(None, missed_decay)
+    ratio = b1 / jnp.sqrt(b2)
+
+    def led_by_eps(count: Array) -> Array:
+        rate = learning_rate(count) if callable(learning_rate) else 1.0
+        return rate * _corrections(rule, b1, b2, count).mu
+
+    def led_by_nu(count: Array) -> Array:
+        return led_by_eps(count) / jnp.sqrt(_corrections(rule, b1, b2, count).nu)
+
+    def reach_from(count: Array) -> Reach:
+        by_nu, by_eps = reach(led_by_nu, ratio, count), reach(led_by_eps, b1, count)
+        return Reach(by_nu, eps_scale=by_nu / jnp.where(by_eps, by_eps, 1))
+
+    tail = Tail(ratio, reach_from(count), reach_from(optax.safe_increment(count)))
+    return Outlook(tail, missed_decay)

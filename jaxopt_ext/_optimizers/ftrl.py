@@ -1,6 +1,5 @@
 """FTRL-Proximal (McMahan et al., 2013), with a lasso on elements or on groups."""
 
-from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Unpack
 
@@ -11,8 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxopt_ext._engine import options
 from jaxopt_ext._engine.optimizer import Optimizer
-from jaxopt_ext._engine.rule import Hyperparameters, Rule, Slots, root
-from jaxopt_ext._engine.state import Slot
+from jaxopt_ext._engine.rule import Rule, Setting, Slot, Slots, root
 
 
 class FtrlState(NamedTuple):
@@ -26,15 +24,24 @@ class GroupFtrlState(FtrlState):
     __slots__ = ()
 
 
+class Hyperparameters(NamedTuple):
+    learning_rate: Array
+    beta: Array
+    l1: Array
+    l2: Array
+
+
 @dataclass(frozen=True)
-class Ftrl(Rule):
+class Ftrl(Rule[Hyperparameters]):
     warm_start: bool
 
-    square_slots = ("sum_of_squares",)
-    needs_blocks = True
+    @property
+    def slots(self) -> dict[str, Slot]:
+        squares = Slot(holds_squares=True, has_initial_value=True)
+        return {"sum_of_squares": squares, "linear": Slot()}
 
     def __call__(
-        self, h: Hyperparameters, grad: Array, param: Array, slots: Slots
+        self, h: Hyperparameters, grad: Array, param: Array, slots: Slots, setting: Setting
     ) -> tuple[Array, Slots]:
         paused = h.learning_rate == 0
         per_rate = 1 / jnp.where(paused, 1, h.learning_rate)
@@ -44,35 +51,32 @@ class Ftrl(Rule):
         flat = curvature == 0  # No gradient yet, and nothing else says where the weight belongs.
         divisor = jnp.where(flat, 1, curvature)
         if self.warm_start:
-            pull = self.absorbed(h, slots["linear"])[0] + grad
+            pull = self.absorbed(h, slots["linear"], setting)[0] + grad
             linear = pull - param * curvature
-            absorbed, pruned = self.absorbed(h, linear)
+            absorbed, pruned = self.absorbed(h, linear, setting)
             # The same as below, but exact: `param * curvature` has cancelled on paper.
             update = (absorbed - pull) / divisor
         else:
             growth = (size - root(slots["sum_of_squares"])) * per_rate
             linear = slots["linear"] + grad - param * growth
-            absorbed, pruned = self.absorbed(h, linear)
+            absorbed, pruned = self.absorbed(h, linear, setting)
             update = (absorbed - linear) / divisor - param
         update = jnp.where(flat, 0, jnp.where(pruned, -param, update))
         new = {"sum_of_squares": squares, "linear": linear}
         return jnp.where(paused, 0, update), {k: jnp.where(paused, slots[k], new[k]) for k in new}
 
-    def absorbed(self, h: Hyperparameters, linear: Array) -> tuple[Array, Array]:
+    def absorbed(self, h: Hyperparameters, linear: Array, setting: Setting) -> tuple[Array, Array]:
         """The part of `linear` that the soft threshold removes, and whether that is all of it."""
         return jnp.minimum(jnp.maximum(linear, -h.l1), h.l1), jnp.abs(linear) <= h.l1
-
-    def reads_param(self, options: Collection[str]) -> bool:
-        return True
 
 
 @dataclass(frozen=True)
 class GroupFtrl(Ftrl):
     axis: int
 
-    def absorbed(self, h: Hyperparameters, linear: Array) -> tuple[Array, Array]:
-        threshold = h.l1 * h.group_size**0.5
-        squared_norm = h.group_sum(linear * linear)
+    def absorbed(self, h: Hyperparameters, linear: Array, setting: Setting) -> tuple[Array, Array]:
+        threshold = h.l1 * setting.group_size**0.5
+        squared_norm = setting.group_sum(linear * linear)
         pruned = squared_norm <= threshold * threshold
         norm = jnp.sqrt(jnp.where(pruned, 1, squared_norm))
         return linear * jnp.where(pruned, 1, threshold / norm), pruned
@@ -140,12 +144,11 @@ def group_ftrl(
 def _build(
     name: str, rule: Ftrl, state_type: type, values: tuple[Any, ...], keywords: options.Keywords
 ) -> optax.GradientTransformationExtraArgs:
-    *rest, initial = values
-    sizes = dict(zip(("learning_rate", "beta", "l1", "l2"), rest, strict=True))
-    options.require_given(**sizes, initial_accumulator_value=initial)
-    options.require_nonnegative(**sizes, initial_accumulator_value=initial)
+    *sizes, initial = values
+    h = Hyperparameters(*sizes)
+    options.require_given(**h._asdict(), initial_accumulator_value=initial)
+    options.require_nonnegative(**h._asdict(), initial_accumulator_value=initial)
     options.require_flags(warm_start=rule.warm_start)
-    slots = {"sum_of_squares": Slot(initial), "linear": Slot()}
     return Optimizer(
-        name, rule, state_type, slots, sizes, options.Options(**keywords)
+        name, rule, state_type, lambda count: h, options.Options(**keywords), initial
     ).transformation()

@@ -1,19 +1,27 @@
 """Stochastic gradient descent."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Unpack
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple, Unpack
 
 import optax
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_ext._engine import options
-from jaxopt_ext._engine.catch_up import CatchUp, Coasting, Ledger, power, reach
+from jaxopt_ext._engine.catch_up import (
+    CatchUp,
+    Coasting,
+    Ledger,
+    Outlook,
+    Reach,
+    Tail,
+    power,
+    reach,
+)
 from jaxopt_ext._engine.optimizer import Optimizer
-from jaxopt_ext._engine.rule import Hyperparameters, Slots, with_decay
+from jaxopt_ext._engine.rule import Setting, Slot, Slots, with_decay
 from jaxopt_ext._engine.scalars import at
-from jaxopt_ext._engine.state import Slot
 
 
 class SgdState(NamedTuple):
@@ -23,34 +31,44 @@ class SgdState(NamedTuple):
     ledger: Ledger | None = None
 
 
+class Hyperparameters(NamedTuple):
+    learning_rate: Array
+    momentum: Array | None
+    weight_decay: Array | None
+
+
 @dataclass(frozen=True)
-class Sgd(Coasting):
+class Sgd(Coasting[Hyperparameters]):
+    trace: Slot | None
     nesterov: bool
     lr_in_momentum: bool
 
+    @property
+    def slots(self) -> dict[str, Slot]:
+        return {} if self.trace is None else {"trace": self.trace}
+
     def __call__(
-        self, h: Hyperparameters, grad: Array, param: Array, slots: Slots
+        self, h: Hyperparameters, grad: Array, param: Array, slots: Slots, setting: Setting
     ) -> tuple[Array, Slots]:
-        grad = with_decay(h, grad, param)
-        if "momentum" not in h:
+        grad = with_decay(grad, h.weight_decay, param)
+        if h.momentum is None:
             return -h.learning_rate * grad, {}
         if self.lr_in_momentum:
             grad = -h.learning_rate * grad
         trace = grad + h.momentum * slots["trace"]
         velocity = grad + h.momentum * trace if self.nesterov else trace
-        return velocity if self.lr_in_momentum else -h.learning_rate * velocity, {"trace": trace}
+        update = velocity if self.lr_in_momentum else -h.learning_rate * velocity
+        return update, {"trace": trace}
 
-    def rests(self, options: Collection[str]) -> bool:
-        return "momentum" not in options and "weight_decay" not in options
-
-    is_linear = rests
+    def rests(self, h: Hyperparameters) -> bool:
+        return h.momentum is None and h.weight_decay is None
 
     def coast(self, h: Hyperparameters, slots: Slots, steps: Array) -> Slots:
-        return {"trace": power(h.momentum, steps) * slots["trace"]} if "momentum" in h else {}
+        if h.momentum is None:
+            return {}
+        return {"trace": power(h.momentum, steps) * slots["trace"]}
 
-    def direction(self, h: Hyperparameters, slots: Slots, when: str) -> Array | None:
-        if "momentum" not in h:
-            return None
+    def direction(self, h: Hyperparameters, slots: Slots, reach: Reach) -> Array:
         return -slots["trace"] if self.lr_in_momentum else slots["trace"]
 
 
@@ -85,34 +103,32 @@ def sgd(
     options.require_nonnegative(learning_rate=learning_rate, weight_decay=weight_decay)
     options.require_fractions(momentum=momentum)
     options.require_flags(nesterov=nesterov, lr_in_momentum=lr_in_momentum, catch_up=catch_up)
-    dtype = options.float_dtype("accumulator_dtype", accumulator_dtype)
-    rule = Sgd(nesterov, lr_in_momentum)
-    foresees_rate = callable(learning_rate) or lr_in_momentum
-    kept: Any = 0 if momentum is None else momentum
+    trace = Slot(dtype=options.float_dtype("accumulator_dtype", accumulator_dtype))
+    rule = Sgd(None if momentum is None else trace, nesterov, lr_in_momentum)
+    h = Hyperparameters(learning_rate, momentum, options.unless_off(weight_decay))
+    optimizer = Optimizer("sgd", rule, SgdState, lambda count: h, options.Options(**keywords))
+    if catch_up:
+        foresees_rate = callable(learning_rate) or lr_in_momentum
+        catching_up = CatchUp(rule, foresees_rate, decays=h.weight_decay is not None)
+        optimizer = replace(optimizer, rule=catching_up, outlook=partial(_outlook, rule, h))
+    return optimizer.transformation()
 
-    def step_size(count: Array) -> Any:
-        rate = at(learning_rate, count) if foresees_rate and not lr_in_momentum else 1.0
-        return rate * kept if nesterov else rate
 
-    def tails(count: Array) -> dict[str, Any]:
-        scalars = {}
-        if not options.is_off(weight_decay):
-            # Decay passes through the trace, which multiplies it by 1 / (1 - momentum) in all.
-            scalars["missed_decay"] = (
-                at(learning_rate, count) * at(weight_decay, count) / (1 - kept)
-            )
-        if momentum is not None:
-            scalars["tail_ratio"] = momentum
-            scalars["reach_before"] = reach(step_size, momentum, count)
-            scalars["reach_after"] = reach(step_size, momentum, optax.safe_increment(count))
-        return scalars
+def _outlook(rule: Sgd, given: Hyperparameters, count: Array) -> Outlook:
+    learning_rate, momentum, weight_decay = given
+    missed_decay = None
+    if weight_decay is not None:
+        missed_decay = at(learning_rate, count) * at(weight_decay, count)
+    if momentum is None:
+        return Outlook(None, missed_decay)
+    if missed_decay is not None:
+        missed_decay /= 1 - momentum  # Decay passes through the trace, which repeats it.
 
-    return Optimizer(
-        "sgd",
-        CatchUp(rule, foresees_rate) if catch_up else rule,
-        SgdState,
-        {} if momentum is None else {"trace": Slot(dtype=dtype)},
-        {"learning_rate": learning_rate, "momentum": momentum, "weight_decay": weight_decay},
-        options.Options(**keywords),
-        tails if catch_up else lambda count: {},
-    ).transformation()
+    def step_size(count: Array) -> ArrayLike:
+        scheduled = callable(learning_rate) and not rule.lr_in_momentum
+        rate = at(learning_rate, count) if scheduled else 1.0
+        return rate * momentum if rule.nesterov else rate
+
+    before = Reach(reach(step_size, momentum, count))
+    after = Reach(reach(step_size, momentum, optax.safe_increment(count)))
+    return Outlook(Tail(momentum, before, after), missed_decay)

@@ -44,9 +44,9 @@ def step(scope: Scope, *args: Value) -> list[Value] | None:
         elif became_rows and ids is not None:
             zero = Zero.EXACT if fill is None else Zero.OR_NAN
             aval = scope.eqn.outvars[len(outputs)].aval
-            out, ids = Rows(aval, ids, out, grad.table), None
+            out, ids = Rows(aval, ids, out, grad.table, merged=True), None
             if fill is not None:
-                out = replace(out.merge(), zero=zero, fill=fill.astype(aval.dtype))
+                out = replace(out, zero=zero, fill=fill.astype(aval.dtype))
         else:
             out = Dense(out if fill is None else add_to_unlisted(out, grad.ids, fill))
         outputs += jax.tree.leaves(

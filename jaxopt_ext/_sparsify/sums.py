@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import jax.numpy as jnp
 
-from jaxopt_ext import _rows
+from jaxopt_ext._engine import sums
 from jaxopt_ext._mesh import typed_like
 from jaxopt_ext._sparsify.row_wise import widens
 from jaxopt_ext._sparsify.scope import Scope
@@ -51,6 +51,7 @@ def _in_place(scope: Scope, table: Value, rows: Rows) -> list[Value] | None:
     if not (fits and isinstance(table, Dense) and table.stored and is_float(table)):
         return None
     late = replace(rows, ids=scope.after_reads(table, rows.ids))
-    result = _rows.add(spread_nan(jnp.asarray(table.array), late), late.ids, late.values)
+    poisoned = spread_nan(jnp.asarray(table.array), late)
+    result = sums.add(poisoned, late.ids, late.values, late.merged)
     result = typed_like(result, scope.eqn.outvars[0].aval)
     return [Dense(result, table.table, stored=True, sum_of=(table, rows))]

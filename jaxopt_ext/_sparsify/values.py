@@ -13,6 +13,7 @@ from jax import Array, lax
 from jax.core import ShapedArray
 
 from jaxopt_ext import _rows
+from jaxopt_ext._engine import sums
 from jaxopt_ext._mesh import typed_like, vary_alike
 from jaxopt_ext._row_sparse import RowSparse, flat_rows, from_valid_rows
 from jaxopt_ext._sparsify.findings import Cause
@@ -89,7 +90,7 @@ class Rows:
     def merge(self) -> Rows:
         """In place, so that every use of a gradient shares one sort."""
         if not self.merged:
-            self.ids, values = _rows.merge(self.ids, self.values)
+            self.ids, values = sums.merge(self.ids, self.values, self.aval.shape[0])
             self.values, self.merged = values.astype(self.aval.dtype), True
         return self
 
@@ -111,12 +112,13 @@ class Rows:
     def todense(self) -> Array:
         sharding = self.aval.sharding if self.aval.sharding.mesh.explicit_axes else None
         blank = jnp.broadcast_to(self.fill_row(), self.aval.shape, out_sharding=sharding)
-        write = _rows.put if self.merged else _rows.add
+        write = _rows.put if self.merged else _rows.fill_zeros
         return typed_like(write(blank, self.ids, self.values), self.aval)
 
     def to_row_sparse(self) -> RowSparse:
         ids, values = (typed_like(x, self.aval, rows=True) for x in (self.ids, self.values))
-        return from_valid_rows(ids, _rows.without_padding(ids, values), self.aval.shape[0])
+        values = _rows.without_padding(ids, values)
+        return from_valid_rows(ids, values, self.aval.shape[0], self.merged)
 
 
 Value = Dense | Rows

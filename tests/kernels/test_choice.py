@@ -9,7 +9,7 @@ from jax.sharding import AbstractDevice, AbstractMesh
 
 import jaxopt_ext as jx
 import pallas_kernels
-from jaxopt_ext._engine.choice import RESULTS_VARIABLE
+from jaxopt_ext._engine.backends.pallas.cards import RESULTS_VARIABLE
 from tests.kernels.programs import launches, program
 
 H100, A100 = "NVIDIA H100 80GB HBM3", "NVIDIA A100-SXM4-80GB"
@@ -34,7 +34,7 @@ def chosen(tx, shapes=TABLE, card=H100, platform="cuda", **keywords):
         (jx.adam(0.1, lazy=False), {"num_ids": 8}, ["triton"]),
         (jx.adam(0.1), {"applies": False}, []),
         (jx.adam(0.1, lazy=False), {"num_ids": 8, "applies": False}, []),
-        (jx.sgd(0.1), {"num_ids": 8}, []),
+        (jx.sgd(0.1), {"num_ids": 8}, ["triton"]),
         (jx.group_ftrl(0.1), {"shapes": [(2, 20_000)]}, []),
         (jx.adam(0.1), {"card": "Tesla V100"}, []),
         (jx.adam(0.1), {"platform": "tpu"}, []),

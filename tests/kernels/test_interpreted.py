@@ -70,30 +70,30 @@ def test_no_run_needs_a_long_loop():
 def test_mosaic_has_no_race_unless_ids_are_wrongly_called_distinct():
     from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, params
 
-    from jaxopt_ext._engine import kernels, xla
-    from jaxopt_ext._engine.formula import Formula
+    from jaxopt_ext._engine.backends.pallas import tasks
+    from jaxopt_ext._engine.backends.shards import Shard
+    from jaxopt_ext._engine.backends.xla import whole
+    from jaxopt_ext._engine.formula import Formula, Scalars
     from jaxopt_ext._engine.leaf import Job, Leaf
-    from jaxopt_ext._optimizers.adagrad import RowwiseAdagrad
+    from jaxopt_ext._optimizers.adagrad import Hyperparameters, RowwiseAdagrad
 
     job = Job(Formula(RowwiseAdagrad(), applies=True), lazy=True, implementation="mosaic")
-    scalars = {"learning_rate": jnp.float32(0.1), "eps": jnp.float32(1e-8)}
+    scalars = Scalars(Hyperparameters(jnp.float32(0.1), jnp.float32(1e-8), None))
     quietly = {"on_race": "warn"} if hasattr(params.InterpretGPUParams, "on_race") else {}
-    kernel = kernels.Kernel("mosaic", params.InterpretGPUParams(detect_races=True, **quietly))
+    kernel = tasks.Kernel("mosaic", params.InterpretGPUParams(detect_races=True, **quietly))
 
     def run(ids, merged=False):
         table, grad = make_leaf(np.random.default_rng(0), (8, 128), ids)
         slots = {"sum_of_squares": np.ones((8, 1), np.float32)}
         leaf = Leaf(grad, ids, table, slots, None, (8, 128), merged)
-        step = lambda leaf: kernels.step(
-            job, kernel, scalars, [leaf], [kernels.Shard((8, 128), {})]
-        )
+        step = lambda leaf: tasks.step(job, kernel, scalars, [leaf], [Shard((8, 128), {})])
         (result,) = jax.block_until_ready(jax.jit(step)(leaf))
         return leaf, result, gpu_callbacks.get_races().races_found
 
     for ids in (None, FEW.astype(np.int32)):
         leaf, result, raced = run(ids)
         assert not raced
-        assert_agree(result, jax.jit(lambda leaf: xla.step(job, scalars, leaf))(leaf))
+        assert_agree(result, jax.jit(lambda leaf: whole.step(job, scalars, leaf))(leaf))
     assert run(np.int32([3, 3]), merged=True)[2]
 
 

@@ -13,7 +13,8 @@ import numpy as np
 from jax import Array
 
 import pallas_kernels
-from jaxopt_ext._engine.formula import Block, Scalars
+from jaxopt_ext._engine.backends.shards import Shard
+from jaxopt_ext._engine.formula import Block, Position, Scalars
 from jaxopt_ext._engine.leaf import Job, Leaf, Result
 from jaxopt_ext._engine.rule import Slots
 from pallas_kernels.runs import PADDING, Runs, find_runs
@@ -23,13 +24,6 @@ from pallas_kernels.task import Plan, Task, Tile
 class Kernel(NamedTuple):
     backend: str
     interpret: Any  # A flag; Mosaic also takes the parameters of its race detector.
-
-
-class Shard(NamedTuple):
-    """The part of a leaf that one device holds."""
-
-    shape: tuple[int, ...]
-    origin: dict[int, Array]  # Where it starts, on the axes that are split.
 
 
 def plan(job: Job, scalars: Scalars, leaf: Leaf, shape: tuple[int, ...]) -> Plan:
@@ -50,7 +44,7 @@ def plan(job: Job, scalars: Scalars, leaf: Leaf, shape: tuple[int, ...]) -> Plan
 def step(
     job: Job, kernel: Kernel, scalars: Scalars, leaves: Sequence[Leaf], shards: Sequence[Shard]
 ) -> list[Result]:
-    """One launch on this device's shards. Listed rows that it lacks get an update of zero."""
+    """One launch on this device's shards."""
     backend = pallas_kernels.backend(kernel.backend)
     assert backend is not None
     runs = [_runs(leaf) for leaf in leaves]
@@ -109,15 +103,17 @@ def _rule(
         start = origin[span.start].astype(jnp.uint32) if span.start in origin else np.uint32(0)
         return index.astype(jnp.uint32) * stride(span.stop) + start * stride(span.start + 1)
 
-    row_start, *rest = [0] if salt is None else map(flat_index, tile.indices, spans)
-    block = Block(tile.grad, tile.param, tile.slots, row_start, sum(rest), tile.group_sum)
-    return job.compute(scalars, replace(leaf, salt=salt), block)
+    position = None
+    if salt is not None:
+        row, *columns = map(flat_index, tile.indices, spans)
+        position = Position(row, sum(columns, row))
+    block = Block(tile.grad, tile.param, tile.slots, position)
+    return job.compute(scalars, replace(leaf, salt=salt), block, tile.group_sum)
 
 
 def _row_slots(job: Job, leaf: Leaf) -> tuple[str, ...]:
     """In a vector a row is an element, so these slots are like any other."""
-    names = job.formula.rule.row_slots if len(leaf.shape) > 1 else ()
-    return tuple(name for name in names if name in leaf.slots)
+    return job.formula.rule.row_slots if len(leaf.shape) > 1 else ()
 
 
 def _spans(job: Job, leaf: Leaf, shape: tuple[int, ...]) -> list[range]:

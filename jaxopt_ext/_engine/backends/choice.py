@@ -1,0 +1,60 @@
+"""Which backend runs each leaf. docs/backends.md has the same as a table."""
+
+from typing import NamedTuple
+
+from jaxopt_ext._engine.backends.interface import Backend
+from jaxopt_ext._engine.backends.native import NATIVE
+from jaxopt_ext._engine.backends.pallas import MOSAIC, TRITON
+from jaxopt_ext._engine.backends.xla import XLA
+from jaxopt_ext._engine.formula import Scalars
+from jaxopt_ext._engine.leaf import Job, Leaf, Result, Target
+
+# In the order in which they are tried.
+BACKENDS: tuple[Backend, ...] = (NATIVE, TRITON, MOSAIC, XLA)
+
+NAMES = tuple(backend.name for backend in BACKENDS)
+DEFINITION = XLA.name  # It serves every leaf on every platform, and has derivatives.
+
+
+class Choice(NamedTuple):
+    backend: Backend
+    reason: str
+
+
+def choose(job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> Choice:
+    """The first backend that does not refuse. One that was asked for by name serves or raises."""
+    if 0 in (leaf.grad.shape if job.skips_rows(scalars, leaf) else leaf.shape):
+        return Choice(XLA, "there is nothing to update")
+    if job.implementation is not None:
+        return _named(job, target, scalars, leaf)
+    refusals = []
+    for backend in BACKENDS:
+        if backend.platform not in (None, target.platform):
+            continue
+        refusal = backend.refusal(job, target, scalars, leaf)
+        if refusal is None:
+            return Choice(backend, "; ".join(refusals) or "the default on this device")
+        refusals.append(f"not {backend.name}, since {refusal}")
+    raise AssertionError("The last backend refuses nothing.")
+
+
+def _named(job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> Choice:
+    (backend,) = (x for x in BACKENDS if x.name == job.implementation)
+    if refusal := backend.refusal(job, target, scalars, leaf):
+        raise ValueError(
+            f'implementation="{backend.name}" cannot update a leaf of shape {leaf.shape}: '
+            f"{refusal}. Pass implementation=None, or give that leaf its own optimizer with "
+            "optax.partition."
+        )
+    return Choice(backend, "asked for by name")
+
+
+def run(job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]) -> list[Result]:
+    """Hands each backend all of its leaves at once."""
+    chosen = [choose(job, target, scalars, leaf).backend for leaf in leaves]
+    results: dict[int, Result] = {}
+    for backend in dict.fromkeys(chosen):
+        own = [i for i, x in enumerate(chosen) if x is backend]
+        outputs = backend.run(job, target, scalars, [leaves[i] for i in own])
+        results.update(zip(own, outputs, strict=True))
+    return [results[i] for i in range(len(leaves))]

@@ -1,0 +1,25 @@
+"""What the engine asks of a backend."""
+
+from typing import Protocol
+
+from jaxopt_ext._engine.formula import Scalars
+from jaxopt_ext._engine.leaf import Job, Leaf, Result, Target
+
+
+class Backend(Protocol):
+    @property
+    def name(self) -> str:
+        """As given to `implementation=`."""
+
+    @property
+    def platform(self) -> str | None:
+        """Where it is tried without being asked for; None is everywhere."""
+
+    def refusal(self, job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> str | None:
+        """Why it cannot serve `leaf`, or, unless `job` names it, why it had better not.
+
+        Only the types of the arrays may be read.
+        """
+
+    def run(self, job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]) -> list[Result]:
+        """The step on leaves that it has not refused."""

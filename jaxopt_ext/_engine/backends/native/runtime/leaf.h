@@ -1,0 +1,84 @@
+// One leaf's arrays, and how the rows that a step visits are cut into tiles and chunks.
+
+enum { DENSE, LISTED_ROWS, ALL_ROWS };  // A dense gradient; rows, lazily; rows, with lazy=False.
+
+enum { OUTPUT = 0 };  // Among the arrays: the parameter, or else the update.
+
+enum {
+  WIDEST_TILE = 256,     // Columns, where groups run across them.
+  ROWS_IN_TILE = 64,     // Listed ones, at most, since the next tile's are prefetched.
+  COST_OF_ROW = 64,      // Finding a listed row, in elements.
+  COST_OF_CHUNK = 32768,
+};
+
+// As `Geometry` in call.py.
+typedef struct {
+  int64_t kind;
+  int64_t rows, all_rows, width;  // `rows` are on this device, of `all_rows`.
+  int64_t length, inner;          // The visited elements are [outer][length][inner]; see tile.h.
+} Geometry;
+
+typedef struct {
+  Geometry is;
+  u32 salt;
+  int64_t first_row;  // Of this device, in the whole leaf.
+  const stored_grad *grad;
+  const i32 *ids;
+  int64_t id_count;
+  char *arrays[ARRAYS];
+  i32 *merged_ids;  // If the update is returned as rows.
+
+  void *run_memory;
+  Runs runs;
+
+  int64_t outer;
+  int outers, depth, columns;  // Of a full tile.
+  int64_t tiles_across, tiles, tiles_in_chunk, first_chunk, cost;
+} Leaf;
+
+INLINE int64_t row_of_run(const Leaf *leaf, int64_t run) {
+  return leaf->runs.ids[run] - leaf->first_row;
+}
+
+// Finds the runs, and keeps those of this device. An update is zero at the others.
+static void list_rows(Leaf *leaf) {
+  Runs all = find_runs(leaf->ids, leaf->id_count, leaf->is.all_rows, leaf->run_memory);
+  int64_t first = first_run_from(&all, leaf->first_row);
+  int64_t end = first_run_from(&all, leaf->first_row + leaf->is.rows);
+  leaf->runs = (Runs){end - first, all.ids + first, all.starts + first, all.entries};
+  if (!leaf->merged_ids) return;
+
+  memcpy(leaf->merged_ids, all.ids, all.count * sizeof(i32));
+  memset(leaf->merged_ids + all.count, -1, (leaf->id_count - all.count) * sizeof(i32));
+  char *update = leaf->arrays[OUTPUT];
+  int64_t row_bytes = leaf->is.width * ARRAY[OUTPUT].size;
+  memset(update, 0, first * row_bytes);
+  memset(update + end * row_bytes, 0, (leaf->id_count - end) * row_bytes);
+  leaf->arrays[OUTPUT] = update + first * row_bytes;
+}
+
+INLINE int64_t divide_up(int64_t total, int64_t part) { return (total + part - 1) / part; }
+
+// Returns the number of chunks. Nothing here depends on the number of threads.
+static int64_t cut(Leaf *leaf) {
+  const Geometry is = leaf->is;
+  const bool listed = is.kind == LISTED_ROWS;
+  const int64_t slab = is.length * is.inner, rows = listed ? leaf->runs.count : is.rows;
+  leaf->outer = rows * is.width / slab;
+  if (slab <= TILE) {
+    int64_t outers = (listed ? least(TILE, ROWS_IN_TILE * is.width) : TILE) / slab;
+    leaf->outers = outers < LANES ? outers : outers - outers % LANES;
+    leaf->depth = is.length;
+    leaf->columns = is.inner;
+  } else {
+    leaf->outers = 1;
+    leaf->columns = least(is.inner, WIDEST_TILE);
+    leaf->depth = least(is.length, TILE / leaf->columns);
+  }
+  leaf->tiles_across = divide_up(is.inner, leaf->columns);
+  leaf->tiles = divide_up(leaf->outer, leaf->outers) * leaf->tiles_across;
+  leaf->cost = rows * (is.width + listed * COST_OF_ROW);
+  if (!leaf->tiles) return 0;
+  leaf->tiles_in_chunk = divide_up(leaf->tiles, divide_up(leaf->cost, COST_OF_CHUNK));
+  return divide_up(leaf->tiles, leaf->tiles_in_chunk);
+}

@@ -1,0 +1,86 @@
+// What a printed formula sees: a few hundred elements of a leaf, side by side.
+//
+// A line is the elements that share their row slots and group sums; with neither, one element.
+// A tile holds [outers][depth][columns] elements, of [outers][columns] lines. So a formula is flat
+// loops over lines and over elements, whatever the leaf's shape.
+
+enum {
+  LANES = 16,           // Loops run in whole steps of this, into the slack of their buffers.
+  TILE = 512,           // Elements, at most.
+  ROOM = TILE + LANES,
+};
+
+#define EACH(i, count)                                        \
+  for (int64_t first = 0; first < (count); first += LANES)    \
+    _Pragma("omp simd") for (int64_t i = first; i < first + LANES; i++)
+
+typedef real Buffer[ROOM] __attribute__((aligned(64)));  // Holds any type up to `real` in size.
+
+typedef struct {
+  const void *grad, *old[ARRAYS];
+  void *new[ARRAYS];
+} Pointers;
+
+typedef struct {
+  int outers, depth, columns;
+  int lines, elements;
+  const real *floats;  // The step's scalars.
+  const u32 *integers;
+  u32 salt;
+  real group_size;  // The elements of a whole line; `depth` may be only a part of them.
+  Pointers at;
+  Buffer row_position, element_position, sums[SUMS + 1], spare[SPARES + 1];
+} Tile;
+
+// Gives each element the value of its line.
+INLINE void spread(const Tile *tile, void *elements, const void *lines, size_t size) {
+  const int outers = tile->outers, depth = tile->depth, columns = tile->columns;
+  for (int64_t outer = 0; outer < outers; outer++) {
+    const char *from = (const char *)lines + outer * columns * size;
+    char *to = (char *)elements + outer * depth * columns * size;
+    if (columns == 1) {
+      char value[sizeof(real)];
+      memcpy(value, from, size);
+      EACH(i, depth) memcpy(to + i * size, value, size);
+    } else {
+      for (int64_t i = 0; i < depth; i++) memcpy(to + i * columns * size, from, columns * size);
+    }
+  }
+}
+
+// In an order that depends on neither the processor nor the compiler.
+INLINE real total(const real *terms, int count) {
+  real sum = 0;
+  int done = 0;
+  if (count >= LANES) {
+    typedef real Quarter __attribute__((vector_size(LANES / 4 * sizeof(real))));
+    Quarter sums[4] = {{0}}, next;
+    for (; done + LANES <= count; done += LANES) {
+#pragma GCC unroll 4
+      for (int i = 0; i < 4; i++) {
+        memcpy(&next, terms + done + i * (LANES / 4), sizeof next);
+        sums[i] += next;
+      }
+    }
+    next = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+    sum = (next[0] + next[1]) + (next[2] + next[3]);
+  }
+  for (; done < count; done++) sum += terms[done];
+  return sum;
+}
+
+// Adds each element to the sum of its line.
+INLINE void add_up(const Tile *tile, real *restrict sums, const real *restrict elements) {
+  const int outers = tile->outers, depth = tile->depth, columns = tile->columns;
+  for (int outer = 0; outer < outers; outer++, sums += columns) {
+    if (columns == 1) {
+      *sums += total(elements + outer * depth, depth);
+      continue;
+    }
+    for (int i = 0; i < depth; i++) {
+      const real *terms = elements + (outer * depth + i) * columns;
+#pragma omp simd
+      for (int column = 0; column < columns; column++) sums[column] += terms[column];
+    }
+  }
+}

@@ -1,0 +1,96 @@
+"""The kernels of `pallas_kernels`, on an NVIDIA GPU or in the interpreter on a CPU."""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+
+import jax
+
+import pallas_kernels
+from jaxopt_ext._engine.backends import shards
+from jaxopt_ext._engine.backends.pallas import cards, tasks
+from jaxopt_ext._engine.formula import Scalars
+from jaxopt_ext._engine.leaf import Job, Leaf, Result, Target
+from jaxopt_ext._engine.rule import Sum
+
+SMALL_LEAF = 2**18  # Elements up to which a launch takes longer than the work in it.
+LEAVES_PER_LAUNCH = 16  # Compile time grows faster than their number.
+
+
+@dataclass(frozen=True)
+class Pallas:
+    name: str
+    oldest_card: int  # By compute capability.
+    suits_small_leaves: bool  # They share launches, and are not padded.
+    platform: str = "cuda"
+
+    def refusal(self, job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> str | None:
+        if job.implementation is None and (reason := self._drawback(job, target, scalars, leaf)):
+            return reason
+        return self._obstacle(job, target, scalars, leaf)
+
+    def run(self, job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]) -> list[Result]:
+        kernel = tasks.Kernel(self.name, interpret=target.platform == "cpu")
+        results: dict[int, Result] = {}
+        for group in self._launches(leaves):
+            outputs = _launch(job, kernel, scalars, [leaves[i] for i in group])
+            results.update(zip(group, outputs, strict=True))
+        return [results[i] for i in range(len(leaves))]
+
+    def _obstacle(self, job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> str | None:
+        kernels = pallas_kernels.backend(self.name)
+        if kernels is None:
+            return f"jax {jax.__version__} does not have what that backend needs"
+        if target.platform == "other":
+            return "kernels need an NVIDIA GPU, or a CPU for their interpreter"
+        if target.platform == "cuda":
+            card = cards.card_of(leaf)
+            if card.capability < self.oldest_card:
+                return (
+                    f"it needs compute capability {self.oldest_card}, which the {card.kind} lacks"
+                )
+        if reason := shards.refusal(job, target, leaf):
+            return reason
+        return kernels.refusal(tasks.plan(job, scalars, leaf, shards.shard_shape(job, leaf)))
+
+    def _drawback(self, job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> str | None:
+        """Why it is not the default for a leaf that it may be able to serve."""
+        if isinstance(job.formula.rule, Sum):
+            return 'no optimizer asked for this sum, so implementation="xla" could not stop it'
+        if not job.formula.applies and not job.skips_rows(scalars, leaf):
+            return "a kernel would store the dense update, which XLA fuses into apply_updates"
+        if not self.suits_small_leaves and math.prod(leaf.shape) <= SMALL_LEAF:
+            return "it may have to pad so small a leaf, which copies it"
+        work = "small" if _is_small(leaf) else tasks.plan(job, scalars, leaf, leaf.shape).kind
+        order = cards.measured_order(cards.card_of(leaf), work)
+        if not order:
+            return None
+        if self.name not in order:
+            return "it has no measurement on this card"
+        for name in order[: order.index(self.name)]:
+            rival = {TRITON.name: TRITON, MOSAIC.name: MOSAIC}.get(name)
+            if rival is None or rival.refusal(job, target, scalars, leaf) is None:
+                return f"{name} was measured to be faster on this card"
+        return None
+
+    def _launches(self, leaves: list[Leaf]) -> list[list[int]]:
+        """The leaves in the groups that run together."""
+        small = [i for i, leaf in enumerate(leaves) if self.suits_small_leaves and _is_small(leaf)]
+        alone = [[i] for i in sorted(set(range(len(leaves))) - set(small))]
+        # Sorted, so that a deep model's groups come out alike, and are compiled once.
+        small.sort(key=lambda i: (leaves[i].shape, leaves[i].grad.dtype.name))
+        starts = range(0, len(small), LEAVES_PER_LAUNCH)
+        return alone + [small[start : start + LEAVES_PER_LAUNCH] for start in starts]
+
+
+TRITON = Pallas("triton", oldest_card=8, suits_small_leaves=True)
+MOSAIC = Pallas("mosaic", oldest_card=9, suits_small_leaves=False)
+
+
+def _is_small(leaf: Leaf) -> bool:
+    return leaf.ids is None and math.prod(leaf.shape) <= SMALL_LEAF
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _launch(job: Job, kernel: tasks.Kernel, scalars: Scalars, leaves: list[Leaf]) -> list[Result]:
+    return shards.step(job, partial(tasks.step, job, kernel), scalars, leaves)

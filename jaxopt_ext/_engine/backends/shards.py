@@ -1,0 +1,108 @@
+"""Runs a kernel on each device's own shard, since XLA would gather its operands whole."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+from jax import Array, lax
+from jax.sharding import PartitionSpec
+
+from jaxopt_ext._engine.formula import Scalars
+from jaxopt_ext._engine.leaf import Job, Leaf, Result, Target
+from jaxopt_ext._mesh import mesh_of, spec_of
+
+Split = tuple[tuple[str, ...], ...]  # For each axis of a leaf, the mesh axes that split it.
+
+
+class Shard(NamedTuple):
+    """The part of a leaf that one device holds."""
+
+    shape: tuple[int, ...]
+    origin: dict[int, Array]  # Where it starts, on the axes that are split.
+
+
+# The step on one device's shards. Listed rows that the device lacks get an update of zero.
+LocalStep = Callable[[Scalars, list[Leaf], list[Shard]], list[Result]]
+
+
+def refusal(job: Job, target: Target, leaf: Leaf) -> str | None:
+    """Why no kernel can run on the shards of `leaf`, if none can."""
+    mesh = mesh_of(leaf)
+    hidden = any(mesh.shape[name] > 1 for name in mesh.auto_axes)
+    if target.partitioned and (hidden or not mesh.explicit_axes):
+        return "automatic mesh axes hide its sharding; make them explicit, or use jax.shard_map"
+    shape = shard_shape(job, leaf)
+    if any(shape[a] != leaf.shape[a] for a in job.formula.rule.group_axes(len(shape))):
+        return "its groups are split over devices"
+    return None
+
+
+def shard_shape(job: Job, leaf: Leaf) -> tuple[int, ...]:
+    return _divided(leaf.shape, _split_of(job, leaf), mesh_of(leaf))
+
+
+def step(job: Job, local_step: LocalStep, scalars: Scalars, leaves: list[Leaf]) -> list[Result]:
+    """`local_step` on each device of an explicit mesh, or on the only one."""
+    mesh = mesh_of(leaves)
+    splits = [_split_of(job, leaf) for leaf in leaves]
+    on_device = partial(_on_device, local_step, mesh, splits)
+    if not mesh.explicit_axes:
+        return on_device(scalars, leaves)
+    taken, given = zip(*map(partial(_specs, job, scalars), leaves, splits), strict=True)
+    likes = [job.result_like(scalars, leaf) for leaf in leaves]
+    with jax.sharding.use_abstract_mesh(mesh):
+        results = jax.shard_map(
+            on_device, out_specs=list(given), axis_names=set(mesh.explicit_axes), check_vma=False
+        )(scalars, jax.sharding.reshard(leaves, list(taken)))
+        return jax.sharding.reshard(results, jax.tree.map(spec_of, likes))
+
+
+def _split_of(job: Job, leaf: Leaf) -> Split:
+    """From the types of the arrays that are too large to move."""
+    whole = [*job.tables(leaf), leaf.grad] if leaf.ids is None else job.tables(leaf)
+    spec = spec_of((whole or [*leaf.slots.values(), leaf.grad])[0])
+    entries = (*spec, *[None] * (len(leaf.shape) - len(spec)))
+    return tuple((x,) if isinstance(x, str) else tuple(x or ()) for x in entries)
+
+
+def _divided(shape: tuple[int, ...], split: Split, mesh: Any) -> tuple[int, ...]:
+    parts = [math.prod(mesh.shape[name] for name in names) for names in split]
+    return tuple(n // count for n, count in zip(shape, parts, strict=True))
+
+
+def _specs(job: Job, scalars: Scalars, leaf: Leaf, split: Split) -> tuple[Leaf, Result]:
+    """How a kernel takes a leaf and gives its result. Every device gets all the listed rows."""
+
+    def spec(split: Split) -> PartitionSpec:
+        return PartitionSpec(*(names or None for names in split))
+
+    everywhere, table, rows = PartitionSpec(), spec(split), spec(((), *split[1:]))
+    row_slots = job.formula.rule.row_slots
+    slots = {name: spec(split[:1]) if name in row_slots else table for name in leaf.slots}
+    param = None if leaf.param is None else table
+    taken: Any = jax.tree.map(lambda _: everywhere, leaf)
+    taken = replace(taken, grad=table if leaf.ids is None else rows, param=param, slots=slots)
+    if job.returns_rows(scalars, leaf):
+        return taken, Result(rows, everywhere, slots)
+    return taken, Result(table, None, slots)
+
+
+def _on_device(
+    local_step: LocalStep, mesh: Any, splits: list[Split], scalars: Scalars, leaves: list[Leaf]
+) -> list[Result]:
+    """The step as one device sees it, with the mesh axes in `splits` manual."""
+
+    def shard(leaf: Leaf, split: Split) -> Shard:
+        shape = _divided(leaf.shape, split, mesh)
+        return Shard(shape, {a: lax.axis_index(x) * shape[a] for a, x in enumerate(split) if x})
+
+    def join(result: Result, split: Split) -> Result:
+        if result.ids is None or not split[0]:
+            return result
+        return result._replace(out=lax.psum(result.out, split[0]))
+
+    results = local_step(scalars, leaves, list(map(shard, leaves, splits)))
+    return list(map(join, results, splits))

@@ -1,0 +1,98 @@
+"""The step on whole arrays, or on all the listed rows at once."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxopt_ext import _rows
+from jaxopt_ext._engine.backends.xla.packed import Packed, call_on_packed, pack
+from jaxopt_ext._engine.formula import Block, Position, Scalars
+from jaxopt_ext._engine.leaf import Job, Leaf, Result
+from jaxopt_ext._engine.rule import Slots
+
+
+def step(job: Job, scalars: Scalars, leaf: Leaf) -> Result:
+    if job.skips_rows(scalars, leaf):
+        return _listed_rows(job, scalars, leaf)
+
+    def everywhere(grad: Array) -> tuple[Array, Slots]:
+        return compute(job, scalars, leaf, grad, lambda x: x, [0] * grad.ndim)
+
+    if leaf.ids is None:
+        out, slots = everywhere(leaf.grad)
+    else:
+        out, slots = call_on_packed(everywhere, packed(leaf))
+    return Result(out, None, slots)
+
+
+def _listed_rows(job: Job, scalars: Scalars, leaf: Leaf) -> Result:
+    ids, grad = _merged_rows(leaf)
+
+    def read(x: Array) -> Array:
+        # Padding reads ones: at a zero its unused square root would put NaN into derivatives.
+        return x.at[ids].get(mode="fill", fill_value=1, wrap_negative_indices=False)
+
+    updating = replace(job, formula=replace(job.formula, applies=False))
+    adds = job.formula.applies and _needs_no_weights(updating, scalars, leaf)
+    origin = [ids] + [0] * (grad.ndim - 1)
+    out, rows = compute(updating if adds else job, scalars, leaf, grad, read, origin)
+    # A new row need not depend on the old one (the ledger's do not), so the ids are made to.
+    slots = {k: _rows.put(x, _rows.after(ids, [read(x)]), rows[k]) for k, x in leaf.slots.items()}
+    if not job.formula.applies:
+        return Result(_rows.without_padding(ids, out), ids, slots)
+    assert leaf.param is not None
+    write = _rows.scatter_add if adds else _rows.put
+    return Result(write(leaf.param, ids, out), None, slots)
+
+
+def _needs_no_weights(updating: Job, scalars: Scalars, leaf: Leaf) -> bool:
+    """Whether a scatter-add applies the update exactly. Then a sharded table's rows stay put."""
+    assert leaf.param is not None
+    is_wide = leaf.param.dtype == _rows.at_least_float32(leaf.param.dtype, leaf.grad.dtype)
+    return is_wide and not updating.formula.reads_param(scalars)
+
+
+def _merged_rows(leaf: Leaf) -> tuple[Array, Array]:
+    assert leaf.ids is not None
+    return (leaf.ids, leaf.grad) if leaf.merged else _rows.merge(leaf.ids, leaf.grad)
+
+
+def packed(leaf: Leaf) -> Packed:
+    return pack(*_merged_rows(leaf), leaf.shape[0])
+
+
+def compute(
+    job: Job,
+    scalars: Scalars,
+    leaf: Leaf,
+    grad: Array,
+    read: Callable[[Array], Array],
+    origin: list[Array | int],
+) -> tuple[Array, Slots]:
+    """The formula on the block that `read` cuts from each array.
+
+    `origin` has, for each axis, the index at which the block starts, or all of its indices.
+    """
+    param = leaf.param if job.formula.reads_param(scalars) else None
+    position = None if leaf.salt is None else _position(grad, origin, leaf.shape)
+    block = Block(grad, jax.tree.map(read, param), jax.tree.map(read, leaf.slots), position)
+    group_sum = partial(jnp.sum, axis=job.formula.rule.group_axes(grad.ndim), keepdims=True)
+    return job.compute(scalars, leaf, block, group_sum)
+
+
+def _position(block: Array, origin: list[Array | int], shape: tuple[int, ...]) -> Position:
+    terms = []
+    for axis, start in enumerate(origin[: block.ndim]):
+        index = jnp.asarray(start).astype(jnp.uint32)
+        if index.ndim == 0:
+            index += lax.iota(jnp.uint32, block.shape[axis])
+        stride = np.uint32(math.prod(shape[axis + 1 :]) % 2**32)
+        terms.append(lax.expand_dims(index * stride, [a for a in range(block.ndim) if a != axis]))
+    row, *columns = terms or [jnp.uint32(0)]
+    return Position(row, sum(columns, row))
