@@ -7,8 +7,8 @@ from jaxopt_ext._engine.backends.native.expressions import Expression, Level, Un
 
 
 class Store(NamedTuple):
-    buffer: str
-    level: Level  # Whether the buffer has an entry for each line, or for each element.
+    place: str  # In C.
+    level: Level  # Whether there is such a place for each line, or for each element.
     value: Expression
 
 
@@ -23,8 +23,8 @@ def stage_function(number: int, summands: dict[int, Expression], stores: list[St
     if any(store.value.level > store.level for store in stores):
         raise Unprintable("its formula gives a row slot a value for each element")
     spares = _Spares()
-    terms = {k: Store(spares.take(), Level.ELEMENT, x) for k, x in summands.items()}
-    stores = [*stores, *terms.values()]
+    terms = {k: spares.take() for k in summands}
+    stores = stores + [Store(f"{terms[k]}[i]", Level.ELEMENT, x) for k, x in summands.items()]
     values = _in_order(store.value for store in stores)
     names = {x: f"v{i}" for i, x in enumerate(values)}
     code: dict[Level, list[str]] = {level: [] for level in Level}
@@ -35,27 +35,36 @@ def stage_function(number: int, summands: dict[int, Expression], stores: list[St
     spreads = []
     for x in dict.fromkeys(x for x in wanted if x.level == Level.LINE):
         lines, elements = spares.take(), spares.take()
-        stores.append(Store(lines, Level.LINE, x))
+        stores.append(Store(entry(x.type, lines), Level.LINE, x))
         spreads.append(f"spread(tile, {elements}, {lines}, sizeof({x.type}));")
-        code[Level.ELEMENT].append(f"{x.type} {names[x]} = (({x.type} *){elements})[i];")
+        code[Level.ELEMENT].append(f"{x.type} {names[x]} = {entry(x.type, elements)};")
 
     for x in values:
         text = x.text.format(*(names[operand] for operand in x.operands))
         code[x.level].append(f"{x.type} {names[x]} = {text};")
-    for buffer, level, x in stores:
-        code[level].append(f"(({x.type} *){buffer})[i] = {names[x]};")
+    for place, level, x in stores:
+        code[level].append(f"{place} = {names[x]};")
 
     body = [
-        # A copy, which the loops' stores cannot change as far as the compiler knows.
-        "const Pointers at = tile->at;",
+        "const Pointers at = tile->at;",  # A copy, which the compiler can keep in registers.
         *code[Level.STEP],
-        *_loop("lines", code[Level.LINE]),
+        *_block("EACH_STEP(first, tile->lines) EACH_LANE(i, first)", code[Level.LINE]),
         *spreads,
-        *_loop("elements", code[Level.ELEMENT]),
-        *(f"add_up(tile, tile->sums[{k}], {store.buffer});" for k, store in terms.items()),
+        *_block(
+            "EACH_STEP(first, tile->elements)",
+            [
+                "const Lanes lanes = next_lanes(tile, &at, first);",
+                *_block("EACH_LANE(i, first)", code[Level.ELEMENT]),
+            ],
+        ),
+        *(f"add_up(tile, tile->sums[{k}], {buffer});" for k, buffer in terms.items()),
     ]
-    text = "\n".join([f"static void stage_{number}(Tile *tile) {{", *_indented(body), "}\n"])
+    text = "\n".join(_block(f"static void stage_{number}(Tile *tile)", body))
     return Stage(text, spares.count, any("element_position" in x.text for x in values))
+
+
+def entry(type: str, buffer: str, index: str = "i") -> str:
+    return f"(({type} *){buffer})[{index}]"
 
 
 class _Spares:
@@ -81,9 +90,5 @@ def _in_order(results: Iterable[Expression]) -> list[Expression]:
     return list(done)
 
 
-def _loop(count: str, body: list[str]) -> list[str]:
-    return [f"EACH(i, tile->{count}) {{", *_indented(body), "}"] if body else []
-
-
-def _indented(lines: list[str]) -> list[str]:
-    return [f"  {line}" for line in lines]
+def _block(head: str, body: list[str]) -> list[str]:
+    return [f"{head} {{", *(f"  {line}" for line in body), "}"] if body else []

@@ -18,7 +18,7 @@ from jaxopt_ext._engine.backends.native.expressions import (
     group_sum_p,
     translate,
 )
-from jaxopt_ext._engine.backends.native.loops import Store, stage_function
+from jaxopt_ext._engine.backends.native.loops import Store, entry, stage_function
 from jaxopt_ext._engine.formula import Block, Position, Scalars
 from jaxopt_ext._engine.leaf import Job, Leaf
 from jaxopt_ext._rows import at_least_float32
@@ -36,6 +36,7 @@ static const Array ARRAY[ARRAYS] = {{{arrays}}};
 #include "tile.h"
 
 {stages}
+
 static void formula(int stage, Tile *tile) {{
 {calls}
 }}
@@ -52,6 +53,17 @@ class Operand(NamedTuple):
     per_row: bool
     read: bool
     written: bool
+
+    @property
+    def level(self) -> Level:
+        return Level.LINE if self.per_row else Level.ELEMENT
+
+    def place(self, pointer: str) -> str:
+        """Where a loop finds its current entry."""
+        if self.per_row:
+            return entry(c_type(self.dtype), pointer)
+        start = "lanes.table" if self.read else "lanes.update"
+        return entry(c_type(self.dtype), pointer, f"{start} + (i - first)")
 
 
 class Program(NamedTuple):
@@ -84,7 +96,7 @@ def _program(job: Job, structure: Any, dtypes: tuple[jnp.dtype, ...]) -> Program
     summands: list[Expression] = []
     outputs = _outputs(job, scalars, leaf, operands, real, summands)
     stores = [
-        Store(f"at.new[{k}]", Level.LINE if x.per_row else Level.ELEMENT, outputs[x.name])
+        Store(x.place(f"at.new[{k}]"), x.level, outputs[x.name])
         for k, x in enumerate(operands)
         if x.written
     ]
@@ -110,7 +122,7 @@ def _program(job: Job, structure: Any, dtypes: tuple[jnp.dtype, ...]) -> Program
         widen_grad=str(conversion(stored_grad, c_type(summed))).format("(x)"),
         constants=", ".join(f"{name} = {int(value)}" for name, value in constants.items()),
         arrays=", ".join(map(_describe, operands)),
-        stages="\n".join(stage.text for stage in stages),
+        stages="\n\n".join(stage.text for stage in stages),
         calls="\n".join(f"  if (stage == {i}) stage_{i}(tile);" for i in range(len(stages))),
     )
     return Program(source, real, operands)
@@ -143,16 +155,16 @@ def _outputs(
     summands: list[Expression],
 ) -> dict[str, Expression]:
     """The new value of each operand that is written."""
-    arrays = {
-        x.name: _element_of(f"at.old[{k}]", x.dtype, Level.LINE if x.per_row else Level.ELEMENT)
+    arrays: dict[str, Any] = {
+        x.name: Expression(c_type(x.dtype), x.level, x.place(f"at.old[{k}]"))
         for k, x in enumerate(operands)
         if x.read
     }
-    position = Position(
-        _element_of("tile->row_position", jnp.uint32, Level.LINE),
-        _element_of("tile->element_position", jnp.uint32, Level.ELEMENT),
-    )
-    grad = _element_of("at.grad", at_least_float32(leaf.grad.dtype), Level.ELEMENT)
+    row: Any = Expression("u32", Level.LINE, entry("u32", "tile->row_position"))
+    element: Any = Expression("u32", Level.ELEMENT, entry("u32", "tile->element_position"))
+    summed = c_type(at_least_float32(leaf.grad.dtype))
+    grad: Any = Expression(summed, Level.ELEMENT, "lanes.grad[i - first]")
+    position = Position(row, element)
     block = Block(grad, arrays.pop("param", None), arrays, position)
     salt = None if leaf.salt is None else Expression("u32", Level.STEP, "tile->salt")
     group_size = Expression(c_type(real), Level.STEP, "tile->group_size")
@@ -168,10 +180,6 @@ def _outputs(
     jaxpr, named = jax.make_jaxpr(step, return_shape=True)(*shapes)
     outputs = translate(jaxpr, jax.tree.leaves(inputs), summands)
     return jax.tree.structure(named).unflatten(outputs)
-
-
-def _element_of(pointer: str, dtype: Any, level: Level) -> Any:
-    return Expression(c_type(dtype), level, f"((const {c_type(dtype)} *){pointer})[i]")
 
 
 def _scalar_reads(scalars: Scalars, real: jnp.dtype) -> Iterator[Expression]:

@@ -2,6 +2,7 @@
 #include "runs.h"
 #include "threads.h"
 #include "leaf.h"
+#include "gradient.h"
 #include "walk.h"
 
 enum { COST_OF_THREAD = 2 * COST_OF_CHUNK };  // Less work is done before a helper has woken.

@@ -7,6 +7,7 @@ enum { OUTPUT = 0 };  // Among the arrays: the parameter, or else the update.
 enum {
   WIDEST_TILE = 256,     // Columns, where groups run across them.
   ROWS_IN_TILE = 64,     // Listed ones, at most, since the next tile's are prefetched.
+  LONGEST_LEAP = 16384,  // Elements that can be prefetched and still be in cache when needed.
   COST_OF_ROW = 64,      // Finding a listed row, in elements.
   COST_OF_CHUNK = 32768,
 };
@@ -34,7 +35,16 @@ typedef struct {
   int64_t outer;
   int outers, depth, columns;  // Of a full tile.
   int64_t tiles_across, tiles, tiles_in_chunk, first_chunk, cost;
+  int64_t ahead;  // How far it prefetches: in listed rows, or else in elements.
 } Leaf;
+
+// Elements that lie side by side both in a tile and in the tables.
+typedef struct {
+  int64_t visited;      // The index of the first among the visited elements,
+  int64_t stored;       // and in a table.
+  int64_t run, column;  // For listed rows.
+  int count, start;     // `start` is its place in the tile.
+} Segment;
 
 INLINE int64_t row_of_run(const Leaf *leaf, int64_t run) {
   return leaf->runs.ids[run] - leaf->first_row;
@@ -59,6 +69,13 @@ static void list_rows(Leaf *leaf) {
 
 INLINE int64_t divide_up(int64_t total, int64_t part) { return (total + part - 1) / part; }
 
+static int64_t distance_ahead(const Leaf *leaf) {
+  const Geometry is = leaf->is;
+  const int64_t whole_lines = leaf->outers * is.length * is.inner;
+  if (is.kind == LISTED_ROWS) return whole_lines <= LONGEST_LEAP ? divide_up(whole_lines, is.width) : 0;
+  return whole_lines <= LONGEST_LEAP ? whole_lines : 2 * leaf->depth * is.inner;
+}
+
 // Returns the number of chunks. Nothing here depends on the number of threads.
 static int64_t cut(Leaf *leaf) {
   const Geometry is = leaf->is;
@@ -75,6 +92,7 @@ static int64_t cut(Leaf *leaf) {
     leaf->columns = least(is.inner, WIDEST_TILE);
     leaf->depth = least(is.length, TILE / leaf->columns);
   }
+  leaf->ahead = distance_ahead(leaf);
   leaf->tiles_across = divide_up(is.inner, leaf->columns);
   leaf->tiles = divide_up(leaf->outer, leaf->outers) * leaf->tiles_across;
   leaf->cost = rows * (is.width + listed * COST_OF_ROW);

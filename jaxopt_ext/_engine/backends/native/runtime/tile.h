@@ -1,25 +1,28 @@
-// What a printed formula sees: a few hundred elements of a leaf, side by side.
+// What a printed formula sees: a few hundred elements of a leaf.
 //
 // A line is the elements that share their row slots and group sums; with neither, one element.
 // A tile holds [outers][depth][columns] elements, of [outers][columns] lines. So a formula is flat
 // loops over lines and over elements, whatever the leaf's shape.
 
 enum {
-  LANES = 16,           // Loops run in whole steps of this, into the slack of their buffers.
-  TILE = 512,           // Elements, at most.
-  ROOM = TILE + LANES,
+  LANES = 16,  // Loops run in whole steps of this, into the slack of their buffers.
+  TILE = 512,  // Elements, at most.
 };
 
-#define EACH(i, count)                                        \
-  for (int64_t first = 0; first < (count); first += LANES)    \
-    _Pragma("omp simd") for (int64_t i = first; i < first + LANES; i++)
+typedef real Buffer[TILE + LANES] __attribute__((aligned(64)));  // For any type that is no wider.
 
-typedef real Buffer[ROOM] __attribute__((aligned(64)));  // Holds any type up to `real` in size.
-
+// The arrays themselves, or buffers into which their elements were gathered.
 typedef struct {
-  const void *grad, *old[ARRAYS];
+  const void *old[ARRAYS];
   void *new[ARRAYS];
 } Pointers;
+
+// Where LANES neighbouring elements are, and those that take their place in the next tile.
+typedef struct {
+  int64_t table, update, next_table;  // As indices into `Pointers`.
+  const summed_grad *grad;
+  const void *next_grad;
+} Lanes;
 
 typedef struct {
   int outers, depth, columns;
@@ -29,8 +32,24 @@ typedef struct {
   u32 salt;
   real group_size;  // The elements of a whole line; `depth` may be only a part of them.
   Pointers at;
+  Lanes lanes[TILE / LANES];
   Buffer row_position, element_position, sums[SUMS + 1], spare[SPARES + 1];
 } Tile;
+
+#define EACH_ARRAY(k) _Pragma("GCC unroll 16") for (int k = 0; k < ARRAYS; k++)
+#define EACH_STEP(first, count) for (int64_t first = 0, end = count; first < end; first += LANES)
+#define EACH_LANE(i, first) _Pragma("omp simd") for (int64_t i = first; i < first + LANES; i++)
+
+// Between the formula's own instructions, waiting for memory costs least.
+INLINE Lanes next_lanes(const Tile *tile, const Pointers *at, int64_t first) {
+  const Lanes lanes = tile->lanes[first / LANES];
+  __builtin_prefetch(lanes.next_grad);
+  EACH_ARRAY(k) {
+    if (ARRAY[k].read && !ARRAY[k].per_row)
+      __builtin_prefetch((const char *)at->old[k] + lanes.next_table * ARRAY[k].size);
+  }
+  return lanes;
+}
 
 // Gives each element the value of its line.
 INLINE void spread(const Tile *tile, void *elements, const void *lines, size_t size) {
@@ -41,7 +60,7 @@ INLINE void spread(const Tile *tile, void *elements, const void *lines, size_t s
     if (columns == 1) {
       char value[sizeof(real)];
       memcpy(value, from, size);
-      EACH(i, depth) memcpy(to + i * size, value, size);
+      EACH_STEP(first, depth) EACH_LANE(i, first) memcpy(to + i * size, value, size);
     } else {
       for (int64_t i = 0; i < depth; i++) memcpy(to + i * columns * size, from, columns * size);
     }
