@@ -27,6 +27,7 @@ _FLAGS = (
     "-fno-math-errno",
     "-fno-strict-aliasing",
     "-fno-trapping-math",
+    "-fno-unroll-loops",  # Clang would unroll a short loop before it can vectorize it.
     "-fopenmp-simd",
 )
 _FOR_THIS_PROCESSOR = {
