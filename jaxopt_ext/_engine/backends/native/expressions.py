@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
 
@@ -62,6 +62,7 @@ _OPERATIONS: dict[str, tuple[str, tuple[str, ...]]] = {
     "select_n": ("pick_{type}({0}, {2}, {1})", _NUMBERS),
 }
 _IDENTITIES = ("broadcast_in_dim", "copy", "reshape", "stop_gradient")
+_SLOW = ("log", "pow")  # Calls into the C library.
 
 
 class Unprintable(Exception):
@@ -96,31 +97,41 @@ def c_type(dtype: Any) -> str:
     return C_TYPES[name]
 
 
-def translate(
-    closed: Any, inputs: Sequence[Expression], summands: list[Expression]
-) -> list[Expression]:
-    """The outputs of a jaxpr on scalars. What its group sums add up is appended to `summands`."""
-    jaxpr = closed.jaxpr
-    known: dict[Any, Expression] = dict(zip(jaxpr.invars, inputs, strict=True))
-    for var, value in zip(jaxpr.constvars, closed.consts, strict=True):
-        known[var] = _constant(value, var.aval.dtype)
+@dataclass
+class Translator:
+    """Turns jaxprs on scalars into expressions, and collects what must be computed before them."""
 
-    def read(var: Any) -> Expression:
-        return _constant(var.val, var.aval.dtype) if isinstance(var, Literal) else known[var]
+    summands: list[Expression] = field(default_factory=list)  # Of each of `tile->sums`.
+    prepared: list[Expression] = field(default_factory=list)  # For each of `tile->prepared`.
 
-    for eqn in jaxpr.eqns:
-        operands = [read(var) for var in eqn.invars]
+    def translate(self, closed: Any, inputs: Sequence[Expression]) -> list[Expression]:
+        jaxpr = closed.jaxpr
+        known: dict[Any, Expression] = dict(zip(jaxpr.invars, inputs, strict=True))
+        for var, value in zip(jaxpr.constvars, closed.consts, strict=True):
+            known[var] = _constant(value, var.aval.dtype)
+
+        def read(var: Any) -> Expression:
+            return _constant(var.val, var.aval.dtype) if isinstance(var, Literal) else known[var]
+
+        for eqn in jaxpr.eqns:
+            results = self._equation(eqn, [read(var) for var in eqn.invars])
+            known.update(zip(eqn.outvars, results, strict=True))
+        return [read(var) for var in jaxpr.outvars]
+
+    def _equation(self, eqn: JaxprEqn, operands: list[Expression]) -> list[Expression]:
         if eqn.primitive.name == "jit":
-            results = translate(eqn.params["jaxpr"], operands, summands)
-        elif eqn.primitive is group_sum_p:
+            return self.translate(eqn.params["jaxpr"], operands)
+        if eqn.primitive is group_sum_p:
             (summand,) = operands
-            text = f"tile->sums[{len(summands)}][i]"
-            results = [Expression(summand.type, Level.LINE, text, stage=summand.stage + 1)]
-            summands.append(summand)
-        else:
-            results = [_operation(eqn, operands)]
-        known.update(zip(eqn.outvars, results, strict=True))
-    return [read(var) for var in jaxpr.outvars]
+            text = f"tile->sums[{len(self.summands)}][i]"
+            self.summands.append(summand)
+            return [Expression(summand.type, Level.LINE, text, stage=summand.stage + 1)]
+        result = _operation(eqn, operands)
+        if result.level == Level.STEP and eqn.primitive.name in _SLOW:
+            text = f"({result.type})tile->prepared[{len(self.prepared)}]"
+            self.prepared.append(result)
+            return [Expression(result.type, Level.STEP, text)]
+        return [result]
 
 
 def _operation(eqn: JaxprEqn, operands: list[Expression]) -> Expression:

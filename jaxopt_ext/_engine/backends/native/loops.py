@@ -1,9 +1,11 @@
-"""One pass over a tile, as C: the step's scalars, a loop over lines, and a loop over elements."""
+"""Expressions as C functions on a tile: scalars, a loop over lines, and a loop over elements."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from jaxopt_ext._engine.backends.native.expressions import Expression, Level, Unprintable
+
+Names = dict[Expression, str]
 
 
 class Store(NamedTuple):
@@ -18,77 +20,85 @@ class Stage(NamedTuple):
     reads_positions: bool
 
 
+def prepare_function(prepared: list[Expression]) -> str:
+    """Each in turn, since one may read those before it."""
+    body = []
+    for k, result in enumerate(prepared):
+        names = _named_in_order([result])
+        body += _block("", [*_definitions(names), f"tile->prepared[{k}] = {names[result]};"])
+    return "\n".join(_block("static void prepare(Tile *tile) ", body))
+
+
 def stage_function(number: int, summands: dict[int, Expression], stores: list[Store]) -> Stage:
-    """A function that adds each of `summands` to the group sum of its number, and stores."""
+    """A function that stores, and adds each of `summands` to the group sum of its number."""
     if any(store.value.level > store.level for store in stores):
         raise Unprintable("its formula gives a row slot a value for each element")
-    spares = _Spares()
-    terms = {k: spares.take() for k in summands}
-    stores = stores + [Store(f"{terms[k]}[i]", Level.ELEMENT, x) for k, x in summands.items()]
-    values = _in_order(store.value for store in stores)
-    names = {x: f"v{i}" for i, x in enumerate(values)}
-    code: dict[Level, list[str]] = {level: [] for level in Level}
-
-    # What the loop over elements needs from the loop over lines goes through two buffers.
-    wanted = [y for x in values if x.level == Level.ELEMENT for y in x.operands]
-    wanted += [store.value for store in stores if store.level == Level.ELEMENT]
-    spreads = []
-    for x in dict.fromkeys(x for x in wanted if x.level == Level.LINE):
-        lines, elements = spares.take(), spares.take()
-        stores.append(Store(entry(x.type, lines), Level.LINE, x))
-        spreads.append(f"spread(tile, {elements}, {lines}, sizeof({x.type}));")
-        code[Level.ELEMENT].append(f"{x.type} {names[x]} = {entry(x.type, elements)};")
-
-    for x in values:
-        text = x.text.format(*(names[operand] for operand in x.operands))
-        code[x.level].append(f"{x.type} {names[x]} = {text};")
-    for place, level, x in stores:
-        code[level].append(f"{place} = {names[x]};")
-
-    body = [
-        "const Pointers at = tile->at;",  # A copy, which the compiler can keep in registers.
-        *code[Level.STEP],
-        *_block("EACH_STEP(first, tile->lines) EACH_LANE(i, first)", code[Level.LINE]),
-        *spreads,
-        *_block(
-            "EACH_STEP(first, tile->elements)",
-            [
-                "const Lanes lanes = next_lanes(tile, &at, first);",
-                *_block("EACH_LANE(i, first)", code[Level.ELEMENT]),
-            ],
-        ),
-        *(f"add_up(tile, tile->sums[{k}], {buffer});" for k, buffer in terms.items()),
+    terms = [
+        Store(f"tile->spare[{i}][i]", Level.ELEMENT, x) for i, x in enumerate(summands.values())
     ]
-    text = "\n".join(_block(f"static void stage_{number}(Tile *tile)", body))
-    return Stage(text, spares.count, any("element_position" in x.text for x in values))
+    stores = stores + terms
+    names = _named_in_order(store.value for store in stores)
+
+    # What the elements need from their lines goes through two spare buffers, as `real`.
+    shared = _shared_by_lines(names, stores)
+    of_lines, of_elements = len(terms), len(terms) + len(shared)
+    handed, received = [], []
+    for i, x in enumerate(shared):
+        handed.append(f"tile->spare[{of_lines + i}][i] = (real){names[x]};")
+        value = f"tile->spare[{of_elements + i}][i]" + " != 0" * (x.type == "flag")
+        received.append(f"{x.type} {names[x]} = ({x.type})({value});")
+
+    def statements(level: Level) -> list[str]:
+        own = [f"{x.place} = {names[x.value]};" for x in stores if x.level == level]
+        return _definitions(names, level) + own
+
+    body = ["const Pointers at = tile->at;", *statements(Level.STEP)]  # A copy fits in registers.
+    if on_lines := statements(Level.LINE) + handed:
+        body += _block("EACH_STEP(first, tile->lines) EACH_LANE(i, first) ", on_lines)
+    if shared:
+        spares = f"tile->spare + {of_elements}, tile->spare + {of_lines}"
+        body.append(f"spread(tile, {spares}, {len(shared)});")
+    on_lanes = _block("EACH_LANE(i, first) ", received + statements(Level.ELEMENT))
+    find_lanes = "const Lanes lanes = next_lanes(tile, &at, first);"
+    body += _block("EACH_STEP(first, tile->elements) ", [find_lanes, *on_lanes])
+    body += [f"add_up(tile, tile->sums[{k}], tile->spare[{i}]);" for i, k in enumerate(summands)]
+
+    text = "\n".join(_block(f"static void stage_{number}(Tile *tile) ", body))
+    reads_positions = any("element_position" in x.text for x in names)
+    return Stage(text, of_elements + len(shared), reads_positions)
 
 
-def entry(type: str, buffer: str, index: str = "i") -> str:
-    return f"(({type} *){buffer})[{index}]"
+def _shared_by_lines(names: Names, stores: list[Store]) -> list[Expression]:
+    wanted = [y for x in names if x.level == Level.ELEMENT for y in x.operands]
+    wanted += [store.value for store in stores if store.level == Level.ELEMENT]
+    shared = list(dict.fromkeys(x for x in wanted if x.level == Level.LINE))
+    if any(x.type not in ("flag", "f32", "f64") for x in shared):
+        raise Unprintable("its formula combines elements with an integer of their row")
+    return shared
 
 
-class _Spares:
-    count = 0
-
-    def take(self) -> str:
-        self.count += 1
-        return f"tile->spare[{self.count - 1}]"
-
-
-def _in_order(results: Iterable[Expression]) -> list[Expression]:
+def _named_in_order(results: Iterable[Expression]) -> Names:
     """All that `results` need, each after its operands."""
-    done: dict[Expression, None] = {}
+    names: Names = {}
 
     def visit(x: Expression) -> None:
-        if x not in done:
+        if x not in names:
             for operand in x.operands:
                 visit(operand)
-            done[x] = None
+            names[x] = f"v{len(names)}"
 
     for x in results:
         visit(x)
-    return list(done)
+    return names
+
+
+def _definitions(names: Names, level: Level = Level.STEP) -> list[str]:
+    return [
+        f"{x.type} {name} = {x.text.format(*(names[y] for y in x.operands))};"
+        for x, name in names.items()
+        if x.level == level
+    ]
 
 
 def _block(head: str, body: list[str]) -> list[str]:
-    return [f"{head} {{", *(f"  {line}" for line in body), "}"] if body else []
+    return [head + "{", *(f"  {line}" for line in body), "}"]

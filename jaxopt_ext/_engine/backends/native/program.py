@@ -12,13 +12,13 @@ from jax import Array
 from jaxopt_ext._engine.backends.native.expressions import (
     Expression,
     Level,
+    Translator,
     Unprintable,
     c_type,
     conversion,
     group_sum_p,
-    translate,
 )
-from jaxopt_ext._engine.backends.native.loops import Store, entry, stage_function
+from jaxopt_ext._engine.backends.native.loops import Store, prepare_function, stage_function
 from jaxopt_ext._engine.formula import Block, Position, Scalars
 from jaxopt_ext._engine.leaf import Job, Leaf
 from jaxopt_ext._rows import at_least_float32
@@ -34,6 +34,8 @@ enum {{ {constants} }};
 static const Array ARRAY[ARRAYS] = {{{arrays}}};
 
 #include "tile.h"
+
+{prepare}
 
 {stages}
 
@@ -61,9 +63,9 @@ class Operand(NamedTuple):
     def place(self, pointer: str) -> str:
         """Where a loop finds its current entry."""
         if self.per_row:
-            return entry(c_type(self.dtype), pointer)
+            return _entry(c_type(self.dtype), pointer)
         start = "lanes.table" if self.read else "lanes.update"
-        return entry(c_type(self.dtype), pointer, f"{start} + (i - first)")
+        return _entry(c_type(self.dtype), pointer, f"{start} + (i - first)")
 
 
 class Program(NamedTuple):
@@ -93,8 +95,9 @@ def _program(job: Job, structure: Any, dtypes: tuple[jnp.dtype, ...]) -> Program
     if any(x.dtype.itemsize > real.itemsize for x in operands):
         raise Unprintable(f"it holds an array that is wider than its arithmetic, {real.name}")
 
-    summands: list[Expression] = []
-    outputs = _outputs(job, scalars, leaf, operands, real, summands)
+    translator = Translator()
+    outputs = _outputs(job, scalars, leaf, operands, real, translator)
+    summands = translator.summands
     stores = [
         Store(x.place(f"at.new[{k}]"), x.level, outputs[x.name])
         for k, x in enumerate(operands)
@@ -113,6 +116,7 @@ def _program(job: Job, structure: Any, dtypes: tuple[jnp.dtype, ...]) -> Program
         "ROUNDS": any(stage.reads_positions for stage in stages),
         "STAGES": len(stages),
         "SUMS": len(summands),
+        "PREPARED": len(translator.prepared),
         "SPARES": max(stage.spares for stage in stages),
     }
     source = _TEMPLATE.format(
@@ -122,6 +126,7 @@ def _program(job: Job, structure: Any, dtypes: tuple[jnp.dtype, ...]) -> Program
         widen_grad=str(conversion(stored_grad, c_type(summed))).format("(x)"),
         constants=", ".join(f"{name} = {int(value)}" for name, value in constants.items()),
         arrays=", ".join(map(_describe, operands)),
+        prepare=prepare_function(translator.prepared),
         stages="\n\n".join(stage.text for stage in stages),
         calls="\n".join(f"  if (stage == {i}) stage_{i}(tile);" for i in range(len(stages))),
     )
@@ -152,7 +157,7 @@ def _outputs(
     leaf: Leaf,
     operands: tuple[Operand, ...],
     real: jnp.dtype,
-    summands: list[Expression],
+    translator: Translator,
 ) -> dict[str, Expression]:
     """The new value of each operand that is written."""
     arrays: dict[str, Any] = {
@@ -160,8 +165,8 @@ def _outputs(
         for k, x in enumerate(operands)
         if x.read
     }
-    row: Any = Expression("u32", Level.LINE, entry("u32", "tile->row_position"))
-    element: Any = Expression("u32", Level.ELEMENT, entry("u32", "tile->element_position"))
+    row: Any = Expression("u32", Level.LINE, _entry("u32", "tile->row_position"))
+    element: Any = Expression("u32", Level.ELEMENT, _entry("u32", "tile->element_position"))
     summed = c_type(at_least_float32(leaf.grad.dtype))
     grad: Any = Expression(summed, Level.ELEMENT, "lanes.grad[i - first]")
     position = Position(row, element)
@@ -178,8 +183,12 @@ def _outputs(
 
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct((), x.dtype), inputs)
     jaxpr, named = jax.make_jaxpr(step, return_shape=True)(*shapes)
-    outputs = translate(jaxpr, jax.tree.leaves(inputs), summands)
+    outputs = translator.translate(jaxpr, jax.tree.leaves(inputs))
     return jax.tree.structure(named).unflatten(outputs)
+
+
+def _entry(type: str, buffer: str, index: str = "i") -> str:
+    return f"(({type} *){buffer})[{index}]"
 
 
 def _scalar_reads(scalars: Scalars, real: jnp.dtype) -> Iterator[Expression]:

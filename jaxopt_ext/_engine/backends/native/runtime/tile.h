@@ -31,6 +31,7 @@ typedef struct {
   const u32 *integers;
   u32 salt;
   real group_size;  // The elements of a whole line; `depth` may be only a part of them.
+  double prepared[PREPARED + 1];  // What is too slow to compute from them for each tile.
   Pointers at;
   Lanes lanes[TILE / LANES];
   Buffer row_position, element_position, sums[SUMS + 1], spare[SPARES + 1];
@@ -51,19 +52,23 @@ INLINE Lanes next_lanes(const Tile *tile, const Pointers *at, int64_t first) {
   return lanes;
 }
 
-// Gives each element the value of its line.
-INLINE void spread(const Tile *tile, void *elements, const void *lines, size_t size) {
-  const int outers = tile->outers, depth = tile->depth, columns = tile->columns;
+// Gives each element the value of its line, in each of `count` buffers.
+INLINE void spread(const Tile *tile, Buffer *restrict elements, Buffer *restrict lines, int count) {
+  const int64_t outers = tile->outers, depth = tile->depth, columns = tile->columns;
   for (int64_t outer = 0; outer < outers; outer++) {
-    const char *from = (const char *)lines + outer * columns * size;
-    char *to = (char *)elements + outer * depth * columns * size;
     if (columns == 1) {
-      char value[sizeof(real)];
-      memcpy(value, from, size);
-      EACH_STEP(first, depth) EACH_LANE(i, first) memcpy(to + i * size, value, size);
-    } else {
-      for (int64_t i = 0; i < depth; i++) memcpy(to + i * columns * size, from, columns * size);
+      EACH_STEP(first, depth) {
+#pragma GCC unroll 16
+        for (int k = 0; k < count; k++) {
+          const real value = lines[k][outer];
+          EACH_LANE(i, first) elements[k][outer * depth + i] = value;
+        }
+      }
+      continue;
     }
+    for (int k = 0; k < count; k++)
+      for (int64_t i = outer * depth; i < (outer + 1) * depth; i++)
+        memcpy(elements[k] + i * columns, lines[k] + outer * columns, columns * sizeof(real));
   }
 }
 
