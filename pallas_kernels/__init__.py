@@ -1,6 +1,6 @@
 """GPU kernels that move the data of an optimizer step. The arithmetic is passed in as a function.
 
-Internal to jaxopt_ext. Each backend is a package with `refusal(plan)` and
+Internal to jaxopt_ext. Each backend is a package with `knows_card()`, `refusal(plan)` and
 `run(tasks, scalars, interpret)`, and can be deleted without touching the other.
 """
 

@@ -26,7 +26,8 @@ def run(*command):
 @pytest.mark.parametrize("name", ["linen", "nnx", "equinox"])
 def test_a_framework_example_learns_and_is_sparse_and_donated(name, capsys):
     assert importlib.import_module(f"examples.{name}").main() < 0.1  # A guess scores 0.69.
-    assert ": sparse\nTable-sized operations: none\nDonation: complete" in capsys.readouterr().out
+    report = r": sparse\nImplementations:\n.*: native .*\nTable-sized operations: none\nDonation: complete"
+    assert re.search(report, capsys.readouterr().out)
 
 
 def test_pruning_keeps_better_pixels_than_chance(tmp_path):
@@ -48,6 +49,7 @@ def test_no_held_out_pair_of_concepts_is_linked_in_training():
 def test_the_wordnet_example_reports_quality_neighbours_and_speed():
     output = run(sys.executable, "-m", "examples.wordnet", "--epochs", "0.3")
     assert float(re.search(r"MRR (\S+),", output)[1]) > 0.001  # A guess scores 0.0001.
+    assert "params['concepts']: native" in output
     assert "near dog.n" in output and "with optax.adam" in output
 
 

@@ -37,6 +37,8 @@ def train(name: str, graph: data.Graph, batches: Any, evaluations: int = 0) -> R
     params = model.init(graph, seed=0)
     state, times, curve = tx.init(params), [], [(0.0, 0.0)]
     evaluate_at = {steps * (i + 1) // evaluations for i in range(evaluations)}
+    if name == OURS:
+        print(jx.explain(step)(params, state, next(zip(*batches, strict=True))))
     progress = tqdm(zip(*batches, strict=True), desc=name, total=steps, mininterval=1)
     for done, batch in enumerate(progress, 1):
         start = time.perf_counter()

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
+from jaxopt_ext._sparsify import implementations
 from jaxopt_ext._sparsify.findings import Findings, has_users_line, is_library, users_line
 from jaxopt_ext._sparsify.row_wise import IDENTITIES
 from jaxopt_ext._sparsify.tracing import Traced, call_with_state
@@ -30,9 +31,9 @@ class _Stop(Exception):
 def explain(fn: Callable[..., Any]) -> Callable[..., str]:
     """`explain(fn)(*args)` reports what `fn` costs under `sparsify`, without running it.
 
-    The report has each table, sparse or dense and why; every table-sized operation that is left,
-    with its line; and the tables that are not donated. Pass the jitted step, so that it can see
-    the donation.
+    The report has each table, sparse or dense and why; the implementation that updates it, and
+    why; every table-sized operation that is left, with its line; and the tables that are not
+    donated. Pass the jitted step, so that it can see the donation.
     """
 
     def report(*args: Any, **kwargs: Any) -> str:
@@ -69,6 +70,8 @@ def _lines(traced: Traced, findings: list[Findings]) -> Iterator[str]:
     for name, shape in tables.items():
         verdict = "sparse" if trained else "no gradient"
         yield f"  {name} {list(shape)}: {causes.get(name, verdict)}"
+    steps = {name: step for f in findings for name, step in f.steps.items() if name in tables}
+    yield from implementations.lines(traced, steps)
 
     def is_big(var: Any) -> bool:
         shape = getattr(var.aval, "shape", ())

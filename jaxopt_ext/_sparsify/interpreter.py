@@ -17,6 +17,7 @@ from jaxopt_ext._sparsify import (
     constants,
     lookups,
     loops,
+    one_pass,
     optimizers,
     reductions,
     sums,
@@ -57,8 +58,9 @@ def evaluate(scope: Scope, closed: Any, args: Sequence[Value]) -> list[Value]:
         zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True)
     )
     read = lambda var: constant(var.val) if isinstance(var, Literal) else env[var]
-    scope = replace(scope, producers={var: eqn for eqn in jaxpr.eqns for var in eqn.outvars})
-    for eqn in jaxpr.eqns:
+    eqns = one_pass.fused(jaxpr, {v for v, x in env.items() if isinstance(x, Dense) and x.stored})
+    scope = replace(scope, producers={var: eqn for eqn in eqns for var in eqn.outvars})
+    for eqn in eqns:
         names = source_info_util.current_name_stack() + eqn.source_info.name_stack
         here = scope.at(eqn)
         traceback = (here.users_eqn or eqn).source_info.traceback

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jaxopt_ext import _rows
 from jaxopt_ext._engine import primitive
 from jaxopt_ext._engine.leaf import Job, Leaf
+from jaxopt_ext._engine.rule import Sum
+from jaxopt_ext._sparsify.findings import TableStep
 from jaxopt_ext._sparsify.scope import Scope
 from jaxopt_ext._sparsify.values import (
     Dense,
@@ -23,12 +25,14 @@ from jaxopt_ext._sparsify.values import (
 
 def step(scope: Scope, *args: Value) -> list[Value] | None:
     call = scope.eqn.params["call"]
-    if call.batched:
-        return None
     scalars, given = call.tree.unflatten(args)
+    if call.batched:
+        _note_steps(scope, call, scalars, given, given)
+        return None
     if call.job.lazy:
         given = [_with_no_rows(scope, leaf) if _is_frozen(scope, leaf) else leaf for leaf in given]
     leaves = [_as_leaf(scope, call.job, leaf) for leaf in given]
+    _note_steps(scope, call, scalars, given, leaves)
     results = primitive.step(call.job, jax.tree.map(scope.dense, scalars), leaves)
 
     def successor(new: Any, old: Value) -> Dense:
@@ -53,6 +57,22 @@ def step(scope: Scope, *args: Value) -> list[Value] | None:
             (out, None if ids is None else Dense(ids), jax.tree.map(successor, slots, old.slots))
         )
     return outputs
+
+
+def _note_steps(scope: Scope, call: Any, scalars: Any, given: list[Any], leaves: list[Any]) -> None:
+    """For `explain`, which tells the backend of each table."""
+    if isinstance(call.job.formula.rule, Sum):
+        return
+
+    def typed(x: Any) -> jax.ShapeDtypeStruct:
+        aval = x.aval if isinstance(x, Dense | Rows) else jax.typeof(x)
+        sharding = None if aval.sharding.mesh.empty else aval.sharding
+        return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding)
+
+    for old, leaf in zip(given, leaves, strict=True):
+        if table := (old.grad if old.param is None else old.param).table:
+            types = jax.tree.map(typed, (scalars, leaf))
+            scope.findings.steps[table] = TableStep(call.job, *types, bool(call.batched))
 
 
 def _is_frozen(scope: Scope, leaf: Any) -> bool:

@@ -21,6 +21,16 @@ class Part(NamedTuple):
     writes: Any  # An array is updated in place; a `ShapeDtypeStruct` is allocated.
 
 
+def knows_card() -> bool:
+    """From jax 0.11 on, Pallas finds the card by its name, and raises for many."""
+    try:
+        if jax.__version_info__ >= (0, 11):
+            pltriton.get_gpu_info()
+    except ValueError:
+        return False
+    return True
+
+
 def launch(name: str, parts: Sequence[Part], scalars: Any, interpret: bool) -> list[Any]:
     """The `writes` of each part, after its body has run on every tile."""
     vectors, unpack = pack_scalars(scalars)

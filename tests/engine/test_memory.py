@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import pytest
 
 import jaxopt_ext as jx
-from jaxopt_ext._compat import JAX_VERSION
 from tests.training import EVERY, MODES, advance
 
 IDS, WIDTH = 8192, 64
 ROW_BYTES = IDS * WIDTH * 4
+on_both = pytest.mark.parametrize("implementation", [None, "xla"])
 
 
 def size(tree):
@@ -37,26 +37,36 @@ def test_a_lazy_step_needs_a_few_times_the_rows(name, mode):
     assert temporaries(EVERY[name](), mode, 10_000_000) < 4 * ROW_BYTES
 
 
-def test_temporaries_are_the_same_for_a_table_of_another_size():
-    tx = EVERY["adamw_catch_up"]()
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("name", EVERY)
+def test_on_xla_it_holds_the_listed_rows_of_each_array_at_once(name, mode):
+    assert temporaries(EVERY[name](implementation="xla"), mode, 10_000_000) < 8 * ROW_BYTES
+
+
+@on_both
+def test_temporaries_are_the_same_for_a_table_of_another_size(implementation):
+    tx = EVERY["adamw_catch_up"](implementation=implementation)
     assert temporaries(tx, "step", 100_000) == temporaries(tx, "step", 100_000_000)
 
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("name", ["momentum", "adam", "adagrad"])
-def test_lazy_false_builds_no_dense_gradient(name, mode):
+@on_both
+def test_lazy_false_builds_no_dense_gradient(name, mode, implementation):
     table = 1_000_000 * WIDTH * 4
-    assert temporaries(EVERY[name](lazy=False), mode, 1_000_000) < table / 16
+    assert (
+        temporaries(EVERY[name](lazy=False, implementation=implementation), mode, 1_000_000)
+        < table / 16
+    )
 
 
 @pytest.mark.parametrize("name", EVERY)
-def test_a_dense_step_needs_no_temporary_like_the_leaf(name):
-    assert temporaries(EVERY[name](), "step", 250_000, dense=True) < 250_000 * WIDTH * 4 / 16
+@on_both
+def test_a_dense_step_needs_no_temporary_like_the_leaf(name, implementation):
+    tx = EVERY[name](implementation=implementation)
+    assert temporaries(tx, "step", 250_000, dense=True) < 250_000 * WIDTH * 4 / 16
 
 
-@pytest.mark.skipif(
-    JAX_VERSION < (0, 11), reason="XLA converts a bfloat16 table to scatter into it"
-)
 @pytest.mark.parametrize("mode", MODES)
 def test_a_bfloat16_table_with_row_wise_adagrad_takes_about_two_bytes_a_parameter(mode):
     tx = jx.rowwise_adagrad(0.1, stochastic_rounding=True)

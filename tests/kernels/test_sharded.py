@@ -12,7 +12,7 @@ import pallas_kernels
 from tests.kernels.edges import as_gradient, assert_agree, make_leaf
 from tests.kernels.programs import OPTIMIZERS, largest_collective
 
-BACKENDS = [name for name in pallas_kernels.BACKENDS if pallas_kernels.backend(name)]
+BACKENDS = ["native", *filter(pallas_kernels.backend, pallas_kernels.BACKENDS)]
 IDS = np.int32([255, -1, 0, 255, 128, 127, 64, 3])
 
 

@@ -15,10 +15,10 @@ def family(case):
 
 
 @functools.cache
-def trajectories(of):
+def trajectories(of, implementation):
     """A family's cases share one program, and so the compiled code for merging their ids."""
     cases = [case for case in reference.CASES if family(case) == of]
-    both = lambda case: [reference.trajectory(case, None, mode) for mode in MODES]
+    both = lambda case: [reference.trajectory(case, implementation, mode) for mode in MODES]
     return run(lambda: {case.name: both(case) for case in cases})
 
 
@@ -37,8 +37,9 @@ def test_every_recording_is_matched_or_has_a_reason():
 
 
 @pytest.mark.parametrize("case", reference.CASES, ids=lambda case: case.name)
-def test_update_and_step_match_the_recording(case):
-    for found in trajectories(family(case))[case.name]:
+@pytest.mark.parametrize("implementation", ["native", "xla"])
+def test_update_and_step_match_the_recording(case, implementation):
+    for found in trajectories(family(case), implementation)[case.name]:
         reference.compare(case, *found)
 
 

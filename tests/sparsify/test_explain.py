@@ -20,6 +20,9 @@ def test_a_good_step_has_nothing_to_report_even_if_it_was_traced_before():
         "Tables:",
         "  params['items'] [3000, 16]: sparse",
         "  params['words'] [3001, 16]: sparse",
+        "Implementations:",
+        "  params['items']: native (the default on this device)",
+        "  params['words']: native (the default on this device)",
         "Table-sized operations: none",
         "Donation: complete",
     ]

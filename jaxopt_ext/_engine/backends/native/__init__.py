@@ -1,9 +1,9 @@
 """The formula printed as C, compiled on this machine, and called through XLA's FFI.
 
-    program, expressions, loops    the formula's C
-    runtime/                       the C around it: sorting, moving rows, threads
-    compiler, cache                building it once
-    call                           running it on leaves
+program, expressions, loops    the formula's C
+runtime/                       the C around it: sorting, moving rows, threads
+compiler, cache                building it once
+call                           running it on leaves
 """
 
 import warnings

@@ -12,6 +12,7 @@ from jaxopt_ext._engine.backends.pallas import cards, tasks
 from jaxopt_ext._engine.formula import Scalars
 from jaxopt_ext._engine.leaf import Job, Leaf, Result, Target
 from jaxopt_ext._engine.rule import Sum
+from jaxopt_ext._mesh import mesh_of
 
 SMALL_LEAF = 2**18  # Elements up to which a launch takes longer than the work in it.
 LEAVES_PER_LAUNCH = 16  # Compile time grows faster than their number.
@@ -49,6 +50,9 @@ class Pallas:
                 return (
                     f"it needs compute capability {self.oldest_card}, which the {card.kind} lacks"
                 )
+            with jax.sharding.use_abstract_mesh(mesh_of(leaf)):
+                if not kernels.knows_card():
+                    return f"jax {jax.__version__} does not know the {card.kind}"
         if reason := shards.refusal(job, target, leaf):
             return reason
         return kernels.refusal(tasks.plan(job, scalars, leaf, shards.shard_shape(job, leaf)))
@@ -57,6 +61,8 @@ class Pallas:
         """Why it is not the default for a leaf that it may be able to serve."""
         if isinstance(job.formula.rule, Sum):
             return 'no optimizer asked for this sum, so implementation="xla" could not stop it'
+        if target.exported:
+            return "jax.export refuses its calls"
         if not job.formula.applies and not job.skips_rows(scalars, leaf):
             return "a kernel would store the dense update, which XLA fuses into apply_updates"
         if not self.suits_small_leaves and math.prod(leaf.shape) <= SMALL_LEAF:

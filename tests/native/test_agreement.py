@@ -1,0 +1,127 @@
+"""The native backend against XLA, and its own arithmetic against NumPy."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxopt_ext as jx
+from jaxopt_ext._engine.optimizer import Optimizer
+from jaxopt_ext._engine.options import Options
+from jaxopt_ext._engine.rule import Rule
+from tests.kernels import edges
+from tests.native import cases
+from tests.native.cases import ROW_SHAPES, check, random_leaves
+from tests.training import EVERY, MODES, assert_same_bits, run
+
+
+@pytest.mark.parametrize("name", edges.EDGES)
+def test_edge_cases(name):
+    edges.check_edge(name, "native")
+
+
+@pytest.mark.parametrize(("seed", "name"), [*enumerate(EVERY)])
+def test_every_optimizer_at_every_width_with_nan_and_infinity(seed, name):
+    make = partial(EVERY[name], lazy=seed % 3 > 0, clip_gradient=0.75 if seed % 4 == 0 else None)
+    check(make, random_leaves(seed, special=True), MODES[seed % 2])
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_groups_along_any_axis(axis):
+    rows = [(3, 5), (2, 16), (40, 33), (600, 3), (3, 272), (1, 1)]
+    make = partial(jx.group_ftrl, 0.5, l1=0.2, axis=axis, lazy=axis > 0)
+    check(make, random_leaves(axis, row_shapes=rows))
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_16_bits_are_rounded_with_the_noise_of_xla(dtype, mode):
+    # Exact arithmetic, so that any difference is one of noise.
+    make = partial(jx.sgd, 2**-9, 0.5, stochastic_rounding=True, state_dtype=dtype, seed=5)
+    check(make, random_leaves(0, dtype, True, ROW_SHAPES[::2]), mode, rtol=0, atol=0)
+
+
+def test_a_16_bit_row_slot_is_rounded_with_the_noise_of_xla():
+    make = partial(jx.rowwise_adagrad, 0.0, state_dtype=jnp.bfloat16)
+    check(make, random_leaves(0, row_shapes=[(), (16,), (2, 16), (1024,)]), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["adamw_catch_up", "group_ftrl"])
+def test_float64_keeps_its_precision(name):
+    with jax.enable_x64():
+        leaves = random_leaves(0, np.float64, row_shapes=ROW_SHAPES[::3])
+        check(EVERY[name], leaves, rtol=1e-11, atol=1e-12)
+
+
+def test_work_for_many_threads():
+    cases.check_many_chunks()
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_every_16_bit_value_is_read_and_every_boundary_is_rounded_as_in_numpy(dtype):
+    tx = jx.sgd(1.0, implementation="native")
+    add = lambda param, x: run(lambda p, x: jx.step(tx, -x, tx.init(p), p)[0], param, x)
+    every = np.arange(2**16, dtype=np.uint16).view(dtype)
+    with np.errstate(all="ignore"):
+        exact = every.astype(np.float32)
+        halfway = exact[:-1] / 2 + exact[1:] / 2
+        near = [exact, halfway, np.nextafter(halfway, 0), np.nextafter(halfway, np.inf * halfway)]
+        wide = np.concatenate([*near, np.float32([65519.99, 65520, 1e5, 3.4e38])])
+        wide = wide[~(abs(wide) < np.finfo(np.float32).tiny)]  # XLA flushes these to zero.
+        rounded = wide.astype(dtype).astype(np.float32)
+        normal = ~(abs(exact) < np.finfo(np.float32).tiny)
+    np.testing.assert_array_equal(add(np.zeros(wide.size, dtype), wide).astype(np.float32), rounded)
+    unchanged = add(every[normal], np.zeros(normal.sum(), np.float32))
+    np.testing.assert_array_equal(unchanged.astype(np.float32), exact[normal])
+
+
+class State(NamedTuple):
+    count: jax.Array
+
+
+@dataclass(frozen=True)
+class Function(Rule):
+    """A new rule, which states nothing but its update."""
+
+    of_grad_and_param: object
+
+    def __call__(self, h, grad, param, slots, setting):
+        return self.of_grad_and_param(grad, param), {}
+
+
+def update_by(function, implementation, grad, param=None):
+    options = Options(implementation=implementation)
+    tx = Optimizer("new", Function(function), State, lambda count: (), options).transformation()
+    return run(lambda grad, param: tx.update(grad, tx.init(grad), param)[0], grad, param)
+
+
+def test_the_exponential_is_within_two_units_in_the_last_place():
+    x = np.linspace(-87, 88.7, 200_001, dtype=np.float32)
+    exp = partial(update_by, lambda grad, param: jnp.exp(grad), "native")
+    np.testing.assert_allclose(exp(x), np.exp(x.astype(float)), rtol=2 * 2**-23)
+    special = np.float32([0, -200, -1e30, -np.inf, 89, 1e30, np.inf, np.nan])
+    np.testing.assert_array_equal(exp(special), [1, 0, 0, 0, np.inf, np.inf, np.inf, np.nan])
+
+
+@pytest.mark.parametrize("implementation", ["native", "xla"])
+def test_a_rule_that_reads_the_parameter_gets_it_without_saying_so(implementation):
+    grad, param = np.float32([1, 2]), np.float32([3, 5])
+    assert_same_bits(update_by(jnp.multiply, implementation, grad, param), grad * param)
+    with pytest.raises(ValueError, match="params is None"):
+        update_by(jnp.multiply, implementation, grad)
+
+
+def test_a_formula_that_cannot_be_printed_runs_on_xla():
+    squash, grad = lambda grad, param: jnp.tanh(grad), jx.RowSparse([1], [0.5], 3)
+    options = Options()
+    tx = Optimizer("new", Function(squash), State, lambda count: (), options).transformation()
+    table = np.zeros(3, np.float32)
+    np.testing.assert_allclose(
+        jx.step(tx, grad, tx.init(table), table)[0], [0, np.tanh(0.5), 0], 1e-6
+    )
+    with pytest.raises(ValueError, match=r'implementation="native".*its formula has tanh'):
+        update_by(squash, "native", table)

@@ -1,0 +1,172 @@
+"""Missing and failing compilers, and the cache of libraries."""
+
+import os
+import shutil
+import signal
+import stat
+import warnings
+
+import jax
+import numpy as np
+import pytest
+
+import jaxopt_ext as jx
+from jaxopt_ext._engine.backends.native import cache
+from tests.native.common import finish, native_calls, start
+
+STEP = """
+import jax.numpy as jnp, jaxopt_ext as jx
+tx, table = jx.sgd(0.5, implementation="native"), jnp.ones(3)
+print(jx.step(tx, jx.RowSparse([1, 1], jnp.ones(2), 3), tx.init(table), table)[0].tolist())
+"""
+STEPPED = "[1.0, 0.0, 1.0]"
+TABLE, IDS = np.ones((50, 4), np.float32), np.int32([3, 3])
+
+
+def training_step(implementation=None):
+    tx = jx.sgd(0.25, implementation=implementation)
+    grad = jax.grad(lambda table: table[IDS].sum())
+    return jax.jit(jx.sparsify(lambda table: jx.step(tx, grad(table), tx.init(table), table)[0]))
+
+
+def assert_stepped(table):
+    assert table[:, 0].tolist() == [1, 1, 1, 0.5] + [1] * 46
+
+
+@pytest.fixture
+def wrap_compiler(tmp_path, monkeypatch):
+    """Sets CC to a script that runs some shell code before it compiles, and logs each build."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+    def wrap(before=""):
+        script = tmp_path / "cc"
+        log = f'case "$*" in *-shared*) echo >> {tmp_path / "builds"};; esac'
+        script.write_text(f'#!/bin/sh\n{log}\n{before}\nexec {shutil.which("cc")} "$@"\n')
+        script.chmod(0o700)
+        monkeypatch.setenv("CC", str(script))
+        (tmp_path / "builds").touch()
+        return lambda: len((tmp_path / "builds").read_text())
+
+    return wrap
+
+
+def libraries(tmp_path):
+    return sorted((tmp_path / "cache" / "jaxopt_ext").glob("*.so"))
+
+
+def test_with_no_compiler_xla_runs_in_silence_and_explain_says_why(monkeypatch):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        step = training_step()
+        assert_stepped(step(TABLE))
+        assert not native_calls(step.lower(TABLE))
+        assert "table: xla (not native, since no C compiler was found" in jx.explain(step)(TABLE)
+    with pytest.raises(ValueError, match=r'implementation="native".*no C compiler'):
+        training_step("native")(TABLE)
+
+
+def test_a_failing_compiler_gives_xla_and_one_warning_with_its_message(wrap_compiler):
+    wrap_compiler('case "$*" in *-shared*) echo "disk is on fire" >&2; exit 3;; esac')
+    with pytest.warns(UserWarning, match="exited with 3: disk is on fire") as caught:
+        assert_stepped(training_step()(TABLE))
+        assert_stepped(training_step()(TABLE.astype(np.float16)))
+    assert len(caught) == 1
+    with pytest.raises(ValueError, match=r'implementation="native".*disk is on fire'):
+        training_step("native")(TABLE)
+
+
+def test_a_compiler_that_writes_no_library_gives_xla(wrap_compiler):
+    wrap_compiler("exit 0")
+    with pytest.warns(UserWarning, match="could not build its native kernel"):
+        assert_stepped(training_step()(TABLE))
+
+
+def test_one_library_and_one_call_serve_leaves_of_all_shapes(wrap_compiler):
+    builds = wrap_compiler()
+    tx = jx.rowwise_adam(0.1)
+    for widths in ((1, 10, 64), (7, 300)):
+        params = [np.ones((5 + width, width), np.float32) for width in widths]
+        grads = [params[0], *(jx.RowSparse([0], x[:1], len(x)) for x in params[1:])]
+        lowered = jax.jit(lambda g, p: jx.step(tx, g, tx.init(p), p)).lower(grads, params)
+        assert len(native_calls(lowered)) == 1
+    assert builds() == 1
+
+
+def test_the_cache_is_filled_at_once_reused_and_mended(wrap_compiler, tmp_path):
+    builds = wrap_compiler()
+    assert [finish(x) for x in [start("-c", STEP) for _ in range(3)]] == [STEPPED] * 3
+    assert stat.S_IMODE((tmp_path / "cache" / "jaxopt_ext").stat().st_mode) == 0o700
+    before = builds()
+    assert finish(start("-c", STEP)) == STEPPED and builds() == before
+    for path in libraries(tmp_path):
+        path.write_bytes(path.read_bytes()[:9000])
+    assert finish(start("-c", STEP)) == STEPPED and builds() == before + 1
+
+
+def test_a_killed_compile_leaves_nothing_to_load(wrap_compiler, tmp_path):
+    half_written = (
+        'for x; do [ "$last" = -o ] && echo ELF > "$x" && kill -9 $PPID $$; last=$x; done'
+    )
+    wrap_compiler(half_written)
+    killed = start("-c", STEP, TMPDIR=tmp_path)
+    killed.communicate(timeout=120)
+    assert killed.returncode == -signal.SIGKILL and not libraries(tmp_path)
+    wrap_compiler()
+    assert finish(start("-c", STEP)) == STEPPED
+
+
+def test_another_processor_gets_its_own_library(wrap_compiler, tmp_path):
+    builds = wrap_compiler('set -- "-DFEATURE=$FEATURE" "$@"')
+    for feature in (1, 2, 1):
+        assert finish(start("-c", STEP, FEATURE=feature)) == STEPPED
+    assert builds() == len(libraries(tmp_path)) == 2
+
+
+def test_a_home_that_cannot_be_written_costs_only_the_cache(wrap_compiler, tmp_path):
+    wrap_compiler()
+    (tmp_path / "cache").write_text("A file stops even root from making the folder.")
+    assert_stepped(training_step("native")(TABLE))
+
+
+@pytest.mark.parametrize("flaw", ["mode", "owner"])
+def test_a_folder_that_others_control_is_neither_read_nor_written(flaw, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    (library := tmp_path / "built.so").write_bytes(b"code")
+    kept = cache.keep("key", library)
+    assert cache.find("key") == kept and kept.read_bytes() == b"code"
+    if flaw == "mode":
+        kept.parent.chmod(0o770)
+    else:
+        another = os.geteuid() + 1
+        monkeypatch.setattr(os, "geteuid", lambda: another)
+    assert cache.find("key") is None and cache.keep("other", library) is None
+
+
+def test_a_failed_allocation_is_an_error(tmp_path, monkeypatch):
+    (header := tmp_path / "scarce.h").write_text(
+        "#include <stdlib.h>\n#define malloc(size) ((size) > 4000 ? NULL : malloc(size))\n"
+    )
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("CC", f"cc -include {header}")
+    tx = jx.sgd(0.25)
+    rows = lambda ids: jx.RowSparse(ids, np.ones((len(ids), 4), np.float32), 50)
+    step = jax.jit(lambda ids: jx.step(tx, rows(ids), tx.init(TABLE), TABLE)[0])
+    assert_stepped(step(IDS))
+    with pytest.raises(Exception, match=r"RESOURCE_EXHAUSTED.*out of memory"):
+        step(np.zeros(1000, np.int32)).block_until_ready()
+
+
+def test_the_persistent_compilation_cache_is_hit_by_a_new_process(tmp_path):
+    counted = (
+        "import jax\nhits = []\n"
+        "jax.monitoring.register_event_listener(lambda name, **_: hits.append(name))\n"
+        f"{STEP}\nprint(hits.count('/jax/compilation_cache/cache_misses'))"
+    )
+    environment = {
+        "JAX_COMPILATION_CACHE_DIR": tmp_path,
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": 0,
+    }
+    first, second = (finish(start("-c", counted, **environment)).split("\n") for _ in range(2))
+    assert first[0] == second[0] == STEPPED
+    assert int(first[1]) > 0 and int(second[1]) == 0
