@@ -1,4 +1,4 @@
-"""`jx.step` on dense leaves, against Optax or the plain formula."""
+"""`jx.step` on dense leaves, against Optax, PyTorch or the plain formula."""
 
 import statistics
 from typing import Any
@@ -9,25 +9,30 @@ import numpy as np
 import optax
 
 import jaxopt_ext as jx
-from benchmarks.timing import Jitted, compare, race
+from benchmarks.ids import DENSE_SHAPE
+from benchmarks.timing import Jitted, compare, nothing_cached, race
+from benchmarks.torch_peer import fastest_torch, torch_peer
 from benchmarks.workloads import megabytes, through_update
 
-LEAVES = {
-    "16M elements": [(4096, 4096)],
-    "500 small leaves": [(8 * (1 + i % 10), 16) for i in range(500)],
-}
+SMALL_LEAVES = [(8 * (1 + i % 10), 16) for i in range(500)]
 
 
-def plain_group_ftrl(rate: float, l1: float) -> optax.GradientTransformation:
+def plain_ftrl(rate: float, l1: float, grouped: bool) -> optax.GradientTransformation:
+    def shrunk(z: jax.Array) -> jax.Array:
+        if not grouped:
+            return jnp.sign(z) * jnp.maximum(jnp.abs(z) - l1, 0)
+        norm = jnp.linalg.norm(z, axis=-1, keepdims=True)
+        return z * jnp.maximum(0, 1 - l1 * z.shape[-1] ** 0.5 / jnp.maximum(norm, 1e-30))
+
     def update(grads: Any, state: Any, params: Any) -> Any:
         (g,), (w,), (n, z) = grads, params, state
         z += g - w * (jnp.sqrt(n + g**2) - jnp.sqrt(n)) / rate
         n += g**2
-        norm = jnp.linalg.norm(z, axis=-1, keepdims=True)
-        kept = jnp.maximum(0, 1 - l1 * z.shape[-1] ** 0.5 / jnp.maximum(norm, 1e-30))
-        return [-z * kept * rate / (1 + jnp.sqrt(n)) - w], (n, z)
+        return [-shrunk(z) * rate / (1 + jnp.sqrt(n)) - w], (n, z)
 
-    init = lambda params: (jnp.zeros_like(params[0]), jnp.zeros_like(params[0]))
+    def init(params: Any) -> Any:
+        return jnp.zeros_like(params[0]), jnp.zeros_like(params[0])
+
     return optax.GradientTransformation(init, update)
 
 
@@ -43,25 +48,38 @@ def contestants(peer: Any, ours: Any, shapes: list[tuple[int, int]]) -> dict[str
     return {"peer": prepared(peer, through_update), "ours": prepared(ours, jx.step)}
 
 
-def main() -> None:
-    for work, peer, ours in (
-        ("Adadelta: Optax", optax.adadelta(1.0), jx.adadelta(1.0)),
-        ("group FTRL: plain `jnp`", plain_group_ftrl(0.1, 0.01), jx.group_ftrl(0.1, l1=0.01)),
+def one_large_leaf() -> None:
+    for work, peer, ours, target in (
+        ("Adadelta: Optax", optax.adadelta(1.0), jx.adadelta(1.0), 7),
+        ("FTRL: plain `jnp`", plain_ftrl(0.1, 0.01, False), jx.ftrl(0.1, l1=0.01), 6),
+        ("group FTRL: plain `jnp`", plain_ftrl(0.1, 0.01, True), jx.group_ftrl(0.1, l1=0.01), 6),
     ):
-        runs = contestants(peer, ours, LEAVES["16M elements"])
+        runs = contestants(peer, ours, [DENSE_SHAPE])
         note = megabytes(runs["ours"])
-        compare(f"dense {work} / ours", *race(runs).values(), at_least=3, note=note)
+        compare(f"dense 16M, {work} / ours", *race(runs).values(), note, at_least=target)
+    with torch_peer("fused Adam") as torch:
+        seconds = race(contestants(optax.adam(0.01), jx.adam(0.01), [DENSE_SHAPE]) | torch)
+    compare("dense 16M, Adam: Optax / ours", seconds["peer"], seconds["ours"], at_least=1)
+    fused = fastest_torch(seconds)
+    compare("dense 16M, Adam: PyTorch's fused / ours", fused, seconds["ours"], at_least=1)
+
+
+def small_leaves() -> None:
     for name, peer, ours in (
         ("Adam", optax.adam(0.01), jx.adam(0.01)),
-        ("SGD", optax.sgd(0.01, 0.9), jx.sgd(0.01, 0.9)),
+        ("momentum", optax.sgd(0.01, 0.9), jx.sgd(0.01, 0.9)),
     ):
-        for leaves, shapes in LEAVES.items():
-            compiling = []
-            for _ in range(3):
-                jax.clear_caches()
-                runs = contestants(peer, ours, shapes)
-                compiling.append([runs[who].compile_seconds for who in ("ours", "peer")])
-            work, seconds = f"dense {name}, {leaves}: ours / Optax", race(runs)
-            compare(work, seconds["ours"], seconds["peer"], at_most=1.1)
-            medians = map(statistics.median, zip(*compiling, strict=True))
-            compare(f"{work}, to compile", *medians, at_most=1.1)
+        compiling = []
+        for _ in range(3):
+            with nothing_cached():
+                runs = contestants(peer, ours, SMALL_LEAVES)
+            compiling.append([run.compile_seconds for run in runs.values()])
+        work = f"500 small leaves, {name}: Optax / ours"
+        compare(work, *race(runs).values(), at_least=1)
+        medians = map(statistics.median, zip(*compiling, strict=True))
+        compare(f"{work}, to compile, C included", *medians, at_least=1)
+
+
+def main() -> None:
+    one_large_leaf()
+    small_leaves()

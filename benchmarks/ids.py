@@ -3,6 +3,7 @@
 import numpy as np
 
 ROWS, WIDTH, IDS = 1_000_000, 64, 8192
+DENSE_SHAPE = 4096, 4096
 CLICK_TABLES = np.geomspace(1e2, 1e6, 26).astype(int).tolist()
 CLICK_BATCH, CLICK_WIDTH, CLICK_HIDDEN = 2048, 16, (256, 64)
 

@@ -1,5 +1,6 @@
-"""Whole training steps of unchanged Flax models under `jx.sparsify`."""
+"""Whole training steps of unchanged models under `jx.sparsify`."""
 
+import itertools
 import statistics
 from typing import Any
 
@@ -15,6 +16,7 @@ from benchmarks.ids import ROWS, WIDTH
 from benchmarks.timing import Jitted, compare, race, report
 from benchmarks.torch_peer import fastest_torch, torch_peer
 from benchmarks.workloads import megabytes
+from examples.wordnet import data, model
 
 SCHEDULE = optax.cosine_decay_schedule(0.01, 10_000)
 
@@ -61,20 +63,21 @@ def by_hand(state: TrainState, batch: Any) -> tuple[TrainState]:
     return (state.apply_gradients(grads=grads),)
 
 
-def contestant(model: nn.Module, tx: Any, step: Any, batches: list[Any]) -> Jitted:
-    params = jax.jit(model.init)(jax.random.key(0), batches[0][0])["params"]
-    state = TrainState.create(apply_fn=model.apply, params=params, tx=tx)
+def contestant(module: nn.Module, tx: Any, step: Any, batches: list[Any]) -> Jitted:
+    params = jax.jit(module.init)(jax.random.key(0), batches[0][0])["params"]
+    state = TrainState.create(apply_fn=module.apply, params=params, tx=tx)
     return Jitted(step, [state.replace(step=jnp.int32(0))], jax.device_put(batches))
 
 
 def one_table() -> None:
     batches = [(i, i[:, 0] % 2) for i in shared.draw_ids("uniform").reshape(16, -1, 8)]
     clip, sparse = optax.clip_by_global_norm(1.0), jx.sparsify(train_step, strict=True)
-    ours, dense = optax.chain(clip, jx.adam(SCHEDULE)), optax.chain(clip, optax.adam(SCHEDULE))
+    adam = jx.adam(SCHEDULE, catch_up=True)
+    ours, dense = optax.chain(clip, adam), optax.chain(clip, optax.adam(SCHEDULE))
     runs = {
         "ours": contestant(Bags(), ours, sparse, batches),
         "optax": contestant(Bags(), dense, train_step, batches),
-        "hand": contestant(Bags(), jx.chain(clip, jx.adam(SCHEDULE)), by_hand, batches),
+        "hand": contestant(Bags(), jx.chain(clip, adam), by_hand, batches),
         "bfloat16": contestant(Bags(jnp.bfloat16), ours, sparse, batches),
     }
     seconds = race(runs)
@@ -92,6 +95,31 @@ def one_table() -> None:
     ]
     medians = map(statistics.median, zip(*pairs, strict=True))
     compare("Flax step, to trace and compile: ours / plain", *medians, at_most=1.5)
+
+
+def wordnet() -> None:
+    graph = data.load()
+    batches = jax.device_put(list(zip(*data.batches(graph, 512, 0.1, seed=0), strict=True)))
+    rate = optax.linear_schedule(0.03, 0, 10**6)
+
+    def training(tx: Any, wrap: Any) -> Jitted:
+        params, step = model.init(graph, seed=0), wrap(model.training_step(tx))
+        return Jitted(lambda *args: step(*args)[:2], (params, tx.init(params)), batches)
+
+    # The gradients stay as rows, and nothing is summed or updated.
+    params, passes = model.init(graph, seed=0), jax.jit(jx.grad(model.loss))
+    cycle = itertools.cycle(batches)
+    seconds = race(
+        {
+            "ours": training(jx.adam(rate, catch_up=True), jx.sparsify),
+            "optax": training(optax.adam(rate), lambda step: step),
+            "model": lambda: jax.block_until_ready(passes(params, next(cycle))),
+        },
+        rounds=15,
+    )
+    work = "WordNet step, `catch_up`"
+    compare(f"{work}: Optax / ours", seconds["optax"], seconds["ours"])
+    compare(f"{work}: ours / the model's passes", seconds["ours"], seconds["model"], at_most=1.5)
 
 
 def many_tables() -> None:
@@ -117,5 +145,6 @@ def no_lookups() -> None:
 
 def main() -> None:
     one_table()
+    wordnet()
     many_tables()
     no_lookups()

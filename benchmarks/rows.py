@@ -1,77 +1,108 @@
 """Row-sparse steps on a 1M x 64 table with 8,192 ids, against Optax, PyTorch and FBGEMM."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import optax
 
 import jaxopt_ext as jx
-from benchmarks.ids import ROWS, WIDTH
+from benchmarks.ids import IDS, ROWS, WIDTH
 from benchmarks.timing import Jitted, compare, race, report
 from benchmarks.torch_peer import fastest_torch, torch_peer
-from benchmarks.workloads import GRADIENT_BYTES, gradients, megabytes, on_scattered, on_table
+from benchmarks.workloads import gradients, megabytes, on_rows, on_scattered, on_table
+
+RATE = 0.01
 
 
-def lazy_adam(kind: str) -> None:
-    batches, dense = gradients(kind), optax.adam(0.01)
+def plain_lazy_adam(table: jax.Array, state: Any, batch: Any) -> tuple[jax.Array, Any]:
+    """What a user of plain JAX would write. `state` is that of `optax.scale_by_adam`."""
+    ids, slots = jnp.unique(batch[0], return_inverse=True, size=IDS, fill_value=ROWS)
+    grad = jax.ops.segment_sum(batch[1], slots, IDS)
+    count = state.count + 1
+    mu = 0.9 * state.mu[ids] + 0.1 * grad
+    nu = 0.999 * state.nu[ids] + 0.001 * grad**2
+    direction = mu / (1 - 0.9**count) / (jnp.sqrt(nu / (1 - 0.999**count)) + 1e-8)
+    state = optax.ScaleByAdamState(count, state.mu.at[ids].set(mu), state.nu.at[ids].set(nu))
+    return table.at[ids].add(-RATE * direction), state
+
+
+def adam(kind: str) -> None:
+    batches, dense = gradients(kind), optax.adam(RATE)
     runs = {
-        "ours": on_table(jx.adam(0.01), batches),
-        "catch_up": on_table(jx.adam(0.01, catch_up=True), batches),
+        "lazy": on_table(jx.adam(RATE), batches),
+        "catch_up": on_table(jx.adam(RATE, catch_up=True), batches),
+        "xla": on_table(jx.adam(RATE, catch_up=True, implementation="xla"), batches),
+        "plain": on_table(optax.scale_by_adam(), batches, plain_lazy_adam),
         "optax": on_table(dense, batches, on_scattered(dense)),
     }
     with torch_peer("SparseAdam", kind) as torch:
         seconds = race(runs | torch)
-    work, ours = f"lazy Adam, {kind} ids", seconds["ours"]
-    compare(f"{work}: Optax / ours", seconds["optax"], ours, at_least=50)
-    compare(f"{work}: `SparseAdam` / ours", fastest_torch(seconds), ours, at_least=3.5)
-    temporaries = runs["ours"].temporary_bytes / GRADIENT_BYTES
-    report(f"{work}: temporaries / gradient", temporaries, megabytes(runs["ours"]), at_most=4)
-    compare(f"{work}: `catch_up` / plain", seconds["catch_up"], ours, at_most=1.2)
+    lazy, catch_up, sparse_adam = seconds["lazy"], seconds["catch_up"], fastest_torch(seconds)
+    work = f"`catch_up` Adam, {kind} ids"
+    compare(f"{work}: Optax / ours", seconds["optax"], catch_up, megabytes(runs["catch_up"]))
+    compare(f"{work}: `SparseAdam` / ours", sparse_adam, catch_up)
+    compare(f"{work}: on XLA / native", seconds["xla"], catch_up, megabytes(runs["xla"]))
+    compare(f"{work}: ours / lazy", catch_up, lazy, at_most=1.5)
+    work = f"lazy Adam, {kind} ids"
+    compare(f"{work}: Optax / ours", seconds["optax"], lazy, at_least=150)
+    compare(f"{work}: `SparseAdam` / ours", sparse_adam, lazy, at_least=8)
+    compare(f"{work}: plain JAX / ours", seconds["plain"], lazy, at_least=3)
+
+
+def rowwise_adagrad(kind: str) -> None:
+    batches, rounded = gradients(kind), jx.rowwise_adagrad(RATE, stochastic_rounding=True)
+    runs = {
+        "float32": on_table(jx.rowwise_adagrad(RATE), batches),
+        "bfloat16": on_table(rounded, batches, dtype=jnp.bfloat16),
+    }
+    with torch_peer("FBGEMM", kind) as torch:
+        seconds = race(runs | torch, rounds=15)
+    work, wide = f"row-wise Adagrad, {kind} ids", seconds["float32"]
+    compare(f"{work}: FBGEMM / ours", fastest_torch(seconds), wide, at_least=1.2)
+    note = megabytes(runs["bfloat16"])
+    compare(f"{work}: bfloat16, stochastic / float32", seconds["bfloat16"], wide, note, at_most=1.3)
+    if kind == "uniform":
+        size = sum(x.nbytes for x in jax.tree.leaves(runs["bfloat16"].carry)) / (ROWS * WIDTH)
+        report("bfloat16 table, row-wise Adagrad: bytes a parameter", size, "")
 
 
 def adagrad() -> None:
-    for work, tx, peer, target in (
-        ("Adagrad: PyTorch", jx.adagrad(0.01), ("Adagrad", "uniform"), 3),
-        ("row-wise Adagrad: FBGEMM", jx.rowwise_adagrad(0.01), ("FBGEMM",), 1.3),
-    ):
-        with torch_peer(*peer) as torch:
-            seconds = race({"ours": on_table(tx, gradients())} | torch)
-        compare(f"{work} / ours", fastest_torch(seconds), seconds["ours"], at_least=target)
+    with torch_peer("Adagrad", "uniform") as torch:
+        seconds = race({"ours": on_table(jx.adagrad(RATE), gradients())} | torch)
+    compare("Adagrad: PyTorch / ours", fastest_torch(seconds), seconds["ours"], at_least=3)
 
 
 def plain_sgd() -> None:
-    bare = lambda table, batch: (table.at[batch[0]].add(-0.01 * batch[1]),)
+    def bare(table: jax.Array, batch: Any) -> tuple[jax.Array]:
+        return (table.at[batch[0]].add(-RATE * batch[1]),)
+
     runs = {
-        "ours": on_table(jx.sgd(0.01), gradients()),
+        "ours": on_table(jx.sgd(RATE), gradients()),
         "bare": Jitted(bare, [jnp.ones((ROWS, WIDTH))], gradients()),
     }
     compare("plain SGD: ours / `table.at[ids].add`", *race(runs).values(), at_most=1.2)
 
 
 def standard_mode() -> None:
-    for name, ours, dense in (
-        ("momentum", jx.sgd(0.01, 0.9, lazy=False), optax.sgd(0.01, 0.9)),
-        ("Adam", jx.adam(0.01, lazy=False), optax.adam(0.01)),
-    ):
-        runs = {
-            "optax": on_table(dense, gradients(), on_scattered(dense)),
-            "ours": on_table(ours, gradients()),
-        }
-        work = f"`lazy=False` {name}: Optax / ours"
-        compare(work, *race(runs).values(), at_least=2, note=megabytes(runs["ours"]))
-
-
-def memory() -> None:
-    run = on_table(
-        jx.rowwise_adagrad(0.01, stochastic_rounding=True), gradients(), dtype=jnp.bfloat16
-    )
-    size = sum(x.nbytes for x in jax.tree.leaves(run.carry)) / (ROWS * WIDTH)
-    report("bfloat16 table, row-wise Adagrad: bytes a parameter", size, megabytes(run))
+    tx, momentum = jx.adam(RATE, lazy=False), optax.sgd(RATE, 0.9)
+    runs = {
+        "rows": on_table(tx, gradients()),
+        "dense": on_table(tx, [jnp.full((ROWS, WIDTH), 0.5)], on_rows(tx)),
+    }
+    note = megabytes(runs["rows"])
+    compare("`lazy=False` Adam: ours / our dense step", *race(runs).values(), note, at_most=1)
+    runs = {
+        "optax": on_table(momentum, gradients(), on_scattered(momentum)),
+        "ours": on_table(jx.sgd(RATE, 0.9, lazy=False), gradients()),
+    }
+    compare("`lazy=False` momentum: Optax / ours", *race(runs).values())
 
 
 def main() -> None:
-    lazy_adam("uniform")
-    lazy_adam("Zipf")
+    for kind in ("uniform", "Zipf"):
+        adam(kind)
+        rowwise_adagrad(kind)
     adagrad()
     plain_sgd()
     standard_mode()
-    memory()

@@ -1,10 +1,15 @@
 """Timing contestants side by side, and printing ratios beside their targets."""
 
+import contextlib
 import itertools
+import os
 import statistics
+import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import jax
 
@@ -24,6 +29,18 @@ class Jitted:
 
     def __call__(self) -> None:
         self.carry = jax.block_until_ready(self.compiled(*self.carry, next(self.batches)))
+
+
+@contextlib.contextmanager
+def nothing_cached() -> Iterator[None]:
+    """As on a first run: a new compiler command makes each native kernel compile again."""
+    jax.clear_caches()
+    compiler = f"{os.environ.get('CC', 'cc')} -DRUN_{uuid.uuid4().hex}"
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, CC=compiler, XDG_CACHE_HOME=folder),
+    ):
+        yield
 
 
 def race(

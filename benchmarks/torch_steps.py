@@ -22,7 +22,7 @@ def optimizer_steps(name: str, kind: str) -> Steps:
         yield optimizer.step
 
 
-def fbgemm_steps() -> Steps:
+def fbgemm_steps(kind: str) -> Steps:
     from fbgemm_gpu import split_table_batched_embeddings_ops_training as ops
 
     table = ops.SplitTableBatchedEmbeddingBagsCodegen(
@@ -31,11 +31,17 @@ def fbgemm_steps() -> Steps:
         stochastic_rounding=False,
     )
     offsets, values = torch.arange(IDS + 1), torch.randn(IDS, WIDTH)
-    batches = torch.from_numpy(shared.draw_ids("uniform")).long()
+    batches = torch.from_numpy(shared.draw_ids(kind)).long()
     # The update is fused into the backward pass. Looking up ahead leaves its rows as cold as ours.
     while True:
         for rows in [table(ids, offsets) for ids in batches]:
             yield lambda rows=rows: rows.backward(values)
+
+
+def fused_adam_steps() -> Steps:
+    weights = torch.nn.Parameter(torch.randn(shared.DENSE_SHAPE))
+    weights.grad = torch.randn(shared.DENSE_SHAPE)
+    return itertools.repeat(torch.optim.Adam([weights], lr=0.01, fused=True).step)
 
 
 def click_steps() -> Steps:
@@ -62,8 +68,8 @@ def click_steps() -> Steps:
 
 if __name__ == "__main__":
     name, *arguments = sys.argv[1:]
-    special = {"FBGEMM": fbgemm_steps, "clicks": click_steps}
-    steps = special[name]() if name in special else optimizer_steps(name, *arguments)
+    special = {"FBGEMM": fbgemm_steps, "fused Adam": fused_adam_steps, "clicks": click_steps}
+    steps = special[name](*arguments) if name in special else optimizer_steps(name, *arguments)
     for line, step in zip(sys.stdin, steps, strict=False):
         torch.set_num_threads(int(line))
         start = time.perf_counter()

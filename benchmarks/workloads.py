@@ -12,8 +12,6 @@ import jaxopt_ext as jx
 from benchmarks.ids import IDS, ROWS, WIDTH, draw_ids
 from benchmarks.timing import Jitted
 
-GRADIENT_BYTES = IDS * WIDTH * 4
-
 
 def gradients(kind: str = "uniform", rows: int = ROWS, count: int = IDS) -> list[Any]:
     values = np.random.default_rng(0).standard_normal((count, WIDTH), np.float32)

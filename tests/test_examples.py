@@ -26,8 +26,9 @@ def run(*command):
 @pytest.mark.parametrize("name", ["linen", "nnx", "equinox"])
 def test_a_framework_example_learns_and_is_sparse_and_donated(name, capsys):
     assert importlib.import_module(f"examples.{name}").main() < 0.1  # A guess scores 0.69.
-    report = r": sparse\nImplementations:\n.*: native .*\nTable-sized operations: none\nDonation: complete"
-    assert re.search(report, capsys.readouterr().out)
+    report = capsys.readouterr().out
+    assert re.search(r": sparse\nImplementations:\n.*: native ", report)
+    assert "Table-sized operations: none\nDonation: complete" in report
 
 
 def test_pruning_keeps_better_pixels_than_chance(tmp_path):

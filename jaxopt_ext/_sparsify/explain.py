@@ -43,7 +43,7 @@ def explain(fn: Callable[..., Any]) -> Callable[..., str]:
         collector = _Collector()
         try:
             with explaining(collector):
-                call_with_state(stop, sparsify(fn), args, kwargs)
+                call_with_state(stop, sparsify(fn), args, kwargs, rows_look_dense=False)
         except _Stop as stopped:
             (traced,) = stopped.args
         return "\n".join(_lines(traced, collector.findings))
@@ -70,7 +70,9 @@ def _lines(traced: Traced, findings: list[Findings]) -> Iterator[str]:
     for name, shape in tables.items():
         verdict = "sparse" if trained else "no gradient"
         yield f"  {name} {list(shape)}: {causes.get(name, verdict)}"
-    steps = {name: step for f in findings for name, step in f.steps.items() if name in tables}
+    # The outermost rewrite ends last. It has seen every step, under the user's own names.
+    steps = next((f.steps for f in reversed(findings) if f.steps), {})
+    steps = {name: x for name, x in steps.items() if name in tables or x.leaf.ids is not None}
     yield from implementations.lines(traced, steps)
 
     def is_big(var: Any) -> bool:

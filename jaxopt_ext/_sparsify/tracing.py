@@ -21,7 +21,11 @@ class Traced:
 
 
 def call_with_state(
-    run: Callable[[Traced], list[Any]], fn: Callable[..., Any], args: Any, kwargs: Any
+    run: Callable[[Traced], list[Any]],
+    fn: Callable[..., Any],
+    args: Any,
+    kwargs: Any,
+    rows_look_dense: bool = True,
 ) -> Any:
     """`fn(*args, **kwargs)`, with `run` evaluating its jaxpr."""
     names = _positional_names(fn, len(args), kwargs)
@@ -29,7 +33,7 @@ def call_with_state(
     by_name = lambda given: fn(*(given[n] for n in names), **{k: given[k] for k in kwargs})
 
     def call(pure: Callable[[Any], Any], arguments: dict[str, Any]) -> Any:
-        traced = _trace(pure, arguments)
+        traced = _trace(pure, arguments, rows_look_dense)
         return traced.rebuild(run(traced))
 
     if "flax.nnx" not in sys.modules:
@@ -52,10 +56,11 @@ def _is_traced(x: Any) -> bool:
     return numeric or isinstance(x, jax.Array | jax.ShapeDtypeStruct | RowSparse)
 
 
-def _trace(fn: Callable[[Any], Any], arguments: dict[str, Any]) -> Traced:
+def _trace(fn: Callable[[Any], Any], arguments: dict[str, Any], rows_look_dense: bool) -> Traced:
     # As a list, because flattening a dict would sort the arguments.
     tree: Any
-    entries, tree = jax.tree.flatten_with_path(list(arguments.values()), is_row_sparse)
+    is_leaf = is_row_sparse if rows_look_dense else None
+    entries, tree = jax.tree.flatten_with_path(list(arguments.values()), is_leaf)
     keys = list(arguments)
 
     def name(path: Any) -> str:

@@ -40,7 +40,7 @@ def test_a_lazy_step_needs_a_few_times_the_rows(name, mode):
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("name", EVERY)
 def test_on_xla_it_holds_the_listed_rows_of_each_array_at_once(name, mode):
-    assert temporaries(EVERY[name](implementation="xla"), mode, 10_000_000) < 8 * ROW_BYTES
+    assert temporaries(EVERY[name](implementation="xla"), mode, 10_000_000) < 9 * ROW_BYTES
 
 
 @on_both

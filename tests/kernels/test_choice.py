@@ -38,6 +38,7 @@ def chosen(tx, shapes=TABLE, card=H100, platform="cuda", **keywords):
         (jx.group_ftrl(0.1), {"shapes": [(2, 20_000)]}, []),
         (jx.adam(0.1), {"card": "Tesla V100"}, []),
         (jx.adam(0.1), {"platform": "tpu"}, []),
+        (jx.adam(0.1), {"platform": "cpu"}, []),
         (jx.adam(0.1, implementation="xla"), {}, []),
         (jx.adam(0.1, implementation="triton"), {"applies": False}, ["triton"]),
     ],
@@ -59,6 +60,11 @@ def test_choice(tx, keywords, expected):
 def test_a_named_kernel_raises_where_it_cannot_serve(name, keywords, reason):
     with pytest.raises(ValueError, match=f'implementation="{name}".*{reason}.*optax.partition'):
         chosen(jx.group_ftrl(0.1, implementation=name), **keywords)
+
+
+@needs_mosaic
+def test_a_card_that_pallas_does_not_know_gets_xla():
+    assert chosen(jx.sgd(0.1), card="GRID A100D-40C") == []
 
 
 def test_a_measurement_of_this_card_overrules_the_choice(tmp_path, monkeypatch):

@@ -1,6 +1,6 @@
 """Seeded random steps, on which the native backend must agree with XLA.
 
-`python -m tests.native.cases` runs some of them and the edge cases, with whatever `$CC` is.
+`python -m tests.native.cases` runs those that reach all of the C, with whatever `$CC` is.
 """
 
 from functools import partial
@@ -93,10 +93,11 @@ def check_many_chunks():
 
 
 def main():
-    for name in edges.EDGES:
-        edges.check_edge(name, "native")
+    edges.check_edge("rows_update", "native")
     check(EVERY["adamw_catch_up"], random_leaves(0, special=True))
     check(partial(EVERY["group_ftrl"], axis=0, lazy=False), random_leaves(1), "update")
+    with jax.enable_x64():
+        check(EVERY["rowwise_adagrad"], random_leaves(1, np.float64))
     rounded = partial(jx.sgd, 2**-7, 0.5, stochastic_rounding=True, state_dtype=jnp.bfloat16)
     check(rounded, random_leaves(2, jnp.float16, special=True))
     check_hostile_ids(lazy=True, mode="update")

@@ -27,7 +27,9 @@ def test_edge_cases(name):
 @pytest.mark.parametrize(("seed", "name"), [*enumerate(EVERY)])
 def test_every_optimizer_at_every_width_with_nan_and_infinity(seed, name):
     make = partial(EVERY[name], lazy=seed % 3 > 0, clip_gradient=0.75 if seed % 4 == 0 else None)
-    check(make, random_leaves(seed, special=True), MODES[seed % 2])
+    # The one group of a vector runs across its rows.
+    rows = ROW_SHAPES[1:] if name == "group_ftrl" else ROW_SHAPES
+    check(make, random_leaves(seed, special=True, row_shapes=rows), MODES[seed % 2])
 
 
 @pytest.mark.parametrize("axis", [0, 1, 2])

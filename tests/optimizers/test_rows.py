@@ -26,7 +26,10 @@ from tests.training import (
 ROWS, WIDTH, IDS = 9, 3, 12
 TABLE = normal(0, ROWS, WIDTH)
 SEEDS = range(8)
-every_optimizer = pytest.mark.parametrize("name", EVERY)
+CONTESTANTS = EVERY | {
+    f"{name} on xla": functools.partial(make, implementation="xla") for name, make in EVERY.items()
+}
+every_optimizer = pytest.mark.parametrize("name", CONTESTANTS)
 
 
 @functools.cache
@@ -41,7 +44,9 @@ def compiled():
             out[f"standard {mode}"] = advance(make(lazy=False), mode, params, state, rows)
         return out
 
-    return jax.jit(lambda starts, *grad: {k: one(EVERY[k], *starts[k], *grad) for k in EVERY})
+    return jax.jit(
+        lambda starts, *grad: {k: one(x, *starts[k], *grad) for k, x in CONTESTANTS.items()}
+    )
 
 
 def routes(starts, ids, values):
@@ -53,7 +58,7 @@ def routes(starts, ids, values):
 @functools.cache
 def trained():
     """Parameters and states in mid-training, from which a gradient of zero would move a row."""
-    starts = run(lambda: {name: (TABLE, make().init(TABLE)) for name, make in EVERY.items()})
+    starts = run(lambda: {name: (TABLE, make().init(TABLE)) for name, make in CONTESTANTS.items()})
     for ids, values in zip(*random_rows(100, 3, IDS, TABLE.shape), strict=True):
         starts = {name: out["step"] for name, out in routes(starts, ids, values).items()}
     return starts
@@ -83,7 +88,7 @@ def test_step_equals_update_and_apply_updates(name):
         assert_close(out["step"], out["update"])
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", [x for x in CONTESTANTS if x.split()[0] in OPTIMIZERS])
 def test_listed_rows_take_the_dense_step_even_with_a_gradient_of_zero(name):
     for seed in SEEDS:
         ids, values = gradient(seed)
@@ -117,7 +122,7 @@ def test_order_splitting_and_padding_of_ids_change_nothing(name):
 @functools.cache
 def after_no_ids():
     rows = lambda: jx.RowSparse(np.zeros(0, int), np.zeros((0, WIDTH), np.float32), ROWS)
-    both = lambda name, start: {m: advance(EVERY[name](), m, *start, rows()) for m in MODES}
+    both = lambda name, start: {m: advance(CONTESTANTS[name](), m, *start, rows()) for m in MODES}
     return run(lambda starts: {k: both(k, start) for k, start in starts.items()}, trained())
 
 

@@ -3,8 +3,11 @@ import inspect
 import jax
 import jax.numpy as jnp
 import optax
+import pytest
+from jax.sharding import AxisType, NamedSharding
 
 import jaxopt_ext as jx
+from tests.native.common import native_calls
 from tests.sparsify.common import IDS, ROWS, WIDTH, normal, training_step
 
 PARAMS = {"items": normal(ROWS, WIDTH), "words": normal(ROWS + 1, WIDTH)}
@@ -51,6 +54,19 @@ def test_it_says_why_a_table_is_dense():
     report = jx.explain(jx.sparsify(training_step(tied, TX), strict=True))(*ARGS)
     assert "params['items'] [3000, 16]: made dense by dot_general" in report
     assert "params['words'] [3001, 16]: sparse" in report and "optimizer_step at" in report
+
+
+@pytest.mark.parametrize(
+    ("axis_type", "verdict"),
+    [(AxisType.Explicit, "native"), (AxisType.Auto, "xla (not native, since automatic mesh axes")],
+)
+def test_the_implementation_that_it_names_is_the_one_that_runs(axis_type, verdict):
+    mesh, tx = jax.make_mesh((4,), ("x",), (axis_type,)), jx.adam(0.1)
+    table = jax.device_put(PARAMS["items"], NamedSharding(mesh, jax.P("x")))
+    args = table, tx.init(table), jx.RowSparse(IDS, normal(*IDS.shape, WIDTH), ROWS)
+    step = jax.jit(lambda table, state, grad: jx.step(tx, grad, state, table))
+    assert f"  table: {verdict}" in jx.explain(step)(*args)
+    assert bool(native_calls(step.lower(*args))) == (verdict == "native")
 
 
 def test_a_function_with_no_lookups():
