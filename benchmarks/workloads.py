@@ -11,16 +11,17 @@ import optax
 import jaxopt_ext as jx
 from benchmarks.ids import IDS, ROWS, WIDTH, draw_ids
 from benchmarks.timing import Jitted
+from jaxopt_ext._row_sparse import from_valid_rows
 
 
 def gradients(kind: str = "uniform", rows: int = ROWS, count: int = IDS) -> list[Any]:
-    values = np.random.default_rng(0).standard_normal((count, WIDTH), np.float32)
-    return [jax.device_put((ids, values)) for ids in draw_ids(kind, rows, count)]
+    values = jnp.array(np.random.default_rng(0).standard_normal((count, WIDTH), np.float32))
+    return [(jnp.array(ids), values) for ids in draw_ids(kind, rows, count)]
 
 
 def as_row_sparse(batches: list[Any], rows: int = ROWS) -> list[jx.RowSparse]:
-    """Built ahead of the timing, as PyTorch's sparse gradients are."""
-    return [jx.RowSparse(*batch, rows) for batch in batches]
+    """Built ahead of the timing, and on one array of values, as PyTorch's gradients are."""
+    return [from_valid_rows(ids, values, rows) for ids, values in batches]
 
 
 def through_update(tx: Any, grads: Any, state: Any, params: Any) -> tuple[Any, Any]:

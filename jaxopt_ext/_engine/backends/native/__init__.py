@@ -16,6 +16,8 @@ from jaxopt_ext._engine.backends.native.program import Program, program_for
 from jaxopt_ext._engine.formula import Scalars
 from jaxopt_ext._engine.leaf import Job, Leaf, Result, Target
 
+LEAVES_PER_CALL = 32  # XLA's compile time grows with the square of their number.
+
 
 class Native:
     name = "native"
@@ -48,8 +50,10 @@ class Native:
         results: dict[int, Result] = {}
         for program, group in groups.items():
             step = partial(call.step, job, program, compiler.target_name(command, program.source))
-            outputs = shards.step(job, step, scalars, [leaves[i] for i in group])
-            results.update(zip(group, outputs, strict=True))
+            for start in range(0, len(group), LEAVES_PER_CALL):
+                own = group[start : start + LEAVES_PER_CALL]
+                outputs = shards.step(job, step, scalars, [leaves[i] for i in own])
+                results.update(zip(own, outputs, strict=True))
         return [results[i] for i in range(len(leaves))]
 
 

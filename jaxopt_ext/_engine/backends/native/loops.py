@@ -59,7 +59,7 @@ def stage_function(number: int, summands: dict[int, Expression], stores: list[St
         spares = f"tile->spare + {of_elements}, tile->spare + {of_lines}"
         body.append(f"spread(tile, {spares}, {len(shared)});")
     on_lanes = _block("EACH_LANE(i, first) ", received + statements(Level.ELEMENT))
-    find_lanes = "const Lanes lanes = next_lanes(tile, &at, first);"
+    find_lanes = f"const Lanes lanes = next_lanes(tile, &at, first, {number});"
     body += _block("EACH_STEP(first, tile->elements) ", [find_lanes, *on_lanes])
     body += [f"add_up(tile, tile->sums[{k}], tile->spare[{i}]);" for i, k in enumerate(summands)]
 

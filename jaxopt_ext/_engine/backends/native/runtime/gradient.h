@@ -26,6 +26,14 @@ INLINE const stored_grad *row_of_entry(const Leaf *leaf, int64_t entry) {
   return leaf->grad + leaf->runs.entries[entry].position * leaf->is.width;
 }
 
+// Those of a run's repeats that `sum_run` reaches too soon to prefetch them itself.
+INLINE void prefetch_repeats(const Leaf *leaf, int64_t run) {
+  const int64_t start = leaf->runs.starts[run];
+  const int64_t end = least(leaf->runs.starts[run + 1], start + 1 + ENTRIES_AHEAD);
+  for (int64_t entry = start + 1; entry < end; entry++)
+    prefetch(row_of_entry(leaf, entry), leaf->is.width * sizeof(stored_grad));
+}
+
 // Sums `count` columns of a run's rows, in the order in which their ids were given.
 static void sum_run(const Leaf *leaf, summed_grad *restrict sum, int64_t run, int64_t column,
                     int count) {

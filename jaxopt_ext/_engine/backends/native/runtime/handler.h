@@ -5,7 +5,6 @@
 #include "gradient.h"
 #include "walk.h"
 
-enum { COST_OF_THREAD = 2 * COST_OF_CHUNK };  // Less work is done before a helper has woken.
 enum { COST_OF_SORTING_ID = 16 };
 
 typedef struct {
@@ -70,7 +69,7 @@ static bool run_step(Step *step, const XLA_FFI_CallFrame *frame) {
     ids += leaf->id_count;
     sorts += leaf->id_count > 0;
   }
-  int64_t sorters = least(sorts, ids * COST_OF_SORTING_ID / COST_OF_THREAD);
+  int64_t sorters = least(sorts, ids * COST_OF_SORTING_ID / COST_OF_CHUNK);
   share(frame, sorters, step->leaf_count, sort_leaf, step);
 
   int64_t chunks = 0, cost = 0;
@@ -79,7 +78,7 @@ static bool run_step(Step *step, const XLA_FFI_CallFrame *frame) {
     chunks += cut(leaf);
     cost += leaf->cost;
   }
-  share(frame, cost / COST_OF_THREAD, chunks, update_some_leaf, step);
+  share(frame, cost / COST_OF_CHUNK, chunks, update_some_leaf, step);
   free(memory);
   return true;
 }

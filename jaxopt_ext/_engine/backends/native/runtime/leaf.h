@@ -9,7 +9,8 @@ enum {
   ROWS_IN_TILE = 64,     // Listed ones, at most, since the next tile's are prefetched.
   LONGEST_LEAP = 16384,  // Elements that can be prefetched and still be in cache when needed.
   COST_OF_ROW = 64,      // Finding a listed row, in elements.
-  COST_OF_CHUNK = 32768,
+  COST_OF_CHUNK = 65536,  // Less work is done before another thread has woken.
+  MOST_CHUNKS = 128,
 };
 
 // As `Geometry` in call.py.
@@ -69,11 +70,16 @@ static void list_rows(Leaf *leaf) {
 
 INLINE int64_t divide_up(int64_t total, int64_t part) { return (total + part - 1) / part; }
 
+INLINE int64_t elements_of_lines(const Leaf *leaf) {
+  return leaf->outers * leaf->is.length * leaf->is.inner;
+}
+
+INLINE bool prefetches_lines(const Leaf *leaf) { return elements_of_lines(leaf) <= LONGEST_LEAP; }
+
 static int64_t distance_ahead(const Leaf *leaf) {
-  const Geometry is = leaf->is;
-  const int64_t whole_lines = leaf->outers * is.length * is.inner;
-  if (is.kind == LISTED_ROWS) return whole_lines <= LONGEST_LEAP ? divide_up(whole_lines, is.width) : 0;
-  return whole_lines <= LONGEST_LEAP ? whole_lines : 2 * leaf->depth * is.inner;
+  if (leaf->is.kind == LISTED_ROWS)
+    return prefetches_lines(leaf) ? divide_up(elements_of_lines(leaf), leaf->is.width) : 0;
+  return prefetches_lines(leaf) ? elements_of_lines(leaf) : 2 * leaf->depth * leaf->is.inner;
 }
 
 // Returns the number of chunks. Nothing here depends on the number of threads.
@@ -97,6 +103,7 @@ static int64_t cut(Leaf *leaf) {
   leaf->tiles = divide_up(leaf->outer, leaf->outers) * leaf->tiles_across;
   leaf->cost = rows * (is.width + listed * COST_OF_ROW);
   if (!leaf->tiles) return 0;
-  leaf->tiles_in_chunk = divide_up(leaf->tiles, divide_up(leaf->cost, COST_OF_CHUNK));
+  const int64_t chunks = least(divide_up(leaf->cost, COST_OF_CHUNK), MOST_CHUNKS);
+  leaf->tiles_in_chunk = divide_up(leaf->tiles, chunks);
   return divide_up(leaf->tiles, leaf->tiles_in_chunk);
 }

@@ -27,6 +27,7 @@ typedef struct {
 typedef struct {
   int outers, depth, columns;
   int lines, elements;
+  bool prefetches_lines;  // The next tile's, and not the next part of its own.
   const real *floats;  // The step's scalars.
   const u32 *integers;
   u32 salt;
@@ -42,11 +43,12 @@ typedef struct {
 #define EACH_LANE(i, first) _Pragma("omp simd") for (int64_t i = first; i < first + LANES; i++)
 
 // Between the formula's own instructions, waiting for memory costs least.
-INLINE Lanes next_lanes(const Tile *tile, const Pointers *at, int64_t first) {
+INLINE Lanes next_lanes(const Tile *tile, const Pointers *at, int64_t first, int stage) {
   const Lanes lanes = tile->lanes[first / LANES];
-  __builtin_prefetch(lanes.next_grad);
+  const bool in_turns = tile->prefetches_lines;  // Then every stage hides a share of the wait.
+  if (!in_turns || stage == ARRAYS % STAGES) __builtin_prefetch(lanes.next_grad);
   EACH_ARRAY(k) {
-    if (ARRAY[k].read && !ARRAY[k].per_row)
+    if (ARRAY[k].read && !ARRAY[k].per_row && (!in_turns || stage == k % STAGES))
       __builtin_prefetch((const char *)at->old[k] + lanes.next_table * ARRAY[k].size);
   }
   return lanes;

@@ -58,6 +58,7 @@ static void prefetch_run(const Leaf *leaf, int64_t run) {
     if (ARRAY[k].read && !ARRAY[k].per_row) prefetch(leaf->arrays[k] + row * bytes, bytes);
   }
   prefetch(row_of_entry(leaf, leaf->runs.starts[run]), leaf->is.width * sizeof(stored_grad));
+  prefetch_repeats(leaf, run);
 }
 
 static void point_at_tables(const Leaf *leaf, Workspace *space) {
@@ -76,6 +77,7 @@ static void point_at_tables(const Leaf *leaf, Workspace *space) {
     const stored_grad *next_grad;
     if (leaf->is.kind == LISTED_ROWS) {
       int64_t run = run_ahead(leaf, segment->run);
+      if (segment->column == 0) prefetch_repeats(leaf, run);
       next_table = row_of_run(leaf, run) * leaf->is.width + segment->column;
       next_grad = row_of_entry(leaf, leaf->runs.starts[run]) + segment->column;
     } else {
@@ -200,6 +202,7 @@ static void update_chunk(const Leaf *leaf, const real *floats, const u32 *intege
   space.tile.floats = floats;
   space.tile.integers = integers;
   space.tile.salt = leaf->salt;
+  space.tile.prefetches_lines = prefetches_lines(leaf);
   space.tile.group_size = (real)leaf->is.length;
   EACH_ARRAY(k) {
     space.tile.at.old[k] = space.old[k];
