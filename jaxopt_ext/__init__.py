@@ -13,6 +13,8 @@ from jaxopt_ext._sparsify.explain import explain
 from jaxopt_ext._sparsify.transform import grad, sparsify, value_and_grad
 from jaxopt_ext._sparsify.transformations import chain, lazy
 
+__version__ = "0.2.0"
+
 __all__ = [
     "HostAggregator",
     "RowSparse",

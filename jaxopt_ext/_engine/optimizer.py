@@ -90,8 +90,8 @@ class Optimizer(FusedUpdate):
     def _advance(self, state: Any) -> tuple[Any, Scalars]:
         """The state with its own scalars moved on, and this step's scalars."""
         count, options = state.count, self.options
-        given = Scalars(self.hyperparameters(count), options.rescale_grad, options.clip_gradient)
-        scalars = evaluate(given, count)
+        given: Any = self.hyperparameters(count), options.rescale_grad, options.clip_gradient
+        scalars = evaluate(Scalars(*given), count)
         state = state._replace(count=optax.safe_increment(count))
         if self._layout.has_noise_key:
             key = jnp.asarray(state.noise_key)

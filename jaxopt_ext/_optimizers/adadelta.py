@@ -73,11 +73,12 @@ def adadelta(
     options.require_nonnegative(learning_rate=learning_rate, eps=eps, weight_decay=weight_decay)
     options.require_fractions(rho=rho)
     decay = options.unless_off(weight_decay)
+    values: tuple[Any, ...] = learning_rate, rho, 1 - rho, eps, decay
     return Optimizer(
         "adadelta",
         Adadelta(),
         AdadeltaState,
-        lambda count: Hyperparameters(learning_rate, rho, 1 - rho, eps, decay),
+        lambda count: Hyperparameters(*values),
         options.Options(**keywords),
         decay_mask=None if decay is None else weight_decay_mask,
     ).transformation()

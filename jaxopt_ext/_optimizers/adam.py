@@ -218,7 +218,7 @@ def _build(
             f"catch_up needs b1**2 < b2, but b1 is {b1} and b2 is {b2}: the steps after a row's "
             "last gradient would never shrink. Lower b1 or raise b2."
         )
-    b1, b2 = (b if isinstance(b, float) else as_float(b) for b in (b1, b2))
+    b1, b2 = _precise(b1), _precise(b2)
     decay = options.unless_off(weight_decay)
 
     def hyperparameters(count: Array) -> Hyperparameters:
@@ -235,6 +235,11 @@ def _build(
         outlook = partial(_outlook, rule, learning_rate, b1, b2, decay)
         optimizer = replace(optimizer, rule=catching_up, outlook=outlook)
     return optimizer.transformation()
+
+
+def _precise(beta: ArrayLike) -> Any:
+    """A Python float stays one, so that `1 - beta` is rounded only once."""
+    return beta if isinstance(beta, float) else as_float(beta)
 
 
 def _corrections(rule: Adam, b1: Array, b2: Array, count: Array) -> Corrections:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple, Unpack
+from typing import Any, NamedTuple, Unpack
 
 import optax
 from jax import Array
@@ -105,7 +105,8 @@ def sgd(
     options.require_flags(nesterov=nesterov, lr_in_momentum=lr_in_momentum, catch_up=catch_up)
     trace = Slot(dtype=options.float_dtype("accumulator_dtype", accumulator_dtype))
     rule = Sgd(None if momentum is None else trace, nesterov, lr_in_momentum)
-    h = Hyperparameters(learning_rate, momentum, options.unless_off(weight_decay))
+    values: tuple[Any, ...] = learning_rate, momentum, options.unless_off(weight_decay)
+    h = Hyperparameters(*values)
     optimizer = Optimizer("sgd", rule, SgdState, lambda count: h, options.Options(**keywords))
     if catch_up:
         foresees_rate = callable(learning_rate) or lr_in_momentum

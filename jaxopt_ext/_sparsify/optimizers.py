@@ -71,8 +71,8 @@ def _note_steps(scope: Scope, call: Any, scalars: Any, given: list[Any], leaves:
 
     for old, leaf in zip(given, leaves, strict=True):
         if table := (old.grad if old.param is None else old.param).table:
-            types = jax.tree.map(typed, (scalars, leaf))
-            scope.findings.steps[table] = TableStep(call.job, *types, bool(call.batched))
+            numbers, arrays = jax.tree.map(typed, (scalars, leaf))
+            scope.findings.steps[table] = TableStep(call.job, numbers, arrays, bool(call.batched))
 
 
 def _is_frozen(scope: Scope, leaf: Any) -> bool:

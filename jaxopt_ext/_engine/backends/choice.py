@@ -27,7 +27,7 @@ def choose(job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> Choice:
         return Choice(XLA, "there is nothing to update")
     if job.implementation is not None:
         return _named(job, target, scalars, leaf)
-    refusals = []
+    refusals: list[str] = []
     for backend in BACKENDS:
         if backend.platform not in (None, target.platform):
             continue

@@ -105,13 +105,14 @@ class Translator:
     prepared: list[Expression] = field(default_factory=list)  # For each of `tile->prepared`.
 
     def translate(self, closed: Any, inputs: Sequence[Expression]) -> list[Expression]:
-        jaxpr = closed.jaxpr
+        jaxpr: Any = closed.jaxpr
         known: dict[Any, Expression] = dict(zip(jaxpr.invars, inputs, strict=True))
         for var, value in zip(jaxpr.constvars, closed.consts, strict=True):
             known[var] = _constant(value, var.aval.dtype)
 
         def read(var: Any) -> Expression:
-            return _constant(var.val, var.aval.dtype) if isinstance(var, Literal) else known[var]
+            dtype = var.aval.dtype
+            return _constant(var.val, dtype) if isinstance(var, Literal) else known[var]
 
         for eqn in jaxpr.eqns:
             results = self._equation(eqn, [read(var) for var in eqn.invars])

@@ -173,7 +173,7 @@ def _outputs(
     block = Block(grad, arrays.pop("param", None), arrays, position)
     salt = None if leaf.salt is None else Expression("u32", Level.STEP, "tile->salt")
     group_size = Expression(c_type(real), Level.STEP, "tile->group_size")
-    numbers = jax.tree.structure(scalars).unflatten(_scalar_reads(scalars, real))
+    numbers = jax.tree.unflatten(jax.tree.structure(scalars), _scalar_reads(scalars, real))
     inputs = numbers, block, salt, group_size
 
     def step(scalars: Scalars, block: Block, salt: Array | None, group_size: Array) -> Any:
@@ -184,7 +184,7 @@ def _outputs(
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct((), x.dtype), inputs)
     jaxpr, named = jax.make_jaxpr(step, return_shape=True)(*shapes)
     outputs = translator.translate(jaxpr, jax.tree.leaves(inputs))
-    return jax.tree.structure(named).unflatten(outputs)
+    return jax.tree.unflatten(jax.tree.structure(named), outputs)
 
 
 def _entry(type: str, buffer: str, index: str = "i") -> str:

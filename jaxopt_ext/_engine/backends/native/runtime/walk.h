@@ -113,8 +113,8 @@ static void gather(const Leaf *leaf, Workspace *space) {
       prefetch_run(leaf, run_ahead(leaf, segment->run));
     read_gradient(leaf, segment, grad + segment->start);
     EACH_ARRAY(k) {
-      if (ARRAY[k].read && !ARRAY[k].per_row)
-        copy(in_buffer(space, k, segment), in_table(leaf, k, segment), segment->count, ARRAY[k].size);
+      if (!ARRAY[k].read || ARRAY[k].per_row) continue;
+      copy(in_buffer(space, k, segment), in_table(leaf, k, segment), segment->count, ARRAY[k].size);
     }
   }
   EACH_STEP(i, tile->elements) tile->lanes[i / LANES] = (Lanes){i, i, i, grad + i, grad + i};
@@ -123,8 +123,8 @@ static void gather(const Leaf *leaf, Workspace *space) {
 static void scatter(const Leaf *leaf, Workspace *space) {
   EACH_SEGMENT(segment, space) {
     EACH_ARRAY(k) {
-      if (ARRAY[k].written && !ARRAY[k].per_row)
-        copy(in_table(leaf, k, segment), in_buffer(space, k, segment), segment->count, ARRAY[k].size);
+      if (!ARRAY[k].written || ARRAY[k].per_row) continue;
+      copy(in_table(leaf, k, segment), in_buffer(space, k, segment), segment->count, ARRAY[k].size);
     }
   }
 }
@@ -145,7 +145,8 @@ INLINE int64_t row_of_line(const Leaf *leaf, int64_t line) {
 static void gather_row_slots(const Leaf *leaf, Workspace *space, int64_t first_line) {
   for (int i = 0; i < space->tile.lines; i++) {
     const int64_t line = first_line + i, row = row_of_line(leaf, line);
-    const int64_t next = leaf->is.kind == LISTED_ROWS ? row_of_run(leaf, run_ahead(leaf, line)) : row;
+    const bool listed = leaf->is.kind == LISTED_ROWS;
+    const int64_t next = listed ? row_of_run(leaf, run_ahead(leaf, line)) : row;
     ((u32 *)space->tile.row_position)[i] = (u32)((leaf->first_row + row) * leaf->is.width);
     EACH_ARRAY(k) {
       if (!ARRAY[k].per_row) continue;
