@@ -2,14 +2,19 @@
 
 from typing import Any
 
+import chex
 import optax
 
 from jaxopt_ext._engine.optimizer import FusedUpdate
 
 
 def step(
-    tx: optax.GradientTransformation, grads: Any, state: Any, params: Any, **extra_args: Any
-) -> tuple[Any, Any]:
+    tx: optax.GradientTransformation,
+    grads: chex.ArrayTree,
+    state: optax.OptState,
+    params: chex.ArrayTree,
+    **extra_args: Any,
+) -> tuple[chex.ArrayTree, optax.OptState]:
     """Returns the new `(params, state)`, as `tx.update` and `optax.apply_updates` would.
 
     For an optimizer of this package, or a `jx.chain` that ends in one, the update is never
