@@ -11,7 +11,8 @@ JAX_VERSION = jax.__version_info__[:2]
 
 def sort_with_ranks(keys: Array) -> tuple[Array, Array]:
     """The sorted keys, and for each key a position at which its value stands among them."""
-    if JAX_VERSION < (0, 11):  # Its CPU sort is four times slower with a second operand.
+    # Its CPU sort is four times slower with a second operand. A search needs a known size.
+    if JAX_VERSION < (0, 11) and not jax.export.is_symbolic_dim(keys.size):
         ordered = lax.sort(keys, is_stable=False)
         return ordered, jnp.searchsorted(ordered, keys)
     positions = lax.iota(jnp.int32, keys.size)

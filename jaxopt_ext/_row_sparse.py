@@ -103,7 +103,8 @@ class RowSparse:
         table = jnp.asarray(other)
         if not jnp.issubdtype(table.dtype, jnp.floating):
             raise TypeError(f"A RowSparse adds to real floats, not {table.dtype}. Cast the table.")
-        return sums.add(table, *flat_rows(self), self._merged)
+        merged = getattr(self, "_merged", False)  # Pickles from version 0.1 lack it.
+        return sums.add(table, *flat_rows(self), merged)
 
     __radd__ = __add__
 

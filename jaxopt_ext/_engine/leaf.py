@@ -36,6 +36,16 @@ class Result(NamedTuple):
     slots: dict[str, Any]
 
 
+class Summary(NamedTuple):
+    """Enough to recognize a leaf's step again when it is lowered."""
+
+    formula: Formula
+    implementation: str | None
+    shape: tuple[int, ...]
+    dtype: jnp.dtype
+    has_ids: bool
+
+
 @dataclass(frozen=True)
 class Job:
     """What is static about a step."""
@@ -54,6 +64,10 @@ class Job:
     def output_dtype(self, leaf: Leaf) -> jnp.dtype:
         param_dtype = None if leaf.param is None else leaf.param.dtype
         return self.formula.output_dtype(leaf.grad.dtype, param_dtype)
+
+    def summary(self, leaf: Leaf) -> Summary:
+        has_ids = leaf.ids is not None
+        return Summary(self.formula, self.implementation, leaf.shape, leaf.grad.dtype, has_ids)
 
     def group_size(self, leaf: Leaf) -> int:
         return math.prod(leaf.shape[a] for a in self.formula.rule.group_axes(len(leaf.shape)))

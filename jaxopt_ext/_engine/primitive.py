@@ -98,16 +98,35 @@ mlir.register_lowering(step_p, partial(_lower, "cpu"), platform="cpu")
 mlir.register_lowering(step_p, partial(_lower, "cuda"), platform="cuda")
 
 
-def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: Call) -> Any:
+def _definition(call: Call, operands: Sequence[Any]) -> Callable[[dict[int, Array]], list[Array]]:
+    """The step in differentiable operations, as a function of some operands, by position."""
     job = replace(call.job, implementation=backends.DEFINITION)
     run = _implementation(replace(call, job=job), Target("other", partitioned=True))
+    return lambda given: run(*(given.get(i, x) for i, x in enumerate(operands)))
+
+
+def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: Call) -> Any:
     # Zero tangents stay symbolic: times the infinite slope of a square root at 0 they are NaN.
     moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
-    of_moving = lambda given: run(*(given.get(i, x) for i, x in enumerate(primals)))
-    return jax.jvp(of_moving, ({i: primals[i] for i in moving},), (moving,))
+    return jax.jvp(_definition(call, primals), ({i: primals[i] for i in moving},), (moving,))
+
+
+def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call) -> list[Array | None]:
+    """For the steps that are linear, such as `table + rows`."""
+    linear = {
+        i: ad.zeros_like_aval(x.aval) for i, x in enumerate(operands) if ad.is_undefined_primal(x)
+    }
+    used = {i: x for i, x in enumerate(cotangents) if not isinstance(x, ad.Zero)}
+    step = _definition(call, operands)
+    _, pull_back = jax.vjp(
+        lambda given: {i: x for i, x in enumerate(step(given)) if i in used}, linear
+    )
+    (found,) = pull_back(used)
+    return [found.get(i) for i in range(len(operands))]
 
 
 ad.primitive_jvps[step_p] = _jvp
+ad.primitive_transposes[step_p] = _transpose
 
 
 def _batch(axis: Any, operands: Sequence[Array], dims: Sequence[int | None], *, call: Call) -> Any:

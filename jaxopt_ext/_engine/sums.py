@@ -1,6 +1,6 @@
 """Summing repeated rows, alone or into a table, on the backend that does it best."""
 
-import jax
+import jax.numpy as jnp
 from jax import Array
 
 from jaxopt_ext import _rows
@@ -13,11 +13,10 @@ from jaxopt_ext._mesh import replicate
 
 def merge(ids: Array, rows: Array, num_rows: int) -> tuple[Array, Array]:
     """As `_rows.merge`, for the ids of a table of `num_rows`."""
-    if jax.typeof(ids).mat.varying != jax.typeof(rows).mat.varying:
-        return _rows.merge(ids, rows)  # A step would type the ids as varying wherever the rows do.
     ids, rows = replicate((ids, rows.astype(_rows.at_least_float32(rows.dtype))))
-    result = _step(Leaf(rows, ids, None, {}, None, (num_rows, *rows.shape[1:])))
-    return result.ids, result.out
+    sums = _step(Leaf(rows, ids, None, {}, None, (num_rows, *rows.shape[1:]))).out
+    # From a step of their own, so that no transformation takes them to depend on the rows.
+    return _step(Leaf(jnp.zeros_like(ids, jnp.float32), ids, None, {}, None, (num_rows,))).ids, sums
 
 
 def add(table: Array, ids: Array, rows: Array, merged: bool) -> Array:

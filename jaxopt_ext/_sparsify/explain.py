@@ -70,10 +70,7 @@ def _lines(traced: Traced, findings: list[Findings]) -> Iterator[str]:
     for name, shape in tables.items():
         verdict = "sparse" if trained else "no gradient"
         yield f"  {name} {list(shape)}: {causes.get(name, verdict)}"
-    # The outermost rewrite ends last. It has seen every step, under the user's own names.
-    steps = next((f.steps for f in reversed(findings) if f.steps), {})
-    steps = {name: x for name, x in steps.items() if name in tables or x.leaf.ids is not None}
-    yield from implementations.lines(traced, steps)
+    yield from implementations.lines(traced, findings, tables)
 
     def is_big(var: Any) -> bool:
         shape = getattr(var.aval, "shape", ())

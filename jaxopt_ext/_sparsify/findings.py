@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import JaxprEqn
 
-from jaxopt_ext._engine.formula import Scalars
-from jaxopt_ext._engine.leaf import Job, Leaf
+from jaxopt_ext._engine.leaf import Summary
 
 _LIBRARIES = ("jax", "jaxlib", "optax", "chex", "flax", "equinox", "jaxopt_ext")
 
@@ -43,21 +42,12 @@ class Cause(NamedTuple):
         return f"made dense by {self.operation} at {self.line}. {self.way_out}"
 
 
-class TableStep(NamedTuple):
-    """The step that an optimizer of this package takes on a table, with types for its arrays."""
-
-    job: Job
-    scalars: Scalars
-    leaf: Leaf
-    batched: bool
-
-
 @dataclass
 class Findings:
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # Of the tables looked up.
     sparse: set[str] = field(default_factory=set)  # Tables with a gradient that began as rows.
     dense: dict[str, Cause] = field(default_factory=dict)
-    steps: dict[str, TableStep] = field(default_factory=dict)
+    steps: dict[str, list[Summary]] = field(default_factory=dict)  # Of our optimizers, by table.
     rewritten: bool = False
 
 

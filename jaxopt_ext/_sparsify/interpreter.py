@@ -58,9 +58,8 @@ def evaluate(scope: Scope, closed: Any, args: Sequence[Value]) -> list[Value]:
         zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True)
     )
     read = lambda var: constant(var.val) if isinstance(var, Literal) else env[var]
-    eqns = one_pass.fused(jaxpr, {v for v, x in env.items() if isinstance(x, Dense) and x.stored})
-    scope = replace(scope, producers={var: eqn for eqn in eqns for var in eqn.outvars})
-    for eqn in eqns:
+    scope = replace(scope, producers={var: eqn for eqn in jaxpr.eqns for var in eqn.outvars})
+    for eqn in one_pass.fused(jaxpr, env):
         names = source_info_util.current_name_stack() + eqn.source_info.name_stack
         here = scope.at(eqn)
         traceback = (here.users_eqn or eqn).source_info.traceback

@@ -10,7 +10,6 @@ from jaxopt_ext import _rows
 from jaxopt_ext._engine import primitive
 from jaxopt_ext._engine.leaf import Job, Leaf
 from jaxopt_ext._engine.rule import Sum
-from jaxopt_ext._sparsify.findings import TableStep
 from jaxopt_ext._sparsify.scope import Scope
 from jaxopt_ext._sparsify.values import (
     Dense,
@@ -27,12 +26,12 @@ def step(scope: Scope, *args: Value) -> list[Value] | None:
     call = scope.eqn.params["call"]
     scalars, given = call.tree.unflatten(args)
     if call.batched:
-        _note_steps(scope, call, scalars, given, given)
+        for old in given:
+            _note_step(scope, call.job, old, replace(old, grad=old.grad.aval))
         return None
     if call.job.lazy:
         given = [_with_no_rows(scope, leaf) if _is_frozen(scope, leaf) else leaf for leaf in given]
     leaves = [_as_leaf(scope, call.job, leaf) for leaf in given]
-    _note_steps(scope, call, scalars, given, leaves)
     results = primitive.step(call.job, jax.tree.map(scope.dense, scalars), leaves)
 
     def successor(new: Any, old: Value) -> Dense:
@@ -40,6 +39,7 @@ def step(scope: Scope, *args: Value) -> list[Value] | None:
 
     outputs: list[Any] = []
     for old, leaf, (out, ids, slots) in zip(given, leaves, results, strict=True):
+        _note_step(scope, call.job, old, leaf)
         grad, became_rows = old.grad, old.ids is None and leaf.ids is not None
         # A lazy optimizer ignores what unlisted rows hold; any other must see their NaN.
         fill = grad.fill if became_rows and not call.job.lazy else None
@@ -59,20 +59,11 @@ def step(scope: Scope, *args: Value) -> list[Value] | None:
     return outputs
 
 
-def _note_steps(scope: Scope, call: Any, scalars: Any, given: list[Any], leaves: list[Any]) -> None:
+def _note_step(scope: Scope, job: Job, given: Any, leaf: Leaf) -> None:
     """For `explain`, which tells the backend of each table."""
-    if isinstance(call.job.formula.rule, Sum):
-        return
-
-    def typed(x: Any) -> jax.ShapeDtypeStruct:
-        aval = x.aval if isinstance(x, Dense | Rows) else jax.typeof(x)
-        sharding = None if aval.sharding.mesh.empty else aval.sharding
-        return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding)
-
-    for old, leaf in zip(given, leaves, strict=True):
-        if table := (old.grad if old.param is None else old.param).table:
-            numbers, arrays = jax.tree.map(typed, (scalars, leaf))
-            scope.findings.steps[table] = TableStep(call.job, numbers, arrays, bool(call.batched))
+    table = (given.grad if given.param is None else given.param).table
+    if table and not isinstance(job.formula.rule, Sum):
+        scope.findings.steps.setdefault(table, []).append(job.summary(leaf))
 
 
 def _is_frozen(scope: Scope, leaf: Any) -> bool:

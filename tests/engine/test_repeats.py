@@ -36,3 +36,24 @@ def test_sums_with_a_table(compiler, monkeypatch):
     assert_moved(run(jx.sparsify(lambda x: x + grad(x)), TABLE), MOVED)
     assert_moved(run(jx.sparsify(lambda x: x - grad(x)), TABLE), -MOVED)
     assert_moved(run(jx.sparsify(by_optax), jnp.asarray(TABLE)), -MOVED)
+
+
+@pytest.mark.parametrize(
+    "total", [lambda x: jnp.zeros(x.shape) + x, lambda x: x.sum_duplicates().todense()]
+)
+def test_a_sum_can_be_transposed(total):
+    ids, weights = np.int32([3, -1, 0, 3]), np.arange(10, dtype=np.float32).reshape(5, 2)
+    transposed = jax.linear_transpose(lambda x: total(jx.RowSparse(ids, x, 5)), TINY[:4, :2])
+    assert transposed(weights)[0].tolist() == [[6, 7], [0, 0], [0, 1], [6, 7]]
+
+
+def test_merged_ids_do_not_depend_on_the_values():
+    merged = lambda x: jx.RowSparse([3, 0, 3], x, 5).sum_duplicates().ids
+    assert jax.vmap(merged, out_axes=None)(TINY[:2, :3]).tolist() == [0, 3, -1]
+
+
+def test_a_sum_is_exported_for_any_number_of_ids():
+    (count,) = jax.export.symbolic_shape("count")
+    shapes = jax.ShapeDtypeStruct((count,), IDS.dtype), jax.ShapeDtypeStruct((count, 4), TINY.dtype)
+    add = jax.jit(lambda ids, rows: TABLE + jx.RowSparse(ids, rows, 100))
+    assert_moved(jax.export.export(add)(*shapes).call(IDS, TINY), MOVED)

@@ -54,8 +54,9 @@ def libraries(tmp_path):
     return sorted((tmp_path / "cache" / "jaxopt_ext").glob("*.so"))
 
 
-def test_with_no_compiler_xla_runs_in_silence_and_explain_says_why(monkeypatch):
-    monkeypatch.setenv("CC", "no-such-compiler")
+@pytest.mark.parametrize("command", ["no-such-compiler", "'cc"])
+def test_with_no_compiler_xla_runs_in_silence_and_explain_says_why(command, monkeypatch):
+    monkeypatch.setenv("CC", command)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         step = training_step()
@@ -80,6 +81,13 @@ def test_a_compiler_that_writes_no_library_gives_xla(wrap_compiler):
     wrap_compiler("exit 0")
     with pytest.warns(UserWarning, match="could not build its native kernel"):
         assert_stepped(training_step()(TABLE))
+
+
+def test_flags_in_cc_cannot_lose_nan_or_hide_the_kernel(monkeypatch):
+    monkeypatch.setenv("CC", "cc -ffast-math -fvisibility=hidden")
+    tx, table = jx.sgd(0.5, clip_gradient=1.0, implementation="native"), TABLE[0]
+    step = jax.jit(lambda grad: jx.step(tx, grad, tx.init(table), table)[0])
+    np.testing.assert_array_equal(step(np.float32([np.nan, 2, 0, 1])), [np.nan, 0.5, 1, 0.5])
 
 
 def test_one_library_and_one_call_serve_leaves_of_all_shapes(wrap_compiler):

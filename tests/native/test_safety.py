@@ -98,6 +98,12 @@ def small_step(implementation=None):
     return jax.jit(lambda table: jx.step(tx, rows(table), tx.init(table), table)[0])
 
 
+@pytest.mark.parametrize(("make", "calls"), [(jx.adam, 0), (jx.adadelta, 1)])
+def test_a_dense_update_is_left_to_xla_where_xla_fuses_it(make, calls):
+    tx, table = make(0.1), normal(0, 6, 4)
+    assert len(native_calls(jax.jit(tx.update).lower(table, tx.init(table), table))) == calls
+
+
 def test_an_exported_step_needs_no_library():
     table = normal(0, 6, 4)
     assert native_calls(small_step().lower(table))

@@ -69,5 +69,14 @@ def test_the_implementation_that_it_names_is_the_one_that_runs(axis_type, verdic
     assert bool(native_calls(step.lower(*args))) == (verdict == "native")
 
 
+def test_it_names_the_implementation_under_vmap_and_grad():
+    step, (params, _, ids) = jx.sparsify(STEP), ARGS
+    trained = lambda params: step(params, TX.init(params), ids)[0]
+    stacked = jax.tree.map(lambda x: jnp.stack([x, x]), params)
+    assert ": xla (not native, since under vmap" in jx.explain(jax.vmap(trained))(stacked)
+    slope = jax.grad(lambda params: trained(params)["items"][ids].sum())
+    assert ": xla (the step is differentiated" in jx.explain(slope)(params)
+
+
 def test_a_function_with_no_lookups():
     assert jx.explain(jnp.sin)(PARAMS["items"]) == "No table is looked up."

@@ -114,4 +114,21 @@ def test_a_step_with_clipping_merges_natively_and_sorts_nothing_in_xla():
     lowered = jax.jit(jx.sparsify(step_with(tx, optax.apply_updates))).lower(
         PARAMS, tx.init(PARAMS)
     )
-    assert len(native_calls(lowered)) == 2 and "stablehlo.sort" not in lowered.as_text()
+    libraries = set(native_calls(lowered))  # One for the merge, and one for Adam.
+    assert len(libraries) == 2 and "stablehlo.sort" not in lowered.as_text()
+
+
+@pytest.mark.parametrize("pass_params", [True, False])
+def test_fusing_does_not_change_what_a_frozen_table_does(pass_params):
+    tx = jx.sgd(0.1, 0.9)
+    moving = tx.init(PARAMS)._replace(trace=PARAMS)
+    frozen = lambda params: loss(params | {"table": jax.lax.stop_gradient(params["table"])})
+
+    def step(params, state, finish):
+        updates, _ = tx.update(jax.grad(frozen)(params), state, params if pass_params else None)
+        return finish(params, updates)
+
+    fused, (apart, _) = (
+        jx.sparsify(step)(PARAMS, moving, finish) for finish in (optax.apply_updates, with_norm)
+    )
+    assert_close(fused, apart)

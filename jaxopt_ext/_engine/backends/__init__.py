@@ -1,5 +1,5 @@
 """The ways to run a step. Nothing outside this folder names one."""
 
-from jaxopt_ext._engine.backends.choice import DEFINITION, NAMES, choose, run
+from jaxopt_ext._engine.backends.choice import DEFINITION, NAMES, recording, run
 
-__all__ = ["DEFINITION", "NAMES", "choose", "run"]
+__all__ = ["DEFINITION", "NAMES", "recording", "run"]

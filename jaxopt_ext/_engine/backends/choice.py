@@ -1,5 +1,8 @@
 """Which backend runs each leaf. docs/backends.md has the same as a table."""
 
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import NamedTuple
 
 from jaxopt_ext._engine.backends.interface import Backend
@@ -7,7 +10,7 @@ from jaxopt_ext._engine.backends.native import NATIVE
 from jaxopt_ext._engine.backends.pallas import MOSAIC, TRITON
 from jaxopt_ext._engine.backends.xla import XLA
 from jaxopt_ext._engine.formula import Scalars
-from jaxopt_ext._engine.leaf import Job, Leaf, Result, Target
+from jaxopt_ext._engine.leaf import Job, Leaf, Result, Summary, Target
 
 # In the order in which they are tried.
 BACKENDS: tuple[Backend, ...] = (NATIVE, TRITON, MOSAIC, XLA)
@@ -19,6 +22,21 @@ DEFINITION = XLA.name  # It serves every leaf on every platform, and has derivat
 class Choice(NamedTuple):
     backend: Backend
     reason: str
+
+
+Record = dict[Summary, list[Choice]]
+_record: ContextVar[Record | None] = ContextVar("record", default=None)
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[Record]:
+    """Collects the choices of the programs that are lowered inside it."""
+    record: Record = {}
+    token = _record.set(record)
+    try:
+        yield record
+    finally:
+        _record.reset(token)
 
 
 def choose(job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> Choice:
@@ -51,7 +69,11 @@ def _named(job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> Choice:
 
 def run(job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]) -> list[Result]:
     """Hands each backend all of its leaves at once."""
-    chosen = [choose(job, target, scalars, leaf).backend for leaf in leaves]
+    choices = [choose(job, target, scalars, leaf) for leaf in leaves]
+    if (record := _record.get()) is not None:
+        for leaf, choice in zip(leaves, choices, strict=True):
+            record.setdefault(job.summary(leaf), []).append(choice)
+    chosen = [choice.backend for choice in choices]
     results: dict[int, Result] = {}
     for backend in dict.fromkeys(chosen):
         own = [i for i, x in enumerate(chosen) if x is backend]

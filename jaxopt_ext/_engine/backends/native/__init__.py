@@ -13,6 +13,7 @@ from jaxopt_ext._engine.backends import shards
 from jaxopt_ext._engine.backends.native import call, compiler
 from jaxopt_ext._engine.backends.native.expressions import Unprintable
 from jaxopt_ext._engine.backends.native.program import Program, program_for
+from jaxopt_ext._engine.dependence import dependence
 from jaxopt_ext._engine.formula import Scalars
 from jaxopt_ext._engine.leaf import Job, Leaf, Result, Target
 
@@ -64,7 +65,9 @@ def _drawback(job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> str | N
     """Why it is not the default for a leaf that it may be able to serve."""
     if target.batched:
         return "under vmap it would copy each table"
-    if not job.formula.applies and not job.skips_rows(scalars, leaf):
+    is_dense_update = not job.formula.applies and not job.skips_rows(scalars, leaf)
+    # Where slots depend on each other, XLA stores even more.
+    if is_dense_update and not dependence(job.formula.rule, scalars.rule).mixes_slots:
         return "a kernel would store the dense update, which XLA fuses into apply_updates"
     return None
 

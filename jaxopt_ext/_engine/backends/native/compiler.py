@@ -18,17 +18,21 @@ import jaxlib
 from jaxopt_ext._engine.backends.native import cache
 
 RUNTIME = Path(__file__).parent / "runtime"
+TIME_LIMIT = 300  # Seconds, for a build that takes about one.
 
-# Never -ffast-math. With no fused multiply-add either, all processors give the same bits.
+# These follow, and so overrule, any in $CC. Fast math would lose NaN, and fused multiply-adds
+# would make the bits differ between processors.
 _FLAGS = (
     "-O2",
     "-fPIC",
+    "-fno-fast-math",
     "-ffp-contract=off",
     "-fno-math-errno",
     "-fno-strict-aliasing",
     "-fno-trapping-math",
     "-fno-unroll-loops",  # Clang would unroll a short loop before it can vectorize it.
     "-fopenmp-simd",
+    "-fvisibility=default",
 )
 _FOR_THIS_PROCESSOR = {
     "x86_64": ("-march=native", "-mprefer-vector-width=512"),
@@ -46,7 +50,10 @@ class CompilerFailed(Exception):
 
 def find() -> Command | None:
     """`$CC`, or else `cc`, if it exists."""
-    words = shlex.split(os.environ.get("CC", "")) or ["cc"]
+    try:
+        words = shlex.split(os.environ.get("CC", "")) or ["cc"]
+    except ValueError:
+        return None
     if os.name != "posix" or not shutil.which(words[0]):
         return None
     return (*words, *_FLAGS, *_FOR_THIS_PROCESSOR.get(platform.machine(), ()))
@@ -68,21 +75,29 @@ def _outcome(compiler: Command, source: str) -> str | CompilerFailed:
     name = f"jaxopt_ext_{_digest(source, _runtime_text(), *compiler)}"
     try:
         library = _load(compiler, source, _digest(name, jaxlib.__version__, _identity(compiler)))
-    except (CompilerFailed, OSError) as error:
+    except (CompilerFailed, OSError, subprocess.TimeoutExpired) as error:
         return CompilerFailed(str(error))
     jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library.handler), platform="cpu")
     return name
 
 
 def _load(compiler: Command, source: str, key: str) -> ctypes.CDLL:
-    if path := cache.find(key):
-        return ctypes.CDLL(str(path))
+    if library := _from_cache(cache.find(key)):
+        return library
     with tempfile.TemporaryDirectory(prefix="jaxopt_ext-") as folder:
         code, built = Path(folder, "step.c"), Path(folder, f"{key}.so")
         code.write_text(source)
         headers = f"-I{RUNTIME}", f"-I{jax.ffi.include_dir()}"
         _run(*compiler, *headers, "-shared", str(code), "-o", str(built), "-lm")
-        return ctypes.CDLL(str(cache.keep(key, built) or built))
+        return _from_cache(cache.keep(key, built)) or ctypes.CDLL(str(built))
+
+
+def _from_cache(path: Path | None) -> ctypes.CDLL | None:
+    """The cache may be on a mount that runs no code, or may just have been deleted."""
+    try:
+        return None if path is None else ctypes.CDLL(str(path))
+    except OSError:
+        return None
 
 
 @functools.cache
@@ -98,7 +113,12 @@ def _runtime_text() -> str:
 
 def _run(*command: str) -> str:
     process = subprocess.run(
-        command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
+        command,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        errors="replace",
+        timeout=TIME_LIMIT,
     )
     if process.returncode:
         message = process.stderr.strip()[:2000]

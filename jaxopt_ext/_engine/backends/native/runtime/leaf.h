@@ -17,7 +17,7 @@ enum {
 typedef struct {
   int64_t kind;
   int64_t rows, all_rows, width;  // `rows` are on this device, of `all_rows`.
-  int64_t length, inner;          // The visited elements are [outer][length][inner]; see tile.h.
+  int64_t length, inner;          // The elements of a line, and the stride between them.
 } Geometry;
 
 typedef struct {
@@ -33,8 +33,9 @@ typedef struct {
   void *run_memory;
   Runs runs;
 
-  int64_t outer;
-  int outers, depth, columns;  // Of a full tile.
+  // The visited elements are [slabs][length][inner], and a full tile cuts [outers][depth][columns].
+  int64_t slabs;
+  int outers, depth, columns;
   int64_t tiles_across, tiles, tiles_in_chunk, first_chunk, cost;
   int64_t ahead;  // How far it prefetches: in listed rows, or else in elements.
 } Leaf;
@@ -87,7 +88,7 @@ static int64_t cut(Leaf *leaf) {
   const Geometry is = leaf->is;
   const bool listed = is.kind == LISTED_ROWS;
   const int64_t slab = is.length * is.inner, rows = listed ? leaf->runs.count : is.rows;
-  leaf->outer = rows * is.width / slab;
+  leaf->slabs = rows * is.width / slab;
   if (slab <= TILE) {
     int64_t outers = (listed ? least(TILE, ROWS_IN_TILE * is.width) : TILE) / slab;
     leaf->outers = outers < LANES ? outers : outers - outers % LANES;
@@ -100,7 +101,7 @@ static int64_t cut(Leaf *leaf) {
   }
   leaf->ahead = distance_ahead(leaf);
   leaf->tiles_across = divide_up(is.inner, leaf->columns);
-  leaf->tiles = divide_up(leaf->outer, leaf->outers) * leaf->tiles_across;
+  leaf->tiles = divide_up(leaf->slabs, leaf->outers) * leaf->tiles_across;
   leaf->cost = rows * (is.width + listed * COST_OF_ROW);
   if (!leaf->tiles) return 0;
   const int64_t chunks = least(divide_up(leaf->cost, COST_OF_CHUNK), MOST_CHUNKS);

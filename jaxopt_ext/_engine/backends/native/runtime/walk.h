@@ -174,7 +174,7 @@ static void update_lines(const Leaf *leaf, Workspace *space, int64_t index) {
   const int64_t outer = index / leaf->tiles_across * leaf->outers;
   const int64_t column = index % leaf->tiles_across * leaf->columns;
   Tile *tile = &space->tile;
-  tile->outers = least(leaf->outers, leaf->outer - outer);
+  tile->outers = least(leaf->outers, leaf->slabs - outer);
   tile->columns = least(leaf->columns, inner - column);
   tile->lines = tile->outers * tile->columns;
   for (int i = 0; i < SUMS; i++) memset(tile->sums[i], 0, tile->lines * sizeof(real));
