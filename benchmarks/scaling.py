@@ -33,5 +33,7 @@ def ten_times_the_rows(name: str) -> None:
 def main() -> None:
     for name in OPTIMIZERS:
         ten_times_the_rows(name)
+    runs = {n: on_table(jx.adam(0.01), gradients(rows=n), rows=n) for n in (10 * ROWS, ROWS)}
+    compare("10M rows / 1M, with ids from all of each: `adam`", *race(runs).values())
     runs = {n: on_table(jx.adam(0.01), gradients(count=n)) for n in (10 * IDS, IDS)}
     compare("81,920 ids / 8,192: `adam`", *race(runs).values(), at_most=13)

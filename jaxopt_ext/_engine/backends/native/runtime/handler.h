@@ -5,8 +5,6 @@
 #include "gradient.h"
 #include "walk.h"
 
-enum { COST_OF_SORTING_ID = 16 };
-
 typedef struct {
   const real *floats;
   const u32 *integers;
@@ -37,20 +35,29 @@ static void read_operands(Step *step, const XLA_FFI_CallFrame *frame, const Geom
   }
 }
 
-static void sort_leaf(void *context, int64_t index) {
-  Leaf *leaf = &((Step *)context)->leaves[index];
+static void prepare_leaf(Leaf *leaf) {
   if (leaf->is.kind != DENSE) list_rows(leaf);
+  cut(leaf);
+  leaf->is_prepared = true;
 }
 
-static void update_some_leaf(void *context, int64_t chunk) {
-  const Step *step = context;
-  int64_t low = 0, high = step->leaf_count - 1;
-  while (low < high) {  // The last leaf that starts at or before the chunk.
-    int64_t middle = (low + high + 1) / 2;
-    if (step->leaves[middle].first_chunk <= chunk) low = middle;
-    else high = middle - 1;
+static const Leaf *leaf_of_chunk(const Step *step, int64_t chunk) {
+  const Leaf *leaf = step->leaves;
+  while (chunk >= leaf->first_chunk + leaf->chunks) leaf++;
+  return leaf;
+}
+
+// The first tasks each prepare a leaf, and the others each update a chunk. Tasks begin in order,
+// so a chunk waits only for work that is under way, and helpers wake up during the sort.
+static void do_task(void *context, int64_t task) {
+  Step *step = context;
+  if (task < step->leaf_count) {
+    prepare_leaf(&step->leaves[task]);
+    return;
   }
-  const Leaf *leaf = &step->leaves[low];
+  const int64_t chunk = task - step->leaf_count;
+  const Leaf *leaf = leaf_of_chunk(step, chunk);
+  while (!leaf->is_prepared) sched_yield();
   update_chunk(leaf, step->floats, step->integers, chunk - leaf->first_chunk);
 }
 
@@ -61,24 +68,17 @@ static bool run_step(Step *step, const XLA_FFI_CallFrame *frame) {
   char *memory = malloc(bytes);
   if (!memory) return false;
 
-  int64_t ids = 0, sorts = 0;
   char *unused = memory;
+  int64_t chunks = 0, cost = 0;
   for (Leaf *leaf = step->leaves; leaf < step->leaves + step->leaf_count; leaf++) {
     leaf->run_memory = unused;
     unused += bytes_for_runs(leaf->id_count);
-    ids += leaf->id_count;
-    sorts += leaf->id_count > 0;
-  }
-  int64_t sorters = least(sorts, ids * COST_OF_SORTING_ID / COST_OF_CHUNK);
-  share(frame, sorters, step->leaf_count, sort_leaf, step);
-
-  int64_t chunks = 0, cost = 0;
-  for (Leaf *leaf = step->leaves; leaf < step->leaves + step->leaf_count; leaf++) {
     leaf->first_chunk = chunks;
-    chunks += cut(leaf);
-    cost += leaf->cost;
+    leaf->chunks = least(divide_up(cost_of(leaf), COST_OF_CHUNK), MOST_CHUNKS);
+    chunks += leaf->chunks;
+    cost += cost_of(leaf);
   }
-  share(frame, cost / COST_OF_CHUNK, chunks, update_some_leaf, step);
+  share(frame, cost / COST_OF_CHUNK, step->leaf_count + chunks, do_task, step);
   free(memory);
   return true;
 }

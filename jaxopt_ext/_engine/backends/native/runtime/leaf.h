@@ -30,13 +30,16 @@ typedef struct {
   char *arrays[ARRAYS];
   i32 *merged_ids;  // If the update is returned as rows.
 
+  int64_t first_chunk, chunks;  // Its share of the step's.
   void *run_memory;
+
+  _Atomic bool is_prepared;  // The fields below are set.
   Runs runs;
 
   // The visited elements are [slabs][length][inner], and a full tile cuts [outers][depth][columns].
   int64_t slabs;
   int outers, depth, columns;
-  int64_t tiles_across, tiles, tiles_in_chunk, first_chunk, cost;
+  int64_t tiles_across, tiles;
   int64_t ahead;  // How far it prefetches: in listed rows, or else in elements.
 } Leaf;
 
@@ -83,8 +86,14 @@ static int64_t distance_ahead(const Leaf *leaf) {
   return prefetches_lines(leaf) ? elements_of_lines(leaf) : 2 * leaf->depth * leaf->is.inner;
 }
 
-// Returns the number of chunks. Nothing here depends on the number of threads.
-static int64_t cut(Leaf *leaf) {
+// Before its ids are sorted, so as if none repeated.
+static int64_t cost_of(const Leaf *leaf) {
+  if (leaf->is.kind != LISTED_ROWS) return leaf->is.rows * leaf->is.width;
+  return leaf->id_count * (leaf->is.width + COST_OF_ROW);
+}
+
+// Nothing here depends on the number of threads.
+static void cut(Leaf *leaf) {
   const Geometry is = leaf->is;
   const bool listed = is.kind == LISTED_ROWS;
   const int64_t slab = is.length * is.inner, rows = listed ? leaf->runs.count : is.rows;
@@ -102,9 +111,4 @@ static int64_t cut(Leaf *leaf) {
   leaf->ahead = distance_ahead(leaf);
   leaf->tiles_across = divide_up(is.inner, leaf->columns);
   leaf->tiles = divide_up(leaf->slabs, leaf->outers) * leaf->tiles_across;
-  leaf->cost = rows * (is.width + listed * COST_OF_ROW);
-  if (!leaf->tiles) return 0;
-  const int64_t chunks = least(divide_up(leaf->cost, COST_OF_CHUNK), MOST_CHUNKS);
-  leaf->tiles_in_chunk = divide_up(leaf->tiles, chunks);
-  return divide_up(leaf->tiles, leaf->tiles_in_chunk);
 }

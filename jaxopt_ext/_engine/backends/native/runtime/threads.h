@@ -1,6 +1,6 @@
-// Shares chunks of work among the threads of XLA's pool.
+// Shares numbered tasks, in order, among the threads of XLA's pool.
 //
-// The caller may itself be the pool's only free thread. So it takes chunks too, and waits only for
+// The caller may itself be the pool's only free thread. So it takes tasks too, and waits only for
 // those that have begun. A helper may start after the call has returned, so the last user frees.
 #include <fenv.h>
 #include <sched.h>
@@ -9,19 +9,19 @@
 
 #include "xla/ffi/api/c_api.h"
 
-typedef void Work(void *context, int64_t chunk);
+typedef void Work(void *context, int64_t task);
 
 typedef struct {
   Work *work;
   void *context;
-  int64_t chunks;
-  fenv_t floating_point;  // The caller's, so that the bits do not depend on who takes a chunk.
+  int64_t tasks;
+  fenv_t floating_point;  // The caller's, so that the bits do not depend on who takes a task.
   _Atomic int64_t taken, done, users;
 } Queue;
 
-static void take_chunks(Queue *queue) {
-  for (int64_t chunk; (chunk = queue->taken++) < queue->chunks; queue->done++)
-    queue->work(queue->context, chunk);
+static void take_tasks(Queue *queue) {
+  for (int64_t task; (task = queue->taken++) < queue->tasks; queue->done++)
+    queue->work(queue->context, task);
 }
 
 static void leave(Queue *queue) {
@@ -33,7 +33,7 @@ static void help(void *argument) {
   fenv_t own;
   fegetenv(&own);
   fesetenv(&queue->floating_point);
-  take_chunks(queue);
+  take_tasks(queue);
   fesetenv(&own);
   leave(queue);
 }
@@ -54,26 +54,26 @@ static int64_t pool_size(const XLA_FFI_CallFrame *frame) {
   return succeeded(frame, frame->api->XLA_FFI_ThreadPool_NumThreads(&query)) ? size : 1;
 }
 
-// Runs every chunk, on at most `threads` threads. It cannot fail: at worst the caller does it all.
-static void share(const XLA_FFI_CallFrame *frame, int64_t threads, int64_t chunks, Work *work,
+// Runs every task, on at most `threads` threads. It cannot fail: at worst the caller does it all.
+static void share(const XLA_FFI_CallFrame *frame, int64_t threads, int64_t tasks, Work *work,
                   void *context) {
-  threads = least(least(threads, chunks), pool_size(frame));
+  threads = least(least(threads, tasks), pool_size(frame));
   Queue *queue = threads > 1 ? malloc(sizeof *queue) : NULL;
   if (!queue) {
-    for (int64_t chunk = 0; chunk < chunks; chunk++) work(context, chunk);
+    for (int64_t task = 0; task < tasks; task++) work(context, task);
     return;
   }
-  *queue = (Queue){.work = work, .context = context, .chunks = chunks, .users = threads};
+  *queue = (Queue){.work = work, .context = context, .tasks = tasks, .users = threads};
   fegetenv(&queue->floating_point);
   for (int64_t helper = 1; helper < threads; helper++) {
-    XLA_FFI_ThreadPool_Schedule_Args task = {
+    XLA_FFI_ThreadPool_Schedule_Args request = {
         .struct_size = XLA_FFI_ThreadPool_Schedule_Args_STRUCT_SIZE,
         .ctx = frame->ctx,
         .task = help,
         .data = queue};
-    if (!succeeded(frame, frame->api->XLA_FFI_ThreadPool_Schedule(&task))) queue->users--;
+    if (!succeeded(frame, frame->api->XLA_FFI_ThreadPool_Schedule(&request))) queue->users--;
   }
-  take_chunks(queue);
-  while (queue->done < chunks) sched_yield();
+  take_tasks(queue);
+  while (queue->done < tasks) sched_yield();
   leave(queue);
 }

@@ -210,7 +210,7 @@ static void update_chunk(const Leaf *leaf, const real *floats, const u32 *intege
     space.tile.at.new[k] = space.new[k];
   }
   prepare(&space.tile);
-  const int64_t first = chunk * leaf->tiles_in_chunk;
-  const int64_t end = least(first + leaf->tiles_in_chunk, leaf->tiles);
+  const int64_t first = chunk * leaf->tiles / leaf->chunks;
+  const int64_t end = (chunk + 1) * leaf->tiles / leaf->chunks;
   for (int64_t index = first; index < end; index++) update_lines(leaf, &space, index);
 }
