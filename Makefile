@@ -37,12 +37,12 @@ $(VENVS)/%/ready: pyproject.toml
 	$(if $(filter test,$*),$(install_gpu_compiler))
 	touch $@
 
-# The tests compile the kernels for GPUs that are not there. That needs no CUDA libraries.
+# The tests compile the kernels for GPUs that are not there. That needs no CUDA libraries. The
+# plugin of a new JAX can come out later than JAX does, and pip then steps back to one that has it.
 define install_gpu_compiler
 [ "$$(uname)" != Linux ] || { \
-  version=$$($(@D)/bin/python -c 'import jaxlib; print(jaxlib.__version__)') && \
-  $(@D)/bin/pip install --quiet --no-deps \
-    jax-cuda13-pjrt==$$version jax-cuda13-plugin==$$version nvidia-cuda-nvcc nvidia-nvvm; }
+  $(@D)/bin/pip install --quiet '$(JAX)' 'jax[cuda13-local]>=0.10' && \
+  $(@D)/bin/pip install --quiet --no-deps nvidia-cuda-nvcc nvidia-nvvm; }
 endef
 
 $(VENVS)/torch/bin/python:
