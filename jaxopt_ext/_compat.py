@@ -1,5 +1,6 @@
-"""Everything that differs between the supported versions of JAX."""
+"""Everything that differs between the supported versions of JAX, or leans on its insides."""
 
+import functools
 from typing import Any
 
 import jax
@@ -26,3 +27,27 @@ def scan_sizes(params: dict[str, Any]) -> tuple[int, int]:
         return params["num_consts"], params["num_carry"]
     consts, carry, _ = params["ft_in"].unpack()
     return len(consts), len(carry)
+
+
+def derivatives_around(name_stack: Any) -> tuple[bool, bool]:
+    """Whether an equation was traced under a derivative, and whether in its backward pass."""
+    _check_name_stacks()
+    return _read_name_stack(name_stack)
+
+
+def _read_name_stack(name_stack: Any) -> tuple[bool, bool]:
+    text = str(name_stack)
+    return "jvp(" in text, "transpose(" in text
+
+
+@functools.cache
+def _check_name_stacks() -> None:
+    """Only debug names tell the backward pass, and JAX does not promise to keep them."""
+    probe = jax.make_jaxpr(lambda x: jax.grad(lambda x: x * x)(x * x))(1.0)
+    products = [eqn for eqn in probe.eqns if eqn.primitive.name == "mul"]
+    found = [_read_name_stack(eqn.source_info.name_stack) for eqn in products]
+    if list(dict.fromkeys(found)) != [(False, False), (True, False), (True, True)]:
+        raise RuntimeError(
+            f"jx.sparsify cannot recognise the backward pass under jax {jax.__version__}. "
+            "Upgrade jaxopt_ext, or install an earlier JAX."
+        )

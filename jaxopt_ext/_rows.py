@@ -10,13 +10,14 @@ from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
 from jaxopt_ext._compat import sort_with_ranks
-from jaxopt_ext._mesh import replicate, spec_of, with_automatic_sharding
+from jaxopt_ext._mesh import replicate, spec_of, vary_alike, with_automatic_sharding
 
 PADDING = -1
 
 
 def at_least_float32(*dtypes: DTypeLike) -> jnp.dtype:
-    return jnp.result_type(jnp.float32, *dtypes)
+    # JAX refuses to promote 8-bit floats.
+    return jnp.result_type(jnp.float32, *(x for x in dtypes if jnp.dtype(x).itemsize > 1))
 
 
 def along_rows(x: Array, like: Array) -> Array:
@@ -31,13 +32,45 @@ def without_padding(ids: Array, rows: Array) -> Array:
 
 def take(table: Array, ids: Array) -> Array:
     """The rows at `ids`, on every device. Padding reads row 0."""
-    read = lambda table, ids: table.at[ids].get(mode="clip", wrap_negative_indices=False)
+
+    def read(table: Array, ids: Array) -> Array:
+        # Clipped by hand too, or `checkify` would report the padding.
+        inside = jnp.clip(ids, 0, table.shape[0] - 1)
+        return table.at[inside].get(mode="clip", wrap_negative_indices=False)
+
     return with_automatic_sharding(read, PartitionSpec(), table, replicate(ids))
 
 
 def put(table: Array, ids: Array, rows: Array) -> Array:
     """`table` with `rows` at the distinct `ids`."""
     return _scatter("set", table, ids, rows)
+
+
+def put_in_bounds(table: Array, ids: Array, rows: Array, first_row: Array) -> Array:
+    """As `put`, but with no index that `checkify` would report. `first_row` is `table[:1]`."""
+    if ids.size == 0:
+        return table
+    # Padding repeats a real write, or else leaves row 0 as it is.
+    slot = jnp.argmax(ids, keepdims=True)
+    real = take(ids, slot)
+    spare = jnp.where(along_rows(real >= 0, rows), take(rows, slot), first_row)
+    rows = jnp.where(along_rows(ids >= 0, rows), rows, spare)
+    return put(table, jnp.where(ids >= 0, ids, jnp.maximum(real, 0)), rows)
+
+
+def add_in_bounds(table: Array, ids: Array, rows: Array) -> Array:
+    """As `scatter_add`, but with no index that `checkify` would report."""
+    return scatter_add(table, jnp.maximum(ids, 0), without_padding(ids, rows))
+
+
+def flag(flags: Array, ids: Array) -> Array:
+    """`flags`, which has one for each row, with those at `ids` set."""
+    return _scatter("max", flags, jnp.maximum(ids, 0), ids >= 0)
+
+
+def listed(ids: Array, num_rows: int) -> Array:
+    """For each row, whether it is among `ids`."""
+    return flag(*vary_alike((jnp.zeros(num_rows, bool), ids)))
 
 
 def scatter_add(table: Array, ids: Array, rows: Array) -> Array:
@@ -48,8 +81,9 @@ def scatter_add(table: Array, ids: Array, rows: Array) -> Array:
 def fill_zeros(zeros: Array, ids: Array, rows: Array) -> Array:
     """`zeros` with the sums of `rows` at `ids`. In 16 bits they are rounded only once."""
     if zeros.dtype == at_least_float32(zeros.dtype, rows.dtype):
-        return scatter_add(zeros, ids, rows)
-    return put(zeros, *merge(ids, rows))
+        return add_in_bounds(zeros, ids, rows)
+    ids, rows = merge(ids, rows)
+    return put_in_bounds(zeros, ids, rows, jnp.zeros((), zeros.dtype))
 
 
 def _scatter(method: str, table: Array, ids: Array, rows: Array) -> Array:

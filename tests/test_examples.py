@@ -31,6 +31,13 @@ def test_a_framework_example_learns_and_is_sparse_and_donated(name, capsys):
     assert "Table-sized operations: none\nDonation: complete" in report
 
 
+def test_the_numpyro_example_finds_the_exact_posterior_sparsely(capsys):
+    assert importlib.import_module("examples.numpyro").main() < 0.15  # The prior's is 0.89.
+    report = capsys.readouterr().out
+    assert len(re.findall(r"truth_auto_\w+'\] \[100000\]: sparse", report)) == 2
+    assert "Table-sized operations: none\nDonation: complete" in report
+
+
 def test_pruning_keeps_better_pixels_than_chance(tmp_path):
     results = prune_features.sweep((0, 9))
     (everything, _, _), (kept, accuracy, by_chance) = results

@@ -26,6 +26,8 @@ class Leaf:
     salt: Array | None  # Sets its rounding noise apart from that of the other leaves.
     shape: tuple[int, ...] = field(metadata={"static": True})
     merged: bool = field(default=False, metadata={"static": True})  # As `_rows.merge` leaves them.
+    # The shape of the tables before and after the step, if they are flattened for it.
+    stored_shape: tuple[int, ...] | None = field(default=None, metadata={"static": True})
 
 
 class Result(NamedTuple):

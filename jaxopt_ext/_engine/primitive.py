@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
@@ -19,6 +20,7 @@ from jax.interpreters import ad, batching, mlir
 from jaxopt_ext._engine import backends
 from jaxopt_ext._engine.formula import Scalars
 from jaxopt_ext._engine.leaf import Job, Leaf, Result, Target
+from jaxopt_ext._marks import DIFFERENTIATED_STEP, mark
 from jaxopt_ext._mesh import vary_alike
 
 step_p = Primitive("optimizer_step")
@@ -62,6 +64,7 @@ def _abstract_eval(*avals: ShapedArray, call: Call) -> list[ShapedArray]:
     scalars, leaves = call.tree.unflatten(avals)
     results = []
     for leaf in leaves:
+        assert leaf.ids is None or leaf.ids.dtype == jnp.int32, "Kernels read ids as int32."
         like = call.job.result_like(scalars, leaf)
         results.append(like._replace(out=like.out.update(dtype=call.job.output_dtype(leaf))))
     return [aval.update(weak_type=False) for aval in jax.tree.leaves(results)]
@@ -108,7 +111,18 @@ def _definition(call: Call, operands: Sequence[Any]) -> Callable[[dict[int, Arra
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: Call) -> Any:
     # Zero tangents stay symbolic: times the infinite slope of a square root at 0 they are NaN.
     moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
+    primals = _with_marked_gradients(call, primals)
     return jax.jvp(_definition(call, primals), ({i: primals[i] for i in moving},), (moving,))
+
+
+def _with_marked_gradients(call: Call, operands: Sequence[Array]) -> list[Array]:
+    """The derivative hides the step, so `sparsify` needs a mark to report what stays dense."""
+    scalars, leaves = call.tree.unflatten(operands)
+    if call.job.lazy and not call.job.formula.rule.rests(scalars.rule):
+        for i, leaf in enumerate(leaves):
+            if leaf.ids is None:
+                leaves[i] = replace(leaf, grad=mark(leaf.grad, DIFFERENTIATED_STEP))
+    return jax.tree.leaves((scalars, leaves))
 
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call) -> list[Array | None]:

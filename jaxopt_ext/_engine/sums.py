@@ -19,10 +19,12 @@ def merge(ids: Array, rows: Array, num_rows: int) -> tuple[Array, Array]:
     return _step(Leaf(jnp.zeros_like(ids, jnp.float32), ids, None, {}, None, (num_rows,))).ids, sums
 
 
-def add(table: Array, ids: Array, rows: Array, merged: bool) -> Array:
+def add(
+    table: Array, ids: Array, rows: Array, merged: bool, stored_shape: tuple[int, ...] | None = None
+) -> Array:
     """`table` with `rows` added. Repeats are summed first: one by one they could round away."""
     ids, rows = replicate((ids, rows))
-    return _step(Leaf(rows, ids, table, {}, None, table.shape, merged)).out
+    return _step(Leaf(rows, ids, table, {}, None, table.shape, merged, stored_shape)).out
 
 
 def _step(leaf: Leaf) -> Result:

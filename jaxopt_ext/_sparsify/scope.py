@@ -1,158 +1,134 @@
-"""The interpreter's context at one equation, and the steps that all rules share."""
+"""The values of one body while it is interpreted, and the steps that all rules share."""
 
-from collections.abc import Callable, Sequence
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Callable, Iterable, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from functools import reduce
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
-from jax.extend.core import JaxprEqn
 
 from jaxopt_ext import _rows
-from jaxopt_ext._sparsify.findings import (
-    BEFORE_LOOKUP,
-    NO_RULE,
-    Cause,
-    Findings,
-    has_users_line,
-    users_line,
-)
-from jaxopt_ext._sparsify.row_wise import MOVES, REDUCTIONS
-from jaxopt_ext._sparsify.values import Dense, Rows, Value, is_float, whole
-
-UNNAMED = "a table made inside the function"
-
-
-class Lookup(NamedTuple):
-    table: str | None  # None for an activation.
-    lost: Cause | None
-    ids: Value
-    line: str
+from jaxopt_ext._marks import mark
+from jaxopt_ext._sparsify import facts, jaxprs
+from jaxopt_ext._sparsify.findings import Findings, WholeUse
+from jaxopt_ext._sparsify.graph import Body, Node, Variable
+from jaxopt_ext._sparsify.layout import exceeds
+from jaxopt_ext._sparsify.primitives.values import Zero
+from jaxopt_ext._sparsify.rows import Rows, Value, is_sparse
+from jaxopt_ext._sparsify.survey import Survey
 
 
 @dataclass
 class Scope:
-    evaluate: Callable[..., list[Value]]  # (scope, closed jaxpr, arguments) -> results
-    lengths: frozenset[int]  # Of the arrays that are looked up anywhere in the program.
-    findings: Findings = field(default_factory=Findings)
-    # Lookups that await their gradient, by the shape of the array that they read.
-    lookups: dict[tuple[int, ...], list[Lookup]] = field(default_factory=dict)
-    reads: dict[Dense, list[Array]] = field(default_factory=dict)
-    eqn: Any = None
-    users_eqn: JaxprEqn | None = None  # The innermost equation that the user's own code wrote.
-    in_library: bool = False
-    differentiated: bool = False
-    backward: bool = False
-    producers: dict[Any, JaxprEqn] = field(default_factory=dict)
+    survey: Survey
+    findings: Findings
+    evaluate: Callable[[Scope, Node], None]
+    tags_tables: bool = False  # For `explain`, with a mark whose note is the `Table`.
+    outer: Scope | None = None
+    values: dict[Variable, Any] = field(default_factory=dict)
+    zeros: set[Variable] = field(default_factory=set)  # Inputs that a rule has made zero.
+    # Each sum that was written in place, and the table that it was written into.
+    written: MutableMapping[Variable, Variable] = field(default_factory=dict)
+    # What has been read from each table, and so must come before a write to it.
+    reads: dict[Variable, list[Array]] = field(default_factory=dict)
+    known_rows: MutableMapping[Any, tuple[Array, Array]] = field(default_factory=dict)
 
-    def at(self, eqn: JaxprEqn) -> "Scope":
-        transforms = str(eqn.source_info.name_stack)
-        return replace(
-            self,
-            eqn=eqn,
-            users_eqn=self.users_eqn if self.in_library or not has_users_line(eqn) else eqn,
-            differentiated=self.differentiated or "jvp(" in transforms,
-            backward=self.backward or "transpose(" in transforms,
-        )
+    def nested(self) -> Scope:
+        """For a body that is traced on its own. It sees outer values by closure."""
+        written, known_rows = ChainMap({}, self.written), ChainMap({}, self.known_rows)
+        own: dict[str, Any] = {"values": {}, "reads": {}, "zeros": set(self.zeros)}
+        return replace(self, outer=self, written=written, known_rows=known_rows, **own)
 
-    def run(self, jaxpr: Any, args: Sequence[Value]) -> list[Value]:
-        return self.evaluate(self, jaxpr, args)
+    def __getitem__(self, variable: Variable) -> Any:
+        if variable not in self.values:
+            if variable.constant is not None:
+                self[variable] = variable.constant
+            else:
+                assert self.outer is not None
+                value = self.outer[variable]
+                # A copy, or `merge` would leave this body's tracers outside it.
+                self.values[variable] = replace(value) if isinstance(value, Rows) else value
+        return self.values[variable]
 
-    def nested(self) -> "Scope":
-        """For the body of a loop or branch, whose reads are not seen outside it."""
-        return replace(self, reads={})
+    def __setitem__(self, variable: Variable, value: Any) -> None:
+        if is_sparse(value):
+            self.findings.sparse.add(variable)
+        if self.tags_tables and isinstance(value, Array | np.ndarray):
+            table = self.survey.tables.by_variable.get(variable)
+            value = mark(jnp.asarray(value), table) if table else value
+        self.values[variable] = value
 
-    @property
-    def line(self) -> str:
-        return users_line(self.users_eqn)
+    def run(self, body: Body, inputs: Iterable[tuple[Variable, Value]] = ()) -> list[Any]:
+        for variable, value in inputs:
+            self[variable] = value
+        for node in body.nodes:
+            self.evaluate(self, node)
+        return [self[variable] for variable in body.outputs]
 
-    def blame(self, x: Value, way_out: str = NO_RULE) -> Cause | None:
-        """Why `x` is dense, if it is or was rows."""
-        if x.cause or not isinstance(x, Rows):
-            return x.cause
-        return self.cause(x.table, way_out)
+    def expand(self, node: Node, fn: Callable[..., Any], *operands: Variable) -> list[Any]:
+        """Interprets `fn(*operands)` in the place of `node`."""
+        jaxpr = jax.make_jaxpr(fn)(*(x.aval for x in operands))
+        return self.run(jaxprs.in_place_of(node, jaxpr, list(operands)))
 
-    def cause(self, table: str, way_out: str) -> Cause:
-        named = self.users_eqn or self.eqn
-        operation = named.params.get("name", named.primitive.name).lstrip("_")
-        return Cause(table, operation, self.line, way_out)
+    def whole(self, variable: Variable, user: Node | None) -> Any:
+        return self.dense(self[variable], variable, user)
 
-    def dense(self, x: Value) -> Array:
-        """All of `x`, for an operation that will really use it.
+    def dense(self, value: Value, variable: Variable, user: Node | None) -> Any:
+        """The only way from rows to an array. If the mark outlives dead code, it is reported."""
+        if not isinstance(value, Rows):
+            return value
+        note = object()
+        self.findings.whole_uses[note] = WholeUse(variable, user)
+        tags = self.survey.tables_of(variable) if self.tags_tables else []
+        return reduce(mark, [note, *tags], value.todense())
 
-        The backward pass is not reported: a gradient that ends there was an activation's.
-        """
-        cause = self.blame(x)
-        if cause and not self.backward:
-            self.findings.dense.setdefault(cause.table, cause)
-        return whole(x)
+    def holds_rows(self, variables: Iterable[Variable]) -> bool:
+        return any(x.constant is None and isinstance(self[x], Rows) for x in variables)
 
-    def rows(self, x: Value, ids: Array, done: dict[Any, Array] | None = None) -> Array:
-        """The rows `ids` of `x`, computed from only those rows of what it is made from."""
-        done = {} if done is None else done
-        if isinstance(x, Rows):
-            return x.at(ids)
-        if x not in done and x.sum_of and x.sum_of[0] in done:
-            table, added = x.sum_of
-            done[x] = (done[table] + replace(added).at(ids)).astype(x.aval.dtype)
-        elif x not in done and x.op:
-            operands = zip(x.operands, x.op.by_row, strict=True)
-            done[x] = x.op.apply(
-                ids,
-                *(self.rows(y, ids, done) if by_row else self.dense(y) for y, by_row in operands),
-            )
-        elif x not in done:
-            done[x] = self.read(x, _rows.take(jnp.asarray(self.dense(x)), ids))
-        return done[x]
+    def concerns(self, node: Node) -> bool:
+        """Whether the bodies of `node` have anything to rewrite."""
+        inside = (inner for body in node.bodies for inner in body.walk())
+        return self.holds_rows(node.inputs) or any(map(self.survey.involves, (node, *inside)))
 
-    def read(self, table: Value, result: Array) -> Array:
+    def is_zero(self, variable: Variable) -> bool:
+        return variable in self.zeros or facts.is_zero(variable)
+
+    def is_stored(self, variable: Variable) -> bool:
+        return facts.storage(variable) in self.written or facts.is_stored(variable)
+
+    def exact(self, variable: Variable, user: Node) -> Rows | None:
+        """Its rows, if its fill is zero. In the backward pass, a fill counts as zero."""
+        rows = self[variable]
+        if not isinstance(rows, Rows) or not rows.is_float:
+            return None
+        if rows.zero == Zero.EXPECTED and user.site.backward:
+            return Rows.of(rows.aval, rows.layout, rows.ids, rows.values, rows.order)
+        return rows if rows.zero == Zero.EXACT else None
+
+    def note_read(self, table: Variable, result: Array) -> Array:
         """`result`, noted as read from `table`, and kept from being read again at each use."""
-        if isinstance(table, Dense) and table.stored and result.size:
+        if self.is_stored(table) and result.size:
             result = lax.optimization_barrier(result)
-            self.reads.setdefault(table, []).append(result)
+            self.reads.setdefault(facts.storage(table), []).append(result)
         return result
 
-    def after_reads(self, table: Any, ids: Array) -> Array:
-        return _rows.after(ids, self.reads.get(table, ()))
+    def note_reads_inside(self, node: Node, inner: Sequence[Scope], results: list[Value]) -> None:
+        """A body has read its tables by the time that it gives a result."""
+        arrays = [x.values if isinstance(x, Rows) else x for x in results]
+        floats = [x for x in arrays if x.size and jnp.issubdtype(x.dtype, jnp.floating)]
+        outside = {wire.target: wire.source for wire in reversed(node.entries)}
+        given = {facts.storage(x) for x in node.inputs}
+        for table in dict.fromkeys(table for scope in inner for table in scope.reads):
+            table = facts.storage(outside.get(table, table))
+            small = [x for x in floats if exceeds(table.size, x.size)]
+            if small and table in given:
+                self.note_read(table, small[0])
 
-    def bind(self, args: Sequence[Value]) -> list[Value]:
-        """The equation as it was written."""
-        eqn = self.eqn
-        results = bind(eqn, [self.dense(x) for x in args])
-        return [self.describe(result, args) for result in results]
-
-    def describe(self, result: Any, args: Sequence[Value]) -> Dense:
-        """An array computed whole from `args`, with what it inherits from them."""
-        if not getattr(jax.typeof(result), "shape", ()):
-            return Dense(result)
-        if self.eqn.primitive.name in MOVES:
-            source = next((x for x in args if x.table or x.cause), None)
-            if source:
-                cause = self.blame(source) if self.backward else None
-                stored = isinstance(source, Dense) and source.stored
-                return Dense(result, source.table, stored, cause, source.lost)
-        if self.differentiated:
-            alike = [x for i, x in enumerate(args) if self._keeps_rows(i, x, result)]
-            cause = next(filter(None, map(self.blame, alike)), None) if self.backward else None
-            table = next((x for x in alike if x.table and is_float(x)), None)
-            if not (table and table.table):
-                return Dense(result, cause=cause)
-            lost = table.lost or self.cause(table.table, BEFORE_LOOKUP)
-            return Dense(result, table.table, cause=cause, lost=lost)
-        tables = (x for x in args if isinstance(x, Dense) and x.stored)
-        source = next((x for x in tables if x.aval.shape == result.shape), None)
-        return Dense(result, source.table, stored=True) if source else Dense(result, UNNAMED)
-
-    def _keeps_rows(self, position: int, x: Value, result: Array) -> bool:
-        """Whether the first axis of an operand seems to be that of the result."""
-        name, params = self.eqn.primitive.name, self.eqn.params
-        summed = params["axes"] if name in REDUCTIONS else ()
-        if name == "dot_general":
-            summed = params["dimension_numbers"][0][position]
-        return getattr(x.aval, "shape", ())[:1] == result.shape[:1] and 0 not in summed
-
-
-def bind(eqn: JaxprEqn, arrays: Sequence[Any]) -> list[Any]:
-    results = eqn.primitive.bind(*arrays, **eqn.primitive.get_bind_params(eqn.params))
-    return results if eqn.primitive.multiple_results else [results]
+    def after_reads(self, table: Variable, ids: Array) -> Array:
+        return _rows.after(ids, self.reads.get(facts.storage(table), ()))

@@ -6,14 +6,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
 
 from jaxopt_ext._engine.optimizer import FusedUpdate
 from jaxopt_ext._engine.step import step
 from jaxopt_ext._row_sparse import flat_rows, is_row_sparse, shaped_like
-from jaxopt_ext._sparsify.transform import sparsify
+from jaxopt_ext._rows import PADDING
+from jaxopt_ext._sparsify.layout import exceeds
+from jaxopt_ext._sparsify.listed import on_listed_rows_p
+from jaxopt_ext._sparsify.transform import accepting_rows
 
 
 def chain(*transformations: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
@@ -50,7 +50,8 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
 
     Other rows keep their weights and state. A dense gradient updates every row, and the state is
     that of `tx`. An optimizer that takes a norm over the table, such as LAMB, still reads all of
-    it, and a warning says so.
+    it, and a warning says so. So does an accumulator, such as `optax.MultiSteps`, which would
+    lose updates if it skipped rows.
     """
     inner = optax.with_extra_args_support(tx)
 
@@ -86,11 +87,17 @@ def _accepting_rows(fn: Callable[..., Any]) -> Callable[..., Any]:
     def named(grads: Any, state: Any, params: Any, extra_args: Any) -> Any:
         return fn(grads, state, params, **extra_args)
 
-    sparse = sparsify(named)
+    sparse = accepting_rows(named)
 
     def like_gradient(grad: Any, update: Any) -> Any:
-        same = is_row_sparse(grad) and is_row_sparse(update) and grad.ids.size == update.ids.size
-        return shaped_like(grad, *flat_rows(update)) if same else update
+        if not (is_row_sparse(grad) and is_row_sparse(update)):
+            return update
+        ids, rows = flat_rows(update)
+        if exceeds(grad.ids.size, ids.size):  # It had more ids than the table has rows.
+            spare = [(0, grad.ids.size - ids.size)]
+            ids = jnp.pad(ids, spare, constant_values=PADDING)
+            rows = jnp.pad(rows, spare + [(0, 0)] * (rows.ndim - 1))
+        return shaped_like(grad, ids, rows) if ids.size == grad.ids.size else update
 
     def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> Any:
         if not any(map(is_row_sparse, jax.tree.leaves(updates, is_row_sparse))):
@@ -102,24 +109,3 @@ def _accepting_rows(fn: Callable[..., Any]) -> Callable[..., Any]:
         return out, jax.tree.map(dense, state, is_leaf=is_row_sparse)
 
     return update
-
-
-# (grad, update, *new state, *old state) -> (update, *new state). It changes nothing by itself:
-# it tells `sparsify` to compute only the rows that the gradient lists.
-on_listed_rows_p = Primitive("on_listed_rows")
-on_listed_rows_p.multiple_results = True
-
-
-def _results(*operands: Any) -> Sequence[Any]:
-    return operands[1 : len(operands) // 2 + 1]
-
-
-def _batch(operands: Sequence[Array], dims: Sequence[Any]) -> Any:
-    return _results(*operands), _results(*dims)
-
-
-on_listed_rows_p.def_impl(_results)
-on_listed_rows_p.def_abstract_eval(_results)
-mlir.register_lowering(on_listed_rows_p, lambda ctx, *operands: _results(*operands))
-ad.primitive_jvps[on_listed_rows_p] = lambda x, t: (on_listed_rows_p.bind(*x), _results(*t))
-batching.fancy_primitive_batchers[on_listed_rows_p] = lambda axis, *args: _batch(*args)

@@ -2,6 +2,7 @@ import inspect
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 from jax.sharding import AxisType, NamedSharding
@@ -47,6 +48,49 @@ def test_it_shows_each_table_sized_operation_with_its_line():
     lines = jx.explain(careless)(*ARGS).splitlines()
     assert any("select_n" in x and x.endswith(f"{__file__}:{first + 2}") for x in lines)
     assert any("reduce_sum" in x and x.endswith(f"{__file__}:{first + 3}") for x in lines)
+
+
+def operations(loss, params, tx=TX, ids=IDS):
+    step = jax.jit(jx.sparsify(training_step(loss, tx)), donate_argnums=(0, 1))
+    lines = jx.explain(step)(params, jax.eval_shape(tx.init, params), ids).splitlines()
+    start = next(i for i, line in enumerate(lines) if line.startswith("Table-sized"))
+    return lines[start + 1 : lines.index("Donation: complete")]
+
+
+def test_a_position_table_and_activations_of_a_tables_length_add_no_line():
+    params = {"items": PARAMS["items"], "position": normal(24, WIDTH), "hour": normal(24, WIDTH)}
+    loss = lambda p, i: jnp.sin(
+        p["items"][i] + p["position"][jnp.arange(24)] + p["hour"][i % 24]
+    ).sum()
+    assert operations(loss, params, ids=np.zeros((24, 24), np.int32)) == []
+
+
+def test_a_larger_leaf_that_is_stepped_densely_is_listed_with_its_bytes():
+    params = {"items": PARAMS["items"], "unused": normal(2 * ROWS, WIDTH), "small": normal(9, 9)}
+    lines = operations(lambda p, i: p["items"][i].sum(), params, jx.adam(0.1))
+    assert all(line.startswith("  params['unused'], 384,000 bytes:") for line in lines)
+    assert any("optimizer_step" in line for line in lines)
+
+
+def test_a_flag_for_each_row_is_listed_but_is_no_dense_gradient():
+    changed = lambda t: (jax.grad(lambda t: t[IDS].sum())(t) != 0).any(1)
+    report = jx.explain(changed)(PARAMS["items"])
+    assert "t [3000, 16]: sparse" in report and "  t, 3,000 bytes:" in report
+
+
+def test_no_name_hides_a_table():
+    def step(grads, items):
+        loss = lambda tables: (tables[0][IDS] * tables[1][IDS]).sum()
+        tx, tables = jx.chain(optax.clip(1.0), jx.sgd(0.1)), (grads, items)
+        return jx.step(tx, jx.grad(loss)(tables), tx.init(tables), tables)[0]
+
+    lines = jx.explain(step)(PARAMS["items"], PARAMS["items"] + 1).splitlines()
+    assert lines[:4] == [
+        "Tables:",
+        "  grads [3000, 16]: sparse",
+        "  items [3000, 16]: sparse",
+        "Implementations:",
+    ]
 
 
 def test_it_says_why_a_table_is_dense():

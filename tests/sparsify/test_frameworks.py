@@ -7,8 +7,11 @@ import optax
 import pytest
 from flax import nnx
 from flax.training.train_state import TrainState
+from numpyro.infer import SVI, Trace_ELBO
+from numpyro.infer.autoguide import AutoNormal
 
 import jaxopt_ext as jx
+from examples import numpyro as example
 from tests.sparsify.common import (
     IDS,
     ROWS,
@@ -165,3 +168,13 @@ def test_a_row_sparse_argument_looks_dense_and_stays_sparse():
     shape, squared, table = fn(grad, np.ones((4, 2)))
     assert shape == (4, 2) and isinstance(squared, jx.RowSparse)
     assert squared.todense()[:, 0].tolist() == [0, 4, 0, 0] and table[:, 0].tolist() == [1, 3, 1, 1]
+
+
+def test_a_warning_from_inside_numpyro_names_the_users_leaf_and_line():
+    guide = AutoNormal(example.model, create_plates=example.subsample)
+    svi = SVI(example.model, guide, optax.adam(0.1), Trace_ELBO())
+    data = jnp.zeros(50), jnp.arange(5)
+    state = jax.eval_shape(svi.init, jax.random.key(0), *data)
+    message = rf"svi_state.*truth_auto_\w+'\] \[50\] is made dense by add at {__file__}:\d+"
+    with pytest.raises(ValueError, match=message):
+        jax.eval_shape(jx.sparsify(svi.update, strict=True), state, *data)

@@ -146,6 +146,37 @@ def test_gathers_of_activations_neither_warn_nor_change():
     assert_close(grad, jax.jit(jax.grad(loss))(*args))
 
 
+def vmapped_layer(p, x, labels):
+    logits = jax.vmap(lambda x: p["weight"] @ x + p["bias"])(x)
+    return jnp.take_along_axis(logits, labels[:, None], 1).sum()
+
+
+def one_example(p, x, labels):
+    return jax.nn.log_softmax(p["weight"] @ x[0] + p["bias"])[labels[0]]
+
+
+def batch_of_one(p, x, labels):
+    return (x[:1] @ p["weight"].T + p["bias"])[jnp.arange(1), labels[:1]].sum()
+
+
+def last_positions(p, x, labels):
+    return jnp.tanh(x[:1, None] + p["weight"][None])[:, labels].sum()
+
+
+def diagonal(p, x, labels):
+    return jnp.diag(p["weight"][:4]).sum() + jnp.square(p["weight"]).sum()
+
+
+@pytest.mark.parametrize(
+    "loss", [vmapped_layer, one_example, batch_of_one, last_positions, diagonal]
+)
+def test_picking_from_a_layers_output_makes_no_table_of_its_weights(loss):
+    tx, params = jx.sgd(0.1, 0.9), {"weight": normal(30, 4), "bias": normal(30)}
+    step = training_step(lambda p, batch: loss(p, *batch), tx)
+    args = params, tx.init(params)._replace(trace=params), (normal(3, 4), np.array([1, 7, 7]))
+    assert_close(jax.jit(jx.sparsify(step, strict=True))(*args), jax.jit(step)(*args))
+
+
 def test_a_model_with_no_lookups_lowers_to_the_same_program():
     def loss(w, batch):
         logits = jnp.where(batch[0][:, :3] > -1, jax.checkpoint(jnp.tanh)(batch[0] @ w), -9)

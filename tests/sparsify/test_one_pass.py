@@ -6,7 +6,7 @@ import optax
 import pytest
 
 import jaxopt_ext as jx
-from jaxopt_ext._sparsify.interpreter import all_equations
+from jaxopt_ext._sparsify.jaxprs import equations
 from tests.native.common import native_calls
 from tests.sparsify.common import IDS, ROWS, WIDTH, assert_close, normal
 
@@ -20,7 +20,7 @@ def loss(params):
 def applied(fn, *args):
     """For each leaf that one of our optimizers steps, whether it writes the parameter."""
     found = {}
-    for eqn in all_equations(jax.make_jaxpr(jx.sparsify(fn, strict=True))(*args).jaxpr):
+    for eqn in equations(jax.make_jaxpr(jx.sparsify(fn, strict=True))(*args).jaxpr):
         if eqn.primitive.name == "optimizer_step" and eqn.params["call"].job.formula.rule.slots:
             call = eqn.params["call"]
             for leaf in call.tree.unflatten(eqn.invars)[1]:

@@ -77,6 +77,24 @@ def test_a_step_that_is_not_finite_is_rejected():
     assert_sparse_and_equal(training_step(loss, tx), params, tx.init(params), IDS)
 
 
+@pytest.mark.parametrize(
+    "scale",
+    [
+        lambda g, total: g / jnp.sqrt(total + 1e-7),
+        lambda g, total: lax.rsqrt(1e-7 + total) * g,
+        lambda g, total: g / (1e-7 + total**0.5),
+        lambda g, total: jnp.where(total == 0, 0, lax.rsqrt(total)) * g,
+    ],
+)
+def test_adagrad_is_recognised_however_it_is_spelled(scale):
+    def step(table, total, ids):
+        grad = jax.grad(lambda t: jnp.sin(t[ids]).sum())(table)
+        total = grad * grad + total
+        return table - 0.1 * scale(grad, total), total
+
+    assert_sparse_and_equal(step, PARAMS["table"], np.zeros_like(PARAMS["table"]), IDS)
+
+
 def test_logging_and_masking_the_gradient_stay_sparse():
     def step(table, state, ids):
         grad = jax.grad(lambda t: jnp.sin(t[ids]).sum())(table)
@@ -215,7 +233,7 @@ def test_step_is_one_pass_through_a_chain():
 def test_a_member_of_a_chain_that_needs_the_table_gets_it():
     grad, table = jx.RowSparse([1], np.ones((1, 2)), 8), jnp.ones((8, 2))
     tx = jx.chain(optax.adam(0.1))
-    with pytest.warns(UserWarning, match="grads is made dense"):
+    with pytest.warns(UserWarning, match=r"grads \[8, 2\] is made dense"):
         result = jax.jit(tx.update)(grad, tx.init(table))
     assert_close(result, jax.jit(tx.update)(grad.todense(), tx.init(table)))
 

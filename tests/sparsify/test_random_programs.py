@@ -61,6 +61,18 @@ ON_GRADIENTS = [
     lambda g, h, s, t: g * (t > 0),
     lambda g, h, s, t: g.at[3].set(0),
     lambda g, h, s, t: g.at[3].set(s),
+    lambda g, h, s, t: g.at[3].add(s) + h.at[2, 1].subtract(1),
+    lambda g, h, s, t: g.at[3].multiply(s) + h.at[2].divide(s),
+    lambda g, h, s, t: g.at[3].min(s) + h.at[2].max(t[0]),
+    lambda g, h, s, t: g.at[3].apply(jnp.cos) + h.at[np.array([2, 4])].apply(jnp.sin),
+    lambda g, h, s, t: g.at[np.array([2, 4])].set(0) + h.at[:, 1].set(0),
+    lambda g, h, s, t: jnp.roll(g, 2, 0) + h[::-1],
+    lambda g, h, s, t: jnp.sort(g, 1) + jnp.cumsum(h, 1),
+    lambda g, h, s, t: g @ t[:WIDTH] + (h.T * s).T,
+    lambda g, h, s, t: g * jnp.vdot(h, h) + (g.ravel() * s).reshape(g.shape),
+    lambda g, h, s, t: lax.dynamic_update_slice(g, h[:2], (5, 0)),
+    lambda g, h, s, t: jnp.stack([g, h * s]).sum(0),
+    lambda g, h, s, t: jnp.where(s > 0, t + g, t) - t,
     lambda g, h, s, t: jnp.exp(-jnp.abs(g)),
     lambda g, h, s, t: g * h.max() + g * h.min(0),
     lambda g, h, s, t: g * jnp.isfinite(h).all() * (h + 1).sum(),
@@ -118,7 +130,7 @@ def random_inputs(rng):
 
 
 @pytest.mark.filterwarnings("ignore:The gradient of")
-@pytest.mark.parametrize("seed", range(13))
+@pytest.mark.parametrize("seed", range(17))
 def test_a_random_program_gives_the_dense_result(seed):
     program, rng = random_program(seed), np.random.default_rng(seed)
     sparse, dense = jax.jit(jx.sparsify(program)), jax.jit(program)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxopt_ext._engine.backends.native.program import Program, is_float
 from jaxopt_ext._engine.backends.shards import Shard
@@ -54,6 +54,8 @@ def step(
         operands += [leaf.grad] if leaf.ids is None else [leaf.grad, leaf.ids]
         returns_rows = job.returns_rows(scalars, leaf)
         arrays: dict[str, Any] = {"param": leaf.param, **leaf.slots}
+        if leaf.ids is not None:
+            arrays = {name: _as_stored(leaf, x) for name, x in arrays.items() if x is not None}
         for name, dtype, _, read, written in program.operands:
             shape = leaf.grad.shape if returns_rows else shard.shape
             if read and written:
@@ -73,11 +75,23 @@ def step(
     outputs = iter(call(*operands, geometries=np.array(geometries, np.int64).ravel()))
 
     def result(leaf: Leaf) -> Result:
-        written = {x.name: next(outputs) for x in program.operands if x.written}
+        written = {x.name: _as_given(leaf, next(outputs)) for x in program.operands if x.written}
         out = written.pop(program.operands[0].name)
         return Result(out, next(outputs) if job.returns_rows(scalars, leaf) else None, written)
 
     return [result(leaf) for leaf in leaves]
+
+
+def _as_stored(leaf: Leaf, table: Array) -> Array:
+    """XLA copies a table that is reshaped for a call.
+
+    A reshape of ours is undone. Against any other, such as `pmap`'s, a barrier helps from jax 0.11.
+    """
+    return lax.optimization_barrier(table.reshape(leaf.stored_shape or table.shape))
+
+
+def _as_given(leaf: Leaf, result: Array) -> Array:
+    return result.reshape(leaf.shape) if result.shape == leaf.stored_shape else result
 
 
 def _vector(numbers: list[Any], dtype: Any) -> Array:

@@ -76,7 +76,9 @@ class Program(NamedTuple):
 
 def program_for(job: Job, scalars: Scalars, leaf: Leaf) -> Program:
     """It depends on dtypes and options, but on no shape."""
-    numbers = jax.tree.map(lambda x: x.dtype, (scalars, replace(leaf, shape=(), merged=False)))
+    numbers = jax.tree.map(
+        lambda x: x.dtype, (scalars, replace(leaf, shape=(), merged=False, stored_shape=None))
+    )
     dtypes, structure = jax.tree.flatten(numbers)
     return _program(job, structure, tuple(dtypes))
 

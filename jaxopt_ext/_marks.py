@@ -1,0 +1,21 @@
+"""An identity that leaves a note in a traced program, for `sparsify` and `explain` to find."""
+
+from collections.abc import Hashable
+
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+# On the gradient of a lazy step whose primitive was replaced by its derivative.
+DIFFERENTIATED_STEP = "differentiated step"
+
+mark_p = Primitive("mark")
+mark_p.def_impl(lambda x, note: x)
+mark_p.def_abstract_eval(lambda x, note: x)
+mlir.register_lowering(mark_p, lambda ctx, x, note: [x])
+ad.deflinear2(mark_p, lambda cotangent, x, note: [cotangent])
+batching.defvectorized(mark_p)
+
+
+def mark(x: Array, note: Hashable) -> Array:
+    return mark_p.bind(x, note=note)

@@ -1,0 +1,38 @@
+"""A table as the engine takes it: with its rows along the first axis."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from jaxopt_ext._sparsify.layout import Layout
+from jaxopt_ext._sparsify.rows import Rows
+
+
+class Flat(NamedTuple):
+    """Merges the axes up to the last that numbers rows, which moves nothing in memory."""
+
+    layout: Layout
+
+    @classmethod
+    def of(cls, rows: Rows) -> Flat | None:
+        layout, spec = rows.layout.leading, rows.aval.sharding.spec
+        is_split = layout.axes != (0,) and any(spec[axis] for axis in range(len(spec)))
+        return cls(layout) if layout.has_room_for_ids and not is_split else None
+
+    @property
+    def changes_shape(self) -> bool:
+        return self.layout.axes != (0,)
+
+    @property
+    def stored_shape(self) -> tuple[int, ...] | None:
+        return self.layout.shape if self.changes_shape else None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.layout.count, *self.layout.row_shape
+
+    def flattened(self, table: Any) -> Any:
+        return table.reshape(self.shape) if self.changes_shape else table
+
+    def restored(self, table: Any) -> Any:
+        return table.reshape(self.layout.shape) if self.changes_shape else table

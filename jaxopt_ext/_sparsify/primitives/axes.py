@@ -1,0 +1,217 @@
+"""How the axes of an operation's operands become those of its results."""
+
+from collections.abc import Iterable, Iterator
+from enum import Enum
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxopt_ext._sparsify.graph import Node
+from jaxopt_ext._sparsify.layout import exceeds
+from jaxopt_ext._sparsify.picks import Picks
+
+
+class Kind(Enum):
+    FREE = "each index is computed from that index alone"
+    ALONG = "the operation moves or combines elements along it"
+    PICKED = "indices lead from one to the other"
+
+
+class Thread(NamedTuple):
+    """One axis on its way through an operation, by the position of each array that has it."""
+
+    inputs: dict[int, int]
+    outputs: dict[int, int]
+    kind: Kind = Kind.FREE
+
+
+def _in_place(node: Node, along: Iterable[int] = ()) -> list[Thread]:
+    """Every array of the result's rank keeps its axes where they are."""
+    along, shape = set(along), node.outputs[0].shape
+    threads = []
+    for axis, length in enumerate(shape):
+        inputs = {
+            i: axis
+            for i, x in enumerate(node.inputs)
+            if len(x.shape) == len(shape) and (axis in along or x.shape[axis] == length)
+        }
+        outputs = dict.fromkeys(range(len(node.outputs)), axis)
+        threads.append(Thread(inputs, outputs, Kind.ALONG if axis in along else Kind.FREE))
+    return threads
+
+
+def elementwise(node: Node) -> list[Thread]:
+    return _in_place(node)
+
+
+def along(parameter: str) -> Any:
+    """For an operation that works along the axis, or axes, in that parameter."""
+    return lambda node: _in_place(node, jax.tree.leaves(node.params[parameter]))
+
+
+def window(node: Node) -> list[Thread]:
+    """For a slice or a tiling: it works along the axes whose length changes."""
+    shapes = [x.shape for x in (*node.inputs, *node.outputs) if x.shape]
+    return _in_place(node, (a for a, n in enumerate(zip(*shapes, strict=True)) if len(set(n)) > 1))
+
+
+def pad(node: Node) -> list[Thread]:
+    return _in_place(node, (a for a, x in enumerate(node.params["padding_config"]) if any(x)))
+
+
+def iota(node: Node) -> list[Thread]:
+    return _in_place(node, [node.params["dimension"]])
+
+
+def fft(node: Node) -> list[Thread]:
+    rank = len(node.outputs[0].shape)
+    return _in_place(node, range(rank - len(node.params["fft_lengths"]), rank))
+
+
+def reduce_window(node: Node) -> list[Thread]:
+    keys = "window_dimensions", "window_strides", "base_dilation", "padding"
+    settings = zip(*(node.params[key] for key in keys), strict=True)
+    return _in_place(node, (a for a, x in enumerate(settings) if x != (1, 1, 1, (0, 0))))
+
+
+def without(parameter: str) -> Any:
+    """For an operation that removes the axis, or axes, in that parameter."""
+
+    def threads(node: Node) -> list[Thread]:
+        gone = jax.tree.leaves(node.params[parameter])
+        kept = [a for a in range(len(node.inputs[0].shape)) if a not in gone]
+        results = range(len(node.outputs))
+        return [Thread({0: a}, dict.fromkeys(results, new)) for new, a in enumerate(kept)]
+
+    return threads
+
+
+def stack(node: Node) -> list[Thread]:
+    kept = [a for a in range(len(node.outputs[0].shape)) if a != node.params["axis"]]
+    operands = range(len(node.inputs))
+    return [Thread(dict.fromkeys(operands, old), {0: a}) for old, a in enumerate(kept)]
+
+
+def transpose(node: Node) -> list[Thread]:
+    return [Thread({0: old}, {0: new}) for new, old in enumerate(node.params["permutation"])]
+
+
+def broadcast(node: Node) -> list[Thread]:
+    old, new = node.inputs[0].shape, node.outputs[0].shape
+    sources = {b: a for a, b in enumerate(node.params["broadcast_dimensions"]) if old[a] == new[b]}
+    return [Thread({0: sources[b]} if b in sources else {}, {0: b}) for b in range(len(new))]
+
+
+def reshape_groups(node: Node) -> Iterator[tuple[list[int], list[int]]]:
+    """The shortest runs of old and of new axes that hold the same elements."""
+    old, new = node.inputs[0].shape, node.outputs[0].shape
+    olds, news = ([a for a, n in enumerate(shape) if n != 1] for shape in (old, new))
+    while olds and news:
+        left, right = [olds.pop(0)], [news.pop(0)]
+        held, holding = old[left[0]], new[right[0]]
+        while held != holding and (olds or news):
+            if news and (not olds or exceeds(held, holding)):
+                right.append(news.pop(0))
+                holding *= new[right[-1]]
+            else:
+                left.append(olds.pop(0))
+                held *= old[left[-1]]
+        yield left, right
+
+
+def reshape(node: Node) -> list[Thread]:
+    threads = []
+    for old, new in reshape_groups(node):
+        kind = Kind.FREE if len(old) == len(new) == 1 else Kind.ALONG
+        threads += [Thread({0: a}, {0: b}, kind) for a in old for b in new]
+    return threads
+
+
+def product(node: Node) -> list[Thread]:
+    summed, batch = node.params["dimension_numbers"]
+    inputs = [{0: left, 1: right} for left, right in zip(*batch, strict=True)]
+    for i, x in enumerate(node.inputs):
+        inputs += [{i: a} for a in range(len(x.shape)) if a not in (*summed[i], *batch[i])]
+    return [Thread(x, {0: axis}) for axis, x in enumerate(inputs)]
+
+
+def gather(node: Node) -> list[Thread]:
+    picks = Picks.of_gather(node)
+    threads = [Thread({0: a}, {0: picks.window_dims[a]}) for a in _whole_axes(picks)]
+    for axis, dim in picks.batching.items():
+        threads.append(Thread({0: axis, 1: dim}, {0: picks.batch_dims[dim]}))
+    for axis in picks.indexed:
+        threads += [Thread({0: axis}, {0: dim}, Kind.PICKED) for dim in _picking_dims(picks, axis)]
+    return threads
+
+
+def scatter(node: Node) -> list[Thread]:
+    picks = Picks.of_scatter(node)
+    whole = _whole_axes(picks)
+    threads = []
+    for axis in range(len(picks.shape)):
+        if axis in whole:
+            threads.append(Thread({0: axis, 2: picks.window_dims[axis]}, {0: axis}))
+        elif (dim := picks.batching.get(axis)) is not None:
+            threads.append(Thread({0: axis, 1: dim, 2: picks.batch_dims[dim]}, {0: axis}))
+        else:
+            threads.append(Thread({0: axis}, {0: axis}, Kind.ALONG))
+            threads += [Thread({2: d}, {0: axis}, Kind.PICKED) for d in _picking_dims(picks, axis)]
+    return threads
+
+
+def _whole_axes(picks: Picks) -> list[int]:
+    unindexed = (a for a in picks.window_dims if a not in picks.columns or picks.clips)
+    return [a for a in unindexed if picks.sizes[a] == picks.shape[a] and a not in picks.indexed]
+
+
+def _picking_dims(picks: Picks, axis: int) -> list[int]:
+    """The axes of the picked values along which the place on `axis` changes."""
+    dims = [dim for i, dim in enumerate(picks.batch_dims) if i not in picks.batching.values()]
+    return [*dims, picks.window_dims[axis]] if axis in picks.window_dims else dims
+
+
+def _successions(node: Node, pairs: Iterable[tuple[int, int]]) -> list[Thread]:
+    """Each result takes the place of an operand."""
+    return [
+        Thread({i: axis}, {o: axis}, Kind.ALONG)
+        for i, o in pairs
+        for axis in range(min(len(node.inputs[i].shape), len(node.outputs[o].shape)))
+    ]
+
+
+def side_by_side(node: Node) -> list[Thread]:
+    return _successions(node, ((i, i) for i in range(len(node.outputs))))
+
+
+def listed_rows(node: Node) -> list[Thread]:
+    return _successions(node, [(0, 0), *((o + 1, o) for o in range(len(node.outputs)))])
+
+
+def optimizer_step(node: Node) -> list[Thread]:
+    call = node.params["call"]
+    scalars, leaves = call.tree.unflatten(range(len(node.inputs)))
+    likes = [call.job.result_like(scalars, leaf) for leaf in leaves]
+    results = jax.tree.unflatten(jax.tree.structure(likes), range(len(node.outputs)))
+    pairs = []
+    for leaf, like, result in zip(leaves, likes, results, strict=True):
+        pairs += [(leaf.slots[name], position) for name, position in result.slots.items()]
+        pairs.append((like.out, result.out))
+        if leaf.ids is None:
+            pairs += [(leaf.grad, position) for position in jax.tree.leaves(result)]
+    return _successions(node, pairs)
+
+
+def unknown(node: Node) -> list[Thread]:
+    """A guess that errs towards keeping an axis, so that no table is lost from sight."""
+    threads = []
+    for i, operand in enumerate(node.inputs):
+        for o, result in enumerate(node.outputs):
+            same_rank = len(operand.shape) == len(result.shape)
+            for a, length in enumerate(operand.shape):
+                if same_rank and (i == 0 or result.shape[a] == length):
+                    targets = [a]
+                else:
+                    targets = [b for b, n in enumerate(result.shape) if n == length]
+                threads += [Thread({i: a}, {o: b}, Kind.ALONG) for b in targets]
+    return threads

@@ -1,0 +1,125 @@
+"""Rules for a lookup, and for its gradient, which is where rows begin."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxopt_ext import _rows
+from jaxopt_ext._mesh import replicate, vary_alike
+from jaxopt_ext._sparsify import recipes
+from jaxopt_ext._sparsify.graph import Node
+from jaxopt_ext._sparsify.layout import Layout, exceeds
+from jaxopt_ext._sparsify.picks import Picks
+from jaxopt_ext._sparsify.primitives import known
+from jaxopt_ext._sparsify.rows import Rows, Value
+from jaxopt_ext._sparsify.scope import Scope
+from jaxopt_ext._sparsify.survey.paths import index_operands
+
+
+def read(scope: Scope, node: Node) -> list[Value] | None:
+    """Computes only the rows that are picked."""
+    table, picks = node.inputs[0], _picks(node)
+    is_gradient = scope.holds_rows([table])
+    if picks is None or not (is_gradient or node in scope.survey.tables.lookups):
+        return None
+    layout = picks.layout
+    if not is_gradient and exceeds(picks.rows_in(layout), layout.count):
+        # The table is the smaller, so it may as well be computed whole, or even copied.
+        return node.bind([scope.whole(x, node) for x in node.inputs])
+    rows = None
+    if layout.has_room_for_ids and (is_gradient or not layout.is_crowded_by(picks.rows_in(layout))):
+        starts, valid = picks.starts(replicate(_indices(scope, node)))
+        request = recipes.Request(scope, table, layout, picks.ids(layout, starts, valid), node)
+        rows = recipes.read(request) if is_gradient else recipes.computed(request)
+    if rows is None:
+        (picked,) = node.bind([scope.whole(x, node) for x in node.inputs])
+        return [scope.note_read(table, picked)]
+    windows = _windows_in(picks, rows, starts)
+    if valid is not None:
+        fill = jnp.asarray(node.params["fill_value"], windows.dtype)
+        windows = jnp.where(_rows.along_rows(valid, windows), windows, fill)
+    return [picks.picked(windows)]
+
+
+def read_slice(scope: Scope, node: Node) -> list[Value] | None:
+    (part,), table = node.outputs[:1], node.inputs[0]
+    if node not in scope.survey.tables.lookups or scope.holds_rows([table]) or not part.size:
+        return None
+    axes = [axis for axis, length in enumerate(part.shape) if length != table.shape[axis]]
+    layout = Layout.of(part.shape, axes[:1])
+    ids = jnp.arange(layout.count, dtype=jnp.int32)
+    rows = recipes.computed(recipes.Request(scope, part, layout, ids, node))
+    return None if rows is None else [layout.unflattened(rows)]
+
+
+def gradient(scope: Scope, node: Node) -> list[Value] | None:
+    """What is written into zeros is held beside its ids instead."""
+    picks = _picks(node)
+    if node not in scope.survey.beginnings or picks is None or not picks.layout.has_room_for_ids:
+        return None
+    layout, aval, indices = picks.layout, node.outputs[0].aval, _indices(scope, node)
+    updates = node.inputs[1 if node.name == "dynamic_update_slice" else 2]
+    if exceeds(picks.rows_in(layout), layout.count):
+        (dense,) = node.bind([scope.whole(x, node) for x in node.inputs])
+        totals = layout.flattened(replicate(dense))
+        return [Rows.from_totals(aval, layout, totals, _listed(picks, indices, totals))]
+    indices, values = replicate((indices, jnp.asarray(scope.whole(updates, node))))
+    starts, valid = picks.starts(indices)
+    rows = _rows_around(picks, picks.windows(values), starts)
+    return [Rows.of(aval, layout, picks.ids(layout, starts, valid), rows)]
+
+
+def _listed(picks: Picks, indices: list[Array], totals: Array) -> Array:
+    """For each row of a short table. Reading the ids again costs as much as the sums did."""
+
+    def by_ids() -> Array:
+        ids = picks.ids(picks.layout, *picks.starts(indices))
+        return vary_alike(_rows.listed(ids, picks.layout.count), totals)
+
+    has_gradient = (totals != 0).any(tuple(range(1, totals.ndim)))
+    return lax.cond(has_gradient.all(), lambda: has_gradient, by_ids)
+
+
+def _picks(node: Node) -> Picks | None:
+    describe = known(node).picks
+    is_real = not jnp.issubdtype(node.outputs[0].aval.dtype, jnp.complexfloating)
+    picks = describe(node) if describe and node.outputs[0].size and is_real else None
+    return picks if picks and picks.indexed else None
+
+
+def _indices(scope: Scope, node: Node) -> list[Array]:
+    return [jnp.asarray(scope.whole(x, node)) for x in index_operands(node)]
+
+
+def _block(picks: Picks) -> Layout:
+    """The rows that one window lies in, as an array of the table's rank."""
+    axes = picks.layout.axes
+    return Layout(
+        tuple(picks.sizes[a] if a in axes else n for a, n in enumerate(picks.shape)), axes
+    )
+
+
+def _starts_in_block(picks: Picks, starts: dict[int, Array]) -> list[Any]:
+    zero, within = jnp.zeros(picks.count, jnp.int32), picks.layout.other_axes
+    return [starts.get(a, zero) if a in within else zero for a in range(len(picks.shape))]
+
+
+def _windows_in(picks: Picks, rows: Array, starts: dict[int, Array]) -> Array:
+    block = _block(picks)
+    blocks = jax.vmap(block.unflattened)(rows.reshape(picks.count, block.count, *block.row_shape))
+    if block.shape == picks.sizes:
+        return blocks
+    cut = jax.vmap(lambda block, at: lax.dynamic_slice(block, at, picks.sizes))
+    return cut(*vary_alike((blocks, _starts_in_block(picks, starts))))
+
+
+def _rows_around(picks: Picks, windows: Array, starts: dict[int, Array]) -> Array:
+    """Undoes `_windows_in`, with zeros in the rest of each row."""
+    block, blocks = _block(picks), windows
+    if block.shape != picks.sizes:
+        zeros = jnp.zeros((picks.count, *block.shape), windows.dtype)
+        operands = zeros, windows, _starts_in_block(picks, starts)
+        blocks = jax.vmap(lax.dynamic_update_slice)(*vary_alike(operands))
+    return jax.vmap(block.flattened)(blocks).reshape(picks.count * block.count, *block.row_shape)

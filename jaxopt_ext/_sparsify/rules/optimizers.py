@@ -1,0 +1,119 @@
+"""The rule for the step of this package's optimizers."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_ext._engine import primitive
+from jaxopt_ext._engine.leaf import Job, Leaf, Result
+from jaxopt_ext._sparsify import fills
+from jaxopt_ext._sparsify.findings import Obstacle
+from jaxopt_ext._sparsify.flat import Flat
+from jaxopt_ext._sparsify.graph import Node, Variable
+from jaxopt_ext._sparsify.layout import Layout
+from jaxopt_ext._sparsify.primitives.values import Zero
+from jaxopt_ext._sparsify.rows import Order, Rows, Value, is_sparse
+from jaxopt_ext._sparsify.scope import Scope
+from jaxopt_ext._sparsify.steps import Step
+
+
+class _Gradient(NamedTuple):
+    """One that the engine can take as rows."""
+
+    rows: Rows
+    flat: Flat
+
+
+def step(scope: Scope, node: Node) -> list[Value] | None:
+    call, given = node.params["call"], Step.of(node)
+    gradients = [_gradient(scope, node, leaf) for leaf in given.leaves]
+    if call.batched:
+        return None
+
+    def whole(tree: Any) -> Any:
+        return jax.tree.map(lambda x: jnp.asarray(scope.whole(x, node)), tree)
+
+    leaves = []
+    for leaf, gradient in zip(given.leaves, gradients, strict=True):
+        if gradient is None:
+            leaves.append(whole(leaf))
+            continue
+        scope.findings.received.add((node, leaf.grad))
+        ids = gradient.rows.ids
+        ids = scope.after_reads(leaf.param, ids) if call.job.formula.applies else ids
+        gradient = gradient._replace(rows=replace(gradient.rows, ids=ids))
+        leaves.append(_with_rows(call.job, whole(replace(leaf, grad=None)), gradient))
+
+    results = primitive.step(call.job, whole(given.scalars), leaves)
+    for i, gradient in enumerate(gradients):
+        if gradient:
+            results[i] = _restored(call.job, results[i], gradient, given.results[i].out)
+    return jax.tree.leaves(results)
+
+
+def _gradient(scope: Scope, node: Node, leaf: Any) -> _Gradient | None:
+    rows = scope[leaf.grad]
+    if leaf.ids is not None or not is_sparse(rows):
+        return None
+    call = node.params["call"]
+    found = Obstacle.BATCHED_STEP if call.batched else _as_the_rule_needs(call.job, rows)
+    if isinstance(found, Obstacle):
+        scope.findings.obstacles[node, leaf.grad] = found
+        return None
+    return found
+
+
+def _as_the_rule_needs(job: Job, rows: Rows) -> _Gradient | Obstacle:
+    rule, shape = job.formula.rule, rows.layout.shape
+    groups = rule.group_axes(len(shape))
+    if job.lazy and rows.layout.longest_axis in groups and not rule.row_slots:
+        return Obstacle.GROUPS_ACROSS_ROWS
+    if (flat := Flat.of(rows)) is None:
+        return Obstacle.NOT_FLAT
+    merged_axes = len(shape) - len(flat.shape)
+    keeps_groups = rule.group_axes(len(flat.shape)) == tuple(a - merged_axes for a in groups)
+    if not flat.changes_shape or (keeps_groups and not rule.row_slots and 0 not in groups):
+        return _Gradient(rows, flat)
+    # What the rule calls a row is larger than what was looked up.
+    first = Layout.of(shape, [0])
+    whole_rows = rows.layout.longest_axis == 0 and rows.coarsened(first)
+    return _Gradient(whole_rows, Flat(first)) if whole_rows else Obstacle.NOT_FLAT
+
+
+def _with_rows(job: Job, leaf: Leaf, gradient: _Gradient) -> Leaf:
+    rows, flat = gradient
+    param, slots = leaf.param, leaf.slots
+    if not job.lazy:  # A lazy optimizer ignores what unlisted rows hold; any other must see NaN.
+        amiss = replace(rows, fill=fills.nan_unless_zero(rows.fill))
+        param = fills.spread(param, amiss) if param is not None and job.formula.applies else param
+        slots = {name: fills.spread(x, amiss) for name, x in slots.items()}
+    param, slots = jax.tree.map(flat.flattened, (param, slots))
+    rows = rows.refined(flat.layout)
+    return Leaf(
+        rows.values,
+        rows.ids,
+        param,
+        slots,
+        leaf.salt,
+        flat.shape,
+        rows.is_merged,
+        flat.stored_shape,
+    )
+
+
+def _restored(job: Job, result: Result, gradient: _Gradient, variable: Variable) -> Result:
+    (out, ids, slots), (rows, flat) = result, gradient
+    is_amiss = not (job.lazy or job.formula.applies) and rows.zero != Zero.EXACT
+    fill = fills.nan_unless_zero(rows.fill).astype(variable.aval.dtype)
+    if ids is not None:
+        out = Rows.of(variable.aval, flat.layout, ids, out, Order.MERGED)
+        if is_amiss:
+            fill = fill if flat.layout == rows.layout else out.fill + fill.sum()
+            out = replace(out, fill=fill, zero=Zero.EXPECTED)
+    elif is_amiss:
+        out = fills.add_to_unlisted(flat.restored(out), rows.layout, rows.ids, fill)
+    else:
+        out = flat.restored(out)
+    return Result(out, None, jax.tree.map(flat.restored, slots))

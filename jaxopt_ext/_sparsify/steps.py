@@ -1,0 +1,53 @@
+"""This package's own operations in a graph: where an optimizer receives a gradient."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxopt_ext._engine.leaf import Result
+from jaxopt_ext._engine.rule import Sum
+from jaxopt_ext._marks import DIFFERENTIATED_STEP
+from jaxopt_ext._sparsify.graph import Node, Variable
+
+
+class Step(NamedTuple):
+    """The operands and results of `optimizer_step`, in their structure, as variables."""
+
+    scalars: Any
+    leaves: list[Any]
+    results: list[Result]
+
+    @classmethod
+    def of(cls, node: Node) -> "Step":
+        call = node.params["call"]
+        scalars, leaves = call.tree.unflatten(node.inputs)
+        likes = [call.job.result_like(scalars, leaf) for leaf in leaves]
+        return cls(scalars, leaves, jax.tree.unflatten(jax.tree.structure(likes), node.outputs))
+
+
+def applies(step: Node) -> bool:
+    """Whether it gives new parameters, and not updates."""
+    return step.params["call"].job.formula.applies
+
+
+class Receipt(NamedTuple):
+    """An optimizer is given a gradient that is an ordinary array in the traced program."""
+
+    node: Node
+    gradient: Variable
+    param: Variable | None
+    needs_rows: bool  # Or it would train otherwise: it is lazy, and a zero gradient moves a row.
+
+
+def receipts(node: Node) -> Iterator[Receipt]:
+    if node.name == "on_listed_rows" or node.params.get("note") == DIFFERENTIATED_STEP:
+        yield Receipt(node, node.inputs[0], None, needs_rows=True)
+    elif node.name == "optimizer_step":
+        job, step = node.params["call"].job, Step.of(node)
+        rule = job.formula.rule
+        if not isinstance(rule, Sum):
+            needs_rows = job.lazy and not rule.rests(step.scalars.rule)
+            for leaf in step.leaves:
+                if leaf.ids is None:
+                    yield Receipt(node, leaf.grad, leaf.param, needs_rows)

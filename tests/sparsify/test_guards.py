@@ -1,0 +1,120 @@
+"""A step that is skipped when its gradient is not finite, however that is written."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax.training.dynamic_scale import DynamicScale
+from jax import lax
+from jax.flatten_util import ravel_pytree
+
+import jaxopt_ext as jx
+from tests.sparsify.common import IDS, ROWS, WIDTH, assert_sparse_and_equal, normal
+
+PARAMS = {"table": normal(ROWS, WIDTH), "head": normal(WIDTH)}
+BROKEN = PARAMS | {"head": np.full(WIDTH, np.inf, np.float32)}
+
+
+def loss(params, ids):
+    return (jnp.tanh(params["table"][ids]) @ params["head"]).sum()
+
+
+def each_leaf(params, ids):
+    grads = jax.grad(loss)(params, ids)
+    return jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(grads)]).all(), grads
+
+
+def flattened(params, ids):
+    grads = jax.grad(loss)(params, ids)
+    return jnp.isfinite(ravel_pytree(grads)[0]).all(), grads
+
+
+def dynamic_scale(params, ids):
+    _, is_finite, _, grads = DynamicScale().value_and_grad(loss)(params, ids)
+    return is_finite, grads
+
+
+def by_where(ok, update, old):
+    return jax.tree.map(lambda new, old: jnp.where(ok, new, old), update(), old)
+
+
+def by_select_of_the_opposite(ok, update, old):
+    is_bad = ~ok
+    return jax.tree.map(lambda new, old: lax.select(is_bad, old, new), update(), old)
+
+
+def with_a_use_in_between(ok, update, old):
+    new = update()
+    params = by_where(ok, lambda: new[0], old[0])
+    params["head"] *= 1 + jnp.abs(params["head"]).min()
+    return params, by_where(ok, lambda: new[1], old[1])
+
+
+def by_a_flag_for_each_leaf(ok, update, old):
+    count = 1 - ok.astype(int)
+    return jax.tree.map(lambda new, old: jnp.where(~(count > 0), new, old), update(), old)
+
+
+def by_two_guards(ok, update, old):
+    other = old[0]["head"][0] < 9
+    return by_where(other, lambda: by_where(ok, update, old), old)
+
+
+def by_cond_afterwards(ok, update, old):
+    new = update()
+    return lax.cond(ok, lambda: new, lambda: old)
+
+
+def by_cond(ok, update, old):
+    return lax.cond(ok, update, lambda: old)
+
+
+@pytest.mark.parametrize("params", [PARAMS, BROKEN], ids=["finite", "not finite"])
+@pytest.mark.parametrize(
+    ("check", "guard", "last"),
+    [
+        (dynamic_scale, by_where, jx.adagrad(0.1)),
+        (each_leaf, by_where, optax.adagrad(0.1)),
+        (each_leaf, by_select_of_the_opposite, jx.adagrad(0.1)),
+        (each_leaf, with_a_use_in_between, jx.lazy(optax.adagrad(0.1))),
+        (each_leaf, by_a_flag_for_each_leaf, jx.adagrad(0.1)),
+        (each_leaf, by_two_guards, jx.adagrad(0.1)),
+        (each_leaf, by_cond_afterwards, jx.adagrad(0.1)),
+        (flattened, by_cond, jx.adagrad(0.1)),
+    ],
+)
+def test_a_guarded_step_is_in_place(params, check, guard, last):
+    tx = optax.chain(optax.clip_by_global_norm(1.0), last)
+
+    def step(params, state, ids):
+        ok, grads = check(params, ids)
+
+        def update():
+            updates, new_state = tx.update(grads, state, params)
+            return optax.apply_updates(params, updates), new_state
+
+        return guard(ok, update, (params, state))
+
+    assert_sparse_and_equal(step, params, tx.init(params), IDS)
+
+
+def test_statistics_of_the_flattened_gradient():
+    def step(params, state, ids):
+        grads = jax.grad(loss)(params, ids)
+        flat = ravel_pytree(grads)[0]
+        logs = jnp.linalg.norm(flat), jnp.vdot(flat, flat), jnp.abs(flat).max(), (flat != 0).sum()
+        return optax.apply_updates(params, grads), state, logs
+
+    assert_sparse_and_equal(step, PARAMS, (), IDS)
+
+
+def test_a_guard_that_needs_the_update_copies_the_state_and_explain_says_so():
+    tx = jx.adam(0.1)
+
+    def step(params, state, ids):
+        updates, new_state = tx.update(jax.grad(loss)(params, ids), state, params)
+        new = optax.apply_updates(params, updates), new_state
+        return by_where(jnp.isfinite(updates["table"]).all(), lambda: new, (params, state))
+
+    assert "192,000 bytes: copy at" in jx.explain(step)(PARAMS, tx.init(PARAMS), IDS)
