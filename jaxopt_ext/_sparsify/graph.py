@@ -32,6 +32,10 @@ class Variable:
     def is_float(self) -> bool:
         return hasattr(self.aval, "dtype") and jnp.issubdtype(self.aval.dtype, jnp.floating)
 
+    @property
+    def is_inexact(self) -> bool:
+        return hasattr(self.aval, "dtype") and jnp.issubdtype(self.aval.dtype, jnp.inexact)
+
     def made_by(self, *names: str) -> Node | None:
         return self.maker if self.maker and self.maker.name in names else None
 

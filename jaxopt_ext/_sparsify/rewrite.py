@@ -1,6 +1,7 @@
 """From a dense program to a sparse one: survey, passes, interpretation, audit."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +17,7 @@ from jaxopt_ext._sparsify.reports import Report, Reporter
 from jaxopt_ext._sparsify.rows import Rows, is_sparse
 from jaxopt_ext._sparsify.scope import Scope
 from jaxopt_ext._sparsify.survey import Survey
-from jaxopt_ext._sparsify.survey.paths import READS
+from jaxopt_ext._sparsify.survey.lookups import READS
 from jaxopt_ext._sparsify.survey.tables import Table
 
 _LOOKUPS = {*READS, *(name for name, x in TABLE.items() if x.role == Role.SPARSE_PRODUCT)}
@@ -33,8 +34,7 @@ class Rewritten(NamedTuple):
     jaxpr: Any  # Over the leaves of the inputs. The original, if nothing was to be done.
     structure: Any  # Of its results, among which there may be a `RowSparse`.
     survey: Survey | None = None
-    findings: Findings | None = None
-    reports: dict[Table, Report] = {}  # noqa: RUF012
+    reports: Mapping[Table, Report] = MappingProxyType({})
 
 
 def rewrite(jaxpr: Any, names: Sequence[str], inputs: Sequence[Any], options: Options) -> Rewritten:
@@ -61,7 +61,7 @@ def rewrite(jaxpr: Any, names: Sequence[str], inputs: Sequence[Any], options: Op
     reporter = Reporter(survey, findings, options.definition)
     reports = {x.table: reporter.report(x) for x in audit.losses(survey, findings, sparse)}
     if findings.changed_anything or options.tags_tables:
-        return Rewritten(sparse, jax.tree.structure(shapes), survey, findings, reports)
+        return Rewritten(sparse, jax.tree.structure(shapes), survey, reports)
     return unchanged._replace(reports=reports)
 
 

@@ -68,7 +68,7 @@ class _Uses:
 
     def will_do(self, param: Variable, leaf: Leaf, step: Node) -> bool:
         """An optimizer that was given no parameter does not read it, so any stored array will."""
-        is_ready = self.positions.get(param.maker, -1) < self.positions[step]  # type: ignore[arg-type]
+        is_ready = not param.maker or self.positions.get(param.maker, -1) < self.positions[step]
         return leaf.param is None and is_ready and facts.is_stored(param)
 
     def application(self, update: Variable, step: Node) -> Application | None:

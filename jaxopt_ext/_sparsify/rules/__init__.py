@@ -19,6 +19,7 @@ from jaxopt_ext._sparsify.rules import (
     loops,
     moves,
     optimizers,
+    products,
     reductions,
     sums,
 )
@@ -37,7 +38,7 @@ RULES: dict[Role, tuple[Rule, ...]] = {
     Role.JOIN: (moves.join, arithmetic.by_rows, lookups.gradient),
     Role.ALONG: (arithmetic.by_rows,),
     Role.REDUCTION: (reductions.piece_by_piece, reductions.across_rows, arithmetic.by_rows),
-    Role.PRODUCT: (reductions.product_across_rows, arithmetic.by_rows),
+    Role.PRODUCT: (products.of_vectors, products.across_rows, arithmetic.by_rows),
     Role.GATHER: (arithmetic.by_rows, lookups.read),
     Role.SCATTER: (arithmetic.by_rows, arithmetic.in_one_row, lookups.gradient),
     Role.OPTIMIZER: (optimizers.step,),

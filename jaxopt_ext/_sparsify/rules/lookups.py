@@ -15,7 +15,7 @@ from jaxopt_ext._sparsify.picks import Picks
 from jaxopt_ext._sparsify.primitives import known
 from jaxopt_ext._sparsify.rows import Rows, Value
 from jaxopt_ext._sparsify.scope import Scope
-from jaxopt_ext._sparsify.survey.paths import index_operands
+from jaxopt_ext._sparsify.survey.lookups import index_operands
 
 
 def read(scope: Scope, node: Node) -> list[Value] | None:
@@ -44,6 +44,7 @@ def read(scope: Scope, node: Node) -> list[Value] | None:
 
 
 def read_slice(scope: Scope, node: Node) -> list[Value] | None:
+    """A few fixed rows are read as a lookup's are, so that the table's write can follow."""
     (part,), table = node.outputs[:1], node.inputs[0]
     if node not in scope.survey.tables.lookups or scope.holds_rows([table]) or not part.size:
         return None

@@ -1,7 +1,7 @@
 """Finds a program's tables and their gradients, before anything is rewritten.
 
-paths      what a lookup is                 tables     what is looked up
-updates    what is added to each table      (here)     which gradient belongs to which
+lookups    what a lookup is      paths      how far its rows are followed
+tables     what is looked up     updates    what is added to each table
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -15,6 +15,7 @@ from jaxopt_ext._sparsify.primitives import Role, known, role
 from jaxopt_ext._sparsify.primitives.axes import Kind
 from jaxopt_ext._sparsify.steps import applies
 from jaxopt_ext._sparsify.survey import paths
+from jaxopt_ext._sparsify.survey.lookups import WRITES, index_operands, looked_up_axes
 from jaxopt_ext._sparsify.survey.tables import Table, Tables
 from jaxopt_ext._sparsify.survey.updates import Updates
 
@@ -82,8 +83,8 @@ class Survey:
         """Notes the beginnings that come from lookups, and returns the axes where they end."""
         ends: set[Axis] = set()
         for node in self.flow.nodes:
-            if node.site.backward and node.name in paths.WRITES and facts.is_zero(node.inputs[0]):
-                axes = paths.looked_up_axes(node)
+            if node.site.backward and node.name in WRITES and facts.is_zero(node.inputs[0]):
+                axes = looked_up_axes(node)
                 for end in self._ends(node, axes):
                     table = self.gradients.get(end.variable) or self._guess(node, end.variable)
                     if table:
@@ -112,13 +113,13 @@ class Survey:
 
     def _guess(self, beginning: Node, gradient: Variable) -> Table | None:
         """For a gradient that updates nothing here: the table whose lookup is most like it."""
-        indices, taken = paths.index_operands(beginning), set(self.gradients.values())
+        indices, taken = index_operands(beginning), set(self.gradients.values())
 
         def fits(table: Table) -> bool:  # `vmap` may have put axes in front.
             return any(gradient.shape[-len(shape) :] == shape for shape in table.shapes)
 
         def likeness(table: Table) -> tuple[Any, ...]:
-            same_ids = any(paths.index_operands(x) == indices for x in table.lookups)
+            same_ids = any(index_operands(x) == indices for x in table.lookups)
             same_line = any(x.site.line == beginning.site.line for x in table.lookups)
             return same_ids, same_line, table not in taken
 

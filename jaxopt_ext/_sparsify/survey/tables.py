@@ -12,6 +12,11 @@ from jaxopt_ext._sparsify.primitives import MOVES, Role, role
 from jaxopt_ext._sparsify.primitives.axes import Kind
 from jaxopt_ext._sparsify.steps import applies
 from jaxopt_ext._sparsify.survey import paths
+from jaxopt_ext._sparsify.survey.lookups import (
+    READS,
+    looked_up_axes,
+    picks_from_a_layer,
+)
 
 CLOSED_OVER = "a table that the function closes over"
 MADE_INSIDE = "a table made inside the function"
@@ -93,8 +98,8 @@ class Tables:
 
     def _follow(self, node: Node) -> None:
         found = list(paths.towards_tables(self.flow, _read_axes(node)))
-        inside = (x for x in found if self.flow.is_differentiated(x.axis.variable))
-        if paths.picks_from_a_layer(node, inside):
+        inside = filter(self.flow.is_differentiated, (path.axis.variable for path in found))
+        if picks_from_a_layer(node, inside):
             return
         for path in found:
             start = path.axis
@@ -120,8 +125,8 @@ def _read_axes(node: Node) -> list[Axis]:
     if role(node) == Role.SPARSE_PRODUCT:
         (_, summed), _ = node.params.get("dimension_numbers", (((), (0,)), ()))
         return [Axis(node.inputs[-1], a) for a in summed]
-    is_read = node.name in paths.READS
-    return [Axis(node.inputs[0], a) for a in paths.looked_up_axes(node)] if is_read else []
+    is_read = node.name in READS
+    return [Axis(node.inputs[0], a) for a in looked_up_axes(node)] if is_read else []
 
 
 def stored_behind(flow: Flow, axis: Axis) -> Axis | None:
