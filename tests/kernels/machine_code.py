@@ -119,6 +119,22 @@ def other_shapes():
     ]
 
 
+def stacked_table_under_a_guard():
+    tx = jx.adam(0.1, implementation="triton")
+
+    @jx.sparsify
+    def step(table, state, ids):
+        look_up = jax.vmap(lambda table, ids: table[ids])
+        loss, grad = jax.value_and_grad(lambda table: jnp.sin(look_up(table, ids)).sum())(table)
+        new = jx.step(tx, grad, state, table)
+        return jax.tree.map(lambda x, y: jnp.where(jnp.isfinite(loss), x, y), new, (table, state))
+
+    table = jax.ShapeDtypeStruct((4, ROWS, 64), jnp.float32)
+    tables, ids = (table, jax.eval_shape(tx.init, table)), jax.ShapeDtypeStruct((4, IDS), jnp.int32)
+    compiled = in_place(cards.lower("H100", step, *tables, ids), "triton", tables)
+    assert compiled.memory_analysis().temp_size_in_bytes < ROWS
+
+
 def two_cards():
     mesh = Mesh(np.array(cards.devices("H100", 2)), ("x",), axis_types=(AxisType.Explicit,))
 
@@ -145,6 +161,7 @@ CHECKS = [
     rows_beyond_int32_without_atomics,
     mosaic_vectors_beyond_int32,
     other_shapes,
+    stacked_table_under_a_guard,
     two_cards,
     matrix,
 ]
