@@ -166,10 +166,23 @@ def elementwise():
 def differentiable(operation):
     """Or else one that multiplies by its result."""
     try:
-        jax.eval_shape(jax.grad(lambda t: operation(t).sum()), jnp.ones((8, 4)))
+        jax.eval_shape(
+            jax.grad(lambda t: operation(t).sum()), jax.ShapeDtypeStruct((8, 4), np.float32)
+        )
     except NotImplementedError:
         return lambda t: t * operation(lax.stop_gradient(t))
     return operation
 
 
-OPERATIONS = dict(sorted((elementwise() | along(0) | along(1) | OTHERS).items()))
+def in_sums(operations, count=5):
+    """Several at a time, since each step takes a second to compile."""
+    names = list(operations)
+    groups = [names[start : start + count] for start in range(0, len(names), count)]
+
+    def total(group):
+        return lambda t: sum(differentiable(operations[name])(t) for name in group) / len(group)
+
+    return {" + ".join(group): total(group) for group in groups}
+
+
+OPERATIONS = dict(sorted((in_sums(elementwise()) | along(0) | along(1) | OTHERS).items()))

@@ -169,5 +169,5 @@ def test_a_padded_table_under_other_settings(setting):
     tx, table = jx.adagrad(0.1), normal(100, 3)
     step = training_step(lambda t, i: jnp.sin(jnp.pad(t, ((1, 0), (2, 0)))[i]).sum(), tx)
     with setting():
-        args = table, tx.init(table), IDS
+        args = table, tx.init(table), np.array([1, 5, 1], np.int32)
         assert_close(jax.jit(jx.sparsify(step, strict=True))(*args), jax.jit(step)(*args))
