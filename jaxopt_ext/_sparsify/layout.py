@@ -64,6 +64,10 @@ class Layout(NamedTuple):
     def has_room_for_ids(self) -> bool:
         return not exceeds(self.count, MAX_ROWS)
 
+    def is_filled_by(self, count: int) -> bool:
+        """Whether a row for each of that many ids takes as much room as the array."""
+        return exceeds(count + 1, self.count)
+
     def is_crowded_by(self, count: int) -> bool:
         """Whether to sort that many ids, and to compute their rows one by one, saves nothing."""
         return exceeds(4 * count, self.count)

@@ -14,8 +14,10 @@ from jax import Array, lax
 
 from jaxopt_ext._mesh import typed_like
 from jaxopt_ext._sparsify import facts, views
+from jaxopt_ext._sparsify.crops import Crop
 from jaxopt_ext._sparsify.graph import Body, Node, Variable
 from jaxopt_ext._sparsify.layout import Layout, Refinement, exceeds
+from jaxopt_ext._sparsify.picks import Picks
 from jaxopt_ext._sparsify.primitives import Role, known, role
 from jaxopt_ext._sparsify.primitives.axes import reshape_groups
 from jaxopt_ext._sparsify.row_op import OneRow, RowOp
@@ -171,6 +173,14 @@ def _joined(request: Request) -> Array | None:
     return rows
 
 
+def _cropped(request: Request) -> Array | None:
+    (stack, indices), picks = request.node.inputs, Picks.of_gather(request.node)
+    if not (picks.clips and (crop := Crop.of(picks, request.layout))):
+        return None
+    ids = crop.ids_in_whole(request.ids, jnp.asarray(request.whole(indices)))
+    return request.of(stack, crop.whole, ids).reshape(*ids.shape, *request.layout.row_shape)
+
+
 def _with_one_row_changed(request: Request) -> Array | None:
     node, layout = request.node, request.layout
     if (change := OneRow.of(node, layout, request.whole)) is None:
@@ -221,6 +231,7 @@ _RECIPES: dict[Role, tuple[Callable[[Request], Array | None], ...]] = {
     Role.RESHAPE: (_row_by_row, _reshaped),
     Role.CUT: (_cut, _row_by_row),
     Role.JOIN: (_joined, _row_by_row),
+    Role.GATHER: (_row_by_row, _cropped),
     Role.SCATTER: (_row_by_row, _with_one_row_changed),
     Role.CHECKPOINT: (_called,),
     Role.CUSTOM_DERIVATIVE: (_called_with_own_derivative,),

@@ -118,13 +118,15 @@ class Case(NamedTuple):
     table: np.ndarray
     batches: np.ndarray
     by_rows: Any
+    rows_per_id: int  # The most rows of a table that one row of the operation's result comes from.
 
 
 def random_case(seed):
     rng = np.random.default_rng(seed)
     pick = lambda options: options[rng.integers(len(options))]
     # Consecutive seeds go through every operation, so that none depends on luck.
-    operation = differentiable(list(OPERATIONS.values())[seed % len(OPERATIONS)])
+    name = list(OPERATIONS)[seed % len(OPERATIONS)]
+    operation = differentiable(OPERATIONS[name])
     storage, run, (rows, width, count) = pick(STORAGES), pick(RUNS), pick(SIZES)
 
     def with_optimizer(tx, log):
@@ -139,7 +141,8 @@ def random_case(seed):
     table = rng.uniform(0.1, 0.9, storage.shape(rows, width)).astype(np.float32)
     batches = rng.integers(0, rows, (1, count)).astype(np.int32)
     batches[0, 0] = 1  # The row that some operations single out.
-    return Case(with_optimizer, table, batches, storage.by_rows)
+    rows_per_id = width if name == "reshape with dimensions" else 2
+    return Case(with_optimizer, table, batches, storage.by_rows, rows_per_id)
 
 
 class Outcome(NamedTuple):
@@ -170,9 +173,9 @@ def test_a_random_step_keeps_the_promises(seed):
     plain, ours = outcome(case, tx, lambda step: step), outcome(case, tx, jx.sparsify)
 
     assert_close((ours.results[2], ours.logged), (plain.results[2], plain.logged), 1e-3)
-    assert (
-        ours.temporary_bytes < 2 * plain.temporary_bytes + 1024
-    )  # The plain may have next to none.
+    # XLA may fuse a gradient away, but a kernel must be handed its rows.
+    rows = case.by_rows(case.table)[: case.batches.size]
+    assert ours.temporary_bytes < 2 * max(plain.temporary_bytes, rows.nbytes) + 1024
     if not is_lazy or any("training changes" in report for report in ours.reports):
         assert_close(ours.results, plain.results, 1e-3)
         return
@@ -183,4 +186,4 @@ def test_a_random_step_keeps_the_promises(seed):
     assert_close(np.where(at_rest, expected, after), expected, 1e-3)
     assert_close(np.where(at_rest, 50, state.trace), plain_state.trace, 1e-3)
     moved_rows = (~case.by_rows(at_rest)).any(1).sum()
-    assert moved_rows <= 2 * STACK * (case.batches.size + 1)
+    assert moved_rows <= case.rows_per_id * STACK * (case.batches.size + 1)

@@ -40,7 +40,7 @@ RULES: dict[Role, tuple[Rule, ...]] = {
     Role.REDUCTION: (reductions.piece_by_piece, reductions.across_rows, arithmetic.by_rows),
     Role.PRODUCT: (products.of_vectors, products.across_rows, arithmetic.by_rows),
     Role.GATHER: (arithmetic.by_rows, lookups.read),
-    Role.SCATTER: (arithmetic.by_rows, arithmetic.in_one_row, lookups.gradient),
+    Role.SCATTER: (arithmetic.by_rows, arithmetic.in_one_row, moves.uncrop, lookups.gradient),
     Role.OPTIMIZER: (optimizers.step,),
     Role.LISTED_ROWS: (lazy.on_listed_rows,),
     Role.LISTED_MASK: (lazy.is_listed,),

@@ -62,7 +62,7 @@ def gradient(scope: Scope, node: Node) -> list[Value] | None:
         return None
     layout, aval, indices = picks.layout, node.outputs[0].aval, _indices(scope, node)
     updates = node.inputs[1 if node.name == "dynamic_update_slice" else 2]
-    if exceeds(picks.rows_in(layout), layout.count):
+    if layout.is_filled_by(picks.rows_in(layout)):
         (dense,) = node.bind([scope.whole(x, node) for x in node.inputs])
         totals = layout.flattened(replicate(dense))
         return [Rows.from_totals(aval, layout, totals, _listed(picks, indices, totals))]

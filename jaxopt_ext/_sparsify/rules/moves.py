@@ -5,8 +5,10 @@ from typing import Any
 import jax.numpy as jnp
 
 from jaxopt_ext._sparsify import views
+from jaxopt_ext._sparsify.crops import Crop
 from jaxopt_ext._sparsify.graph import Node
 from jaxopt_ext._sparsify.layout import Layout
+from jaxopt_ext._sparsify.picks import Picks
 from jaxopt_ext._sparsify.primitives import known
 from jaxopt_ext._sparsify.primitives.axes import reshape_groups
 from jaxopt_ext._sparsify.primitives.pieces import Piece
@@ -67,6 +69,19 @@ def join(scope: Scope, node: Node) -> list[Value] | None:
     sparse = [x for x in terms if x]
     total = sparse and len(sparse) == len(terms) and joined(node.outputs[0].aval, sparse)
     return [total] if total else None
+
+
+def uncrop(scope: Scope, node: Node) -> list[Value] | None:
+    """The gradient of a window from each table of a stack."""
+    zeros, indices, windows = node.inputs
+    if node.name != "scatter-add" or not (scope.holds_rows([windows]) and scope.is_zero(zeros)):
+        return None
+    rows = scope.exact(windows, node)
+    if not (rows and (crop := Crop.of(Picks.of_scatter(node), rows.layout))):
+        return None
+    ids = crop.ids_in_whole(rows.ids, jnp.asarray(scope.whole(indices, node)))
+    values = rows.values.reshape(rows.size, *crop.whole.row_shape)
+    return [Rows.of(node.outputs[0].aval, crop.whole, ids, values)]
 
 
 def _pieces(node: Node) -> list[Piece]:

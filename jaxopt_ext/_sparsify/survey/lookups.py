@@ -28,6 +28,8 @@ def looked_up_axes(node: Node) -> list[int]:
 
     def is_lookup(axis: int) -> bool:
         length = picks.shape[axis]
+        if length != 1 and exceeds(2 * picks.sizes[axis], length):  # A slice, under `vmap`.
+            return False
         if not exceeds(length, picks.count) and _is_an_order(indices[0]):
             return False
         if axis == 0:
