@@ -83,7 +83,7 @@ def one_table() -> None:
     seconds = race(runs)
     for work, name in (("Flax step", "ours"), ("the same, `Embed(dtype=bfloat16)`", "bfloat16")):
         note = megabytes(runs[name])
-        compare(f"{work}: Optax / ours", seconds["optax"], seconds[name], at_least=50, note=note)
+        compare(f"{work}: Optax / ours", seconds["optax"], seconds[name], at_least=80, note=note)
     compare("Flax step: decorator / hand-built", seconds["ours"], seconds["hand"], at_most=1.15)
 
     def compile_seconds(name: str, step: Any) -> float:

@@ -4,7 +4,9 @@ import itertools
 import sys
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 
+import numpy as np
 import torch
 
 from benchmarks import ids as shared
@@ -22,20 +24,75 @@ def optimizer_steps(name: str, kind: str) -> Steps:
         yield optimizer.step
 
 
-def fbgemm_steps(kind: str) -> Steps:
+def fbgemm_tables(sizes: list[int]) -> torch.nn.Module:
+    """One operator for all of them, with row-wise Adagrad fused into its backward pass."""
     from fbgemm_gpu import split_table_batched_embeddings_ops_training as ops
 
-    table = ops.SplitTableBatchedEmbeddingBagsCodegen(
-        [(ROWS, WIDTH, ops.EmbeddingLocation.HOST, ops.ComputeDevice.CPU)],
+    return ops.SplitTableBatchedEmbeddingBagsCodegen(
+        [(rows, WIDTH, ops.EmbeddingLocation.HOST, ops.ComputeDevice.CPU) for rows in sizes],
         optimizer=ops.OptimType.EXACT_ROWWISE_ADAGRAD,
         stochastic_rounding=False,
     )
+
+
+def fbgemm_steps(kind: str) -> Steps:
+    table = fbgemm_tables([ROWS])
     offsets, values = torch.arange(IDS + 1), torch.randn(IDS, WIDTH)
     batches = torch.from_numpy(shared.draw_ids(kind)).long()
-    # The update is fused into the backward pass. Looking up ahead leaves its rows as cold as ours.
+    # Looking up ahead leaves its rows as cold as ours.
     while True:
         for rows in [table(ids, offsets) for ids in batches]:
             yield lambda rows=rows: rows.backward(values)
+
+
+def bag_steps(kind: str, pooling: str) -> Steps:
+    table = fbgemm_tables([ROWS])
+
+    def step(*arrays: torch.Tensor) -> None:
+        ids, offsets, weights, targets = arrays
+        pooled = table(ids, offsets, weights if pooling == "weighted" else None)
+        pooled.backward(pooled.detach() - targets)
+
+    def arrays(batch: shared.BagBatch) -> list[torch.Tensor]:
+        offsets = np.arange(shared.BAGS + 1) * shared.BAG_LENGTH
+        if pooling == "jagged":
+            offsets = np.searchsorted(batch.owners, np.arange(shared.BAGS + 1))
+        given = batch.ids.astype(np.int64), offsets, batch.weights, batch.targets
+        return [torch.from_numpy(x) for x in given]
+
+    return itertools.cycle([partial(step, *arrays(x)) for x in shared.bag_batches(kind)])
+
+
+def relu_layers(*widths: int) -> list[torch.nn.Module]:
+    pairs = itertools.pairwise(widths)
+    return [layer for pair in pairs for layer in (torch.nn.Linear(*pair), torch.nn.ReLU())]
+
+
+def dlrm_steps() -> Steps:
+    nn, tables = torch.nn, fbgemm_tables(shared.CLICK_TABLES)
+    left, right = torch.triu_indices(*[len(shared.CLICK_TABLES) + 1] * 2, offset=1)
+    bottom = nn.Sequential(*relu_layers(shared.DLRM_NUMBERS, *shared.DLRM_BOTTOM))
+    top = nn.Sequential(
+        *relu_layers(WIDTH + len(left), *shared.DLRM_TOP), nn.Linear(shared.DLRM_TOP[-1], 1)
+    )
+    optimizer = torch.optim.Adagrad([*bottom.parameters(), *top.parameters()], fused=True)
+
+    def step(*arrays: torch.Tensor) -> None:
+        numbers, ids, offsets, clicked = arrays
+        dense = bottom(numbers)
+        features = torch.cat([dense, tables(ids, offsets)], dim=1).view(len(dense), -1, WIDTH)
+        pairs = torch.bmm(features, features.transpose(1, 2))[:, left, right]
+        logits = top(torch.cat([dense, pairs], dim=1))[:, 0]
+        nn.functional.binary_cross_entropy_with_logits(logits, clicked).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    def arrays(batch: shared.DlrmBatch) -> list[torch.Tensor]:
+        ids = np.concatenate([x.ravel() for x in batch.bags]).astype(np.int64)
+        offsets = np.cumsum([0, *np.repeat(shared.DLRM_LENGTHS, shared.CLICK_BATCH)])
+        return [torch.from_numpy(x) for x in (batch.numbers, ids, offsets, batch.clicked)]
+
+    return itertools.cycle([partial(step, *arrays(x)) for x in shared.dlrm_batches()])
 
 
 def fused_adam_steps() -> Steps:
@@ -45,10 +102,9 @@ def fused_adam_steps() -> Steps:
 
 
 def click_steps() -> Steps:
-    nn, width, (first, second) = torch.nn, shared.CLICK_WIDTH, shared.CLICK_HIDDEN
+    nn, width, hidden = torch.nn, shared.CLICK_WIDTH, shared.CLICK_HIDDEN
     tables = nn.ModuleList(nn.Embedding(rows, width, sparse=True) for rows in shared.CLICK_TABLES)
-    layers = [nn.Linear(len(tables) * width, first), nn.ReLU(), nn.Linear(first, second), nn.ReLU()]
-    network = nn.Sequential(*layers, nn.Linear(second, 1))
+    network = nn.Sequential(*relu_layers(len(tables) * width, *hidden), nn.Linear(hidden[-1], 1))
     optimizers = (
         torch.optim.SparseAdam(tables.parameters()),
         torch.optim.Adam(network.parameters(), fused=True),
@@ -68,7 +124,13 @@ def click_steps() -> Steps:
 
 if __name__ == "__main__":
     name, *arguments = sys.argv[1:]
-    special = {"FBGEMM": fbgemm_steps, "fused Adam": fused_adam_steps, "clicks": click_steps}
+    special = {
+        "FBGEMM": fbgemm_steps,
+        "fused Adam": fused_adam_steps,
+        "clicks": click_steps,
+        "bags": bag_steps,
+        "DLRM": dlrm_steps,
+    }
     steps = special[name](*arguments) if name in special else optimizer_steps(name, *arguments)
     for line, step in zip(sys.stdin, steps, strict=False):
         torch.set_num_threads(int(line))

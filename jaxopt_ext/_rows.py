@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,11 @@ from jaxopt_ext._compat import sort_with_ranks
 from jaxopt_ext._mesh import replicate, spec_of, vary_alike, with_automatic_sharding
 
 PADDING = -1
+
+
+def exceeds(count: Any, limit: Any) -> bool:
+    """`count > limit`, and False for sizes that `jax.export` leaves open."""
+    return not any(map(jax.export.is_symbolic_dim, (count, limit))) and count > limit
 
 
 def at_least_float32(*dtypes: DTypeLike) -> jnp.dtype:
@@ -71,6 +77,11 @@ def flag(flags: Array, ids: Array) -> Array:
 def listed(ids: Array, num_rows: int) -> Array:
     """For each row, whether it is among `ids`."""
     return flag(*vary_alike((jnp.zeros(num_rows, bool), ids)))
+
+
+def full_ids(listed: Array) -> Array:
+    """From a flag for each row, an id for each, with padding where it is not listed."""
+    return jnp.where(listed, jnp.arange(listed.shape[0], dtype=jnp.int32), PADDING)
 
 
 def scatter_add(table: Array, ids: Array, rows: Array) -> Array:

@@ -1,11 +1,14 @@
 """Sorts ids into runs of equal ones. Only integers move here; the rows stay where they are."""
 
+import itertools
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 PADDING = -1
+MOST_KEYS = 2**31  # In one sort. A table takes one for each row, and one for its padding.
 
 
 class Runs(NamedTuple):
@@ -14,30 +17,81 @@ class Runs(NamedTuple):
     With ids that were distinct to begin with, it is `grad[k]`, and the other fields are None.
     """
 
-    ids: Array  # Distinct, or padding.
+    ids: Array  # Distinct within a table, or padding.
     starts: Array | None = None
     order: Array | None = None
-    sorted_ids: Array | None = None
+    sorted_ids: Array | None = None  # Equal only within a run; negative at padding.
+    # If given, each term of a sum has one, and -1 in `order` stands for a row of zeros.
+    weights: Array | None = None
+
+    def pooled(self, bags: Array, weights: Array) -> "Runs":
+        """For a gradient in which the id at `i` has the row `weights[i] * grad[bags[i]]`."""
+        return self._replace(order=_take(bags, self.order), weights=_take(weights, self.order))
 
 
-def find_runs(ids: Array) -> Runs:
-    """The runs of int32 `ids` in rising order, and then padding."""
-    count = ids.size
-    positions = lax.iota(jnp.int32, count)
-    # Unsigned, so that padding comes last; stable, so that sums are always taken in one order.
-    keys, order = lax.sort((ids.astype(jnp.uint32), positions), num_keys=1, is_stable=True)
-    ordered = keys.astype(jnp.int32)
-    listed = ordered >= 0
-    opens = listed & ((positions == 0) | (ordered != jnp.roll(ordered, 1)))
-    run = jnp.where(opens, lax.cumsum(opens.astype(jnp.int32)) - 1, PADDING)
-    starts = _put(jnp.full(count + 1, listed.sum(dtype=jnp.int32)), run, positions)
-    return Runs(_put(jnp.full_like(ids, PADDING), run, ordered), starts, order, ordered)
+class Listing(NamedTuple):
+    """The ids of one table."""
+
+    ids: Array  # int32, and at least one.
+    num_rows: int
+    most_runs: int  # No fewer than there can be.
+
+
+def find_runs(tables: Sequence[Listing]) -> tuple[Runs, list[range]]:
+    """From one sort, the runs of all the tables, and which are whose.
+
+    Those of a table rise, and padding follows them. The ids are counted through all the tables.
+    """
+    first_keys = _offsets(x.num_rows + 1 for x in tables)
+    first_entries = _offsets(x.ids.size for x in tables)
+    first_runs = _offsets(x.most_runs + 1 for x in tables)  # One more, which marks their end.
+    keys = [
+        jnp.where(x.ids >= 0, x.ids, x.num_rows) + first
+        for x, first in zip(tables, first_keys[:-1], strict=True)
+    ]
+    positions = lax.iota(jnp.int32, first_entries[-1])
+    # Stable, so that sums are always taken in one order. XLA's radix sort takes unsigned keys.
+    unsigned = jnp.concatenate(keys).astype(jnp.uint32)
+    unsigned, order = lax.sort((unsigned, positions), num_keys=1, is_stable=True)
+    ordered = unsigned.astype(jnp.int32)
+
+    def of_own_table(values: Sequence[Array | int]) -> Array:
+        return _piecewise(first_entries, values)
+
+    opens = (positions == 0) | (ordered != jnp.roll(ordered, 1))
+    opened = lax.cumsum(opens.astype(jnp.int32))
+    shifts = [first_runs[k] - opened[first_entries[k]] for k in range(len(tables))]
+    run = jnp.where(opens, opened + of_own_table(shifts), PADDING)
+    listed = ordered < of_own_table([key - 1 for key in first_keys[1:]])
+    rows = jnp.where(listed, ordered - of_own_table(first_keys[:-1]), PADDING)
+
+    ids = _put(jnp.full(first_runs[-1] - 1, PADDING, jnp.int32), run, rows)
+    starts = _put(_piecewise(first_runs, first_entries[1:]), run, positions)
+    windows = [range(first, end - 1) for first, end in itertools.pairwise(first_runs)]
+    return Runs(ids, starts, order, jnp.where(listed, ordered, PADDING)), windows
 
 
 def run_of_each_row(runs: Runs, num_rows: int) -> Array:
     """The inverse of `runs.ids`, with padding for the rows that are not listed."""
     unlisted = jnp.full(num_rows, PADDING, jnp.int32)
     return _put(unlisted, runs.ids, lax.iota(jnp.int32, runs.ids.size))
+
+
+def _offsets(sizes: Iterable[int]) -> list[int]:
+    return list(itertools.accumulate(sizes, initial=0))
+
+
+def _piecewise(bounds: Sequence[int], values: Sequence[Array | int]) -> Array:
+    """`values[k]` from `bounds[k]` up to the next bound, in a form that XLA fuses."""
+    positions = lax.iota(jnp.int32, bounds[-1])
+    result = jnp.full_like(positions, values[0])
+    for bound, value in zip(bounds[1:-1], values[1:], strict=True):
+        result = jnp.where(positions >= bound, value, result)
+    return result
+
+
+def _take(array: Array, where: Array | None) -> Array:
+    return array.at[where].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def _put(array: Array, where: Array, values: Array) -> Array:

@@ -38,18 +38,21 @@ class Task(NamedTuple):
 
     plan: Plan
     rule: Callable[[Any, Tile], tuple[Array, Slots]]  # Of the launch's scalars, and a tile.
-    grad: Array  # The whole gradient, or one row for each id that `runs` was made from.
-    runs: Runs | None
+    grad: Array  # The whole gradient, or the rows that `runs` sums.
+    runs: Runs | None  # The tasks of a launch may share these, and then share `grad`.
+    window: range  # Those of the runs that are its own.
     param: Array | None
     slots: Slots
     # None writes `out` over `param`. Otherwise `out` is new, and for the kind "rows" it has one
-    # row for each of `runs.ids`, with zeros at the padding.
+    # row for each of its runs, with zeros at the padding.
     out_dtype: jnp.dtype | None
 
     @property
     def extent(self) -> tuple[int, ...]:
         """The shape of what is visited."""
-        return self.grad.shape if self.plan.kind == "rows" else self.plan.shape
+        if self.plan.kind == "rows":
+            return len(self.window), *self.plan.shape[1:]
+        return self.plan.shape
 
     @property
     def out(self) -> Any:

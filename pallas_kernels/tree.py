@@ -23,6 +23,7 @@ class Tree(NamedTuple):
     levels: list[Any]  # The first is the gradient, to be read through `order`.
     starts: Any
     order: Any
+    weights: Any = None
 
     @property
     def dtype(self) -> jnp.dtype:
@@ -49,9 +50,9 @@ class Edges(NamedTuple):
 
 def grow(grad: Array, runs: Runs, next_level: Callable[[Tree, Any, Any], Array]) -> Tree:
     """`next_level(tree, sorted_ids, like)` is a backend's kernel."""
-    tree = Tree([grad], runs.starts, runs.order)
-    while runs.order is not None and len(tree.levels[-1]) >= 2 * FAN_IN:
-        like = jax.ShapeDtypeStruct((len(tree.levels[-1]) // FAN_IN, *grad.shape[1:]), tree.dtype)
+    tree = Tree([grad], runs.starts, runs.order, runs.weights)
+    while runs.order is not None and (entries := runs.order.size // tree.span) >= 2:
+        like = jax.ShapeDtypeStruct((entries, *grad.shape[1:]), tree.dtype)
         tree = tree._replace(levels=[*tree.levels, next_level(tree, runs.sorted_ids, like)])
     return tree
 

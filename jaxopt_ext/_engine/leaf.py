@@ -12,6 +12,7 @@ from jax import Array
 from jaxopt_ext._engine import rounding
 from jaxopt_ext._engine.formula import Block, Formula, Scalars
 from jaxopt_ext._engine.rule import Setting, Slots
+from jaxopt_ext._pooled import Pooled
 
 
 @jax.tree_util.register_dataclass
@@ -19,7 +20,7 @@ from jaxopt_ext._engine.rule import Setting, Slots
 class Leaf:
     """A dense gradient, or the rows `grad[n, ...]` at `ids[n]`, with what they update."""
 
-    grad: Array
+    grad: Array | Pooled
     ids: Array | None  # int32; -1 is padding.
     param: Array | None
     slots: Slots
@@ -28,6 +29,11 @@ class Leaf:
     merged: bool = field(default=False, metadata={"static": True})  # As `_rows.merge` leaves them.
     # The shape of the tables before and after the step, if they are flattened for it.
     stored_shape: tuple[int, ...] | None = field(default=None, metadata={"static": True})
+
+    @property
+    def stored_grad(self) -> Array:
+        """The array that holds the gradient's numbers."""
+        return self.grad.source if isinstance(self.grad, Pooled) else self.grad
 
 
 class Result(NamedTuple):
@@ -90,9 +96,9 @@ class Job:
         return self.formula(scalars, block, setting, self.output_dtype(leaf))
 
     def result_like(self, scalars: Scalars, leaf: Leaf) -> Result:
-        """For each output, the input that has its shape and sharding."""
+        """For each output, the input that has its sharding and, unless it is pooled, its shape."""
         if self.returns_rows(scalars, leaf):
-            return Result(leaf.grad, leaf.ids, leaf.slots)
+            return Result(leaf.stored_grad, leaf.ids, leaf.slots)
         if leaf.ids is None and not self.formula.applies:
             return Result(leaf.grad, None, leaf.slots)
         return Result(self.tables(leaf)[0], None, leaf.slots)

@@ -17,7 +17,7 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxopt_ext._engine import backends
+from jaxopt_ext._engine import backends, lowering
 from jaxopt_ext._engine.formula import Scalars
 from jaxopt_ext._engine.leaf import Job, Leaf, Result, Target
 from jaxopt_ext._marks import DIFFERENTIATED_STEP, mark
@@ -66,7 +66,9 @@ def _abstract_eval(*avals: ShapedArray, call: Call) -> list[ShapedArray]:
     for leaf in leaves:
         assert leaf.ids is None or leaf.ids.dtype == jnp.int32, "Kernels read ids as int32."
         like = call.job.result_like(scalars, leaf)
-        results.append(like._replace(out=like.out.update(dtype=call.job.output_dtype(leaf))))
+        shape = leaf.grad.shape if like.ids is not None else like.out.shape
+        out = like.out.update(shape=shape, dtype=call.job.output_dtype(leaf))
+        results.append(like._replace(out=out))
     return [aval.update(weak_type=False) for aval in jax.tree.leaves(results)]
 
 
@@ -78,22 +80,11 @@ def _eager(*operands: Array, call: Call) -> Sequence[Array]:
 
 
 def _lower(platform: str, ctx: mlir.LoweringRuleContext, *operands: Any, call: Call) -> Any:
-    axes = ctx.module_context.axis_context
-    if isinstance(axes, mlir.SPMDAxisContext):
-        partitioned = any(n > 1 for a, n in axes.mesh.shape.items() if a not in axes.manual_axes)
-    else:
-        partitioned = getattr(axes, "num_devices", 1) > 1
-    exported = ctx.module_context.lowering_parameters.for_export
-    run = _implementation(call, Target(platform, partitioned, exported=exported))
-    # Nothing below communicates over a manual axis, so it need not know what varies over one.
-    invariant = lambda avals: [
-        a.update(manual_axis_type=jax.sharding.ManualAxisType()) for a in avals
-    ]
-    ctx = ctx.replace(avals_in=invariant(ctx.avals_in), avals_out=invariant(ctx.avals_out))
+    run = _implementation(call, lowering.target_of(platform, ctx))
     with warnings.catch_warnings():
         # Users need do nothing about it: once the backend is gone, another is chosen.
         warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated")
-        return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)
+        return lowering.lower(run, ctx, operands)
 
 
 mlir.register_lowering(step_p, partial(_lower, "other"))

@@ -9,9 +9,10 @@ from jaxopt_ext._engine.formula import Formula, Scalars
 from jaxopt_ext._engine.leaf import Job, Leaf, Result
 from jaxopt_ext._engine.rule import Sum
 from jaxopt_ext._mesh import replicate
+from jaxopt_ext._pooled import Pooled
 
 
-def merge(ids: Array, rows: Array, num_rows: int) -> tuple[Array, Array]:
+def merge(ids: Array, rows: Array | Pooled, num_rows: int) -> tuple[Array, Array]:
     """As `_rows.merge`, for the ids of a table of `num_rows`."""
     ids, rows = replicate((ids, rows.astype(_rows.at_least_float32(rows.dtype))))
     sums = _step(Leaf(rows, ids, None, {}, None, (num_rows, *rows.shape[1:]))).out
@@ -20,7 +21,11 @@ def merge(ids: Array, rows: Array, num_rows: int) -> tuple[Array, Array]:
 
 
 def add(
-    table: Array, ids: Array, rows: Array, merged: bool, stored_shape: tuple[int, ...] | None = None
+    table: Array,
+    ids: Array,
+    rows: Array | Pooled,
+    merged: bool,
+    stored_shape: tuple[int, ...] | None = None,
 ) -> Array:
     """`table` with `rows` added. Repeats are summed first: one by one they could round away."""
     ids, rows = replicate((ids, rows))

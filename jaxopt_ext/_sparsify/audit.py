@@ -10,11 +10,11 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from jaxopt_ext._marks import mark_p
+from jaxopt_ext._rows import exceeds
 from jaxopt_ext._sparsify import jaxprs
 from jaxopt_ext._sparsify.findings import Findings, WholeUse
 from jaxopt_ext._sparsify.flow import Link, axes_of
 from jaxopt_ext._sparsify.graph import Node, Variable
-from jaxopt_ext._sparsify.layout import exceeds
 from jaxopt_ext._sparsify.primitives import Role, role
 from jaxopt_ext._sparsify.primitives.axes import Kind
 from jaxopt_ext._sparsify.survey import Survey

@@ -189,16 +189,22 @@ def _with_traced_eps(node: Node, given: Mapping[Variable, Bounds]) -> Bounds | N
     return None
 
 
+def squared(variable: Variable) -> Variable | None:
+    """The array of which it is the square."""
+    node = variable.made_by("square", "mul", "integer_pow")
+    if node is None or node.inputs[0] is not node.inputs[-1] or node.params.get("y", 2) != 2:
+        return None
+    return node.inputs[0]
+
+
 def _is_square(variable: Variable) -> bool:
     """Or a sum or a mean of squares."""
     node = variable.maker
     if node is None:
         return False
     first, last = node.inputs[:1], node.inputs[-1:]
-    if node.name == "square" or (node.name == "mul" and first == last):
+    if squared(variable):
         return True
-    if node.name == "integer_pow":
-        return node.params["y"] == 2
     if node.name == "div" and (divisor := bounds(last[0])):
         return divisor.low > 0 and _is_square(first[0])
     passes_on = node.name in ("reduce_sum", "real") or role(node) == Role.CAST or is_free(node)

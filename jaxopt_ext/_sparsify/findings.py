@@ -27,10 +27,11 @@ class WholeUse(NamedTuple):
 class Findings:
     sparse: set[Variable] = field(default_factory=set)  # Held as rows, with zeros in the others.
     read_by_rows: set[Variable] = field(default_factory=set)
+    pooled: set[Node] = field(default_factory=set)  # Lookups that a kernel may take over.
     received: set[tuple[Node, Variable]] = field(default_factory=set)  # As rows, by an optimizer.
     whole_uses: dict[object, WholeUse] = field(default_factory=dict)  # By the note of their mark.
     obstacles: dict[tuple[Node | None, Variable], Obstacle] = field(default_factory=dict)
 
     @property
     def changed_anything(self) -> bool:
-        return bool(self.sparse or self.read_by_rows)
+        return bool(self.sparse or self.read_by_rows or self.pooled)

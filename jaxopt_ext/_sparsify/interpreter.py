@@ -7,6 +7,7 @@ import jax
 from jax import lax
 
 from jaxopt_ext._mesh import typed_like
+from jaxopt_ext._sparsify import terms
 from jaxopt_ext._sparsify.graph import Node, Variable
 from jaxopt_ext._sparsify.layout import Layout
 from jaxopt_ext._sparsify.primitives import known
@@ -38,15 +39,19 @@ def _by_rule(scope: Scope, node: Node) -> list[Value] | None:
         return None
     for rule in RULES.get(known(node).role, ()):
         if (results := rule(scope, node)) is not None:
-            return [_conformed(*pair) for pair in zip(results, node.outputs, strict=True)]
+            return [_conformed(scope, node, *x) for x in zip(results, node.outputs, strict=True)]
     return None
 
 
-def _conformed(value: Any, variable: Variable) -> Value:
+def _conformed(scope: Scope, node: Node, value: Any, variable: Variable) -> Value:
     """With the type of `variable`, and with no more ids than rows."""
     aval = variable.aval
     if isinstance(value, Rows):
-        return (value if value.aval == aval else replace(value, aval=aval)).capped()
+        found = value.terms or terms.carry(scope, node, value)
+        if value.aval != aval or found is not value.terms:
+            value = replace(value, aval=aval).with_terms(found)
+        rows = value.capped()
+        return rows if rows is value else rows.with_terms(found)
     if not isinstance(aval, jax.core.ShapedArray):
         return value
     if jax.typeof(value).weak_type != aval.weak_type:

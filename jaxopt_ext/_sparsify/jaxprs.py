@@ -10,6 +10,7 @@ from jax.extend.core import JaxprEqn, Literal, jaxpr_as_fun, jaxprs_in_params
 from jax.interpreters import partial_eval
 
 from jaxopt_ext._compat import scan_sizes
+from jaxopt_ext._engine.pool import pool_p
 from jaxopt_ext._row_aware import ROW_AWARE
 from jaxopt_ext._sparsify.graph import Body, Node, Variable, Wire
 from jaxopt_ext._sparsify.sites import Site
@@ -74,7 +75,9 @@ def _body(closed: Any, inputs: list[Variable], caller: Site) -> Body:
     nodes: list[Node] = []
     for eqn in jaxpr.eqns:
         operands, site = [read(var) for var in eqn.invars], caller.of(eqn)
-        if _can_be_inlined(eqn):
+        if eqn.primitive is pool_p:  # From an earlier rewrite. This one will find it again.
+            outputs = operands[:1]
+        elif _can_be_inlined(eqn):
             outputs = _inline(eqn, operands, site, nodes)
         else:
             outputs = _fresh(eqn.outvars)

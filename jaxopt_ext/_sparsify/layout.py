@@ -14,11 +14,7 @@ from jax import Array, lax
 from jaxopt_ext import _rows
 from jaxopt_ext._mesh import replicate, with_automatic_sharding
 from jaxopt_ext._row_sparse import MAX_ROWS
-
-
-def exceeds(count: Any, limit: Any) -> bool:
-    """`count > limit`, and False for sizes that `jax.export` leaves open."""
-    return not any(map(jax.export.is_symbolic_dim, (count, limit))) and count > limit
+from jaxopt_ext._rows import exceeds
 
 
 def longest(shape: tuple[int, ...], axes: Sequence[int]) -> int:

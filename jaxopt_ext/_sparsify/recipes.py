@@ -13,10 +13,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxopt_ext._mesh import typed_like
+from jaxopt_ext._rows import exceeds
 from jaxopt_ext._sparsify import facts, views
 from jaxopt_ext._sparsify.crops import Crop
 from jaxopt_ext._sparsify.graph import Body, Node, Variable
-from jaxopt_ext._sparsify.layout import Layout, Refinement, exceeds
+from jaxopt_ext._sparsify.layout import Layout, Refinement
 from jaxopt_ext._sparsify.picks import Picks
 from jaxopt_ext._sparsify.primitives import Role, known, role
 from jaxopt_ext._sparsify.primitives.axes import reshape_groups

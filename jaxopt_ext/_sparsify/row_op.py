@@ -28,6 +28,9 @@ def is_uniform(variable: Variable, axes: Iterable[int], depth: int = 16) -> bool
     axes = [axis for axis in axes if variable.shape[axis] != 1]
     if not axes:
         return True
+    if depth and (cond := variable.made_by("cond")):
+        position = cond.outputs.index(variable)
+        return all(is_uniform(body.outputs[position], axes, depth - 1) for body in cond.bodies)
     op = variable.maker and depth and RowOp.making(variable, axes)
     if not op:
         return False

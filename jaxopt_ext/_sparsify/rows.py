@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.core import ShapedArray
@@ -15,8 +16,10 @@ from jax.core import ShapedArray
 from jaxopt_ext import _rows
 from jaxopt_ext._engine import sums
 from jaxopt_ext._mesh import typed_like, vary_alike
+from jaxopt_ext._pooled import Pooled
 from jaxopt_ext._row_sparse import RowSparse, flat_rows, from_valid_rows
-from jaxopt_ext._sparsify.layout import Layout, Refinement, exceeds
+from jaxopt_ext._rows import exceeds
+from jaxopt_ext._sparsify.layout import Layout, Refinement
 from jaxopt_ext._sparsify.picks import MOST_WASTE
 from jaxopt_ext._sparsify.primitives.values import Zero
 
@@ -35,6 +38,31 @@ class Parts(NamedTuple):
     fill: Array
 
 
+class Listed(NamedTuple):
+    """What the engine takes of `Rows`."""
+
+    ids: Array
+    rows: Array | Pooled
+    is_merged: bool
+
+
+class Terms(NamedTuple):
+    """The listed rows of a gradient as sums that are still to be taken: one term for each lookup.
+
+    There may be more of them than the table has rows.
+    """
+
+    ids: Array
+    rows: Pooled
+
+    def differs_only_in_weights(self, other: Terms) -> bool:
+        own, others = ((x.ids, x.rows.source, x.rows.bags) for x in (self, other))
+        return all(x is y for x, y in zip(own, others, strict=True))
+
+    def typed_like(self, aval: ShapedArray) -> Terms:
+        return jax.tree.map(lambda x: typed_like(x, aval, rows=True), self)
+
+
 @dataclass(eq=False)
 class Rows:
     """An array that holds `values` in the rows `ids`, and the one row `fill` in all others.
@@ -49,6 +77,8 @@ class Rows:
     fill: Array
     zero: Zero = Zero.EXACT  # What is known of `fill`.
     order: Order = Order.ANY
+    # The same listed rows, in the form that is cheapest for the engine. `replace` drops it.
+    terms: Terms | None = field(default=None, init=False)
 
     @classmethod
     def of(
@@ -66,7 +96,7 @@ class Rows:
     @classmethod
     def from_totals(cls, aval: Any, layout: Layout, totals: Array, listed: Array) -> Rows:
         """From a value and a flag for every row."""
-        return cls.of(aval, layout, full_ids(listed), totals.astype(aval.dtype), Order.FULL)
+        return cls.of(aval, layout, _rows.full_ids(listed), totals.astype(aval.dtype), Order.FULL)
 
     @classmethod
     def from_row_sparse(cls, aval: Any, layout: Layout, sparse: RowSparse) -> Rows:
@@ -96,12 +126,29 @@ class Rows:
     def with_parts(self, parts: Parts, aval: Any) -> Rows:
         return replace(self, aval=aval, **parts._asdict())
 
+    def with_terms(self, terms: Terms | None) -> Rows:
+        rows = replace(self)
+        rows.terms = terms
+        return rows
+
+    def as_terms(self) -> Terms:
+        return self.terms or Terms(self.ids, Pooled.of(self.values))
+
+    def for_engine(self, layout: Layout, keeps_size: bool) -> Listed:
+        """In the rows of `layout`. If the engine keeps their size, no more than the table has."""
+        terms = self.terms if layout == self.layout else None
+        if terms and not (keeps_size and exceeds(terms.ids.shape[0], layout.count)):
+            return Listed(*terms, is_merged=False)
+        rows = self.refined(layout)
+        return Listed(rows.ids, rows.values, rows.is_merged)
+
     def merge(self) -> Rows:
         """Puts the ids in order. In place, so that every use of a gradient shares one sort."""
         if self.order != Order.ANY:
             return self
         if self.is_float:
-            self.ids, values = sums.merge(self.ids, self.values, self.layout.count)
+            ids, rows, _ = self.for_engine(self.layout, keeps_size=True)
+            self.ids, values = sums.merge(ids, rows, self.layout.count)
             self.values = values.astype(self.aval.dtype)
         else:
             order = jnp.argsort(self.ids.astype(jnp.uint32))
@@ -189,39 +236,37 @@ def is_sparse(x: Any) -> bool:
     return isinstance(x, Rows) and x.zero < Zero.NO
 
 
-def common_layout(terms: Sequence[Rows]) -> Layout | None:
+def common_layout(addends: Sequence[Rows]) -> Layout | None:
     """One into which each can be cut."""
-    layout = Layout.of(terms[0].layout.shape, {axis for x in terms for axis in x.layout.axes})
-    can_be_cut = all(x.layout == layout or x.zero == Zero.EXACT for x in terms)
+    layout = Layout.of(addends[0].layout.shape, {axis for x in addends for axis in x.layout.axes})
+    can_be_cut = all(x.layout == layout or x.zero == Zero.EXACT for x in addends)
     return layout if can_be_cut and layout.has_room_for_ids else None
 
 
-def joined(aval: Any, terms: Sequence[Rows]) -> Rows | None:
+def joined(aval: Any, addends: Sequence[Rows]) -> Rows | None:
     """The sum of arrays of floats whose fill is exactly zero."""
-    layout = common_layout(terms)
+    layout = common_layout(addends)
     if layout is None:
         return None
-    terms = [x.refined(layout) for x in terms]
-    ids, values, (fill, *fills) = zip(*vary_alike([x.parts for x in terms]), strict=True)
-    if exceeds(sum(x.size for x in terms), layout.count):
-        total = Rows.from_totals(aval, layout, *totals(terms))
+    addends = [x.refined(layout) for x in addends]
+    ids, values, (fill, *fills) = zip(*vary_alike([x.parts for x in addends]), strict=True)
+    if exceeds(sum(x.size for x in addends), layout.count):
+        total = Rows.from_totals(aval, layout, *totals(addends))
     else:
         total = Rows.of(aval, layout, jnp.concatenate(ids), jnp.concatenate(values))
     return replace(total, fill=sum(fills, fill))
 
 
-def totals(terms: Sequence[Rows]) -> tuple[Array, Array]:
+def totals(addends: Sequence[Rows]) -> tuple[Array, Array]:
     """For every row, the sum of its values in at least float32, and whether it is listed."""
-    layout, dtype = terms[0].layout, _rows.at_least_float32(terms[0].aval.dtype)
+    layout, dtype = addends[0].layout, _rows.at_least_float32(addends[0].aval.dtype)
     blanks = jnp.zeros((layout.count, *layout.row_shape), dtype), jnp.zeros(layout.count, bool)
-    (total, listed), parts = vary_alike((blanks, [x.parts for x in terms]))
-    for term, (ids, values, _) in zip(terms, parts, strict=True):
-        if term.order == Order.FULL:
+    (total, listed), parts = vary_alike((blanks, [x.parts for x in addends]))
+    for addend, (ids, values, _) in zip(addends, parts, strict=True):
+        if addend.order == Order.FULL:
             total, listed = total + _rows.without_padding(ids, values), listed | (ids >= 0)
+        elif addend.terms:
+            total, listed = sums.add(total, *addend.terms, merged=False), _rows.flag(listed, ids)
         else:
             total, listed = _rows.add_in_bounds(total, ids, values), _rows.flag(listed, ids)
     return total, listed
-
-
-def full_ids(listed: Array) -> Array:
-    return jnp.where(listed, jnp.arange(listed.shape[0], dtype=jnp.int32), _rows.PADDING)

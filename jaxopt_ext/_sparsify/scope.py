@@ -15,10 +15,10 @@ from jax import Array, lax
 
 from jaxopt_ext import _rows
 from jaxopt_ext._marks import mark
+from jaxopt_ext._rows import exceeds
 from jaxopt_ext._sparsify import facts, jaxprs
 from jaxopt_ext._sparsify.findings import Findings, WholeUse
 from jaxopt_ext._sparsify.graph import Body, Node, Variable
-from jaxopt_ext._sparsify.layout import exceeds
 from jaxopt_ext._sparsify.primitives.values import Zero
 from jaxopt_ext._sparsify.rows import Rows, Value, is_sparse
 from jaxopt_ext._sparsify.survey import Survey
@@ -31,6 +31,7 @@ class Scope:
     evaluate: Callable[[Scope, Node], None]
     tags_tables: bool = False  # For `explain`, with a mark whose note is the `Table`.
     outer: Scope | None = None
+    notes_reads: bool = True
     values: dict[Variable, Any] = field(default_factory=dict)
     zeros: set[Variable] = field(default_factory=set)  # Inputs that a rule has made zero.
     # Each sum that was written in place, and the table that it was written into.
@@ -45,6 +46,10 @@ class Scope:
         own: dict[str, Any] = {"values": {}, "reads": {}, "zeros": set(self.zeros)}
         return replace(self, outer=self, written=written, known_rows=known_rows, **own)
 
+    def unnoted(self) -> Scope:
+        """This scope, for a read that its caller notes."""
+        return replace(self, notes_reads=False, known_rows={})
+
     def __getitem__(self, variable: Variable) -> Any:
         if variable not in self.values:
             if variable.constant is not None:
@@ -52,8 +57,9 @@ class Scope:
             else:
                 assert self.outer is not None
                 value = self.outer[variable]
+                is_rows = isinstance(value, Rows)
                 # A copy, or `merge` would leave this body's tracers outside it.
-                self.values[variable] = replace(value) if isinstance(value, Rows) else value
+                self.values[variable] = value.with_terms(value.terms) if is_rows else value
         return self.values[variable]
 
     def __setitem__(self, variable: Variable, value: Any) -> None:
@@ -113,7 +119,7 @@ class Scope:
 
     def note_read(self, table: Variable, result: Array) -> Array:
         """`result`, noted as read from `table`, and kept from being read again at each use."""
-        if self.is_stored(table) and result.size:
+        if self.notes_reads and self.is_stored(table) and result.size:
             result = lax.optimization_barrier(result)
             self.reads.setdefault(facts.storage(table), []).append(result)
         return result

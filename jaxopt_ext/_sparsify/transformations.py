@@ -10,8 +10,7 @@ import optax
 from jaxopt_ext._engine.optimizer import FusedUpdate
 from jaxopt_ext._engine.step import step
 from jaxopt_ext._row_sparse import flat_rows, is_row_sparse, shaped_like
-from jaxopt_ext._rows import PADDING
-from jaxopt_ext._sparsify.layout import exceeds
+from jaxopt_ext._rows import PADDING, exceeds
 from jaxopt_ext._sparsify.listed import on_listed_rows_p
 from jaxopt_ext._sparsify.transform import accepting_rows
 

@@ -34,13 +34,15 @@ def knows_card() -> bool:
 def launch(name: str, parts: Sequence[Part], scalars: Any, interpret: bool) -> list[Any]:
     """The `writes` of each part, after its body has run on every tile."""
     vectors, unpack = pack_scalars(scalars)
-    reads, read_tree = jax.tree.flatten((vectors, [part.reads for part in parts]))
+    uses, read_tree = jax.tree.flatten((vectors, [part.reads for part in parts]))
+    reads = {id(x): x for x in uses}  # What several parts read is passed once.
     writes, write_tree = jax.tree.flatten([part.writes for part in parts])
     in_place = [i for i, x in enumerate(writes) if not isinstance(x, jax.ShapeDtypeStruct)]
     bounds = [0, *itertools.accumulate(part.tiling.programs for part in parts)]
 
     def kernel(*refs: Any) -> None:
-        vectors, read_refs = jax.tree.unflatten(read_tree, refs[: len(reads)])
+        by_id = dict(zip(reads, refs, strict=False))
+        vectors, read_refs = jax.tree.unflatten(read_tree, [by_id[id(x)] for x in uses])
         write_refs = jax.tree.unflatten(write_tree, refs[-len(writes) :])
         program, scalars = pl.program_id(0), unpack(vectors)
         for i, part in enumerate(parts):
@@ -61,5 +63,5 @@ def launch(name: str, parts: Sequence[Part], scalars: Any, interpret: bool) -> l
         ),
         interpret=interpret,
         name=name,
-    )(*reads, *(writes[i] for i in in_place))
+    )(*reads.values(), *(writes[i] for i in in_place))
     return jax.tree.unflatten(write_tree, outputs)

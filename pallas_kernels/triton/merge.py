@@ -56,5 +56,10 @@ def sum_runs(tree: Tree, run: Array, live: Array, columns: Sequence[Array], mask
 def _entries(
     tree: Tree, level: int, entry: Array, live: Array, columns: Sequence[Array], masks: Masks
 ) -> Array:
-    row = entry if level else load(tree.order, [entry], live)
-    return load(tree.levels[level], [row, *columns], all_of([live, *masks])).astype(tree.dtype)
+    if level:
+        return load(tree.levels[level], [entry, *columns], all_of([live, *masks]))
+    row = load(tree.order, [entry], live)
+    if tree.weights is None:
+        return load(tree.levels[0], [row, *columns], all_of([live, *masks])).astype(tree.dtype)
+    rows = load(tree.levels[0], [row, *columns], all_of([live, row >= 0, *masks]))
+    return rows.astype(tree.dtype) * load(tree.weights, [entry], live)

@@ -10,7 +10,7 @@ from jax.experimental.pallas import triton as pltriton
 
 from pallas_kernels.runs import run_of_each_row
 from pallas_kernels.task import Slots, Task, Tile
-from pallas_kernels.tree import grow
+from pallas_kernels.tree import Tree, grow
 from pallas_kernels.triton import merge
 from pallas_kernels.triton.launch import Part, launch
 from pallas_kernels.triton.tiling import Tiling, all_of, cut, load, store, whole_axes
@@ -27,15 +27,17 @@ class Reads(NamedTuple):
 def run(tasks: Sequence[Task], scalars: Any, interpret: bool) -> list[tuple[Array, Slots]]:
     """The results of `tasks`, from one launch."""
     name = f"{tasks[0].plan.kind}_step"
-    return launch(name, [_part(task, interpret) for task in tasks], scalars, interpret)
+    owners = {id(task.runs): (task.grad, task.runs) for task in tasks if task.runs is not None}
+    trees = {key: grow(*x, partial(merge.next_level, interpret)) for key, x in owners.items()}
+    parts = [_part(task, trees.get(id(task.runs)), interpret) for task in tasks]
+    return launch(name, parts, scalars, interpret)
 
 
-def _part(task: Task, interpret: bool) -> Part:
+def _part(task: Task, tree: Tree | None, interpret: bool) -> Part:
     plan, runs = task.plan, task.runs
     reads = Reads(task.grad, None, None if task.out_dtype is None else task.param)
     if runs is not None:
         lookup = runs.ids if plan.kind == "rows" else run_of_each_row(runs, plan.shape[0])
-        tree = grow(task.grad, runs, partial(merge.next_level, interpret))
         reads = reads._replace(grad=tree, lookup=lookup)
     tiling = cut(task.extent, whole_axes(plan))
     return Part(tiling, partial(_program, task, tiling, interpret), reads, (task.out, task.slots))
@@ -65,11 +67,14 @@ def _update_tile(
 ) -> None:
     plan, (out_ref, slot_refs) = task.plan, writes
     (row, *columns), (live, *column_masks) = index, masks
-    if plan.kind != "dense":
-        found = load(reads.lookup, [row], live, other=-1)
-        run, listed = row if plan.kind == "rows" else found, found >= 0
-        if plan.kind == "rows":
-            row, live = jnp.where(listed, found, plan.shape[0]), listed
+    if plan.kind == "rows":
+        run = row + task.window.start
+        row = load(reads.lookup, [run], live, other=-1)
+        live = listed = row >= 0
+        row = jnp.where(listed, row, plan.shape[0])
+    elif plan.kind == "standard":
+        run = load(reads.lookup, [row], live, other=-1)
+        listed = run >= 0
     everything = [row, *columns], all_of([live, *column_masks])
     one_a_row = [row, *(jnp.zeros_like(row) for _ in columns)], live
     place = lambda ref: everything if ref.shape == plan.shape else one_a_row

@@ -1,5 +1,5 @@
 """The ways to run a step. Nothing outside this folder names one."""
 
-from jaxopt_ext._engine.backends.choice import DEFINITION, NAMES, recording, run
+from jaxopt_ext._engine.backends.choice import DEFINITION, NAMES, pool, recording, run
 
-__all__ = ["DEFINITION", "NAMES", "recording", "run"]
+__all__ = ["DEFINITION", "NAMES", "pool", "recording", "run"]

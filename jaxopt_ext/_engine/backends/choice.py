@@ -18,6 +18,8 @@ BACKENDS: tuple[Backend, ...] = (NATIVE, TRITON, MOSAIC, XLA)
 NAMES = tuple(backend.name for backend in BACKENDS)
 DEFINITION = XLA.name  # It serves every leaf on every platform, and has derivatives.
 
+pool = NATIVE.pool  # Elsewhere XLA fuses a gather into its sum, and needs no help.
+
 
 class Choice(NamedTuple):
     backend: Backend

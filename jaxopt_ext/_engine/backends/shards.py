@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec
 from jaxopt_ext._engine.formula import Scalars
 from jaxopt_ext._engine.leaf import Job, Leaf, Result, Target
 from jaxopt_ext._mesh import mesh_of, spec_of
+from jaxopt_ext._pooled import Pooled
 
 Split = tuple[tuple[str, ...], ...]  # For each axis of a leaf, the mesh axes that split it.
 
@@ -62,8 +63,8 @@ def step(job: Job, local_step: LocalStep, scalars: Scalars, leaves: list[Leaf]) 
 
 def _split_of(job: Job, leaf: Leaf) -> Split:
     """From the types of the arrays that are too large to move."""
-    whole = [*job.tables(leaf), leaf.grad] if leaf.ids is None else job.tables(leaf)
-    spec = spec_of((whole or [*leaf.slots.values(), leaf.grad])[0])
+    whole = [*job.tables(leaf), leaf.stored_grad] if leaf.ids is None else job.tables(leaf)
+    spec = spec_of((whole or [*leaf.slots.values(), leaf.stored_grad])[0])
     entries = (*spec, *[None] * (len(leaf.shape) - len(spec)))
     return tuple((x,) if isinstance(x, str) else tuple(x or ()) for x in entries)
 
@@ -84,7 +85,10 @@ def _specs(job: Job, scalars: Scalars, leaf: Leaf, split: Split) -> tuple[Leaf, 
     slots = {name: spec(split[:1]) if name in row_slots else table for name in leaf.slots}
     param = None if leaf.param is None else table
     taken: Any = jax.tree.map(lambda _: everywhere, leaf)
-    taken = replace(taken, grad=table if leaf.ids is None else rows, param=param, slots=slots)
+    grad = table if leaf.ids is None else rows
+    if isinstance(leaf.grad, Pooled):
+        grad = replace(taken.grad, source=rows)
+    taken = replace(taken, grad=grad, param=param, slots=slots)
     if job.returns_rows(scalars, leaf):
         return taken, Result(rows, everywhere, slots)
     return taken, Result(table, None, slots)

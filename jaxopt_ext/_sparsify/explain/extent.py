@@ -2,10 +2,11 @@
 
 from collections.abc import Collection, Iterator, Sequence
 
+from jaxopt_ext._rows import exceeds
 from jaxopt_ext._sparsify import jaxprs
 from jaxopt_ext._sparsify.flow import Axis, Flow, Link, axes_of, reach
 from jaxopt_ext._sparsify.graph import Variable
-from jaxopt_ext._sparsify.layout import exceeds, longest
+from jaxopt_ext._sparsify.layout import longest
 from jaxopt_ext._sparsify.primitives import Role, known, role
 from jaxopt_ext._sparsify.primitives.axes import Kind
 from jaxopt_ext._sparsify.steps import Step

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jaxopt_ext._rows import exceeds
 from jaxopt_ext._sparsify.graph import Node
-from jaxopt_ext._sparsify.layout import exceeds
 from jaxopt_ext._sparsify.picks import Picks
 
 

@@ -10,14 +10,15 @@ from jax import Array
 
 from jaxopt_ext import _rows
 from jaxopt_ext._mesh import replicate, vary_alike
+from jaxopt_ext._rows import exceeds
 from jaxopt_ext._sparsify import facts, recipes
 from jaxopt_ext._sparsify.fills import nan_unless_zero
 from jaxopt_ext._sparsify.graph import Node, Variable
-from jaxopt_ext._sparsify.layout import Layout, exceeds
+from jaxopt_ext._sparsify.layout import Layout
 from jaxopt_ext._sparsify.primitives import MOVES, POINTWISE, known, role
 from jaxopt_ext._sparsify.primitives.values import Operand, Zero
 from jaxopt_ext._sparsify.row_op import OneRow, RowOp, free_threads, is_uniform
-from jaxopt_ext._sparsify.rows import Order, Rows, Value, full_ids, is_sparse
+from jaxopt_ext._sparsify.rows import Order, Rows, Value, is_sparse
 from jaxopt_ext._sparsify.scope import Scope
 
 
@@ -152,7 +153,7 @@ def _union(op: RowOp, sparse: dict[int, Rows]) -> tuple[Array, Order]:
         return ids, rows.order if ids is rows.ids else Order.ANY
     ids, count = jnp.concatenate(vary_alike([x for x, _ in own.values()])), op.result_layout().count
     if exceeds(ids.shape[0], count):
-        return full_ids(_rows.listed(ids, count)), Order.FULL
+        return _rows.full_ids(_rows.listed(ids, count)), Order.FULL
     return _rows.distinct(ids)[0], Order.MERGED
 
 

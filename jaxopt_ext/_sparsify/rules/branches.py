@@ -1,29 +1,41 @@
 """The rule for `cond`, and for a guard. A result stays rows if each branch gives rows or zeros."""
 
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from functools import partial, reduce
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
+from jaxopt_ext._pooled import Pooled
 from jaxopt_ext._rows import PADDING
 from jaxopt_ext._sparsify.graph import Node
 from jaxopt_ext._sparsify.primitives.values import Zero
-from jaxopt_ext._sparsify.rows import Order, Parts, Rows, Value, common_layout
+from jaxopt_ext._sparsify.rows import Order, Parts, Rows, Terms, Value, common_layout
 from jaxopt_ext._sparsify.rules import forms
 from jaxopt_ext._sparsify.rules.forms import Forms, Traced
 from jaxopt_ext._sparsify.scope import Scope
 
 
+class _Room(NamedTuple):
+    """What the terms of any branch fit into."""
+
+    ids: int
+    bags: int
+
+
 def cond(scope: Scope, node: Node) -> list[Value]:
     branches = [forms.trace(scope, node, body) for body in node.bodies]
     agreed = [_agreed(scope, node, branches, i) for i in range(len(node.outputs))]
+    rooms = [_room_for_terms(branches, i, like) for i, like in enumerate(agreed)]
 
     def run(branch: Traced) -> list[Any]:
-        results = zip(branch.call(), branch.sparse, agreed, strict=True)
-        return [_padded(x, own, like) if like else x.dense for x, own, like in results]
+        results = zip(branch.call(), branch.sparse, agreed, rooms, strict=True)
+        return [
+            (_padded(x, own, like), room and _padded_terms(x, like, room)) if like else x.dense
+            for x, own, like, room in results
+        ]
 
     index = jnp.asarray(scope.whole(node.inputs[0], node), jnp.int32)
     if len(branches) == 2 and not node.bodies[1].nodes:
@@ -31,7 +43,7 @@ def cond(scope: Scope, node: Node) -> list[Value]:
         index, branches = (index < 1).astype(jnp.int32), branches[::-1]
     outputs = lax.switch(index, [partial(run, branch) for branch in branches])
     results = [
-        like.with_parts(x, like.aval) if like else x
+        like.with_parts(x[0], like.aval).with_terms(x[1]) if like else x
         for x, like in zip(outputs, agreed, strict=True)
     ]
     scope.note_reads_inside(node, [branch.scope for branch in branches], results)
@@ -62,7 +74,28 @@ def _padded(result: Forms, own: Rows | None, like: Rows) -> Parts:
         rows = own.with_parts(parts, like.aval).refined(like.layout)
     else:
         rows = Rows.of(like.aval, like.layout, like.ids[:0], like.values)
-    spare = [(0, like.size - rows.size)]
-    ids = jnp.pad(rows.ids, spare, constant_values=PADDING)
-    values = jnp.pad(rows.values, spare + [(0, 0)] * len(like.layout.row_shape))
+    ids, values = _grown(rows.ids, like.size, PADDING), _grown(rows.values, like.size)
     return replace(rows, ids=ids, values=values).parts
+
+
+def _room_for_terms(branches: list[Traced], position: int, like: Rows | None) -> _Room | None:
+    sparse = [rows for branch in branches if (rows := branch.sparse[position])]
+    if like is None or any(x.layout != like.layout for x in sparse):
+        return None
+    if not any(x.terms for x in sparse):
+        return None
+    ids = [x.terms.ids.shape[0] if x.terms else x.size for x in sparse]
+    bags = [x.terms.rows.source.shape[0] if x.terms else x.size for x in sparse]
+    return _Room(reduce(jax.core.max_dim, ids), reduce(jax.core.max_dim, bags))
+
+
+def _padded_terms(result: Forms, like: Rows, room: _Room) -> Terms:
+    ids, rows = result.terms or Terms(like.ids[:0], Pooled.of(like.values))
+    bags, weights = (_grown(x, room.ids) for x in (rows.bags, rows.weights))
+    pooled = Pooled(_grown(rows.source, room.bags), bags, weights)
+    return Terms(_grown(ids, room.ids, PADDING), pooled).typed_like(like.aval)
+
+
+def _grown(x: Array, length: int, fill: int = 0) -> Array:
+    spare = [(0, length - x.shape[0])] + [(0, 0)] * (x.ndim - 1)
+    return jnp.pad(x, spare, constant_values=fill)

@@ -9,9 +9,10 @@ from jax import lax
 
 from jaxopt_ext._mesh import typed_like
 from jaxopt_ext._row_aware import ROW_AWARE
+from jaxopt_ext._rows import exceeds
 from jaxopt_ext._sparsify import fills
 from jaxopt_ext._sparsify.graph import Node, Variable
-from jaxopt_ext._sparsify.layout import Layout, exceeds
+from jaxopt_ext._sparsify.layout import Layout
 from jaxopt_ext._sparsify.primitives.values import Zero
 from jaxopt_ext._sparsify.rows import Parts, Rows, Value, is_sparse, totals
 from jaxopt_ext._sparsify.scope import Scope

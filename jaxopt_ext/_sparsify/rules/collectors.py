@@ -8,9 +8,10 @@ from jax import Array
 
 from jaxopt_ext import _rows
 from jaxopt_ext._mesh import typed_like
+from jaxopt_ext._rows import exceeds
 from jaxopt_ext._sparsify import fills
 from jaxopt_ext._sparsify.graph import Node
-from jaxopt_ext._sparsify.layout import Layout, exceeds
+from jaxopt_ext._sparsify.layout import Layout
 from jaxopt_ext._sparsify.primitives.values import Zero
 from jaxopt_ext._sparsify.rows import Parts, Rows, Value, totals
 from jaxopt_ext._sparsify.rules.forms import Forms

@@ -1,12 +1,11 @@
 """Tracing a body once, before it is known in which form its results will be needed."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from jaxopt_ext._sparsify import jaxprs
 from jaxopt_ext._sparsify.graph import Body, Node
-from jaxopt_ext._sparsify.rows import Parts, Rows, is_sparse
+from jaxopt_ext._sparsify.rows import Parts, Rows, Terms, is_sparse
 from jaxopt_ext._sparsify.scope import Scope
 
 
@@ -16,6 +15,7 @@ class Forms(NamedTuple):
     dense: Any
     rows: Parts | None = None
     merged: Parts | None = None
+    terms: Terms | None = None
 
 
 class Traced(NamedTuple):
@@ -37,7 +37,9 @@ def trace(
         for variable, value in zip(body.outputs, inner.run(body), strict=True):
             dense = inner.dense(value, variable, node)
             if is_sparse(value):
-                forms.append(Forms(dense, value.parts, replace(value).merge().parts))
+                merged = value.with_terms(value.terms).merge().parts
+                terms = value.as_terms().typed_like(value.aval) if value.is_float else None
+                forms.append(Forms(dense, value.parts, merged, terms))
             else:
                 forms.append(Forms(dense))
             sparse.append(value if is_sparse(value) else None)

@@ -7,15 +7,24 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxopt_ext import _rows
+from jaxopt_ext._engine import sums
 from jaxopt_ext._mesh import replicate, vary_alike
+from jaxopt_ext._pooled import Pooled
+from jaxopt_ext._rows import exceeds
 from jaxopt_ext._sparsify import recipes
-from jaxopt_ext._sparsify.graph import Node
-from jaxopt_ext._sparsify.layout import Layout, exceeds
+from jaxopt_ext._sparsify.bags.chains import Chain
+from jaxopt_ext._sparsify.bags.origins import WholeRows
+from jaxopt_ext._sparsify.bags.stages import is_ordinary
+from jaxopt_ext._sparsify.flow import Axis
+from jaxopt_ext._sparsify.graph import Node, Variable
+from jaxopt_ext._sparsify.layout import Layout
 from jaxopt_ext._sparsify.picks import Picks
 from jaxopt_ext._sparsify.primitives import known
-from jaxopt_ext._sparsify.rows import Rows, Value
+from jaxopt_ext._sparsify.rows import Rows, Terms, Value
 from jaxopt_ext._sparsify.scope import Scope
 from jaxopt_ext._sparsify.survey.lookups import index_operands
+
+IDS_WORTH_SORTING = 64  # For each row of a table.
 
 
 def read(scope: Scope, node: Node) -> list[Value] | None:
@@ -61,15 +70,50 @@ def gradient(scope: Scope, node: Node) -> list[Value] | None:
     if node not in scope.survey.beginnings or picks is None or not picks.layout.has_room_for_ids:
         return None
     layout, aval, indices = picks.layout, node.outputs[0].aval, _indices(scope, node)
-    updates = node.inputs[1 if node.name == "dynamic_update_slice" else 2]
-    if layout.is_filled_by(picks.rows_in(layout)):
+    terms = _pooled_terms(scope, node, picks)
+    if not layout.is_filled_by(picks.rows_in(layout)):
+        return [Rows.of(aval, layout, *_row_for_each_pick(scope, node, picks)).with_terms(terms)]
+    if terms:
+        zeros = jnp.zeros((layout.count, *layout.row_shape), _rows.at_least_float32(aval.dtype))
+        totals = sums.add(zeros, *terms, merged=False)
+    else:
         (dense,) = node.bind([scope.whole(x, node) for x in node.inputs])
         totals = layout.flattened(replicate(dense))
-        return [Rows.from_totals(aval, layout, totals, _listed(picks, indices, totals))]
-    indices, values = replicate((indices, jnp.asarray(scope.whole(updates, node))))
+        terms = _few_terms(scope, node, picks)
+    rows = Rows.from_totals(aval, layout, totals, _listed(picks, indices, totals))
+    return [rows.with_terms(terms)]
+
+
+def _row_for_each_pick(scope: Scope, node: Node, picks: Picks) -> tuple[Array, Array]:
+    updates = node.inputs[1 if node.name == "dynamic_update_slice" else 2]
+    indices, values = replicate((_indices(scope, node), jnp.asarray(scope.whole(updates, node))))
     starts, valid = picks.starts(indices)
     rows = _rows_around(picks, picks.windows(values), starts)
-    return [Rows.of(aval, layout, picks.ids(layout, starts, valid), rows)]
+    return picks.ids(picks.layout, starts, valid), rows
+
+
+def _pooled_terms(scope: Scope, node: Node, picks: Picks) -> Terms | None:
+    """If what is written repeats the rows of a smaller array, as the gradient of bags does."""
+    whole_rows = node.name == "scatter-add" and WholeRows.of(picks)
+    chain = whole_rows and Chain.behind(Axis(node.inputs[2], whole_rows.picked_width))
+    if not (whole_rows and chain) or scope.holds_rows(chain.operands):
+        return None
+
+    def read(variable: Variable) -> Array:
+        return jnp.asarray(scope[variable])
+
+    terms = Terms(whole_rows.ids(read(node.inputs[1])), chain.pooled(whole_rows, read))
+    return terms.typed_like(node.outputs[0].aval)
+
+
+def _few_terms(scope: Scope, node: Node, picks: Picks) -> Terms | None:
+    """A short table's, so that it can share a step with long ones, unless sorting costs more."""
+    layout, gradient = picks.layout, node.outputs[0]
+    has_too_many = exceeds(picks.rows_in(layout), IDS_WORTH_SORTING * layout.count)
+    if has_too_many or not is_ordinary(gradient):
+        return None
+    ids, rows = _row_for_each_pick(scope, node, picks)
+    return Terms(ids, Pooled.of(rows)).typed_like(gradient.aval)
 
 
 def _listed(picks: Picks, indices: list[Array], totals: Array) -> Array:

@@ -1,10 +1,13 @@
 """The rule for the step of this package's optimizers."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from jaxopt_ext._engine import primitive
 from jaxopt_ext._engine.leaf import Job, Leaf, Result
@@ -41,10 +44,10 @@ def step(scope: Scope, node: Node) -> list[Value] | None:
             leaves.append(whole(leaf))
             continue
         scope.findings.received.add((node, leaf.grad))
-        ids = gradient.rows.ids
-        ids = scope.after_reads(leaf.param, ids) if call.job.formula.applies else ids
-        gradient = gradient._replace(rows=replace(gradient.rows, ids=ids))
-        leaves.append(_with_rows(call.job, whole(replace(leaf, grad=None)), gradient))
+        arrays = whole(replace(leaf, grad=None))
+        leaves.append(
+            _with_rows(call.job, arrays, gradient, partial(scope.after_reads, leaf.param))
+        )
 
     results = primitive.step(call.job, whole(given.scalars), leaves)
     for i, gradient in enumerate(gradients):
@@ -54,8 +57,7 @@ def step(scope: Scope, node: Node) -> list[Value] | None:
 
 
 def _gradient(scope: Scope, node: Node, leaf: Any) -> _Gradient | None:
-    rows = scope[leaf.grad]
-    if leaf.ids is not None or not is_sparse(rows):
+    if leaf.ids is not None or not is_sparse(rows := scope[leaf.grad]):
         return None
     call = node.params["call"]
     found = Obstacle.BATCHED_STEP if call.batched else _as_the_rule_needs(call.job, rows)
@@ -82,25 +84,21 @@ def _as_the_rule_needs(job: Job, rows: Rows) -> _Gradient | Obstacle:
     return _Gradient(whole_rows, Flat(first)) if whole_rows else Obstacle.NOT_FLAT
 
 
-def _with_rows(job: Job, leaf: Leaf, gradient: _Gradient) -> Leaf:
+def _with_rows(
+    job: Job, leaf: Leaf, gradient: _Gradient, after_reads: Callable[[Array], Array]
+) -> Leaf:
     rows, flat = gradient
-    param, slots = leaf.param, leaf.slots
-    if not job.lazy:  # A lazy optimizer ignores what unlisted rows hold; any other must see NaN.
-        amiss = replace(rows, fill=fills.nan_unless_zero(rows.fill))
-        param = fills.spread(param, amiss) if param is not None and job.formula.applies else param
+    param, slots, applies = leaf.param, leaf.slots, job.formula.applies
+    # A lazy optimizer ignores what unlisted rows hold; any other must see NaN.
+    if not job.lazy and rows.zero != Zero.EXACT:
+        ids = after_reads(rows.ids) if applies else rows.ids
+        amiss = replace(rows, ids=ids, fill=fills.nan_unless_zero(rows.fill))
+        param = fills.spread(param, amiss) if param is not None and applies else param
         slots = {name: fills.spread(x, amiss) for name, x in slots.items()}
     param, slots = jax.tree.map(flat.flattened, (param, slots))
-    rows = rows.refined(flat.layout)
-    return Leaf(
-        rows.values,
-        rows.ids,
-        param,
-        slots,
-        leaf.salt,
-        flat.shape,
-        rows.is_merged,
-        flat.stored_shape,
-    )
+    ids, values, is_merged = rows.for_engine(flat.layout, keeps_size=not applies)
+    ids = after_reads(ids) if applies else ids
+    return Leaf(values, ids, param, slots, leaf.salt, flat.shape, is_merged, flat.stored_shape)
 
 
 def _restored(job: Job, result: Result, gradient: _Gradient, variable: Variable) -> Result:

@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxopt_ext import _rows
 from jaxopt_ext._mesh import vary_alike
-from jaxopt_ext._sparsify import flattened
+from jaxopt_ext._sparsify import flattened, terms
 from jaxopt_ext._sparsify.graph import Node
 from jaxopt_ext._sparsify.layout import Layout
 from jaxopt_ext._sparsify.primitives.values import Zero
@@ -24,7 +24,7 @@ def across_rows(scope: Scope, node: Node) -> list[Value] | None:
     reduced = set(node.params["axes"])
     kept = [axis for axis in rows.layout.long_axes if axis not in reduced]
     if not kept:
-        return [_of_all_rows(node, rows)]
+        return [terms.as_norm(scope, node, _of_all_rows(node, rows))]
     exact = scope.exact(node.inputs[0], node)
     if len(kept) == len(rows.layout.long_axes) or node.name != "reduce_sum" or not exact:
         return None

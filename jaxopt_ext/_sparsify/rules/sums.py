@@ -5,7 +5,7 @@ from dataclasses import replace
 import jax.numpy as jnp
 
 from jaxopt_ext._engine import sums
-from jaxopt_ext._sparsify import facts, fills
+from jaxopt_ext._sparsify import facts, fills, terms
 from jaxopt_ext._sparsify.flat import Flat
 from jaxopt_ext._sparsify.graph import Node, Variable
 from jaxopt_ext._sparsify.primitives import Role, role
@@ -21,15 +21,15 @@ def of_rows(scope: Scope, node: Node) -> list[Value] | None:
         scope.zeros.add(result)
     if node.name == "sub" or not scope.holds_rows(node.inputs) or _broadcasts(node):
         return None
-    terms = [scope[x] for x in node.inputs if scope.holds_rows([x]) or not scope.is_zero(x)]
-    if len(terms) == 1:
-        return terms
-    if not (result.is_float and all(isinstance(x, Rows) and x.zero == Zero.EXACT for x in terms)):
+    addends = [scope[x] for x in node.inputs if scope.holds_rows([x]) or not scope.is_zero(x)]
+    if len(addends) == 1:
+        return addends
+    if not (result.is_float and all(isinstance(x, Rows) and x.zero == Zero.EXACT for x in addends)):
         return None
-    x, y = terms
+    x, y = addends
     if x.ids is y.ids and x.layout == y.layout:
         return [replace(x, values=x.values + y.values, fill=x.fill + y.fill)]
-    total = joined(result.aval, terms)
+    total = joined(result.aval, addends)
     return [total] if total else None
 
 
@@ -68,7 +68,8 @@ def _table_and_rows(scope: Scope, node: Node) -> tuple[Variable, Rows] | None:
     if scope.holds_rows([table]) or not (is_sparse(rows) and table.is_float):
         return None
     if node.name == "sub":
-        rows = replace(rows, values=-rows.values, fill=-rows.fill)
+        negated = rows.terms and terms.negated(rows.terms)
+        rows = replace(rows, values=-rows.values, fill=-rows.fill).with_terms(negated)
     return table, rows
 
 
@@ -76,10 +77,9 @@ def _in_place(scope: Scope, node: Node, table: Variable, rows: Rows) -> list[Val
     flat = Flat.of(rows)
     if flat is None or not scope.is_stored(table) or scope.is_zero(table):
         return None
-    rows = replace(rows, ids=scope.after_reads(table, rows.ids))
-    array = flat.flattened(fills.spread(jnp.asarray(scope[table]), rows))
-    rows = rows.refined(flat.layout)
+    ordered = replace(rows, ids=scope.after_reads(table, rows.ids))
+    array = flat.flattened(fills.spread(jnp.asarray(scope[table]), ordered))
+    ids, values, is_merged = rows.for_engine(flat.layout, keeps_size=False)
     scope.written[node.outputs[0]] = table
-    return [
-        flat.restored(sums.add(array, rows.ids, rows.values, rows.is_merged, flat.stored_shape))
-    ]
+    ids = scope.after_reads(table, ids)
+    return [flat.restored(sums.add(array, ids, values, is_merged, flat.stored_shape))]

@@ -7,10 +7,11 @@ tables     what is looked up     updates    what is added to each table
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
+from jaxopt_ext._rows import exceeds
 from jaxopt_ext._sparsify import facts
+from jaxopt_ext._sparsify.bags import pools
 from jaxopt_ext._sparsify.flow import Axis, Flow, Link, axes_of
 from jaxopt_ext._sparsify.graph import Body, Node, Variable
-from jaxopt_ext._sparsify.layout import exceeds
 from jaxopt_ext._sparsify.primitives import Role, known, role
 from jaxopt_ext._sparsify.primitives.axes import Kind
 from jaxopt_ext._sparsify.steps import applies
@@ -44,6 +45,11 @@ class Survey:
         if self.tables.by_variable:
             self._name_by_use()
             self._find_slices(self._find_lookups())
+
+        # By the operation that takes their sums.
+        found = pools.find(self.flow, self.tables.lookups)
+        self.pools = {node: x for node, x in found.items() if node not in self.beginnings}
+        self.pooled_lookups = {x.gathered.node for x in self.pools.values()}
 
     def involves(self, node: Node) -> bool:
         """Whether it has to be rewritten even if it is given no rows."""

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterable, Iterator
 
+from jaxopt_ext._rows import exceeds
 from jaxopt_ext._sparsify import facts
 from jaxopt_ext._sparsify.flow import reach
 from jaxopt_ext._sparsify.graph import Node, Variable
-from jaxopt_ext._sparsify.layout import exceeds
 from jaxopt_ext._sparsify.primitives import MOVES, known, role
 
 READS = ("gather", "dynamic_slice")

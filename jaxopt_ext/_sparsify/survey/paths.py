@@ -7,9 +7,9 @@ on to the end of the backward pass, by the same rules.
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
+from jaxopt_ext._rows import exceeds
 from jaxopt_ext._sparsify.flow import Axis, Flow, Link, reach
 from jaxopt_ext._sparsify.graph import Node
-from jaxopt_ext._sparsify.layout import exceeds
 from jaxopt_ext._sparsify.primitives import MOVES, Role, role
 from jaxopt_ext._sparsify.primitives.axes import Kind
 from jaxopt_ext._sparsify.survey.lookups import READS, WRITES, looked_up_axes

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
+from jaxopt_ext._rows import exceeds
 from jaxopt_ext._sparsify.flow import Axis, Flow, Link, axes_of
 from jaxopt_ext._sparsify.graph import Node, Variable
-from jaxopt_ext._sparsify.layout import exceeds, longest
+from jaxopt_ext._sparsify.layout import longest
 from jaxopt_ext._sparsify.primitives import MOVES, Role, role
 from jaxopt_ext._sparsify.primitives.axes import Kind
 from jaxopt_ext._sparsify.steps import applies

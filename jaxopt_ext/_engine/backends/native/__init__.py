@@ -4,15 +4,20 @@ program, expressions, loops    the formula's C
 runtime/                       the C around it: sorting, moving rows, threads
 compiler, cache                building it once
 call                           running it on leaves
+pool                           pooled lookups, and the norm of their gradient
 """
 
 import warnings
 from functools import partial
 
+from jax import Array
+from jax.typing import DTypeLike
+
 from jaxopt_ext._engine.backends import shards
-from jaxopt_ext._engine.backends.native import call, compiler
+from jaxopt_ext._engine.backends.native import call, compiler, pool
 from jaxopt_ext._engine.backends.native.expressions import Unprintable
 from jaxopt_ext._engine.backends.native.program import Program, program_for
+from jaxopt_ext._engine.bags import Bags
 from jaxopt_ext._engine.dependence import dependence
 from jaxopt_ext._engine.formula import Scalars
 from jaxopt_ext._engine.leaf import Job, Leaf, Result, Target
@@ -56,6 +61,18 @@ class Native:
                 outputs = shards.step(job, step, scalars, [leaves[i] for i in own])
                 results.update(zip(own, outputs, strict=True))
         return [results[i] for i in range(len(leaves))]
+
+    def pool(self, target: Target, bags: Bags, dtype: DTypeLike, squared: bool) -> Array | None:
+        """The sums of `bags`, or the sum of their squares. None where XLA has to take them."""
+        command = compiler.find()
+        if command is None or target.partitioned or target.exported or bags.ids.size >= 2**31:
+            return None
+        try:
+            target_name = compiler.target_name(command, pool.source_for(bags, dtype, squared))
+        except compiler.CompilerFailed as error:
+            _warn_once(command, error)
+            return None
+        return pool.call(target_name, bags, dtype, squared)
 
 
 NATIVE = Native()

@@ -13,6 +13,7 @@ from jaxopt_ext._engine.backends.native.program import Program, is_float
 from jaxopt_ext._engine.backends.shards import Shard
 from jaxopt_ext._engine.formula import Scalars
 from jaxopt_ext._engine.leaf import Job, Leaf, Result
+from jaxopt_ext._pooled import Pooled
 
 
 class Kind(IntEnum):
@@ -30,6 +31,7 @@ class Geometry(NamedTuple):
     width: int
     length: int
     inner: int
+    bags: int
 
 
 def step(
@@ -51,7 +53,7 @@ def step(
     results: list[jax.ShapeDtypeStruct] = []
     aliases = {}
     for leaf, shard in zip(leaves, shards, strict=True):
-        operands += [leaf.grad] if leaf.ids is None else [leaf.grad, leaf.ids]
+        operands += jax.tree.leaves((leaf.grad, leaf.ids))
         returns_rows = job.returns_rows(scalars, leaf)
         arrays: dict[str, Any] = {"param": leaf.param, **leaf.slots}
         if leaf.ids is not None:
@@ -107,7 +109,8 @@ def _geometry(job: Job, scalars: Scalars, leaf: Leaf, shard: Shard) -> Geometry:
     length = math.prod(shape[axis] for axis in along)
     inner = math.prod(shape[along[-1] + 1 :]) if along else 1
     rows, all_rows = math.prod(shape[:1]), math.prod(leaf.shape[:1])
-    return Geometry(kind, rows, all_rows, math.prod(shape[1:]), length, inner)
+    bags = leaf.grad.source.shape[0] if isinstance(leaf.grad, Pooled) else -1
+    return Geometry(kind, rows, all_rows, math.prod(shape[1:]), length, inner, bags)
 
 
 def line_axes(job: Job, ndim: int) -> tuple[int, ...]:

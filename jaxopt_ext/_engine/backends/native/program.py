@@ -27,9 +27,9 @@ _TEMPLATE = """\
 #include "arithmetic.h"
 
 typedef {real} real;
-typedef {stored_grad} stored_grad;
-typedef {summed_grad} summed_grad;
-#define WIDEN_GRAD(x) {widen_grad}
+typedef {stored_term} stored_term;
+typedef {summed_term} summed_term;
+#define WIDEN_TERM(x) {widen_term}
 enum {{ {constants} }};
 static const Array ARRAY[ARRAYS] = {{{arrays}}};
 
@@ -76,9 +76,8 @@ class Program(NamedTuple):
 
 def program_for(job: Job, scalars: Scalars, leaf: Leaf) -> Program:
     """It depends on dtypes and options, but on no shape."""
-    numbers = jax.tree.map(
-        lambda x: x.dtype, (scalars, replace(leaf, shape=(), merged=False, stored_shape=None))
-    )
+    shapeless = replace(leaf, grad=leaf.stored_grad, shape=(), merged=False, stored_shape=None)
+    numbers = jax.tree.map(lambda x: x.dtype, (scalars, shapeless))
     dtypes, structure = jax.tree.flatten(numbers)
     return _program(job, structure, tuple(dtypes))
 
@@ -91,7 +90,7 @@ def is_float(x: Any) -> bool:
 def _program(job: Job, structure: Any, dtypes: tuple[jnp.dtype, ...]) -> Program:
     scalars, leaf = structure.unflatten([jax.ShapeDtypeStruct((), dtype) for dtype in dtypes])
     operands = _operands(job, scalars, leaf)
-    stored_grad = c_type(leaf.grad.dtype)
+    stored_term = c_type(leaf.grad.dtype)
     summed = at_least_float32(leaf.grad.dtype)
     real = at_least_float32(summed, *(x.dtype for x in operands if x.name == "param"))
     if any(x.dtype.itemsize > real.itemsize for x in operands):
@@ -123,9 +122,9 @@ def _program(job: Job, structure: Any, dtypes: tuple[jnp.dtype, ...]) -> Program
     }
     source = _TEMPLATE.format(
         real=c_type(real),
-        stored_grad=stored_grad,
-        summed_grad=c_type(summed),
-        widen_grad=str(conversion(stored_grad, c_type(summed))).format("(x)"),
+        stored_term=stored_term,
+        summed_term=c_type(summed),
+        widen_term=str(conversion(stored_term, c_type(summed))).format("(x)"),
         constants=", ".join(f"{name} = {int(value)}" for name, value in constants.items()),
         arrays=", ".join(map(_describe, operands)),
         prepare=prepare_function(translator.prepared),

@@ -1,6 +1,7 @@
 """The kernels of `pallas_kernels`, on an NVIDIA GPU or in the interpreter on a CPU."""
 
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,6 +14,7 @@ from jaxopt_ext._engine.formula import Scalars
 from jaxopt_ext._engine.leaf import Job, Leaf, Result, Target
 from jaxopt_ext._engine.rule import Sum
 from jaxopt_ext._mesh import mesh_of
+from pallas_kernels.runs import MOST_KEYS
 
 SMALL_LEAF = 2**18  # Elements up to which a launch takes longer than the work in it.
 LEAVES_PER_LAUNCH = 16  # Compile time grows faster than their number.
@@ -22,7 +24,8 @@ LEAVES_PER_LAUNCH = 16  # Compile time grows faster than their number.
 class Pallas:
     name: str
     oldest_card: int  # By compute capability.
-    suits_small_leaves: bool  # They share launches, and are not padded.
+    shares_launches: bool  # Among small leaves, which it does not pad, and among tables.
+    reads_pooled: bool
     platform: str = "cuda"
 
     def refusal(self, job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> str | None:
@@ -31,9 +34,9 @@ class Pallas:
         return self._obstacle(job, target, scalars, leaf)
 
     def run(self, job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]) -> list[Result]:
-        kernel = tasks.Kernel(self.name, interpret=target.platform == "cpu")
+        kernel = tasks.Kernel(self.name, target.platform == "cpu", self.reads_pooled)
         results: dict[int, Result] = {}
-        for group in self._launches(leaves):
+        for group in self._launches(job, scalars, leaves):
             outputs = _launch(job, kernel, scalars, [leaves[i] for i in group])
             results.update(zip(group, outputs, strict=True))
         return [results[i] for i in range(len(leaves))]
@@ -65,7 +68,7 @@ class Pallas:
             return "jax.export refuses its calls"
         if not job.formula.applies and not job.skips_rows(scalars, leaf):
             return "a kernel would store the dense update, which XLA fuses into apply_updates"
-        if not self.suits_small_leaves and math.prod(leaf.shape) <= SMALL_LEAF:
+        if not self.shares_launches and math.prod(leaf.shape) <= SMALL_LEAF:
             return "it may have to pad so small a leaf, which copies it"
         work = "small" if _is_small(leaf) else tasks.plan(job, scalars, leaf, leaf.shape).kind
         order = cards.measured_order(cards.card_of(leaf), work)
@@ -79,22 +82,37 @@ class Pallas:
                 return f"{name} was measured to be faster on this card"
         return None
 
-    def _launches(self, leaves: list[Leaf]) -> list[list[int]]:
+    def _launches(self, job: Job, scalars: Scalars, leaves: list[Leaf]) -> list[list[int]]:
         """The leaves in the groups that run together."""
-        small = [i for i, leaf in enumerate(leaves) if self.suits_small_leaves and _is_small(leaf)]
-        alone = [[i] for i in sorted(set(range(len(leaves))) - set(small))]
-        # Sorted, so that a deep model's groups come out alike, and are compiled once.
-        small.sort(key=lambda i: (leaves[i].shape, leaves[i].grad.dtype.name))
-        starts = range(0, len(small), LEAVES_PER_LAUNCH)
-        return alone + [small[start : start + LEAVES_PER_LAUNCH] for start in starts]
+        kinds: dict[Hashable, list[int]] = {}
+        for i, leaf in enumerate(leaves):
+            kind = _kind_that_shares(job, scalars, leaf) if self.shares_launches else None
+            kinds.setdefault(kind or i, []).append(i)
+        groups = []
+        for alike in kinds.values():
+            # Sorted, so that a deep model's groups come out alike, and are compiled once.
+            alike.sort(key=lambda i: (leaves[i].shape, leaves[i].grad.dtype.name))
+            starts = range(0, len(alike), LEAVES_PER_LAUNCH)
+            groups += [alike[start : start + LEAVES_PER_LAUNCH] for start in starts]
+        return groups
 
 
-TRITON = Pallas("triton", oldest_card=8, suits_small_leaves=True)
-MOSAIC = Pallas("mosaic", oldest_card=9, suits_small_leaves=False)
+TRITON = Pallas("triton", oldest_card=8, shares_launches=True, reads_pooled=True)
+MOSAIC = Pallas("mosaic", oldest_card=9, shares_launches=False, reads_pooled=False)
 
 
 def _is_small(leaf: Leaf) -> bool:
     return leaf.ids is None and math.prod(leaf.shape) <= SMALL_LEAF
+
+
+def _kind_that_shares(job: Job, scalars: Scalars, leaf: Leaf) -> Hashable:
+    """What the leaves of a launch have in common; None for one that runs alone."""
+    if _is_small(leaf):
+        return "small"
+    if not job.skips_rows(scalars, leaf):
+        return None
+    has_room = max(leaf.shape[0], leaf.grad.shape[0]) < MOST_KEYS // (2 * LEAVES_PER_LAUNCH)
+    return (leaf.shape[1:], leaf.grad.dtype) if has_room else None
 
 
 @partial(jax.jit, static_argnums=(0, 1))

@@ -13,17 +13,20 @@ import numpy as np
 from jax import Array
 
 import pallas_kernels
+from jaxopt_ext._engine.backends.pallas import sorting
 from jaxopt_ext._engine.backends.shards import Shard
 from jaxopt_ext._engine.formula import Block, Position, Scalars
 from jaxopt_ext._engine.leaf import Job, Leaf, Result
 from jaxopt_ext._engine.rule import Slots
-from pallas_kernels.runs import PADDING, Runs, find_runs
+from jaxopt_ext._pooled import Pooled, expanded
+from pallas_kernels.runs import PADDING
 from pallas_kernels.task import Plan, Task, Tile
 
 
 class Kernel(NamedTuple):
     backend: str
     interpret: Any  # A flag; Mosaic also takes the parameters of its race detector.
+    reads_pooled: bool = False
 
 
 def plan(job: Job, scalars: Scalars, leaf: Leaf, shape: tuple[int, ...]) -> Plan:
@@ -47,35 +50,54 @@ def step(
     """One launch on this device's shards."""
     backend = pallas_kernels.backend(kernel.backend)
     assert backend is not None
-    runs = [_runs(leaf) for leaf in leaves]
+    given = [
+        _as_given(job, kernel, scalars, leaf, shard)
+        for leaf, shard in zip(leaves, shards, strict=True)
+    ]
+    gradients = sorting.gradients(given)
     tasks = [
-        _task(job, scalars, i, *own) for i, own in enumerate(zip(leaves, shards, runs, strict=True))
+        _task(job, scalars, i, *own)
+        for i, own in enumerate(zip(leaves, shards, gradients, strict=True))
     ]
     own_scalars = [(leaf.salt, shard.origin) for leaf, shard in zip(leaves, shards, strict=True)]
     outputs = backend.run(tasks, (scalars, own_scalars), kernel.interpret)
 
-    def result(leaf: Leaf, shard: Shard, runs: Any, output: tuple[Array, Slots]) -> Result:
+    def result(
+        leaf: Leaf, shard: Shard, gradient: sorting.Gradient, output: tuple[Array, Slots]
+    ) -> Result:
         out, slots = output
         slots = {name: x.reshape(leaf.slots[name].shape) for name, x in slots.items()}
         if job.returns_rows(scalars, leaf):
-            return Result(out.reshape(leaf.grad.shape), runs.ids, slots)
+            return Result(out.reshape(leaf.grad.shape), gradient.ids, slots)
         return Result(out.reshape(shard.shape), None, slots)
 
-    return list(map(result, leaves, shards, runs, outputs))
+    return list(map(result, leaves, shards, gradients, outputs))
 
 
-def _runs(leaf: Leaf) -> Runs | None:
-    if leaf.ids is None:
-        return None
-    if leaf.ids.size == 0:
-        return Runs(jnp.full(1, PADDING, jnp.int32))
-    return Runs(leaf.ids) if leaf.merged else find_runs(leaf.ids)
-
-
-def _task(job: Job, scalars: Scalars, i: int, leaf: Leaf, shard: Shard, runs: Runs | None) -> Task:
+def _as_given(
+    job: Job, kernel: Kernel, scalars: Scalars, leaf: Leaf, shard: Shard
+) -> sorting.Given:
     spans = _spans(job, leaf, shard.shape)
-    view = lambda x: x.reshape(_joined(x.shape, spans))
-    grad = leaf.grad if leaf.grad.size else jnp.zeros((1, *shard.shape[1:]), leaf.grad.dtype)
+    grad = leaf.grad if kernel.reads_pooled else expanded(leaf.grad)
+    if isinstance(grad, Pooled):
+        grad = replace(grad, source=_view(spans, grad.source))
+    else:
+        grad = _view(spans, grad)
+    return sorting.Given(
+        grad,
+        leaf.ids,
+        num_rows=math.prod(leaf.shape[:1]),
+        is_merged=leaf.merged,
+        keeps_size=job.returns_rows(scalars, leaf),
+        shares_a_sort=job.skips_rows(scalars, leaf) and not shard.origin,
+    )
+
+
+def _task(
+    job: Job, scalars: Scalars, i: int, leaf: Leaf, shard: Shard, gradient: sorting.Gradient
+) -> Task:
+    spans, (grad, runs, window) = _spans(job, leaf, shard.shape), gradient
+    view = partial(_view, spans)
     if runs is not None and 0 in shard.origin:
         rows = runs.ids - shard.origin[0]
         runs = runs._replace(ids=jnp.where((rows >= 0) & (rows < shard.shape[0]), rows, PADDING))
@@ -83,8 +105,9 @@ def _task(job: Job, scalars: Scalars, i: int, leaf: Leaf, shard: Shard, runs: Ru
     return Task(
         plan(job, scalars, leaf, shard.shape),
         partial(_rule, job, leaf, spans, i),
-        view(grad),
+        grad,
         runs,
+        window,
         jax.tree.map(view, param),
         jax.tree.map(view, leaf.slots),
         out_dtype=None if job.formula.applies else job.output_dtype(leaf),
@@ -128,6 +151,10 @@ def _spans(job: Job, leaf: Leaf, shape: tuple[int, ...]) -> list[range]:
         or (leaf.salt is not None and shape[axis] != leaf.shape[axis])
     ]
     return [range(*pair) for pair in itertools.pairwise([0, *starts, len(shape)])]
+
+
+def _view(spans: list[range], x: Array) -> Array:
+    return x.reshape(_joined(x.shape, spans))
 
 
 def _joined(shape: tuple[int, ...], spans: list[range]) -> tuple[int, ...]:

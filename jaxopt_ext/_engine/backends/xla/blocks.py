@@ -63,7 +63,7 @@ def step(axis: int, job: Job, scalars: Scalars, leaf: Leaf) -> Result:
             return lax.dynamic_slice_in_dim(x, start, size, axis)
 
         if packed is None:
-            grad = read(leaf.grad)
+            grad = read(leaf.stored_grad)
         else:
             grad = _rows.take(packed.rows, read(packed.slot_of_row))
         origin: list[Array | int] = [start if a == axis else 0 for a in range(grad.ndim)]

@@ -15,6 +15,7 @@ from jaxopt_ext._engine.backends.xla.packed import Packed, call_on_packed, pack
 from jaxopt_ext._engine.formula import Block, Position, Scalars
 from jaxopt_ext._engine.leaf import Job, Leaf, Result
 from jaxopt_ext._engine.rule import Slots
+from jaxopt_ext._pooled import expanded
 
 
 def step(job: Job, scalars: Scalars, leaf: Leaf) -> Result:
@@ -25,14 +26,14 @@ def step(job: Job, scalars: Scalars, leaf: Leaf) -> Result:
         return compute(job, scalars, leaf, grad, lambda x: x, [0] * grad.ndim)
 
     if leaf.ids is None:
-        out, slots = everywhere(leaf.grad)
+        out, slots = everywhere(leaf.stored_grad)
     else:
         out, slots = call_on_packed(everywhere, packed(leaf))
     return Result(out, None, slots)
 
 
 def _listed_rows(job: Job, scalars: Scalars, leaf: Leaf) -> Result:
-    ids, grad = _merged_rows(leaf)
+    ids, grad = _merged_rows(leaf, keeps_size=not job.formula.applies)
 
     def read(x: Array) -> Array:
         # Padding reads ones: at a zero its unused square root would put NaN into derivatives.
@@ -58,9 +59,16 @@ def _needs_no_weights(updating: Job, scalars: Scalars, leaf: Leaf) -> bool:
     return is_wide and not updating.formula.reads_param(scalars)
 
 
-def _merged_rows(leaf: Leaf) -> tuple[Array, Array]:
+def _merged_rows(leaf: Leaf, keeps_size: bool = False) -> tuple[Array, Array]:
+    """Distinct ids, with padding anywhere among them unless their number is kept."""
     assert leaf.ids is not None
-    return (leaf.ids, leaf.grad) if leaf.merged else _rows.merge(leaf.ids, leaf.grad)
+    ids, rows, num_rows = leaf.ids, expanded(leaf.grad), leaf.shape[0]
+    if leaf.merged:
+        return ids, rows
+    if keeps_size or not _rows.exceeds(ids.shape[0], num_rows):
+        return _rows.merge(ids, rows)
+    zeros = jnp.zeros((num_rows, *rows.shape[1:]), _rows.at_least_float32(rows.dtype))
+    return _rows.full_ids(_rows.listed(ids, num_rows)), _rows.scatter_add(zeros, ids, rows)
 
 
 def packed(leaf: Leaf) -> Packed:

@@ -21,6 +21,7 @@ typedef struct {
 } Array;
 
 INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE int64_t divide_up(int64_t total, int64_t part) { return (total + part - 1) / part; }
 
 #define DEFINE_BITCAST(from, to) \
   INLINE to bitcast_##from##_##to(from x) { to y; memcpy(&y, &x, sizeof y); return y; }

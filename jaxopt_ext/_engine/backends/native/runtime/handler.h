@@ -1,5 +1,7 @@
 // The function that XLA calls: a step on any number of leaves. call.py lays out its operands.
+#include "ffi.h"
 #include "runs.h"
+#include "terms.h"
 #include "threads.h"
 #include "leaf.h"
 #include "gradient.h"
@@ -12,8 +14,6 @@ typedef struct {
   Leaf leaves[];
 } Step;
 
-static void *take(void ***buffers) { return ((XLA_FFI_Buffer *)*(*buffers)++)->data; }
-
 static void read_operands(Step *step, const XLA_FFI_CallFrame *frame, const Geometry *geometries) {
   void **operands = frame->args.args, **results = frame->rets.rets;
   step->floats = take(&operands);
@@ -23,6 +23,10 @@ static void read_operands(Step *step, const XLA_FFI_CallFrame *frame, const Geom
     Leaf *leaf = &step->leaves[i];
     *leaf = (Leaf){.is = geometries[i], .salt = salts[i], .first_row = first_rows[i]};
     leaf->grad = take(&operands);
+    if (leaf->is.bags >= 0) {
+      leaf->bags = take(&operands);
+      leaf->weights = take(&operands);
+    }
     if (leaf->is.kind != DENSE) {
       leaf->id_count = ((XLA_FFI_Buffer *)*operands)->dims[0];
       leaf->ids = take(&operands);
@@ -74,7 +78,7 @@ static bool run_step(Step *step, const XLA_FFI_CallFrame *frame) {
     leaf->run_memory = unused;
     unused += bytes_for_runs(leaf->id_count);
     leaf->first_chunk = chunks;
-    leaf->chunks = least(divide_up(cost_of(leaf), COST_OF_CHUNK), MOST_CHUNKS);
+    leaf->chunks = chunks_for(cost_of(leaf));
     chunks += leaf->chunks;
     cost += cost_of(leaf);
   }
@@ -83,20 +87,9 @@ static bool run_step(Step *step, const XLA_FFI_CallFrame *frame) {
   return true;
 }
 
-// XLA's first call only asks which version of its API this was built for.
-static bool gave_version(const XLA_FFI_CallFrame *frame) {
-  if (!frame->extension_start || frame->extension_start->type != XLA_FFI_Extension_Metadata)
-    return false;
-  XLA_FFI_Metadata *metadata = ((XLA_FFI_Metadata_Extension *)frame->extension_start)->metadata;
-  metadata->api_version.major_version = XLA_FFI_API_MAJOR;
-  metadata->api_version.minor_version = XLA_FFI_API_MINOR;
-  metadata->traits = 0;
-  return true;
-}
-
 XLA_FFI_Error *handler(XLA_FFI_CallFrame *frame) {
   if (gave_version(frame)) return NULL;
-  const XLA_FFI_Array *geometries = frame->attrs.attrs[0];
+  const XLA_FFI_Array *geometries = attribute(frame);
   const int64_t leaf_count = geometries->size * sizeof(int64_t) / sizeof(Geometry);
   Step *step = malloc(sizeof(Step) + leaf_count * sizeof(Leaf));
   bool done = false;
@@ -106,9 +99,5 @@ XLA_FFI_Error *handler(XLA_FFI_CallFrame *frame) {
     done = run_step(step, frame);
     free(step);
   }
-  if (done) return NULL;
-  return frame->api->XLA_FFI_Error_Create(&(XLA_FFI_Error_Create_Args){
-      .struct_size = XLA_FFI_Error_Create_Args_STRUCT_SIZE,
-      .message = "jaxopt_ext ran out of memory while preparing a step.",
-      .errc = XLA_FFI_Error_Code_RESOURCE_EXHAUSTED});
+  return done ? NULL : out_of_memory(frame);
 }

@@ -8,9 +8,6 @@ enum {
   WIDEST_TILE = 256,     // Columns, where groups run across them.
   ROWS_IN_TILE = 64,     // Listed ones, at most, since the next tile's are prefetched.
   LONGEST_LEAP = 16384,  // Elements that can be prefetched and still be in cache when needed.
-  COST_OF_ROW = 64,      // Finding a listed row, in elements.
-  COST_OF_CHUNK = 65536,  // Less work is done before another thread has woken.
-  MOST_CHUNKS = 128,
 };
 
 // As `Geometry` in call.py.
@@ -18,14 +15,16 @@ typedef struct {
   int64_t kind;
   int64_t rows, all_rows, width;  // `rows` are on this device, of `all_rows`.
   int64_t length, inner;          // The elements of a line, and the stride between them.
+  int64_t bags;                   // The rows of a pooled gradient, or else -1.
 } Geometry;
 
 typedef struct {
   Geometry is;
   u32 salt;
   int64_t first_row;  // Of this device, in the whole leaf.
-  const stored_grad *grad;
-  const i32 *ids;
+  const stored_term *grad;
+  const i32 *ids, *bags;  // If it is pooled, `bags` has the row of `grad` for each id.
+  const summed_term *weights;
   int64_t id_count;
   char *arrays[ARRAYS];
   i32 *merged_ids;  // If the update is returned as rows.
@@ -71,8 +70,6 @@ static void list_rows(Leaf *leaf) {
   memset(update + end * row_bytes, 0, (leaf->id_count - end) * row_bytes);
   leaf->arrays[OUTPUT] = update + first * row_bytes;
 }
-
-INLINE int64_t divide_up(int64_t total, int64_t part) { return (total + part - 1) / part; }
 
 INLINE int64_t elements_of_lines(const Leaf *leaf) {
   return leaf->outers * leaf->is.length * leaf->is.inner;

@@ -7,7 +7,15 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
-#include "xla/ffi/api/c_api.h"
+enum {
+  COST_OF_ROW = 64,       // Finding a listed row, in elements.
+  COST_OF_CHUNK = 65536,  // Less work is done before another thread has woken.
+  MOST_CHUNKS = 128,
+};
+
+static int64_t chunks_for(int64_t cost) {
+  return least(divide_up(cost, COST_OF_CHUNK), MOST_CHUNKS);
+}
 
 typedef void Work(void *context, int64_t task);
 

@@ -20,7 +20,7 @@ typedef struct {
 // Where LANES neighbouring elements are, and those that take their place in the next tile.
 typedef struct {
   int64_t table, update, next_table;  // As indices into `Pointers`.
-  const summed_grad *grad;
+  const summed_term *grad;
   const void *next_grad;
 } Lanes;
 

@@ -57,7 +57,7 @@ static void prefetch_run(const Leaf *leaf, int64_t run) {
     int64_t bytes = ARRAY[k].size * leaf->is.width;
     if (ARRAY[k].read && !ARRAY[k].per_row) prefetch(leaf->arrays[k] + row * bytes, bytes);
   }
-  prefetch(row_of_entry(leaf, leaf->runs.starts[run]), leaf->is.width * sizeof(stored_grad));
+  prefetch(row_of_entry(leaf, leaf->runs.starts[run]), leaf->is.width * sizeof(stored_term));
   prefetch_repeats(leaf, run);
 }
 
@@ -67,14 +67,14 @@ static void point_at_tables(const Leaf *leaf, Workspace *space) {
     if (!ARRAY[k].per_row) tile->at.old[k] = tile->at.new[k] = leaf->arrays[k];
   }
   EACH_SEGMENT(segment, space) {
-    const summed_grad *grad = ready_gradient(leaf, segment);
+    const summed_term *grad = ready_gradient(leaf, segment);
     if (!grad) {
-      summed_grad *buffer = (summed_grad *)space->grad + segment->start;
+      summed_term *buffer = (summed_term *)space->grad + segment->start;
       read_gradient(leaf, segment, buffer);
       grad = buffer;
     }
     int64_t next_table;
-    const stored_grad *next_grad;
+    const stored_term *next_grad;
     if (leaf->is.kind == LISTED_ROWS) {
       int64_t run = run_ahead(leaf, segment->run);
       if (segment->column == 0) prefetch_repeats(leaf, run);
@@ -104,7 +104,7 @@ INLINE char *in_buffer(Workspace *space, int k, const Segment *segment) {
 
 static void gather(const Leaf *leaf, Workspace *space) {
   Tile *tile = &space->tile;
-  summed_grad *grad = (summed_grad *)space->grad;
+  summed_term *grad = (summed_term *)space->grad;
   EACH_ARRAY(k) {
     if (!ARRAY[k].per_row) tile->at.old[k] = tile->at.new[k] = space->old[k];
   }

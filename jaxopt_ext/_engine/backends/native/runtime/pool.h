@@ -1,0 +1,105 @@
+// The function that XLA calls for sums of weighted rows, or, if SQUARED, for the sum of their
+// squares alone. pool.py lays out its operands.
+#include "ffi.h"
+#include "runs.h"
+#include "terms.h"
+#include "threads.h"
+
+enum {
+  BYTES_AHEAD = 4096,     // Of rows that are prefetched,
+  MOST_ROWS_AHEAD = 32,   // or this many narrow ones.
+  COLUMNS_AT_ONCE = 512,  // Their sums stay in the fastest cache.
+};
+
+// As `Sizes` in pool.py.
+typedef struct {
+  int64_t rows, width, ids, bags, is_jagged;
+} Sizes;
+
+typedef struct {
+  Sizes is;
+  const stored_term *table;
+  const i32 *ids;
+  const summed_term *weights;
+  stored_sum *sums;
+  Runs runs;  // The bags that are not empty, if they are jagged. Others are all of one length.
+  int64_t chunks, ahead;
+  double *squares;  // Their sum in each chunk.
+} Pool;
+
+static double total(const double *terms, int64_t count) {
+  double sum = 0;
+  for (int64_t i = 0; i < count; i++) sum += terms[i];
+  return sum;
+}
+
+// Where a run begins among the entries, which are the ids in the order of their bags.
+INLINE int64_t start_of(const Pool *pool, int64_t run, int64_t length) {
+  return pool->is.is_jagged ? pool->runs.starts[run] : run * length;
+}
+
+INLINE Term term_of(const Pool *pool, int64_t entry) {
+  const int64_t i = pool->is.is_jagged ? pool->runs.entries[entry].position : entry;
+  return term_at(pool->table, pool->is.rows, pool->is.width, pool->ids[i], pool->weights[i]);
+}
+
+// Sums `count` columns of the entries from `start` to `end`, and prefetches up to the entry `last`.
+INLINE void sum_bag(const Pool *pool, summed_term *sum, int64_t start, int64_t end, int64_t last,
+                    int64_t column, int64_t count) {
+  for (int64_t entry = start; entry < end; entry++) {
+    const Term next = term_of(pool, least(entry + pool->ahead, last));
+    prefetch(next.row + column, count * sizeof(stored_term));
+    if (entry == start) begin_sum(sum, term_of(pool, entry), column, count);
+    else add_to_sum(sum, term_of(pool, entry), column, count);
+  }
+}
+
+// Chunks hold whole bags and depend only on the sizes, so the bits do not depend on the threads.
+static void sum_chunk(void *context, int64_t chunk) {
+  const Pool pool = *(Pool *)context;
+  const int64_t runs = pool.is.is_jagged ? pool.runs.count : pool.is.bags;
+  const int64_t first = chunk * runs / pool.chunks, end = (chunk + 1) * runs / pool.chunks;
+  const int64_t length = pool.is.ids / pool.is.bags, last = start_of(&pool, end, length) - 1;
+  summed_term sum[COLUMNS_AT_ONCE] __attribute__((aligned(CACHE_LINE)));
+  double squares[COLUMNS_AT_ONCE] __attribute__((aligned(CACHE_LINE))) = {0};
+  for (int64_t run = first; run < end; run++) {
+    const int64_t start = start_of(&pool, run, length), stop = start_of(&pool, run + 1, length);
+    const int64_t bag = pool.is.is_jagged ? pool.runs.ids[run] : run;
+    for (int64_t column = 0; column < pool.is.width; column += COLUMNS_AT_ONCE) {
+      const int64_t count = least(COLUMNS_AT_ONCE, pool.is.width - column);
+      sum_bag(&pool, sum, start, stop, last, column, count);
+      if (SQUARED) {
+        EACH_COLUMN(i, count) squares[i] += sum[i] * sum[i];
+      } else {
+        stored_sum *result = pool.sums + bag * pool.is.width + column;
+        EACH_COLUMN(i, count) result[i] = NARROW_SUM(sum[i]);
+      }
+    }
+  }
+  if (SQUARED) pool.squares[chunk] = total(squares, least(COLUMNS_AT_ONCE, pool.is.width));
+}
+
+XLA_FFI_Error *handler(XLA_FFI_CallFrame *frame) {
+  if (gave_version(frame)) return NULL;
+  void **operands = frame->args.args, **results = frame->rets.rets, *memory = NULL;
+  double squares[MOST_CHUNKS];
+  const Sizes is = *(const Sizes *)attribute(frame)->data;
+  Pool pool = {.is = is, .sums = take(&results), .squares = squares};
+  pool.table = take(&operands);
+  pool.ids = take(&operands);
+  pool.weights = take(&operands);
+  if (is.is_jagged) {
+    memory = malloc(bytes_for_runs(is.ids));
+    if (!memory) return out_of_memory(frame);
+    pool.runs = find_runs(take(&operands), is.ids, is.bags, memory);
+    const bool has_empty_bags = !SQUARED && pool.runs.count < is.bags;
+    if (has_empty_bags) memset(pool.sums, 0, is.bags * is.width * sizeof(stored_sum));
+  }
+  const int64_t cost = is.ids * (is.width + COST_OF_ROW);
+  pool.ahead = least(divide_up(BYTES_AHEAD, is.width * sizeof(stored_term)), MOST_ROWS_AHEAD);
+  pool.chunks = chunks_for(cost);
+  share(frame, cost / COST_OF_CHUNK, pool.chunks, sum_chunk, &pool);
+  if (SQUARED) *pool.sums = NARROW_SUM((summed_term)total(squares, pool.chunks));
+  free(memory);
+  return NULL;
+}

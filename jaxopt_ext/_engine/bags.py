@@ -1,0 +1,22 @@
+"""Sums of weighted rows, such as a pooled lookup, as a backend is given them."""
+
+from dataclasses import dataclass, field
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Bags:
+    """Each bag is the sum of `weights[i] * table[ids[i]]` over the `i` that it owns."""
+
+    table: Array  # Of any shape. Its rows lie one after another.
+    ids: Array  # int32; -1 stands for a row of zeros, which is weighted like any other.
+    weights: Array
+    owners: Array | None  # The bag of each id, or -1. If None, each owns the next equal share.
+    count: int = field(metadata={"static": True})
+    width: int = field(metadata={"static": True})
+    # The dtypes through which each row is taken as it is read.
+    casts: tuple[jnp.dtype, ...] = field(default=(), metadata={"static": True})

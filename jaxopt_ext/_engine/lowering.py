@@ -1,0 +1,32 @@
+"""What the engine's primitives share when they are lowered."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import Array
+from jax.interpreters import mlir
+
+from jaxopt_ext._engine.leaf import Target
+
+
+def target_of(platform: str, ctx: mlir.LoweringRuleContext) -> Target:
+    axes = ctx.module_context.axis_context
+    if isinstance(axes, mlir.SPMDAxisContext):
+        partitioned = any(n > 1 for a, n in axes.mesh.shape.items() if a not in axes.manual_axes)
+    else:
+        partitioned = getattr(axes, "num_devices", 1) > 1
+    exported = ctx.module_context.lowering_parameters.for_export
+    return Target(platform, partitioned, exported=exported)
+
+
+def lower(
+    run: Callable[..., list[Array]], ctx: mlir.LoweringRuleContext, operands: Sequence[Any]
+) -> Any:
+    """`run` must not communicate over a manual axis, so it need not know what varies over one."""
+
+    def invariant(avals: Sequence[Any]) -> list[Any]:
+        return [x.update(manual_axis_type=jax.sharding.ManualAxisType()) for x in avals]
+
+    ctx = ctx.replace(avals_in=invariant(ctx.avals_in), avals_out=invariant(ctx.avals_out))
+    return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)

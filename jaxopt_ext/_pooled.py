@@ -1,0 +1,72 @@
+"""The gradient of pooled bags, in which many ids share one stored row."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from jaxopt_ext import _rows
+from jaxopt_ext._mesh import vary_alike
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Pooled:
+    """The rows `weights[i] * source[bags[i]]`, with the shape and dtype that they would have."""
+
+    source: Array
+    bags: Array  # int32; -1 stands for a row of zeros, which is weighted like any other.
+    weights: Array  # In the dtype in which the rows are summed.
+
+    @classmethod
+    def of(cls, rows: Array) -> Pooled:
+        """With a bag for each row."""
+        bags = jnp.arange(rows.shape[0], dtype=jnp.int32)
+        weights = jnp.ones(rows.shape[0], _rows.at_least_float32(rows.dtype))
+        return cls(*vary_alike((rows, bags, weights)))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.bags.shape + self.source.shape[self.bags.ndim :]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return self.source.dtype
+
+    def astype(self, dtype: DTypeLike) -> Pooled:
+        weights = self.weights.astype(_rows.at_least_float32(dtype))
+        return Pooled(self.source.astype(dtype), self.bags, weights)
+
+
+def as_pooled(rows: Array | Pooled) -> Pooled:
+    return rows if isinstance(rows, Pooled) else Pooled.of(rows)
+
+
+def expanded(rows: Array | Pooled) -> Array:
+    """As an array. Weighted rows are left in the dtype in which they are summed."""
+    if not isinstance(rows, Pooled):
+        return rows
+    taken = _rows.without_padding(rows.bags, _rows.take(rows.source, rows.bags))
+    return taken.astype(rows.weights.dtype) * _rows.along_rows(rows.weights, taken)
+
+
+def concatenate(parts: Sequence[Pooled]) -> Pooled:
+    parts = vary_alike(list(parts))
+    firsts = itertools.accumulate((x.source.shape[0] for x in parts), initial=0)
+    bags = [
+        jnp.where(x.bags >= 0, x.bags + first, _rows.PADDING)
+        for x, first in zip(parts, firsts, strict=False)
+    ]
+    source = jnp.concatenate([x.source for x in parts])
+    return Pooled(source, jnp.concatenate(bags), jnp.concatenate([x.weights for x in parts]))
