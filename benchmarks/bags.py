@@ -75,7 +75,7 @@ class Dlrm(nn.Module):
             dense = nn.relu(nn.Dense(width)(dense))
         sizes = zip(shared.CLICK_TABLES, batch.bags, strict=True)
         pooled = [nn.Embed(rows, WIDTH)(ids).sum(1) for rows, ids in sizes]
-        features = jnp.stack([dense, *pooled], axis=1)
+        features = jnp.concatenate([dense, *pooled], axis=1).reshape(len(dense), -1, WIDTH)
         left, right = np.triu_indices(features.shape[1], 1)
         pairs = jnp.einsum("bid,bjd->bij", features, features)[:, left, right]
         x = jnp.concatenate([dense, pairs], axis=1)

@@ -1,6 +1,6 @@
 // Reads a leaf's gradient in at least float32, summing the rows of repeated ids.
 
-enum { ENTRIES_AHEAD = 8 };
+enum { ENTRIES_AHEAD = 8, FACTORS_AHEAD = 32 };
 
 INLINE void copy(void *to, const void *from, int64_t count, int size) {
   if (count == 1) memcpy(to, from, size);  // One move, where a call would cost far more.
@@ -18,6 +18,7 @@ static void widen(summed_term *restrict to, const stored_term *restrict from, in
 INLINE Term term_of_entry(const Leaf *leaf, int64_t entry) {
   const int64_t i = leaf->runs.entries[entry].position, width = leaf->is.width;
   if (!leaf->bags) return (Term){leaf->grad + i * width, .weight = 1};
+  if (!leaf->weights) return term_at(leaf->grad, leaf->is.bags, width, i, leaf->weight);
   return term_at(leaf->grad, leaf->is.bags, width, leaf->bags[i], leaf->weights[i]);
 }
 
@@ -25,12 +26,23 @@ INLINE const stored_term *row_of_entry(const Leaf *leaf, int64_t entry) {
   return term_of_entry(leaf, entry).row;
 }
 
+// The bag and the weight of a later entry, which are needed to prefetch its row.
+INLINE void prefetch_factors(const Leaf *leaf, int64_t entry) {
+  if (!leaf->weights) return;
+  const int64_t later = least(entry + FACTORS_AHEAD, leaf->runs.starts[leaf->runs.count] - 1);
+  __builtin_prefetch(leaf->bags + leaf->runs.entries[later].position);
+  __builtin_prefetch(leaf->weights + leaf->runs.entries[later].position);
+}
+
 // Those of a run's repeats that `sum_run` reaches too soon to prefetch them itself.
 INLINE void prefetch_repeats(const Leaf *leaf, int64_t run) {
   const int64_t start = leaf->runs.starts[run];
   const int64_t end = least(leaf->runs.starts[run + 1], start + 1 + ENTRIES_AHEAD);
-  for (int64_t entry = start + 1; entry < end; entry++)
+  prefetch_factors(leaf, start);
+  for (int64_t entry = start + 1; entry < end; entry++) {
+    prefetch_factors(leaf, entry);
     prefetch(row_of_entry(leaf, entry), leaf->is.width * sizeof(stored_term));
+  }
 }
 
 // Sums `count` columns of a run's rows, in the order in which their ids were given.
@@ -39,6 +51,7 @@ static void sum_run(const Leaf *leaf, summed_term *restrict sum, int64_t run, in
   const int64_t start = leaf->runs.starts[run], end = leaf->runs.starts[run + 1];
   begin_sum(sum, term_of_entry(leaf, start), column, count);
   for (int64_t entry = start + 1; entry < end; entry++) {
+    prefetch_factors(leaf, entry);
     if (entry + ENTRIES_AHEAD < end)
       prefetch(row_of_entry(leaf, entry + ENTRIES_AHEAD) + column, count * sizeof(stored_term));
     add_to_sum(sum, term_of_entry(leaf, entry), column, count);

@@ -23,8 +23,9 @@ typedef struct {
   u32 salt;
   int64_t first_row;  // Of this device, in the whole leaf.
   const stored_term *grad;
-  const i32 *ids, *bags;  // If it is pooled, `bags` has the row of `grad` for each id.
-  const summed_term *weights;
+  const i32 *ids, *bags;       // If it is pooled, `bags` has the row of `grad` for each id.
+  const summed_term *weights;  // Set to NULL if all are `weight`. An entry then holds its bag.
+  summed_term weight;
   int64_t id_count;
   char *arrays[ARRAYS];
   i32 *merged_ids;  // If the update is returned as rows.
@@ -54,9 +55,18 @@ INLINE int64_t row_of_run(const Leaf *leaf, int64_t run) {
   return leaf->runs.ids[run] - leaf->first_row;
 }
 
+static bool are_equal(const summed_term *numbers, int64_t count) {
+  return count > 0 && memcmp(numbers, numbers + 1, (count - 1) * sizeof *numbers) == 0;
+}
+
 // Finds the runs, and keeps those of this device. An update is zero at the others.
 static void list_rows(Leaf *leaf) {
-  Runs all = find_runs(leaf->ids, leaf->id_count, leaf->is.all_rows, leaf->run_memory);
+  if (leaf->weights && are_equal(leaf->weights, leaf->id_count)) {
+    leaf->weight = *leaf->weights;
+    leaf->weights = NULL;
+  }
+  const i32 *bags = leaf->weights ? NULL : leaf->bags;
+  Runs all = find_runs(leaf->ids, bags, leaf->id_count, leaf->is.all_rows, leaf->run_memory);
   int64_t first = first_run_from(&all, leaf->first_row);
   int64_t end = first_run_from(&all, leaf->first_row + leaf->is.rows);
   leaf->runs = (Runs){end - first, all.ids + first, all.starts + first, all.entries};

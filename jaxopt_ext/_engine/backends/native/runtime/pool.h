@@ -91,7 +91,7 @@ XLA_FFI_Error *handler(XLA_FFI_CallFrame *frame) {
   if (is.is_jagged) {
     memory = malloc(bytes_for_runs(is.ids));
     if (!memory) return out_of_memory(frame);
-    pool.runs = find_runs(take(&operands), is.ids, is.bags, memory);
+    pool.runs = find_runs(take(&operands), NULL, is.ids, is.bags, memory);
     const bool has_empty_bags = !SQUARED && pool.runs.count < is.bags;
     if (has_empty_bags) memset(pool.sums, 0, is.bags * is.width * sizeof(stored_sum));
   }

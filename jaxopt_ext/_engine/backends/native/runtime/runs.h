@@ -1,7 +1,7 @@
 // Sorts ids into runs of equal ones. Only integers move here; the rows stay where they are.
 #include <stdlib.h>
 
-enum { DIGIT_BITS = 11 };  // At most; the counts then stay in the fastest cache.
+enum { DIGIT_BITS = 11, MOST_PASSES = 3 };  // At most; the counts then stay in the fastest cache.
 
 typedef struct {
   i32 id, position;
@@ -16,43 +16,62 @@ typedef struct {
 
 static size_t bytes_for_runs(int64_t count) { return 2 * (count + 1) * sizeof(Entry); }
 
-static void sort_by_digit(Entry *to, const Entry *from, int64_t count, int shift, int bits) {
-  i32 next[1 << DIGIT_BITS];
-  const i32 mask = (1 << bits) - 1;
-  memset(next, 0, (mask + 1) * sizeof *next);
-  for (int64_t i = 0; i < count; i++) next[from[i].id >> shift & mask]++;
+// How many ids have each digit, and then where the next of them goes.
+typedef i32 Places[1 << DIGIT_BITS];
+
+static void sort_by_digit(Entry *restrict to, const Entry *restrict from, int64_t count,
+                          i32 *restrict places, int shift, i32 mask) {
   for (i32 digit = 0, start = 0; digit <= mask; digit++) {
-    i32 size = next[digit];
-    next[digit] = start;
+    const i32 size = places[digit];
+    places[digit] = start;
     start += size;
   }
-  for (int64_t i = 0; i < count; i++) to[next[from[i].id >> shift & mask]++] = from[i];
+  for (int64_t i = 0; i < count; i++) {
+    const i32 place = places[from[i].id >> shift & mask]++;
+    to[place] = from[i];
+    __builtin_prefetch((const void *)((uintptr_t)(to + place) + CACHE_LINE), 1);
+  }
+}
+
+// Returns whichever of the two arrays holds the result. Equal ids keep their order.
+static Entry *sort(Entry *entries, Entry *other, int64_t count, int bits) {
+  const int passes = divide_up(bits, DIGIT_BITS), digit_bits = divide_up(bits, passes);
+  const i32 mask = (1 << digit_bits) - 1;
+  Places places[MOST_PASSES];
+  for (int pass = 0; pass < MOST_PASSES; pass++) memset(places[pass], 0, (mask + 1) * sizeof(i32));
+  for (int64_t i = 0; i < count; i++) {
+    const i32 id = entries[i].id;
+    places[0][id & mask]++;
+    if (passes > 1) places[1][id >> digit_bits & mask]++;
+    if (passes > 2) places[2][id >> 2 * digit_bits]++;
+  }
+  for (int pass = 0; pass < passes; pass++) {
+    sort_by_digit(other, entries, count, places[pass], pass * digit_bits, mask);
+    Entry *spare = entries;
+    entries = other;
+    other = spare;
+  }
+  return entries;
 }
 
 // The runs of the ids that name one of `rows` rows, in rising order. Any other id is padding.
-static Runs find_runs(const i32 *ids, int64_t count, int64_t rows, void *memory) {
-  Entry *entries = memory, *other = entries + count + 1;
+// If `positions` are given, they stand for where each id was.
+static Runs find_runs(const i32 *ids, const i32 *positions, int64_t count, int64_t rows,
+                      void *memory) {
+  Entry *const first = memory, *const second = first + count + 1;
   int64_t listed = 0;
   i32 all_bits = 0, previous = 0;
   bool sorted = true;
   for (int64_t i = 0; i < count; i++) {
     i32 id = ids[i];
     if (id < 0 || id >= rows) continue;
-    entries[listed++] = (Entry){id, (i32)i};
+    first[listed++] = (Entry){id, positions ? positions[i] : (i32)i};
     all_bits |= id;
     sorted &= id >= previous;
     previous = id;
   }
-
-  int bits = sorted ? 0 : 32 - __builtin_clz(all_bits);
-  int passes = (bits + DIGIT_BITS - 1) / DIGIT_BITS;
-  for (int pass = 0; pass < passes; pass++) {
-    int digit_bits = (bits + passes - 1) / passes;
-    sort_by_digit(other, entries, listed, pass * digit_bits, digit_bits);
-    Entry *spare = entries;
-    entries = other;
-    other = spare;
-  }
+  Entry *entries = sorted ? first : sort(first, second, listed, 32 - __builtin_clz(all_bits));
+  Entry *other = entries == first ? second : first;
 
   i32 *distinct = (i32 *)other, *starts = distinct + count + 1;
   int64_t runs = 0;

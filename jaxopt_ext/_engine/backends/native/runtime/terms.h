@@ -1,11 +1,11 @@
 // Sums of weighted rows, which are stored as `stored_term` and added as `summed_term`.
 
-enum { CACHE_LINE = 64, PREFETCHED_BYTES = 1024 };
+enum { PREFETCHED_BYTES = 1024 };
 
 INLINE void prefetch(const void *start, int64_t bytes) {
   const uintptr_t end = (uintptr_t)start + least(bytes, PREFETCHED_BYTES);
   for (uintptr_t line = (uintptr_t)start & -CACHE_LINE; line < end; line += CACHE_LINE)
-    __builtin_prefetch((const void *)line);
+    prefetch_far((const void *)line);
 }
 
 typedef struct {

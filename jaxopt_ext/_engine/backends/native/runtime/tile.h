@@ -46,10 +46,10 @@ typedef struct {
 INLINE Lanes next_lanes(const Tile *tile, const Pointers *at, int64_t first, int stage) {
   const Lanes lanes = tile->lanes[first / LANES];
   const bool in_turns = tile->prefetches_lines;  // Then every stage hides a share of the wait.
-  if (!in_turns || stage == ARRAYS % STAGES) __builtin_prefetch(lanes.next_grad);
+  if (!in_turns || stage == STAGES - 1) __builtin_prefetch(lanes.next_grad);
   EACH_ARRAY(k) {
     if (ARRAY[k].read && !ARRAY[k].per_row && (!in_turns || stage == k % STAGES))
-      __builtin_prefetch((const char *)at->old[k] + lanes.next_table * ARRAY[k].size);
+      prefetch_far((const char *)at->old[k] + lanes.next_table * ARRAY[k].size);
   }
   return lanes;
 }
