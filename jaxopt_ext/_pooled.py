@@ -53,12 +53,14 @@ def as_pooled(rows: Array | Pooled) -> Pooled:
     return rows if isinstance(rows, Pooled) else Pooled.of(rows)
 
 
-def expanded(rows: Array | Pooled) -> Array:
-    """As an array. Weighted rows are left in the dtype in which they are summed."""
+def expanded(rows: Array | Pooled, casts: Sequence[DTypeLike] = ()) -> Array:
+    """As an array. Pooled rows go through `casts`, and end in the dtype of their weights."""
     if not isinstance(rows, Pooled):
         return rows
     taken = _rows.without_padding(rows.bags, _rows.take(rows.source, rows.bags))
-    return taken.astype(rows.weights.dtype) * _rows.along_rows(rows.weights, taken)
+    for dtype in (*casts, rows.weights.dtype):
+        taken = taken.astype(dtype)
+    return taken * _rows.along_rows(rows.weights, taken)
 
 
 def concatenate(parts: Sequence[Pooled]) -> Pooled:

@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
+
+from jaxopt_ext._rows import at_least_float32
 
 
 @jax.tree_util.register_dataclass
@@ -20,3 +23,6 @@ class Bags:
     width: int = field(metadata={"static": True})
     # The dtypes through which each row is taken as it is read.
     casts: tuple[jnp.dtype, ...] = field(default=(), metadata={"static": True})
+
+    def summed_dtype(self, result: DTypeLike) -> jnp.dtype:
+        return at_least_float32((self.table.dtype, *self.casts)[-1], result)

@@ -1,10 +1,11 @@
 """The primitive that lets a backend take sums of weighted rows without storing the rows.
 
 Its meaning is its first operand, the result as the user's own operations give it. That serves
-derivatives, `vmap`, and every device that has no kernel. Elsewhere it is dead code.
+derivatives, `vmap`, and wherever a backend has nothing better. Elsewhere it is dead code.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -33,8 +34,10 @@ def squared_norm(plain: Array, bags: Bags) -> Array:
     return pool_p.bind(plain, *operands, tree=tree, axis=None)
 
 
-def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, tree: Any, axis: int | None) -> Any:
-    target = lowering.target_of("cpu", ctx)
+def _lower(
+    platform: str, ctx: mlir.LoweringRuleContext, *operands: Any, tree: Any, axis: int | None
+) -> Any:
+    target = lowering.target_of(platform, ctx)
 
     def run(plain: Array, *operands: Array) -> list[Array]:
         result = backends.pool(target, tree.unflatten(operands), plain.dtype, squared=axis is None)
@@ -56,6 +59,7 @@ def _batch(operands: Sequence[Array], dims: Sequence[Any], **params: Any) -> tup
 
 
 mlir.register_lowering(pool_p, lambda ctx, plain, *operands, **params: [plain])
-mlir.register_lowering(pool_p, _lower, platform="cpu")
+mlir.register_lowering(pool_p, partial(_lower, "cpu"), platform="cpu")
+mlir.register_lowering(pool_p, partial(_lower, "cuda"), platform="cuda")
 ad.primitive_jvps[pool_p] = _jvp
 batching.primitive_batchers[pool_p] = _batch

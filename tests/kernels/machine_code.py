@@ -14,12 +14,23 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import jaxopt_ext as jx
 import pallas_kernels
+from benchmarks.ids import CLICK_BATCH, CLICK_HIDDEN, CLICK_TABLES, CLICK_WIDTH, DLRM_LENGTHS
 from tests.kernels import cards
-from tests.kernels.programs import OPTIMIZERS, largest_collective, largest_result, launches, program
+from tests.kernels.programs import (
+    OPTIMIZERS,
+    largest_collective,
+    largest_result,
+    launches,
+    operations,
+    program,
+)
+from tests.sparsify.bags import POOLINGS, Batch
+from tests.sparsify.common import training_step
 
 ROWS, IDS = 2**19, 48
 WIDTHS = (1, 10, 64, 128, 1000)
@@ -135,6 +146,49 @@ def stacked_table_under_a_guard():
     assert compiled.memory_analysis().temp_size_in_bytes < ROWS
 
 
+def click_model(tx, lengths, wrap=jx.sparsify):
+    """A step of 26 tables and a network, and its arguments. A bag of one is a plain lookup."""
+
+    def loss(params, ids):
+        pairs = zip(params["tables"], ids, strict=True)
+        x = jnp.concatenate([table[i].sum(1) for table, i in pairs], axis=1)
+        for weights, bias in params["layers"]:
+            x = jax.nn.relu(x) @ weights + bias
+        return optax.sigmoid_binary_cross_entropy(x[:, 0], ids[0][:, 0] % 2).mean()
+
+    floats = lambda *shape: jax.ShapeDtypeStruct(shape, jnp.float32)
+    widths = itertools.pairwise([26 * CLICK_WIDTH, *CLICK_HIDDEN, 1])
+    params = {
+        "tables": [floats(rows, CLICK_WIDTH) for rows in CLICK_TABLES],
+        "layers": [(floats(m, n), floats(n)) for m, n in widths],
+    }
+    ids = [jax.ShapeDtypeStruct((CLICK_BATCH, n), jnp.int32) for n in lengths]
+    return wrap(training_step(loss, tx)), params, jax.eval_shape(tx.init, params), ids
+
+
+def many_tables():
+    step, params, state, ids = click_model(jx.adam(0.1), DLRM_LENGTHS)
+    compiled = cards.lower("H100", step, params, state, ids).compile()
+    text, longest_bags = compiled.as_text(), CLICK_BATCH * max(DLRM_LENGTHS) * CLICK_WIDTH
+    results = [largest_result(x, "fusion") for x in operations(text)]
+    assert max(results) < longest_bags
+    assert launches(text) and len(operations(text)) <= 100, "\n".join(operations(text))
+    assert largest_result(text, "copy") < CLICK_TABLES[0] * CLICK_WIDTH
+
+
+def bags_store_no_row_for_each_id():
+    tx, batch = jx.rowwise_adagrad(0.1), Batch.draw(0, ROWS, 256, 32)
+    table = jax.ShapeDtypeStruct((ROWS, 64), jnp.float32)
+
+    def loss(table, batch):
+        poolings = [POOLINGS[x] for x in ("flax", "where", "einsum", "jagged, weights")]
+        return sum(jnp.sin(pooling(table, batch)).sum() for pooling in poolings)
+
+    step, tables = jx.sparsify(training_step(loss, tx)), (table, jax.eval_shape(tx.init, table))
+    compiled = in_place(cards.lower("H100", step, *tables, batch), "triton", tables)
+    assert compiled.memory_analysis().temp_size_in_bytes < batch.ids.size * 64 * 4
+
+
 def two_cards():
     mesh = Mesh(np.array(cards.devices("H100", 2)), ("x",), axis_types=(AxisType.Explicit,))
 
@@ -162,6 +216,8 @@ CHECKS = [
     mosaic_vectors_beyond_int32,
     other_shapes,
     stacked_table_under_a_guard,
+    many_tables,
+    bags_store_no_row_for_each_id,
     two_cards,
     matrix,
 ]

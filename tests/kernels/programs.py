@@ -55,6 +55,14 @@ def largest_collective(text):
     )
 
 
+def operations(text):
+    """Those of a compiled program that a GPU has to launch."""
+    launched = "fusion|custom-call|sort|copy|while|conditional|scatter|call"
+    return re.findall(
+        rf"^.* = .*? (?:{launched})\(.*$", text[text.index("\nENTRY") :], re.MULTILINE
+    )
+
+
 def launches(text):
     """The backend of each kernel in HLO or StableHLO text."""
     return re.findall(r'(?:custom_call_target="|custom_call @)\S*?(triton|mosaic)', text)

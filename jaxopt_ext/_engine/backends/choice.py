@@ -5,10 +5,15 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import NamedTuple
 
+from jax import Array
+from jax.typing import DTypeLike
+
 from jaxopt_ext._engine.backends.interface import Backend
 from jaxopt_ext._engine.backends.native import NATIVE
 from jaxopt_ext._engine.backends.pallas import MOSAIC, TRITON
 from jaxopt_ext._engine.backends.xla import XLA
+from jaxopt_ext._engine.backends.xla import pool as xla_pool
+from jaxopt_ext._engine.bags import Bags
 from jaxopt_ext._engine.formula import Scalars
 from jaxopt_ext._engine.leaf import Job, Leaf, Result, Summary, Target
 
@@ -17,8 +22,6 @@ BACKENDS: tuple[Backend, ...] = (NATIVE, TRITON, MOSAIC, XLA)
 
 NAMES = tuple(backend.name for backend in BACKENDS)
 DEFINITION = XLA.name  # It serves every leaf on every platform, and has derivatives.
-
-pool = NATIVE.pool  # Elsewhere XLA fuses a gather into its sum, and needs no help.
 
 
 class Choice(NamedTuple):
@@ -82,3 +85,12 @@ def run(job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]) -> list[
         outputs = backend.run(job, target, scalars, [leaves[i] for i in own])
         results.update(zip(own, outputs, strict=True))
     return [results[i] for i in range(len(leaves))]
+
+
+def pool(target: Target, bags: Bags, dtype: DTypeLike, squared: bool) -> Array | None:
+    """The sums of `bags`, or the sum of their squares. None leaves it to the user's operations."""
+    if target.partitioned or target.exported:
+        return None
+    if target.platform == NATIVE.platform:
+        return NATIVE.pool(bags, dtype, squared)
+    return None if squared else xla_pool.sums(bags, dtype)

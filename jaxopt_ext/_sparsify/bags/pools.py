@@ -93,7 +93,8 @@ def _beginning_at(flow: Flow, lookup: Node) -> Pool | None:
         else:
             break
     rows = gathered.result
-    is_large = stored.table.size >= LARGE_TABLE and rows.variable.size >= LARGE_LOOKUP
+    held, read = stored.table.size, rows.variable.size
+    is_large = held >= LARGE_TABLE and LARGE_LOOKUP <= read < held
     return Pool(lookup, stored, gathered, Chain(gathered), rows, rows.number) if is_large else None
 
 

@@ -62,10 +62,10 @@ class Native:
                 results.update(zip(own, outputs, strict=True))
         return [results[i] for i in range(len(leaves))]
 
-    def pool(self, target: Target, bags: Bags, dtype: DTypeLike, squared: bool) -> Array | None:
+    def pool(self, bags: Bags, dtype: DTypeLike, squared: bool) -> Array | None:
         """The sums of `bags`, or the sum of their squares. None where XLA has to take them."""
         command = compiler.find()
-        if command is None or target.partitioned or target.exported or bags.ids.size >= 2**31:
+        if command is None or bags.ids.size >= 2**31:
             return None
         try:
             target_name = compiler.target_name(command, pool.source_for(bags, dtype, squared))

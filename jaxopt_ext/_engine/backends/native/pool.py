@@ -5,14 +5,12 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
 from jaxopt_ext._engine.backends.native.expressions import c_type, conversion
 from jaxopt_ext._engine.bags import Bags
-from jaxopt_ext._rows import at_least_float32
 
 _TEMPLATE = """\
 #include "arithmetic.h"
@@ -39,7 +37,7 @@ class Sizes(NamedTuple):
 
 
 def source_for(bags: Bags, dtype: DTypeLike, squared: bool) -> str:
-    summed = _summed_dtype(bags, dtype)
+    summed = bags.summed_dtype(dtype)
     return _TEMPLATE.format(
         stored=c_type(bags.table.dtype),
         summed=c_type(summed),
@@ -53,14 +51,10 @@ def source_for(bags: Bags, dtype: DTypeLike, squared: bool) -> str:
 def call(target_name: str, bags: Bags, dtype: DTypeLike, squared: bool) -> Array:
     is_jagged = bags.owners is not None
     sizes = Sizes(bags.table.size // bags.width, bags.width, bags.ids.size, bags.count, is_jagged)
-    operands = [bags.table, bags.ids, bags.weights.astype(_summed_dtype(bags, dtype))]
+    operands = [bags.table, bags.ids, bags.weights.astype(bags.summed_dtype(dtype))]
     operands += [] if bags.owners is None else [bags.owners]
     result = jax.ShapeDtypeStruct(() if squared else (bags.count, bags.width), dtype)
     return jax.ffi.ffi_call(target_name, result)(*operands, sizes=np.array(sizes, np.int64))
-
-
-def _summed_dtype(bags: Bags, result: DTypeLike) -> jnp.dtype:
-    return at_least_float32((bags.table.dtype, *bags.casts)[-1], result)
 
 
 def _conversions(dtypes: Sequence[Any]) -> str:
