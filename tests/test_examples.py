@@ -38,6 +38,12 @@ def test_the_numpyro_example_finds_the_exact_posterior_sparsely(capsys):
     assert "Table-sized operations: none\nDonation: complete" in report
 
 
+def test_the_movielens_example_beats_popularity_as_dense_adam_does():
+    output = run(sys.executable, "-m", "examples.movielens", "--steps", "400")
+    popularity, ours, dense = map(float, re.findall(r"recall at 20 of (\S+)%", output))
+    assert ours > 1.5 * popularity and ours == pytest.approx(dense, abs=2)
+
+
 def test_pruning_keeps_better_pixels_than_chance(tmp_path):
     results = prune_features.sweep((0, 9))
     (everything, _, _), (kept, accuracy, by_chance) = results

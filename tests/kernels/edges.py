@@ -27,6 +27,17 @@ _ROUNDED = {"stochastic_rounding": True, "state_dtype": jnp.float16, "seed": 3}
 
 EDGES = {
     "skewed_ids": Edge(partial(jx.adagrad, 0.1), [((9, 10), SKEWED)]),
+    "shared_sort": Edge(
+        partial(jx.adagrad, 0.1),
+        [((9, 3), FEW), ((9, 3), SKEWED[:200]), ((8, 3), PADDING), ((9, 3), SKEWED[:70])],
+        backends=("triton",),
+    ),
+    "shared_update": Edge(
+        partial(jx.adagrad, 0.1),
+        [((9, 3), SKEWED[:40]), ((8, 3), NOTHING), ((8, 3), FEW)],
+        "update",
+        backends=("triton",),
+    ),
     "ragged_dense": Edge(partial(jx.adam, 0.1), [((), None), ((2051,), None), ((0, 3), None)]),
     "dense_update": Edge(partial(jx.ftrl, 0.1, l1=0.3), [((3, 343), None)], "update"),
     "rows_update": Edge(

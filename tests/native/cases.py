@@ -12,17 +12,12 @@ import numpy as np
 import jaxopt_ext as jx
 from jaxopt_ext._row_sparse import from_valid_rows
 from tests.kernels import edges
+from tests.native.bags import HOSTILE_IDS, check_bags, eighths
 from tests.training import EVERY, advance
 
 # On both sides of a vector's 16 lanes, a tile's 512 elements and its 256 columns.
 ROW_SHAPES = [(), (1,), (10,), (16,), (17,), (64,), (3, 5), (2, 16), (513,), (1040,), (3, 272)]
 SPECIAL = [np.nan, np.inf, -np.inf, 0.0, -0.0]
-HOSTILE_IDS = [-1, -2, -(2**31), 2**31 - 1, 2**30]
-
-
-def eighths(rng, shape, dtype):
-    """Sums of these are exact in any order."""
-    return np.asarray(rng.integers(-8, 9, shape) / 8).astype(dtype)
 
 
 def random_leaves(seed, dtype=np.float32, special=False, row_shapes=ROW_SHAPES):
@@ -103,6 +98,7 @@ def main():
     check_hostile_ids(lazy=True, mode="update")
     check_hostile_ids(lazy=False, mode="step")
     check_many_chunks()
+    check_bags()
     print("agreed")
 
 

@@ -14,7 +14,7 @@ from jaxopt_ext._engine.optimizer import Optimizer
 from jaxopt_ext._engine.options import Options
 from jaxopt_ext._engine.rule import Rule
 from tests.kernels import edges
-from tests.native import cases
+from tests.native import bags, cases
 from tests.native.cases import ROW_SHAPES, check, random_leaves
 from tests.training import EVERY, MODES, assert_same_bits, run
 
@@ -61,6 +61,11 @@ def test_float64_keeps_its_precision(name):
 
 def test_work_for_many_threads():
     cases.check_many_chunks()
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_bags_are_summed_as_in_numpy_whatever_their_ids_hold(dtype):
+    bags.check_bags(dtype)
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])

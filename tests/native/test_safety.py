@@ -56,7 +56,8 @@ def test_a_donated_table_may_also_be_a_gradient(crossed):
 
 
 DIGEST = """
-import hashlib, jax, numpy as np, jaxopt_ext as jx
+import dataclasses, hashlib, jax, numpy as np, jaxopt_ext as jx
+from tests.native.bags import native_results, random_bags
 from tests.training import EVERY, normal, random_rows
 table, (ids, values) = normal(0, 20_000, 40), random_rows(1, 1, 30_000, (20_000, 40))
 values[0, ::7] *= 1e-20  # Their squares are subnormal.
@@ -66,6 +67,9 @@ for name in ("rowwise_adam", "adamw_catch_up", "group_ftrl"):
     grads = [jx.RowSparse(ids[0], values[0], len(table)), values[0, : len(table)]]
     for x in jax.tree.leaves(jx.step(tx, grads, tx.init(params), params)):
         digest.update(np.asarray(x).tobytes())
+bags = random_bags(np.random.default_rng(0), 40, 700, 40, jagged=True)
+for x in jax.jit(native_results)(dataclasses.replace(bags, table=table)):
+    digest.update(np.asarray(x).tobytes())
 print(digest.hexdigest())
 """
 

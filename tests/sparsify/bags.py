@@ -89,3 +89,38 @@ POOLINGS = {
     "stacked": _stacked,
     "two lookups": lambda t, b: t[b.ids].sum(1) + 2 * t[b.ids[::-1]].mean(1),
 }
+
+# Each keeps the shape `[bags, length, width]`. The last few are no part of a bag.
+STAGES = [
+    lambda x, b: x * b.weights[..., None],
+    lambda x, b: b.weights[:, :1, None] * x,
+    lambda x, b: x / (2 + b.weights[0, :, None]),
+    lambda x, b: -3 * x,
+    lambda x, b: x * b.mask[..., None],
+    lambda x, b: jnp.where(b.mask[..., None], x, 0),
+    lambda x, b: jnp.where(b.mask[0, :, None], 0, x),
+    lambda x, b: x.swapaxes(0, 1).reshape(x.shape),
+    lambda x, b: (x.T * b.weights.T).T,
+    lambda x, b: x.swapaxes(1, 2).reshape(x.shape),
+    lambda x, b: x * jnp.arange(x.shape[2]),
+    lambda x, b: x[:, ::-1],
+]
+SUMS = [
+    lambda x, b: x.sum(1),
+    lambda x, b: x.T.mean(1).T,
+    lambda x, b: jnp.einsum("bld,bl->bd", x, b.weights),
+    lambda x, b: b.segment_sum(x.reshape(-1, x.shape[2])),
+    lambda x, b: x[:, 1:].sum(1),
+]
+
+
+def random_pooling(rng):
+    steps = [*rng.choice(STAGES, rng.integers(1, 5)), rng.choice(SUMS)]
+
+    def pooling(table, batch):
+        x = table[batch.ids]
+        for step in steps:
+            x = step(x, batch)
+        return x
+
+    return pooling

@@ -1,5 +1,6 @@
 """Pooled lookups give the plain step's results, and store no row for each id."""
 
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -11,8 +12,10 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxopt_ext as jx
+from jaxopt_ext._engine.backends.xla import pool as xla_pool
+from tests.native.bags import expected_sums, random_bags
 from tests.native.common import native_calls
-from tests.sparsify.bags import POOLINGS, Batch
+from tests.sparsify.bags import POOLINGS, Batch, random_pooling
 from tests.sparsify.common import assert_close, fresh, normal, training_step
 
 ROWS, WIDTH, BAGS, LENGTH = 2000, 48, 8, 64
@@ -184,6 +187,23 @@ def test_what_only_looks_like_a_bag_is_right(name):
     fn = partial(sums_and_gradient, NOT_BAGS[name])
     args = TABLE, OUTSIDE, TARGET
     assert_close(jax.jit(jx.sparsify(fn, strict=True))(*args), jax.jit(fn)(*args))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_stages_between_lookup_and_sum_give_the_plain_results(seed):
+    rng = np.random.default_rng(seed)
+    rows, width, bags, length = rng.choice([2, 4, 6, 40], 4)  # Often equal, to mix up axes.
+    batch = Batch.draw(seed, rows, bags, length)
+    args = normal(rows, width, seed=seed), batch, normal(bags, width, seed=seed + 1)
+    fn = partial(sums_and_gradient, random_pooling(rng))
+    assert_close(jax.jit(jx.sparsify(fn, strict=True))(*args), jax.jit(fn)(*args), 1e-4)
+
+
+def test_the_form_for_a_gpu_sums_as_numpy_does():
+    bags = random_bags(np.random.default_rng(0), 5, 3, 40, jagged=False, dtype=jnp.bfloat16)
+    bags = replace(bags, ids=np.where((bags.ids < 0) | (bags.ids >= len(bags.table)), -1, bags.ids))
+    found = jax.jit(xla_pool.sums, static_argnums=1)(bags, jnp.float32)
+    np.testing.assert_array_equal(found, expected_sums(bags))
 
 
 def test_an_overflow_of_float16_is_not_hidden():

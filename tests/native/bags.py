@@ -1,0 +1,65 @@
+"""Seeded random bags, whose sums NumPy takes one id at a time."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxopt_ext._engine import backends, sums
+from jaxopt_ext._engine.bags import Bags
+from jaxopt_ext._engine.leaf import Target
+from jaxopt_ext._pooled import Pooled
+
+HOSTILE_IDS = [-1, -2, -(2**31), 2**31 - 1, 2**30]
+# Width, bags and their length: on both sides of a vector and of the 512 columns that are summed
+# at once, and enough work for every thread.
+SIZES = [(1, 9, 1), (17, 1, 70), (64, 700, 40), (513, 5, 3), (1040, 3, 33)]
+
+
+def eighths(rng, shape, dtype):
+    """Sums of these are exact in any order."""
+    return np.asarray(rng.integers(-8, 9, shape) / 8).astype(dtype)
+
+
+def _indices(rng, size, limit):
+    indices = rng.integers(limit, size=size, dtype=np.int32)
+    indices[rng.integers(size, size=3)] = rng.choice([limit, *HOSTILE_IDS], 3)
+    return indices
+
+
+def random_bags(rng, width, count, length, jagged, dtype=np.float32):
+    rows, size = rng.integers(1, 90), count * length
+    ids, weights = _indices(rng, size, rows), eighths(rng, size, np.float32)
+    owners = _indices(rng, size, count) if jagged else None
+    return Bags(eighths(rng, (rows, width), dtype), ids, weights, owners, count, width)
+
+
+def expected_sums(bags):
+    owners = bags.owners
+    if owners is None:
+        owners = np.arange(bags.count).repeat(bags.ids.size // bags.count)
+    kept = (bags.ids >= 0) & (bags.ids < len(bags.table)) & (owners >= 0) & (owners < bags.count)
+    terms = bags.weights[kept, None] * bags.table[bags.ids[kept]].astype(np.float64)
+    result = np.zeros((bags.count, bags.width))
+    np.add.at(result, owners[kept], terms)
+    return result
+
+
+def native_results(bags):
+    """The sums, their squared norm, and the sums once more as a gradient that is added to zeros."""
+    pool = lambda squared: backends.pool(Target("cpu", False), bags, jnp.float32, squared)
+    results = [pool(squared=False), pool(squared=True)]
+    if bags.owners is not None:
+        zeros = jnp.zeros((bags.count, bags.width))
+        results += [sums.add(zeros, bags.owners, Pooled(bags.table, bags.ids, bags.weights), False)]
+    return results
+
+
+def check_bags(dtype=np.float32):
+    rng = np.random.default_rng(0)
+    cases = [random_bags(rng, *x, jagged, dtype) for x in SIZES for jagged in (False, True)]
+    results = jax.jit(lambda cases: [native_results(bags) for bags in cases])(cases)
+    for bags, (pooled, squared_norm, *added) in zip(cases, results, strict=True):
+        expected = expected_sums(bags)
+        for found in (pooled, *added):
+            np.testing.assert_array_equal(found, expected)
+        np.testing.assert_allclose(squared_norm, (expected**2).sum(), rtol=1e-6)
