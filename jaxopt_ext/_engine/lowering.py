@@ -29,4 +29,6 @@ def lower(
         return [x.update(manual_axis_type=jax.sharding.ManualAxisType()) for x in avals]
 
     ctx = ctx.replace(avals_in=invariant(ctx.avals_in), avals_out=invariant(ctx.avals_out))
-    return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)
+    # The user's stricter settings are not for the backends.
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)

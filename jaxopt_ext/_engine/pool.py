@@ -31,7 +31,7 @@ def pool(plain: Array, bags: Bags, axis: int) -> Array:
 def squared_norm(plain: Array, bags: Bags) -> Array:
     """`plain`, which is the sum of the squares of all that `bags` hold."""
     operands, tree = jax.tree.flatten(bags)
-    return pool_p.bind(plain, *operands, tree=tree, axis=None)
+    return pool_p.bind(plain, *operands, tree=tree, axis=None)  # No axis of sums is left.
 
 
 def _lower(
@@ -54,6 +54,10 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tu
     return primals[0], tangents[0]
 
 
+def _transpose(cotangent: Any, plain: Any, *operands: Any, **params: Any) -> list[Any]:
+    return [cotangent, *(None for _ in operands)]
+
+
 def _batch(operands: Sequence[Array], dims: Sequence[Any], **params: Any) -> tuple[Array, Any]:
     return operands[0], dims[0]
 
@@ -62,4 +66,5 @@ mlir.register_lowering(pool_p, lambda ctx, plain, *operands, **params: [plain])
 mlir.register_lowering(pool_p, partial(_lower, "cpu"), platform="cpu")
 mlir.register_lowering(pool_p, partial(_lower, "cuda"), platform="cuda")
 ad.primitive_jvps[pool_p] = _jvp
+ad.primitive_transposes[pool_p] = _transpose
 batching.primitive_batchers[pool_p] = _batch

@@ -131,6 +131,9 @@ class Rows:
         rows.terms = terms
         return rows
 
+    def copy(self) -> Rows:
+        return self.with_terms(self.terms)
+
     def as_terms(self) -> Terms:
         return self.terms or Terms(self.ids, Pooled.of(self.values))
 
@@ -143,11 +146,14 @@ class Rows:
         return Listed(rows.ids, rows.values, rows.is_merged)
 
     def merge(self) -> Rows:
-        """Puts the ids in order. In place, so that every use of a gradient shares one sort."""
+        """Puts the ids in order, at the same size. In place, so that all uses share a sort."""
         if self.order != Order.ANY:
             return self
         if self.is_float:
-            ids, rows, _ = self.for_engine(self.layout, keeps_size=True)
+            ids = self.ids
+            rows: Array | Pooled = self.values
+            if self.terms and self.terms.ids.shape == ids.shape:
+                ids, rows = self.terms
             self.ids, values = sums.merge(ids, rows, self.layout.count)
             self.values = values.astype(self.aval.dtype)
         else:

@@ -59,7 +59,7 @@ class Scope:
                 value = self.outer[variable]
                 is_rows = isinstance(value, Rows)
                 # A copy, or `merge` would leave this body's tracers outside it.
-                self.values[variable] = value.with_terms(value.terms) if is_rows else value
+                self.values[variable] = value.copy() if is_rows else value
         return self.values[variable]
 
     def __setitem__(self, variable: Variable, value: Any) -> None:

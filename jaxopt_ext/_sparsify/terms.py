@@ -33,7 +33,7 @@ def carry(scope: Scope, node: Node, result: Rows) -> Terms | None:
     if not any(x.terms for x in sparse.values()) or not stages.is_ordinary(node.outputs[0]):
         return None
     if facts.is_free(node):
-        return None if node.name in ("mark", "stop_gradient") else _moved(sparse[0], result)
+        return None if stages.is_noted(node) else _moved(sparse[0], result)
     if any(x.layout != result.layout or not x.is_float for x in sparse.values()):
         return None
     if role(node) == Role.SUM:
@@ -55,11 +55,21 @@ def as_norm(scope: Scope, reduction: Node, plain: Array) -> Array:
     if reduction.name != "reduce_sum" or plain.shape or plain.dtype.itemsize < 4:
         return plain
     gradient = _squared(reduction.inputs[0])
-    rows = gradient and stages.is_ordinary(gradient) and scope[gradient]
+    if gradient is None or not stages.is_ordinary(gradient):
+        return plain
+    rows = scope[gradient]
     if not (isinstance(rows, Rows) and rows.terms and rows.zero == Zero.EXACT):
         return plain
-    (ids, pooled), width = rows.terms, math.prod(rows.layout.row_shape)
-    bags = Bags(pooled.source, pooled.bags, pooled.weights, ids, rows.layout.count, width)
+    # The gradient is a pooled lookup in reverse: each row of the table sums rows of the source.
+    ids, pooled = rows.terms
+    bags = Bags(
+        table=pooled.source,
+        ids=pooled.bags,
+        weights=pooled.weights,
+        owners=ids,
+        count=rows.layout.count,
+        width=math.prod(rows.layout.row_shape),
+    )
     return pool.squared_norm(plain, bags)
 
 
@@ -127,10 +137,10 @@ def _chosen(scope: Scope, node: Node, cases: dict[int, Terms]) -> Terms | None:
             return None
         choice = vary_alike((which, second.rows.weights, first.rows.weights))
         return _weighted(first, jnp.where(*choice))
-    if not scope.is_zero(node.inputs[3 - position]):
+    if not scope.is_zero(stages.other_case(node, position)):
         return None
     factors = stages.Factors(terms.rows.bags, terms.rows.weights)
-    bags, weights = stages.masked(factors, which == bool(position - 1))
+    bags, weights = stages.masked(factors, which == stages.is_true_case(position))
     return terms._replace(rows=replace(terms.rows, bags=bags, weights=weights))
 
 

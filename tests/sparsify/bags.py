@@ -70,6 +70,8 @@ POOLINGS = {
     "divided first": lambda t, b: (t[b.ids] / b.count[..., None]).sum(1),
     "weights": lambda t, b: (b.weights[..., None] * t[b.ids]).sum(1),
     "einsum": lambda t, b: jnp.einsum("bl,bld->bd", b.weights, t[b.ids]),
+    "einsum, mask": lambda t, b: jnp.einsum("bl,bld->bd", b.mask, t[b.ids]),
+    "einsum, counts": lambda t, b: jnp.einsum("bld,bl->bd", t[b.ids], b.ids % 3),
     "matmul": lambda t, b: (b.weights[:, None] @ t[b.ids])[:, 0],
     "by position": lambda t, b: jnp.einsum("bld,l->bd", t[b.ids], b.weights[0]),
     "bags last": lambda t, b: t[b.ids.T].sum(0),

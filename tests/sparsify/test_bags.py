@@ -76,6 +76,16 @@ def test_it_stays_pooled_through_a_cond(flag):
     check_training(loss_of(_branching), jx.sgd(0.1), batch=batch, temporaries=allowed)
 
 
+def test_a_branch_may_have_more_terms_than_rows():
+    def step(table, scale):
+        grad = jax.grad(loss_of(POOLINGS["sum"]))(table, BATCH)
+        return table - jax.lax.cond(scale > 1, lambda: grad + grad, lambda: grad * scale)
+
+    sparse = jax.jit(jx.sparsify(step, strict=True))
+    for scale in (0.5, 2.0):
+        assert_close(sparse(TABLE, scale), jax.jit(step)(TABLE, scale))
+
+
 AFTERWARDS = {
     "scaled": lambda grad, s: -grad * s / 3,
     "or zeros": lambda grad, s: jnp.where(s > 1, grad, 0),
@@ -238,6 +248,21 @@ def test_transformations_go_through_a_pooled_step():
     exported = jax.export.export(twice)(TABLE, BATCH.weights)
     assert len(native_calls(twice.lower(TABLE, BATCH.weights))) == 2
     assert_close(exported.call(TABLE, BATCH.weights), twice(TABLE, BATCH.weights))
+
+
+def test_a_pooled_lookup_can_be_transposed():
+    pooling = partial(POOLINGS["einsum"], b=BATCH)
+    found, expected = (jax.linear_transpose(f, TABLE) for f in (jx.sparsify(pooling), pooling))
+    assert_close(found(TARGET), expected(TARGET))
+
+
+def test_strict_promotion_holds_only_for_the_users_own_code():
+    def step(table):
+        return table - jax.grad(lambda table: jnp.sin(table[BATCH.ids].mean(1)).sum())(table)
+
+    table = TABLE.astype(jnp.bfloat16)
+    with jax.numpy_dtype_promotion("strict"):
+        assert_close(jax.jit(jx.sparsify(step))(table), jax.jit(step)(table), 1e-2)
 
 
 @pytest.mark.parametrize("axes", [AxisType.Auto, AxisType.Explicit])

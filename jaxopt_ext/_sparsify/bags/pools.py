@@ -80,8 +80,10 @@ def find(flow: Flow, lookups: Collection[Node]) -> dict[Node, Pool]:
 
 def _beginning_at(flow: Flow, lookup: Node) -> Pool | None:
     gathered = Gathered.of(lookup)
-    stored = gathered and _stored_behind(gathered.source)
-    if not (gathered and stored) or lookup.outputs[0].aval.sharding.mesh.explicit_axes:
+    if gathered is None or lookup.outputs[0].aval.sharding.mesh.explicit_axes:
+        return None
+    stored = _stored_behind(gathered.source)
+    if stored is None:
         return None
     chain: Chain | None = Chain(gathered)
     rows = gathered.result
@@ -141,7 +143,7 @@ def _weighs_and_sums(rows: Axis, product: Node) -> bool:
     factor, shared = product.inputs[other], (*summed[other], *batch[other])
     has_columns = factor.size != math.prod(factor.shape[axis] for axis in shared)
     varies_along_width = rows.number in batch[1 - other]
-    return stages.is_ordinary(factor) and not (has_columns or varies_along_width)
+    return stages.is_factor(factor) and not (has_columns or varies_along_width)
 
 
 def _with_last(x: Array, axes: Collection[int]) -> Array:

@@ -68,8 +68,10 @@ class Stage(NamedTuple):
     @classmethod
     def out_of(cls, width: Axis, user: Node) -> Stage | None:
         operand, thread = user.inputs.index(width.variable), thread_from(width, user)
-        kind = thread and len(user.outputs) == 1 and _kind(user, operand, thread)
-        return cls(user, operand, 0, thread, kind) if thread and kind else None
+        if thread is None or len(user.outputs) != 1:
+            return None
+        kind = _kind(user, operand, thread)
+        return cls(user, operand, 0, thread, kind) if kind else None
 
     @property
     def before(self) -> Axis:
@@ -90,7 +92,7 @@ class Stage(NamedTuple):
             return factors.map(self._moved)
         factors = factors.map(lambda x: self._spread(x, self.operand))
         if self.kind == Kind.MASK:
-            return masked(factors, self._other(0, read) == bool(self.operand - 1))
+            return masked(factors, self._other(0, read) == is_true_case(self.operand))
         if self.node.name == "neg":
             return factors._replace(weights=-factors.weights)
         factor = self._other(1 - self.operand, read)
@@ -127,9 +129,18 @@ def masked(factors: Factors, keeps: Array) -> Factors:
     return Factors(jnp.where(keeps, index, PADDING), jnp.where(keeps, weights, 1))
 
 
+def is_true_case(position: int) -> bool:
+    """Among the operands of a `select_n`: a condition, its false case, and its true case."""
+    return position == 2
+
+
+def other_case(select: Node, position: int) -> Variable:
+    return select.inputs[1 if is_true_case(position) else 2]
+
+
 def scaled(node: Node, weights: Array, factor: Array) -> Array:
     """The weights of rows that `node` multiplies or divides by `factor`."""
-    wide = at_least_float32(weights.dtype, factor.dtype)
+    wide = at_least_float32(weights.dtype, node.outputs[0].aval.dtype, factor.dtype)
     weights, factor = vary_alike((weights.astype(wide), factor.astype(wide)))
     if node.name == "div":
         return weights / factor
@@ -155,8 +166,22 @@ def keeps_range(old: Any, new: Any) -> bool:
 
 def is_ordinary(variable: Variable) -> bool:
     """Floats that the kernels take, of a known size that is not 0."""
-    has_size = all(isinstance(n, int) and n > 0 for n in variable.shape)
-    return has_size and variable.is_float and variable.aval.dtype.name in _DTYPES
+    return _has_size(variable) and variable.is_float and variable.aval.dtype.name in _DTYPES
+
+
+def is_factor(variable: Variable) -> bool:
+    """A matrix product takes a mask, or counts, with no cast."""
+    is_whole = any(jnp.issubdtype(variable.aval.dtype, kind) for kind in (jnp.integer, jnp.bool_))
+    return is_ordinary(variable) or (is_whole and _has_size(variable))
+
+
+def is_noted(node: Node) -> bool:
+    """An identity that matters to `sparsify` or to a derivative, so it cannot be skipped."""
+    return node.name in ("mark", "stop_gradient")
+
+
+def _has_size(variable: Variable) -> bool:
+    return all(isinstance(n, int) and n > 0 for n in variable.shape)
 
 
 def narrow_shape(width: Axis) -> tuple[int, ...]:
@@ -174,7 +199,7 @@ def _kind(node: Node, operand: int, width: Thread) -> Kind | None:
     if not (is_ordinary(rows) and is_ordinary(result)):
         return None
     if role(node) in (Role.CAST, Role.IDENTITY):
-        return None if node.name in ("mark", "stop_gradient") else Kind.KEEP
+        return None if is_noted(node) else Kind.KEEP
     if node.name in _MOVES or (node.name == "reduce_sum" and rows.size == result.size):
         return Kind.MOVE
 
@@ -183,13 +208,15 @@ def _kind(node: Node, operand: int, width: Thread) -> Kind | None:
         return is_uniform(node.inputs[position], axes)
 
     if node.name == "select_n" and len(node.inputs) == 3 and operand:
-        is_mask = node.inputs[0].aval.dtype == jnp.bool_ and facts.is_zero(node.inputs[3 - operand])
+        is_mask = node.inputs[0].aval.dtype == jnp.bool_ and facts.is_zero(
+            other_case(node, operand)
+        )
         return Kind.MASK if is_mask and is_same_along_width(0) else None
     if node.name == "neg":
         return Kind.SCALE
     if node.name == "mul" or (node.name == "div" and not operand) or _sums_nothing(node):
         factor = node.inputs[1 - operand]
-        is_weight = is_ordinary(factor) and can_weigh(node, factor)
+        is_weight = is_factor(factor) and can_weigh(node, factor)
         return Kind.SCALE if is_weight and is_same_along_width(1 - operand) else None
     return None
 

@@ -25,6 +25,13 @@ class _Room(NamedTuple):
     bags: int
 
 
+class _Padded(NamedTuple):
+    """A branch's result, at the size that all branches share."""
+
+    parts: Parts
+    terms: Terms | None
+
+
 def cond(scope: Scope, node: Node) -> list[Value]:
     branches = [forms.trace(scope, node, body) for body in node.bodies]
     agreed = [_agreed(scope, node, branches, i) for i in range(len(node.outputs))]
@@ -32,10 +39,7 @@ def cond(scope: Scope, node: Node) -> list[Value]:
 
     def run(branch: Traced) -> list[Any]:
         results = zip(branch.call(), branch.sparse, agreed, rooms, strict=True)
-        return [
-            (_padded(x, own, like), room and _padded_terms(x, like, room)) if like else x.dense
-            for x, own, like, room in results
-        ]
+        return [_shared_form(*result) for result in results]
 
     index = jnp.asarray(scope.whole(node.inputs[0], node), jnp.int32)
     if len(branches) == 2 and not node.bodies[1].nodes:
@@ -43,7 +47,7 @@ def cond(scope: Scope, node: Node) -> list[Value]:
         index, branches = (index < 1).astype(jnp.int32), branches[::-1]
     outputs = lax.switch(index, [partial(run, branch) for branch in branches])
     results = [
-        like.with_parts(x[0], like.aval).with_terms(x[1]) if like else x
+        like.with_parts(x.parts, like.aval).with_terms(x.terms) if like else x
         for x, like in zip(outputs, agreed, strict=True)
     ]
     scope.note_reads_inside(node, [branch.scope for branch in branches], results)
@@ -68,7 +72,14 @@ def _agreed(scope: Scope, node: Node, branches: list[Traced], position: int) -> 
     return replace(like, ids=jnp.zeros(size, jnp.int32), zero=zero, order=order)
 
 
-def _padded(result: Forms, own: Rows | None, like: Rows) -> Parts:
+def _shared_form(result: Forms, own: Rows | None, like: Rows | None, room: _Room | None) -> Any:
+    if like is None:
+        return result.dense
+    terms = _padded_terms(result, like, room) if room else None
+    return _Padded(_padded_parts(result, own, like), terms)
+
+
+def _padded_parts(result: Forms, own: Rows | None, like: Rows) -> Parts:
     parts = result.rows if like.zero == Zero.EXACT else result.merged
     if own and parts:
         rows = own.with_parts(parts, like.aval).refined(like.layout)

@@ -37,7 +37,7 @@ def trace(
         for variable, value in zip(body.outputs, inner.run(body), strict=True):
             dense = inner.dense(value, variable, node)
             if is_sparse(value):
-                merged = value.with_terms(value.terms).merge().parts
+                merged = value.copy().merge().parts
                 terms = value.as_terms().typed_like(value.aval) if value.is_float else None
                 forms.append(Forms(dense, value.parts, merged, terms))
             else:

@@ -94,9 +94,11 @@ def _row_for_each_pick(scope: Scope, node: Node, picks: Picks) -> tuple[Array, A
 
 def _pooled_terms(scope: Scope, node: Node, picks: Picks) -> Terms | None:
     """If what is written repeats the rows of a smaller array, as the gradient of bags does."""
-    whole_rows = node.name == "scatter-add" and WholeRows.of(picks)
-    chain = whole_rows and Chain.behind(Axis(node.inputs[2], whole_rows.picked_width))
-    if not (whole_rows and chain) or scope.holds_rows(chain.operands):
+    whole_rows = WholeRows.of(picks)
+    if node.name != "scatter-add" or whole_rows is None:
+        return None
+    chain = Chain.behind(Axis(node.inputs[2], whole_rows.picked_width))
+    if chain is None or scope.holds_rows(chain.operands):
         return None
 
     def read(variable: Variable) -> Array:

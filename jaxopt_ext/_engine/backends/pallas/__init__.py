@@ -84,11 +84,14 @@ class Pallas:
 
     def _launches(self, job: Job, scalars: Scalars, leaves: list[Leaf]) -> list[list[int]]:
         """The leaves in the groups that run together."""
+        groups: list[list[int]] = []
         kinds: dict[Hashable, list[int]] = {}
         for i, leaf in enumerate(leaves):
             kind = _kind_that_shares(job, scalars, leaf) if self.shares_launches else None
-            kinds.setdefault(kind or i, []).append(i)
-        groups = []
+            if kind is None:
+                groups.append([i])
+            else:
+                kinds.setdefault(kind, []).append(i)
         for alike in kinds.values():
             # Sorted, so that a deep model's groups come out alike, and are compiled once.
             alike.sort(key=lambda i: (leaves[i].shape, leaves[i].grad.dtype.name))

@@ -4,7 +4,7 @@
 enum { DIGIT_BITS = 11, MOST_PASSES = 3 };  // At most; the counts then stay in the fastest cache.
 
 typedef struct {
-  i32 id, position;
+  i32 id, position;  // Where the id was given, or what `find_runs` was told stands for that.
 } Entry;
 
 // Run k is entries[starts[k] : starts[k + 1]], in the order in which the ids were given.
