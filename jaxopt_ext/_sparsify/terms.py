@@ -109,8 +109,8 @@ def _sum(node: Node, operands: list[Rows]) -> Terms | None:
         return None
     ids, rows = zip(*vary_alike([x.as_terms() for x in operands]), strict=True)
     stored = sum(x.source.shape[0] for x in rows)
-    if not node.site.backward and exceeds(stored, operands[0].layout.count):
-        return None  # Or every microbatch would be kept until the step.
+    if exceeds(stored, operands[0].layout.count):
+        return None  # A total for each row is smaller.
     return Terms(jnp.concatenate(ids), _pooled.concatenate(rows))
 
 

@@ -7,7 +7,6 @@ import pytest
 
 import jaxopt_ext as jx
 from jaxopt_ext._sparsify.jaxprs import equations
-from tests.native.common import native_calls
 from tests.sparsify.common import IDS, ROWS, WIDTH, assert_close, normal
 
 PARAMS = {"table": normal(ROWS, WIDTH), "head": normal(WIDTH, seed=1)}
@@ -109,13 +108,14 @@ def test_the_optimizer_need_not_be_given_the_parameters():
     assert_close(jax.jit(jx.sparsify(step))(*args), jax.jit(step)(*args))
 
 
-def test_a_step_with_clipping_merges_natively_and_sorts_nothing_in_xla():
+def test_a_step_with_clipping_sums_repeats_natively_and_sorts_nothing_in_xla():
     tx = optax.chain(optax.clip_by_global_norm(1.0), jx.adam(0.1))
     lowered = jax.jit(jx.sparsify(step_with(tx, optax.apply_updates))).lower(
         PARAMS, tx.init(PARAMS)
     )
-    libraries = set(native_calls(lowered))  # One for the merge, and one for Adam.
-    assert len(libraries) == 2 and "stablehlo.sort" not in lowered.as_text()
+    calls = lowered.compile().as_text().count('custom_call_target="jaxopt_ext_')
+    assert calls == 2  # One for the norm, and one for Adam.
+    assert "stablehlo.sort" not in lowered.as_text()
 
 
 @pytest.mark.parametrize("pass_params", [True, False])
