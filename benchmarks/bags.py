@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import flax.linen as nn
@@ -11,13 +12,16 @@ import numpy as np
 import optax
 
 import jaxopt_ext as jx
+from benchmarks import chart
 from benchmarks import ids as shared
+from benchmarks.chart import Seconds
 from benchmarks.ids import BAG_LENGTH, BAGS, WIDTH, BagBatch, DlrmBatch
 from benchmarks.timing import Jitted, compare, race, report
 from benchmarks.torch_peer import fastest_torch, torch_peer
 from benchmarks.workloads import megabytes, on_table, through_update
 
 RATE = 0.01
+CHART = Path("fbgemm.png")
 NATIVE_BYTES_AN_ID = 16  # For its sort. XLA's count of temporaries leaves them out.
 
 
@@ -47,14 +51,17 @@ def regression(pooling: Callable[..., jax.Array], kind: str, bags: int = BAGS) -
     return on_table(tx, batches, jx.sparsify(step, strict=True))
 
 
-def one_table() -> None:
+def one_table() -> dict[str, Seconds]:
+    steps = {}
     for pooling, target in ((summed, 1.3), (weighted, 1.1), (jagged, 1.1)):
         for kind in ("uniform", "Zipf"):
             run = regression(pooling, kind)
             with torch_peer("bags", kind, pooling.__name__) as torch:
                 seconds = race({"ours": run} | torch, rounds=15)
-            work = f"{pooling.__name__} bags, {kind} ids: FBGEMM / ours"
-            compare(work, fastest_torch(seconds), seconds["ours"], megabytes(run), at_least=target)
+            work = f"{pooling.__name__} bags, {kind} ids"
+            steps[work] = Seconds(fastest_torch(seconds), seconds["ours"])
+            compare(f"{work}: FBGEMM / ours", *steps[work], megabytes(run), at_least=target)
+    return steps
 
 
 def growth() -> None:
@@ -95,7 +102,7 @@ def dlrm_step(tx: Any) -> Callable[..., Any]:
     return step
 
 
-def dlrm() -> None:
+def dlrm() -> Seconds:
     batches = jax.device_put(shared.dlrm_batches())
     params = jax.jit(Dlrm().init)(jax.random.key(0), batches[0])["params"]
     labels = {name: name.split("_")[0] for name in params}
@@ -105,8 +112,8 @@ def dlrm() -> None:
     run = Jitted(jx.sparsify(dlrm_step(ours), strict=True), (params, ours.init(params)), batches)
     with torch_peer("DLRM") as torch:
         seconds = race({"ours": run} | torch, rounds=15)
-    work = "DLRM: PyTorch with FBGEMM / ours"
-    compare(work, fastest_torch(seconds), seconds["ours"], megabytes(run), at_least=1.2)
+    step = Seconds(fastest_torch(seconds), seconds["ours"])
+    compare("DLRM: PyTorch with FBGEMM / ours", *step, megabytes(run), at_least=1.2)
 
     def compile_seconds(tx: Any, wrap: Callable[..., Any]) -> float:
         jax.clear_caches()
@@ -119,9 +126,12 @@ def dlrm() -> None:
     ]
     medians = map(statistics.median, zip(*pairs, strict=True))
     compare("DLRM, to trace and compile: ours / Optax", *medians, at_most=1)
+    return step
 
 
 def main() -> None:
-    one_table()
+    steps = one_table()
     growth()
-    dlrm()
+    steps["a DLRM of 26 tables"] = dlrm()
+    if all(step.fbgemm for step in steps.values()):
+        chart.draw(steps, CHART)
