@@ -5,13 +5,18 @@ VENVS ?= .venv
 # Set it to nothing to benchmark without PyTorch and FBGEMM, or to a Python that has them.
 TORCH_PYTHON ?= $(VENVS)/torch/bin/python
 
-.PHONY: demo test lint bench quality gpu-check
+PYTEST = $(VENVS)/test/bin/python -m pytest -n auto --maxprocesses 4 --dist worksteal
+
+.PHONY: demo test test-slow lint bench quality gpu-check
 
 demo: $(VENVS)/demo/ready
 	$(VENVS)/demo/bin/python -m examples.wordnet $(ARGS)
 
 test: $(VENVS)/test/ready
-	$(VENVS)/test/bin/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+test-slow: $(VENVS)/test/ready
+	$(PYTEST) -m slow $(ARGS)
 
 lint: $(VENVS)/test/ready
 	$(VENVS)/test/bin/ruff check .

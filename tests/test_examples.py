@@ -38,6 +38,7 @@ def test_the_numpyro_example_finds_the_exact_posterior_sparsely(capsys):
     assert "Table-sized operations: none\nDonation: complete" in report
 
 
+@pytest.mark.slow
 def test_the_movielens_example_beats_popularity_as_dense_adam_does():
     output = run(sys.executable, "-m", "examples.movielens", "--steps", "400")
     popularity, ours, dense = map(float, re.findall(r"recall at 20 of (\S+)%", output))
@@ -60,6 +61,7 @@ def test_no_held_out_pair_of_concepts_is_linked_in_training():
     assert not pairs(graph.validation) & pairs(graph.test)
 
 
+@pytest.mark.slow
 def test_the_wordnet_example_reports_quality_neighbours_and_speed():
     output = run(sys.executable, "-m", "examples.wordnet", "--epochs", "0.3")
     assert float(re.search(r"MRR (\S+),", output)[1]) > 0.001  # A guess scores 0.0001.
@@ -67,6 +69,7 @@ def test_the_wordnet_example_reports_quality_neighbours_and_speed():
     assert "near dog.n" in output and "with optax.adam" in output
 
 
+@pytest.mark.slow
 def test_both_data_parallel_routes_train_alike():
     module = "-m", "examples.wordnet.parallel"
     mpiexec = Path(sys.executable).with_name("mpiexec"), "-n", "2", sys.executable, "-m", "mpi4py"

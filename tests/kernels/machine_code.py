@@ -28,6 +28,7 @@ from tests.kernels.programs import (
     launches,
     operations,
     program,
+    result_sizes,
 )
 from tests.sparsify.bags import POOLINGS, Batch
 from tests.sparsify.common import training_step
@@ -169,9 +170,10 @@ def click_model(tx, lengths, wrap=jx.sparsify):
 def many_tables():
     step, params, state, ids = click_model(jx.adam(0.1), DLRM_LENGTHS)
     compiled = cards.lower("H100", step, params, state, ids).compile()
-    text, longest_bags = compiled.as_text(), CLICK_BATCH * max(DLRM_LENGTHS) * CLICK_WIDTH
-    results = [largest_result(x, "fusion") for x in operations(text)]
-    assert max(results) < longest_bags
+    text = compiled.as_text()
+    stored = result_sizes("\n".join(operations(text)), "fusion")
+    rows_of_bags = {CLICK_BATCH * n * CLICK_WIDTH for n in DLRM_LENGTHS if n > 1}
+    assert max(stored) < max(rows_of_bags) and not stored & rows_of_bags, stored & rows_of_bags
     assert launches(text) and len(operations(text)) <= 100, "\n".join(operations(text))
     assert largest_result(text, "copy") < CLICK_TABLES[0] * CLICK_WIDTH
 

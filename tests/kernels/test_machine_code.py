@@ -9,6 +9,7 @@ from tests.kernels import cards, machine_code
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="CUDA's compiler needs Linux")
 
 
+@pytest.mark.slow
 def test_kernels_compile_in_place_for_h100_and_a100(tmp_path):
     process = subprocess.run(
         [sys.executable, "-m", machine_code.__spec__.name, str(tmp_path)],

@@ -128,6 +128,7 @@ def test_it_runs_under_cond_and_vmap_and_grad():
     assert_close(results("native"), results("xla"))
 
 
+@pytest.mark.slow
 def test_clang_agrees_too():
     if not shutil.which("clang"):
         pytest.skip("Clang is not installed; .ci/run installs it")
@@ -148,11 +149,13 @@ def sanitized(*arguments):
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="preloads GCC's libasan")
 
 
+@pytest.mark.slow
 @needs_linux
 def test_the_sanitizers_find_nothing():
     assert finish(sanitized("-m", cases.__spec__.name)) == "agreed"
 
 
+@pytest.mark.slow
 @needs_linux
 def test_the_sanitizers_would_find_a_row_beyond_the_table():
     script = """

@@ -166,6 +166,7 @@ def outcome(case, tx, decorator):
     return Outcome(results, log, compiled.memory_analysis().temp_size_in_bytes, reports)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(int(os.environ.get("RANDOM_STEPS", len(OPERATIONS)))))
 def test_a_random_step_keeps_the_promises(seed):
     case, is_lazy = random_case(seed), seed % 3 > 0
