@@ -87,7 +87,7 @@ static Runs find_runs(const i32 *ids, const i32 *positions, int64_t count, int64
 }
 
 // The first run whose id is `id` or more.
-static int64_t first_run_from(const Runs *runs, int64_t id) {
+INLINE int64_t first_run_from(const Runs *runs, int64_t id) {
   int64_t low = 0, high = runs->count;
   while (low < high) {
     int64_t middle = (low + high) / 2;
