@@ -28,7 +28,6 @@ from tests.kernels.programs import (
     launches,
     operations,
     program,
-    result_sizes,
 )
 from tests.sparsify.bags import POOLINGS, Batch
 from tests.sparsify.common import training_step
@@ -171,9 +170,8 @@ def many_tables():
     step, params, state, ids = click_model(jx.adam(0.1), DLRM_LENGTHS)
     compiled = cards.lower("H100", step, params, state, ids).compile()
     text = compiled.as_text()
-    stored = result_sizes("\n".join(operations(text)), "fusion")
-    rows_of_bags = {CLICK_BATCH * n * CLICK_WIDTH for n in DLRM_LENGTHS if n > 1}
-    assert max(stored) < max(rows_of_bags) and not stored & rows_of_bags, stored & rows_of_bags
+    pooled = CLICK_BATCH * len(CLICK_TABLES) * CLICK_WIDTH  # Less than the rows of one long bag.
+    assert largest_result("\n".join(operations(text)), "fusion") <= pooled
     assert launches(text) and len(operations(text)) <= 100, "\n".join(operations(text))
     assert largest_result(text, "copy") < CLICK_TABLES[0] * CLICK_WIDTH
 

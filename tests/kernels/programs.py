@@ -42,15 +42,11 @@ def program(tx, shapes, dtype=jnp.float32, num_ids=None, applies=True):
     return fn, params, jax.eval_shape(tx.init, params), ids, values
 
 
-def result_sizes(text, operations):
-    """The elements of each array that one of `operations` gives in HLO text."""
+def largest_result(text, operations):
+    """The elements of the largest array that one of `operations` gives in HLO text."""
     results = re.findall(rf" = (.*?) (?:{operations})(?:-start)?\(", text)
     shapes = [shape for result in results for shape in re.findall(r"\w\[([\d,]*)\]", result)]
-    return {math.prod(int(n) for n in shape.split(",") if n) for shape in shapes}
-
-
-def largest_result(text, operations):
-    return max(result_sizes(text, operations), default=0)
+    return max((math.prod(int(n) for n in shape.split(",") if n) for shape in shapes), default=0)
 
 
 def largest_collective(text):
