@@ -38,6 +38,14 @@ def with_automatic_sharding(fn: Callable[..., Any], out_specs: Any, *args: Any) 
     return run(*args)
 
 
+def on_current_mesh(x: Array) -> Array:
+    """For an array from the other side of `auto_axes`, whose type has other explicit axes."""
+    mesh, own = jax.sharding.get_abstract_mesh(), jax.typeof(x).sharding.mesh
+    if mesh.empty or own.empty or mesh.explicit_axes == own.explicit_axes:
+        return x
+    return jax.sharding.reshard(x, NamedSharding(mesh, PartitionSpec()))
+
+
 def replicate(tree: Any) -> Any:
     """Gives every device all of `tree`. Scattering rows that are not would all-reduce a table."""
     mesh = mesh_of(tree)

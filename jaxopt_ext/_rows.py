@@ -11,7 +11,13 @@ from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
 from jaxopt_ext._compat import sort_with_ranks
-from jaxopt_ext._mesh import replicate, spec_of, vary_alike, with_automatic_sharding
+from jaxopt_ext._mesh import (
+    on_current_mesh,
+    replicate,
+    spec_of,
+    vary_alike,
+    with_automatic_sharding,
+)
 
 PADDING = -1
 
@@ -107,7 +113,7 @@ def _scatter(method: str, table: Array, ids: Array, rows: Array) -> Array:
 
 def after(ids: Array, reads: Iterable[Array]) -> Array:
     """`ids`, made to depend on `reads`. XLA copies a table unless its write follows every read."""
-    for x in reads:
+    for x in map(on_current_mesh, reads):
         if x.size and jax.typeof(x).mat.varying <= jax.typeof(ids).mat.varying:
             first = (replicate(x) if any(spec_of(x)) else x)[(0,) * x.ndim]
             ids = jnp.where((first < 1) & (first > 1), 0, ids)  # XLA cannot see that it is false.

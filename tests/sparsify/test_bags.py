@@ -281,6 +281,31 @@ def test_a_sharded_table_takes_pooled_bags(axes, spec):
         assert_close(jax.jit(step)(table, jax.jit(tx.init)(table), BATCH), expected)
 
 
+@pytest.mark.parametrize("automatic", ["lookup", "mask", "sum"])
+def test_bags_may_be_pooled_partly_under_automatic_axes(automatic):
+    mesh, tx = jax.make_mesh((4,), ("x",), (AxisType.Explicit,)), jx.adagrad(0.1)
+    plain = {
+        "lookup": lambda table, batch: table[batch.ids],
+        "mask": lambda rows, batch: jnp.where(batch.mask[..., None], rows, 0),
+        "sum": lambda rows, batch: rows.sum(1),
+    }
+    mixed = plain | {automatic: jax.sharding.auto_axes(plain[automatic], out_sharding=P())}
+
+    def step_through(parts):
+        def pooling(x, batch):
+            for part in parts.values():
+                x = part(x, batch)
+            return x
+
+        return training_step(loss_of(pooling), tx)
+
+    args = TABLE, tx.init(TABLE), BATCH
+    expected = jax.jit(step_through(plain))(*args)
+    with jax.set_mesh(mesh):
+        step = jax.jit(jx.sparsify(step_through(mixed), strict=True))
+        assert_close(step(*jax.device_put(args, NamedSharding(mesh, P()))), expected)
+
+
 def test_each_device_pools_its_own_bags_inside_shard_map():
     mesh = jax.make_mesh((4,), ("x",), (AxisType.Auto,))
 

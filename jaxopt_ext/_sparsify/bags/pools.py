@@ -80,7 +80,7 @@ def find(flow: Flow, lookups: Collection[Node]) -> dict[Node, Pool]:
 
 def _beginning_at(flow: Flow, lookup: Node) -> Pool | None:
     gathered = Gathered.of(lookup)
-    if gathered is None or lookup.outputs[0].aval.sharding.mesh.explicit_axes:
+    if gathered is None or _has_explicit_axes(lookup):
         return None
     stored = _stored_behind(gathered.source)
     if stored is None:
@@ -88,6 +88,8 @@ def _beginning_at(flow: Flow, lookup: Node) -> Pool | None:
     chain: Chain | None = Chain(gathered)
     rows = gathered.result
     while chain and len(chain.stages) < MOST_STAGES and (user := _only_user(flow, rows.variable)):
+        if _has_explicit_axes(user):
+            break
         if stage := Stage.out_of(rows, user):
             chain, rows = chain.then(stage), stage.after
         elif (width := _summed_into(rows, user)) is not None:
@@ -98,6 +100,12 @@ def _beginning_at(flow: Flow, lookup: Node) -> Pool | None:
     held, read = stored.table.size, rows.variable.size
     is_large = held >= LARGE_TABLE and LARGE_LOOKUP <= read < held
     return Pool(lookup, stored, gathered, Chain(gathered), rows, rows.number) if is_large else None
+
+
+def _has_explicit_axes(node: Node) -> bool:
+    """Under `auto_axes` a lookup has none, though its table or its sum may."""
+    arrays = (x for x in (*node.inputs, *node.outputs) if x.shape)
+    return any(x.aval.sharding.mesh.explicit_axes for x in arrays)
 
 
 def _stored_behind(width: Axis) -> Stored | None:

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from jaxopt_ext import _rows
 from jaxopt_ext._engine import sums
-from jaxopt_ext._mesh import replicate, vary_alike
+from jaxopt_ext._mesh import on_current_mesh, replicate, vary_alike
 from jaxopt_ext._pooled import Pooled
 from jaxopt_ext._rows import exceeds
 from jaxopt_ext._sparsify import recipes
@@ -102,7 +102,7 @@ def _pooled_terms(scope: Scope, node: Node, picks: Picks) -> Terms | None:
         return None
 
     def read(variable: Variable) -> Array:
-        return jnp.asarray(scope[variable])
+        return on_current_mesh(jnp.asarray(scope[variable]))
 
     terms = Terms(whole_rows.ids(read(node.inputs[1])), chain.pooled(whole_rows, read))
     return terms.typed_like(node.outputs[0].aval)
