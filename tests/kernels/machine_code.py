@@ -5,6 +5,7 @@ It prints one line for each check that passes.
 """
 
 import itertools
+import math
 import os
 import re
 import sys
@@ -28,6 +29,7 @@ from tests.kernels.programs import (
     launches,
     operations,
     program,
+    result_shapes,
 )
 from tests.sparsify.bags import POOLINGS, Batch
 from tests.sparsify.common import training_step
@@ -171,7 +173,11 @@ def many_tables():
     compiled = cards.lower("H100", step, params, state, ids).compile()
     text = compiled.as_text()
     pooled = CLICK_BATCH * len(CLICK_TABLES) * CLICK_WIDTH  # Less than the rows of one long bag.
-    assert largest_result("\n".join(operations(text)), "fusion") <= pooled
+    stored = result_shapes("\n".join(operations(text)), "fusion")
+    assert max(map(math.prod, stored)) <= pooled
+    # Only the gradients of tables that share a launch may have more rows than there are bags.
+    row_counts = [math.prod(shape[:-1]) for shape in stored if shape[-1:] == (CLICK_WIDTH,)]
+    assert sum(n for n in row_counts if n > CLICK_BATCH) * CLICK_WIDTH <= pooled, row_counts
     assert launches(text) and len(operations(text)) <= 100, "\n".join(operations(text))
     assert largest_result(text, "copy") < CLICK_TABLES[0] * CLICK_WIDTH
 

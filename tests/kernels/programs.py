@@ -42,11 +42,16 @@ def program(tx, shapes, dtype=jnp.float32, num_ids=None, applies=True):
     return fn, params, jax.eval_shape(tx.init, params), ids, values
 
 
-def largest_result(text, operations):
-    """The elements of the largest array that one of `operations` gives in HLO text."""
+def result_shapes(text, operations):
+    """Of each array that one of `operations` gives in HLO text."""
     results = re.findall(rf" = (.*?) (?:{operations})(?:-start)?\(", text)
     shapes = [shape for result in results for shape in re.findall(r"\w\[([\d,]*)\]", result)]
-    return max((math.prod(int(n) for n in shape.split(",") if n) for shape in shapes), default=0)
+    return [tuple(int(n) for n in shape.split(",") if n) for shape in shapes]
+
+
+def largest_result(text, operations):
+    """The elements of the largest of them."""
+    return max(map(math.prod, result_shapes(text, operations)), default=0)
 
 
 def largest_collective(text):
