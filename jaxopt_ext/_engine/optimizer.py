@@ -12,7 +12,8 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxopt_ext._engine import catch_up, rounding, walk
+from jaxopt_ext._engine import rounding, walk
+from jaxopt_ext._engine.catch_up.outlook import Outlook, advance
 from jaxopt_ext._engine.formula import Formula, Scalars
 from jaxopt_ext._engine.leaf import Job
 from jaxopt_ext._engine.options import Options
@@ -40,7 +41,7 @@ class Optimizer(FusedUpdate):
     options: Options
     initial_value: ArrayLike = 0.0  # Of the slots that have one.
     decay_mask: walk.Mask | None = None
-    outlook: Callable[[Array], catch_up.Outlook] | None = None  # For `CatchUp`, from the count.
+    outlook: Callable[[Array], Outlook] | None = None  # For `CatchUp`, from the count.
 
     def transformation(self) -> optax.GradientTransformationExtraArgs:
         return optax.GradientTransformationExtraArgs(self._layout.init, self)
@@ -99,6 +100,6 @@ class Optimizer(FusedUpdate):
             state = state._replace(noise_key=rounding.advance(key))
         if self.outlook is not None:
             outlook = evaluate(self.outlook(count), count)
-            ledger, own = catch_up.advance(state.ledger, scalars.rule, outlook)
+            ledger, own = advance(state.ledger, scalars.rule, outlook)
             state, scalars = state._replace(ledger=ledger), scalars._replace(rule=own)
         return state, scalars

@@ -11,16 +11,9 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_ext._engine import options
-from jaxopt_ext._engine.catch_up import (
-    CatchUp,
-    Coasting,
-    Ledger,
-    Outlook,
-    Reach,
-    Tail,
-    power,
-    reach,
-)
+from jaxopt_ext._engine.catch_up import Ledger
+from jaxopt_ext._engine.catch_up.outlook import Outlook, Reach, Tail, power, reach
+from jaxopt_ext._engine.catch_up.rule import CatchUp, Coasting
 from jaxopt_ext._engine.optimizer import Optimizer
 from jaxopt_ext._engine.rule import Setting, Slot, Slots, root, row_mean, with_decay
 from jaxopt_ext._engine.scalars import as_float, at

@@ -9,16 +9,9 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_ext._engine import options
-from jaxopt_ext._engine.catch_up import (
-    CatchUp,
-    Coasting,
-    Ledger,
-    Outlook,
-    Reach,
-    Tail,
-    power,
-    reach,
-)
+from jaxopt_ext._engine.catch_up import Ledger
+from jaxopt_ext._engine.catch_up.outlook import Outlook, Reach, Tail, power, reach
+from jaxopt_ext._engine.catch_up.rule import CatchUp, Coasting
 from jaxopt_ext._engine.optimizer import Optimizer
 from jaxopt_ext._engine.rule import Setting, Slot, Slots, with_decay
 from jaxopt_ext._engine.scalars import at

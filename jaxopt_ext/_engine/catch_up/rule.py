@@ -5,67 +5,14 @@ direction: its tail. A listed row takes its whole tail at once. When it is liste
 back the part that the dense optimizer would not have spent yet, and takes the decay it missed.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
 import jax.numpy as jnp
-import optax
 from jax import Array
-from jax.typing import ArrayLike
 
+from jaxopt_ext._engine.catch_up.outlook import CatchUpScalars, Reach, power
 from jaxopt_ext._engine.rule import H, Rule, Setting, Slot, Slots
-
-HORIZON = 128  # Steps of a tail that are summed one by one; the rest is a geometric series.
-_LOG_OF_ZERO = -100.0  # Its exponential is 0 in float32, and 0 times it is not NaN.
-
-
-class Ledger(NamedTuple):
-    """What `catch_up` adds to a state. All but the first two fields have one number a row."""
-
-    clock: Array  # The steps taken, modulo 2**32: unlike `count` it never stops.
-    log_decay: Array  # The log of all weight decay so far, as a sum of two floats.
-    seen_at: optax.Params  # The clock when the row was last updated.
-    account: optax.Params  # The rate at which its tail was paid, or minus the reach it still owes.
-    decay_high: optax.Params | None  # `log_decay` when the row was last updated.
-    decay_low: optax.Params | None
-
-
-ROW_FIELDS = Ledger._fields[2:]
-
-
-class Reach(NamedTuple):
-    """How far a tail that begins at some step goes."""
-
-    size: Array
-    eps_scale: Array | None = None  # How much Adam's `eps` weighs over that tail.
-
-
-class Tail(NamedTuple):
-    ratio: Any  # By which each of its steps shrinks.
-    before: Reach  # Beginning with this step,
-    after: Reach  # and with the next.
-
-
-class Outlook(NamedTuple):
-    """What happens to a row that has no gradient; None for what does not."""
-
-    tail: Tail | None
-    missed_decay: Any  # The fraction of its weight that it loses in this step.
-
-
-class LogDecay(NamedTuple):
-    high: Array
-    low: Array
-
-
-class CatchUpScalars(NamedTuple):
-    inner: Any
-    clock: Array
-    tail: Tail | None
-    decay_before: LogDecay | None
-    decay_after: LogDecay | None
 
 
 @dataclass(frozen=True)
@@ -146,38 +93,3 @@ class CatchUp(Rule[CatchUpScalars]):
 
     def _at_rate(self, reach: Reach, rate: Array) -> Array:
         return reach.size if self.foresees_rate else reach.size * rate
-
-
-def power(base: ArrayLike, exponent: Array) -> Array:
-    """`base ** exponent` for a base in [0, 1], in operations that every kernel backend has."""
-    return jnp.exp(exponent * jnp.maximum(jnp.log(base), _LOG_OF_ZERO))
-
-
-def reach(step_size: Callable[[Array], ArrayLike], ratio: Any, count: Array) -> Array:
-    """The sum over k from 1 of `ratio**k * step_size(count + k - 1)`; NaN if it has none."""
-    ahead = jnp.arange(HORIZON, dtype=count.dtype)
-    counts = jnp.minimum(count, jnp.iinfo(count.dtype).max - HORIZON) + ahead
-    terms = power(ratio, ahead + 1.0) * jax.vmap(step_size)(counts)
-    return jnp.where(ratio < 1, terms[:-1].sum() + terms[-1] / (1 - ratio), jnp.nan)
-
-
-def advance(ledger: Ledger, inner: Any, outlook: Outlook) -> tuple[Ledger, CatchUpScalars]:
-    """The ledger's own step, and the scalars of `CatchUp` around the `inner` rule's."""
-    scalars = CatchUpScalars(inner, ledger.clock, outlook.tail, None, None)
-    ledger = ledger._replace(clock=ledger.clock + 1)
-    if outlook.missed_decay is None:
-        return ledger, scalars
-    before = LogDecay(*jnp.asarray(ledger.log_decay))
-    after = _decayed(before, outlook.missed_decay)
-    scalars = scalars._replace(decay_before=before, decay_after=after)
-    return ledger._replace(log_decay=jnp.stack(after)), scalars
-
-
-def _decayed(so_far: LogDecay, fraction: Array) -> LogDecay:
-    # One float would lose steps of 1e-7 once the total is near 1 (Knuth's two-sum).
-    high, low = so_far
-    log_kept = jnp.maximum(jnp.log1p(-jnp.minimum(fraction, 1.0)), _LOG_OF_ZERO)
-    step = log_kept.astype(low.dtype) + low
-    total = high + step
-    taken = total - high
-    return LogDecay(total, (high - (total - taken)) + (step - taken))
