@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 from jax import Array
@@ -34,6 +34,8 @@ class Setting(NamedTuple):
 class Rule(Generic[H]):
     """A formula on any block of a leaf. Its fields are the options that change the code."""
 
+    is_optimizer: ClassVar[bool] = True  # Its step trains, and so should be given rows.
+
     @property
     def slots(self) -> dict[str, Slot]:
         return {}
@@ -64,6 +66,8 @@ class Rule(Generic[H]):
 @dataclass(frozen=True)
 class Sum(Rule[None]):
     """The update is the gradient, so a step only sums repeats, or adds them to a table."""
+
+    is_optimizer = False
 
     def __call__(
         self, h: None, grad: Array, param: Array, slots: Slots, setting: Setting

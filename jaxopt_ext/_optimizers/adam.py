@@ -13,7 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxopt_ext._engine import options
 from jaxopt_ext._engine.catch_up import Ledger
 from jaxopt_ext._engine.catch_up.outlook import Outlook, Reach, Tail, power, reach
-from jaxopt_ext._engine.catch_up.rule import CatchUp, Coasting
+from jaxopt_ext._engine.catch_up.rule import CatchUp, Coasting, Earlier
 from jaxopt_ext._engine.optimizer import Optimizer
 from jaxopt_ext._engine.rule import Setting, Slot, Slots, root, row_mean, with_decay
 from jaxopt_ext._engine.scalars import as_float, at
@@ -94,9 +94,23 @@ class Adam(Coasting[Hyperparameters]):
 
     def direction(self, h: Hyperparameters, slots: Slots, reach: Reach) -> Array:
         scale = reach.eps_scale
-        assert scale is not None
         size = root(slots["nu"] + h.eps_root * scale * scale) + h.eps * scale
         return slots["mu"] / jnp.where(size == 0, 1, size)
+
+    def earlier(self, h: Hyperparameters, reach: Reach, steps: Array) -> Earlier:
+        """Only the bias corrections set it apart: `mu`'s shrinks the steps, and `nu`'s grows them."""
+        start = jnp.maximum(reach.start - steps, 1)
+        mu_change = (1 - power(h.b1, start)) / (1 - power(h.b1, reach.start))
+        bias_then, bias_now = power(h.b2, start), power(h.b2, reach.start)
+
+        def nu_change(lifetimes: float) -> Array:
+            """For the step that lies so many of `mu`'s lifetimes into each tail."""
+            fading = power(h.b2, lifetimes / h.one_minus_b1)
+            return jnp.sqrt((1 - bias_now * fading) / (1 - bias_then * fading))
+
+        # The typical step of a tail lies at about half a lifetime, and never beyond two.
+        reach = reach._replace(eps_scale=reach.eps_scale / nu_change(0.5))
+        return Earlier(reach, least_growth=mu_change * nu_change(2), most_growth=nu_change(0))
 
 
 @options.with_shared_keywords
@@ -266,7 +280,10 @@ def _outlook(
 
     def reach_from(count: Array) -> Reach:
         by_nu, by_eps = reach(led_by_nu, ratio, count), reach(led_by_eps, b1, count)
-        return Reach(by_nu, eps_scale=by_nu / jnp.where(by_eps, by_eps, 1))
+        has_ended = by_eps == 0  # No rate is left, but a row may still owe a part of its tail.
+        of_this_step = _corrections(rule, b1, b2, count).nu ** -0.5
+        over_the_tail = by_nu / jnp.where(has_ended, 1, by_eps)
+        return Reach(by_nu, jnp.where(has_ended, of_this_step, over_the_tail), count + 1.0)
 
     tail = Tail(ratio, reach_from(count), reach_from(optax.safe_increment(count)))
     return Outlook(tail, missed_decay)

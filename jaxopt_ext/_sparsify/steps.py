@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxopt_ext._engine.leaf import Result
-from jaxopt_ext._engine.rule import Sum
 from jaxopt_ext._marks import DIFFERENTIATED_STEP
 from jaxopt_ext._sparsify.graph import Node, Variable
 
@@ -46,7 +45,7 @@ def receipts(node: Node) -> Iterator[Receipt]:
     elif node.name == "optimizer_step":
         job, step = node.params["call"].job, Step.of(node)
         rule = job.formula.rule
-        if not isinstance(rule, Sum):
+        if rule.is_optimizer:
             needs_rows = job.lazy and not rule.rests(step.scalars.rule)
             for leaf in step.leaves:
                 if leaf.ids is None:

@@ -18,7 +18,9 @@ class Reach(NamedTuple):
     """How far a tail that begins at some step goes."""
 
     size: Array
-    eps_scale: Array | None = None  # How much Adam's `eps` weighs over that tail.
+    # For Adam: how much `eps` weighs over that tail, and the number of its first step, from 1.
+    eps_scale: Any = None
+    start: Any = None
 
 
 class Tail(NamedTuple):
@@ -56,7 +58,10 @@ def reach(step_size: Callable[[Array], ArrayLike], ratio: Any, count: Array) -> 
     """The sum over k from 1 of `ratio**k * step_size(count + k - 1)`; NaN if it has none."""
     ahead = jnp.arange(HORIZON, dtype=count.dtype)
     counts = jnp.minimum(count, jnp.iinfo(count.dtype).max - HORIZON) + ahead
-    terms = power(ratio, ahead + 1.0) * jax.vmap(step_size)(counts)
+    sizes = jax.vmap(step_size)(counts)
+    # Past the end of its run a schedule may be anything. No step is taken there.
+    sizes = jnp.where(jnp.isfinite(sizes) & (sizes > 0), sizes, 0)
+    terms = power(ratio, ahead + 1.0) * sizes
     return jnp.where(ratio < 1, terms[:-1].sum() + terms[-1] / (1 - ratio), jnp.nan)
 
 

@@ -1,18 +1,30 @@
-"""Dense training at the lazy price: each listed row pays in advance for the steps it will miss.
+"""The step of a row under `catch_up`, and its settlement.
 
-After its last gradient a dense optimizer keeps moving a row, by a total that is `reach` times a
-direction: its tail. A listed row takes its whole tail at once. When it is listed again it gives
-back the part that the dense optimizer would not have spent yet, and takes the decay it missed.
+After its last gradient a dense optimizer keeps moving a row, by a total that is a reach times a
+direction: its tail. A listed row expects its next gap to be like its last ones, and takes at once
+the share of the tail that falls into such a gap. When it is listed again it is settled: it takes or
+gives back the difference from what the dense optimizer has spent, and takes the decay it missed.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_ext._engine.catch_up.outlook import CatchUpScalars, Reach, power
+from jaxopt_ext._engine.catch_up import account
+from jaxopt_ext._engine.catch_up.outlook import CatchUpScalars, Reach, Tail, power
 from jaxopt_ext._engine.rule import H, Rule, Setting, Slot, Slots
+
+# Under a schedule, the most that a gap may spend, as a multiple of its even share of the tail.
+_SLACK = 2.0
+
+
+class Earlier(NamedTuple):
+    reach: Reach  # As far as `direction` reads it.
+    # The factor by which the reach has grown since lies between these, if the rate is constant.
+    least_growth: Any
+    most_growth: Any
 
 
 @dataclass(frozen=True)
@@ -26,6 +38,18 @@ class Coasting(Rule[H]):
     def direction(self, h: H, slots: Slots, reach: Reach) -> Array:
         """What `reach` multiplies."""
         raise NotImplementedError
+
+    def earlier(self, h: H, reach: Reach, steps: Array) -> Earlier:
+        """What is known of the tail that began so many steps before that of `reach`."""
+        return Earlier(reach, least_growth=1, most_growth=1)
+
+
+class Settled(NamedTuple):
+    """A row as the dense optimizer has it before this step."""
+
+    shift: Any  # From where the row stands.
+    slots: Slots  # Those of the inner rule.
+    missed: Array
 
 
 @dataclass(frozen=True)
@@ -53,43 +77,99 @@ class CatchUp(Rule[CatchUpScalars]):
     def __call__(
         self, h: CatchUpScalars, grad: Array, param: Array, slots: Slots, setting: Setting
     ) -> tuple[Array, Slots]:
-        missed = (h.clock - slots["seen_at"]).astype(grad.dtype)
-        coasted = self.inner.coast(h.inner, slots, missed)
-        shift = self._settlement(h, slots, coasted, missed)
+        settled = self.settled(h, param, slots)
+        update, new = self.inner(h.inner, grad, param + settled.shift, settled.slots, setting)
         changed = {"seen_at": h.clock + 1}
-        if h.decay_before and h.decay_after:
+        if h.decay_after:
+            changed |= {"decay_high": h.decay_after.high, "decay_low": h.decay_after.low}
+        if h.tail:
+            rate = h.inner.learning_rate
+            reach = self.at_rate(h.tail.after, rate)
+            changed["account"] = account.unpaid(reach)
+            if setting.lazy:
+                expected = _expected_share(h.tail, account.read(slots["account"]), settled.missed)
+                share, changed["account"] = account.pay(expected, reach, rate, h.clock)
+                update -= share * reach * self.inner.direction(h.inner, new, h.tail.after)
+        return settled.shift + update, changed | new
+
+    def settled(self, h: CatchUpScalars, param: Array, slots: Slots) -> Settled:
+        missed = (h.clock - slots["seen_at"]).astype(param.dtype)
+        coasted = self.inner.coast(h.inner, slots, missed)
+        shift = self._refund(h, slots, coasted, missed)
+        if h.decay_before:
             high, low = h.decay_before
             behind = (high - slots["decay_high"]) + (low - slots["decay_low"])
             shift += (param + shift) * (jnp.exp(behind) - 1)
-            changed |= {"decay_high": h.decay_after.high, "decay_low": h.decay_after.low}
+        return Settled(shift, coasted, missed)
 
-        update, new = self.inner(h.inner, grad, param + shift, coasted, setting)
+    def at_rate(self, reach: Reach, rate: Array) -> Array:
+        return reach.size if self.foresees_rate else reach.size * rate
 
-        if h.tail:
-            rate = h.inner.learning_rate
-            reach = self._at_rate(h.tail.after, rate)
-            if setting.lazy:
-                update -= reach * self.inner.direction(h.inner, new, h.tail.after)
-                # A rate of 0 must still mark the row as paid: the rates to come may not be 0.
-                changed["account"] = jnp.maximum(rate, 1e-30)
-            else:
-                changed["account"] = -reach
-        return shift + update, changed | new
-
-    def _settlement(self, h: CatchUpScalars, then: Slots, now: Slots, missed: Array) -> Any:
-        """What takes a row to where the dense optimizer has it, weight decay aside."""
+    def _refund(self, h: CatchUpScalars, then: Slots, now: Slots, missed: Array) -> Any:
+        """What a row has paid, less what the dense optimizer has spent on it since."""
         if h.tail is None:
             return 0
-        account = then["account"]
-        paid = account > 0
-        unspent = self._at_rate(h.tail.before, jnp.where(paid, account, h.inner.learning_rate))
-        # After a dense step the tail is unpaid, and the part of it that was missed is paid late.
-        owes = (account < 0) & (missed > 0)
-        late = jnp.where(owes, account + unspent * power(h.tail.ratio, missed), 0)
-        amount = jnp.where(paid, unspent, late)
-        moments = {name: jnp.where(paid, x, then[name]) for name, x in now.items()}
-        direction = self.inner.direction(h.inner, moments, h.tail.before)
-        return jnp.where(amount == 0, 0, amount * direction)
+        own = account.read(then["account"])
+        earlier = self.inner.earlier(h.inner, h.tail.before, missed)
+        left = power(h.tail.ratio, missed)
 
-    def _at_rate(self, reach: Reach, rate: Array) -> Array:
-        return reach.size if self.foresees_rate else reach.size * rate
+        # The gap has spent what was ahead then, less what still is. A new rate would count as
+        # spent over the whole tail, and kick the row, so the second is held to the first.
+        ahead = self.at_rate(h.tail.before, h.inner.learning_rate)
+        if self.foresees_rate:
+            spent = _within(own.reach - ahead * left, 0, _SLACK * own.reach * (1 - left))
+        else:
+            ahead = _within(
+                ahead, own.reach * earlier.least_growth, own.reach * earlier.most_growth
+            )
+            spent = jnp.where(missed == 0, 0, own.reach - ahead * left)
+        overpaid = own.share * own.reach - spent
+
+        # Split in two, because Adam's direction changes in a gap if `eps` has a say in it.
+        ahead = jnp.where(own.is_whole, self.at_rate(h.tail.before, own.rate), ahead)
+        owed = jnp.where(own.is_whole, 0, ahead * left - overpaid)
+        refund = ahead * self.inner.direction(h.inner, now, h.tail.before)
+        refund -= owed * self.inner.direction(h.inner, then, earlier.reach)
+        return jnp.where(own.is_whole | (overpaid != 0), refund, 0)
+
+
+def _expected_share(tail: Tail, own: account.Account, missed: Array) -> Array:
+    """That of the last gap. A short one says little, so it is averaged with those before it."""
+    left = power(tail.ratio, missed)
+    memory = left / 2
+    return memory * own.share + (1 - memory) * (1 - left)
+
+
+def _within(x: Array, least: Any, most: Array) -> Array:
+    return jnp.minimum(jnp.maximum(x, least), most)
+
+
+class SettleScalars(NamedTuple):
+    step: CatchUpScalars  # Of the step that would come next.
+    scale: Array  # By which a chain multiplies that step's update.
+
+
+@dataclass(frozen=True)
+class Settle(Rule[SettleScalars]):
+    """Takes a row to where the dense optimizer has it, and takes no step."""
+
+    catch_up: CatchUp
+
+    is_optimizer = False
+
+    @property
+    def slots(self) -> dict[str, Slot]:
+        return self.catch_up.slots
+
+    def __call__(
+        self, h: SettleScalars, grad: Array, param: Array, slots: Slots, setting: Setting
+    ) -> tuple[Array, Slots]:
+        step = h.step
+        settled = self.catch_up.settled(step, param, slots)
+        changed = {"seen_at": step.clock}
+        if step.decay_before:
+            changed |= {"decay_high": step.decay_before.high, "decay_low": step.decay_before.low}
+        if step.tail:
+            reach = self.catch_up.at_rate(step.tail.before, step.inner.learning_rate)
+            changed["account"] = account.unpaid(reach)
+        return h.scale * settled.shift + jnp.zeros_like(param), changed | settled.slots

@@ -7,7 +7,6 @@ from jax.extend.core import jaxpr_as_fun
 
 from jaxopt_ext._engine import backends
 from jaxopt_ext._engine.leaf import Summary
-from jaxopt_ext._engine.rule import Sum
 from jaxopt_ext._sparsify.explain.extent import Extent
 from jaxopt_ext._sparsify.primitives import Role, role
 from jaxopt_ext._sparsify.steps import Step
@@ -37,7 +36,7 @@ def _steps(extent: Extent) -> dict[str, list[Summary]]:
     steps: dict[str, list[Summary]] = {}
     for node in extent.flow.nodes:
         job = node.params["call"].job if role(node) == Role.OPTIMIZER else None
-        if job is None or isinstance(job.formula.rule, Sum):
+        if job is None or not job.formula.rule.is_optimizer:
             continue
         for leaf in Step.of(node).leaves:
             arrays = [*job.tables(leaf), *leaf.slots.values(), leaf.grad]
