@@ -3,6 +3,7 @@
 from jaxopt_ext._aggregate.collective import aggregate, all_mean
 from jaxopt_ext._aggregate.host import HostAggregator
 from jaxopt_ext._engine.step import step
+from jaxopt_ext._multi_steps import multi_steps
 from jaxopt_ext._optimizers.adadelta import adadelta
 from jaxopt_ext._optimizers.adagrad import adagrad, rowwise_adagrad
 from jaxopt_ext._optimizers.adam import adam, adamw, rowwise_adam
@@ -12,6 +13,8 @@ from jaxopt_ext._row_sparse import RowSparse
 from jaxopt_ext._sparsify.explain import explain
 from jaxopt_ext._sparsify.transform import grad, sparsify, value_and_grad
 from jaxopt_ext._sparsify.transformations import chain, lazy
+from jaxopt_ext._upkeep.rows import reset_rows, resize
+from jaxopt_ext._upkeep.settle import settle
 
 __version__ = "0.2.0"
 
@@ -30,8 +33,12 @@ __all__ = [
     "grad",
     "group_ftrl",
     "lazy",
+    "multi_steps",
+    "reset_rows",
+    "resize",
     "rowwise_adagrad",
     "rowwise_adam",
+    "settle",
     "sgd",
     "sparsify",
     "step",

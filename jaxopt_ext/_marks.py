@@ -2,12 +2,16 @@
 
 from collections.abc import Hashable
 
+import jax
 from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 # On the gradient of a lazy step whose primitive was replaced by its derivative.
 DIFFERENTIATED_STEP = "differentiated step"
+
+# While an update is traced only to be read, and so needs no workers around it.
+only_traced = jax.make_user_context(False)
 
 mark_p = Primitive("mark")
 mark_p.def_impl(lambda x, note: x)

@@ -42,7 +42,7 @@ class RowSparse:
 
     def __init__(self, ids: ArrayLike, values: ArrayLike, num_rows: int) -> None:
         num_rows = _checked_num_rows(num_rows)
-        ids, values = _checked_ids(ids, num_rows), jnp.asarray(values)
+        ids, values = checked_ids(ids, num_rows), jnp.asarray(values)
         if not jnp.issubdtype(values.dtype, jnp.floating):
             raise TypeError(f"values must be real floats, not {values.dtype}. Cast them first.")
         if values.shape[: ids.ndim] != ids.shape:
@@ -162,7 +162,7 @@ def _checked_num_rows(num_rows: int) -> int:
     return operator.index(num_rows)
 
 
-def _checked_ids(ids: Any, num_rows: int) -> Array:
+def checked_ids(ids: Any, num_rows: int) -> Array:
     """`ids` as int32, with -1 for each one that names no row."""
     traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(ids))
     if not isinstance(ids, Array):  # NumPy keeps all 64 bits of an id, where JAX would cut it.

@@ -10,6 +10,7 @@ import numpy as np
 import optax
 from jax import Array
 
+from jaxopt_ext import _trees
 from jaxopt_ext._engine import checks, primitive
 from jaxopt_ext._engine.formula import Scalars
 from jaxopt_ext._engine.leaf import Job, Leaf
@@ -67,11 +68,6 @@ def _decayed(mask: Mask | None, structure: Any, params: optax.Params | None) -> 
     """For each leaf, whether weight decay applies to it."""
     if mask is None:
         return [True] * structure.num_leaves
-    if callable(mask) and all(map(callable, jax.tree.leaves(mask))):  # Not a model of flags.
-        mask = mask(params)
     indices = structure.unflatten(range(structure.num_leaves))
-    spread = lambda flag, subtree: [bool(flag)] * len(jax.tree.leaves(subtree))
-    try:
-        return jax.tree.leaves(jax.tree.map(spread, mask, indices, is_leaf=lambda x: x is None))
-    except ValueError as error:
-        raise ValueError(f"The decay mask must be a prefix of params. {error}") from error
+    mask = _trees.called_if_function(mask, params)
+    return [bool(flag) for flag in _trees.spread(mask, indices, "The decay mask")]

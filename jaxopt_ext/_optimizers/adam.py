@@ -98,7 +98,7 @@ class Adam(Coasting[Hyperparameters]):
         return slots["mu"] / jnp.where(size == 0, 1, size)
 
     def earlier(self, h: Hyperparameters, reach: Reach, steps: Array) -> Earlier:
-        """Only the bias corrections set it apart: `mu`'s shrinks the steps, and `nu`'s grows them."""
+        """Only the bias corrections differ: `mu`'s shrinks the steps, and `nu`'s grows them."""
         start = jnp.maximum(reach.start - steps, 1)
         mu_change = (1 - power(h.b1, start)) / (1 - power(h.b1, reach.start))
         bias_then, bias_now = power(h.b2, start), power(h.b2, reach.start)

@@ -20,7 +20,7 @@ ONLY_COST = "Only the cost changes."
 _FOR_OBSTACLES = {
     Obstacle.ACCUMULATOR: (
         "jx.lazy is around an accumulator, which would lose the updates of the rows that the last "
-        "microbatch does not list. Accumulate by adding gradients in a scan, before jx.lazy."
+        "microbatch does not list. Put jx.multi_steps around jx.lazy instead."
     ),
     Obstacle.BATCHED_STEP: "The optimizer is under a vmap. Put jx.sparsify inside it.",
     Obstacle.GROUPS_ACROSS_ROWS: "Its groups run across the rows. Group along another axis.",
@@ -44,7 +44,7 @@ _UNRECOGNISED = (
 )
 _RETURNED = "A result is a dense array. Use jx.grad, or apply the optimizer inside the function."
 _DIFFERENTIATED = "The step itself is differentiated. Take that derivative outside jx.sparsify."
-_MULTI_STEPS = "MultiSteps keeps a dense sum. Accumulate by adding gradients in a scan."
+_MULTI_STEPS = "optax.MultiSteps keeps a dense sum. Use jx.multi_steps, which holds rows."
 _DENSE_CARRY = (
     "That loop carries an array. Add up gradients in a scan that does nothing else to them."
 )

@@ -11,7 +11,7 @@ from jaxopt_ext._sparsify import audit, interpreter, jaxprs
 from jaxopt_ext._sparsify.findings import Findings, Obstacle
 from jaxopt_ext._sparsify.graph import Body, Variable
 from jaxopt_ext._sparsify.layout import Layout
-from jaxopt_ext._sparsify.passes import guards, one_pass
+from jaxopt_ext._sparsify.passes import guards, one_pass, skipped_updates
 from jaxopt_ext._sparsify.primitives import TABLE, Role
 from jaxopt_ext._sparsify.reports import Report, Reporter
 from jaxopt_ext._sparsify.rows import Rows, is_sparse
@@ -68,6 +68,7 @@ def rewrite(jaxpr: Any, names: Sequence[str], inputs: Sequence[Any], options: Op
 def _prepared(
     program: Body, names: dict[Variable, str], given: list[Variable], options: Options
 ) -> Survey:
+    skipped_updates.apply_inside(program)
     one_pass.fuse(program)
     survey = Survey(program, names, given, options.accepts)
 

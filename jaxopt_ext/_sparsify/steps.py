@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jaxopt_ext._engine.catch_up.rule import CatchUp
 from jaxopt_ext._engine.leaf import Result
 from jaxopt_ext._marks import DIFFERENTIATED_STEP
 from jaxopt_ext._sparsify.graph import Node, Variable
@@ -28,6 +29,11 @@ class Step(NamedTuple):
 def applies(step: Node) -> bool:
     """Whether it gives new parameters, and not updates."""
     return step.params["call"].job.formula.applies
+
+
+def catches_up(node: Node) -> bool:
+    is_step = node.name == "optimizer_step"
+    return is_step and isinstance(node.params["call"].job.formula.rule, CatchUp)
 
 
 class Receipt(NamedTuple):

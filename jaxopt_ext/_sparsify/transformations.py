@@ -1,12 +1,13 @@
 """Stock Optax transformations that accept `RowSparse` gradients: `chain` and `lazy`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
+from jaxopt_ext import _trees
 from jaxopt_ext._engine.optimizer import FusedUpdate
 from jaxopt_ext._engine.step import step
 from jaxopt_ext._row_sparse import flat_rows, is_row_sparse, shaped_like
@@ -21,21 +22,22 @@ def chain(*transformations: optax.GradientTransformation) -> optax.GradientTrans
     A member that needs a table's dense gradient gets it, with a warning.
     """
     whole = optax.chain(*transformations)
-    return optax.GradientTransformationExtraArgs(whole.init, _Chain(whole, transformations))
+
+    def fused(grads: Any, state: Any, params: Any, **extra_args: Any) -> tuple[Any, Any]:
+        *first, last = transformations
+        head = optax.chain(optax.identity(), *first)
+        grads, done = head.update(grads, (optax.EmptyState(), *state[:-1]), params, **extra_args)
+        params, last_state = step(last, grads, state[-1], params, **extra_args)
+        return params, (*done[1:], last_state)  # type: ignore[index]
+
+    return optax.GradientTransformationExtraArgs(whole.init, RowsUpdate(whole.update, fused))
 
 
-class _Chain(FusedUpdate):
-    def __init__(self, whole: Any, members: Sequence[optax.GradientTransformation]) -> None:
-        def fused(grads: Any, state: Any, params: Any, **extra_args: Any) -> tuple[Any, Any]:
-            *first, last = members
-            head = optax.chain(optax.identity(), *first)
-            grads, done = head.update(
-                grads, (optax.EmptyState(), *state[:-1]), params, **extra_args
-            )
-            params, last_state = step(last, grads, state[-1], params, **extra_args)
-            return params, (*done[1:], last_state)  # type: ignore[index]
+class RowsUpdate(FusedUpdate):
+    """An `update` and its step, which are written for arrays, made to accept `RowSparse`."""
 
-        self._update, self._step = _accepting_rows(whole.update), _accepting_rows(fused)
+    def __init__(self, update: Callable[..., Any], step: Callable[..., Any]) -> None:
+        self._update, self._step = _accepting_rows(update), _accepting_rows(step)
 
     def __call__(self, updates: Any, state: Any, params: Any = None, **extra_args: Any) -> Any:
         return self._update(updates, state, params, **extra_args)
@@ -64,8 +66,8 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
         new, state_structure = jax.tree.flatten_with_path(new_state)
         leaves = dict(new)
         owned: dict[Any, list[Any]] = {path: [] for path, _ in entries}
-        for path in leaves:  # A state holds trees like the gradient's, so paths end alike.
-            owner = next((path[i:] for i in range(len(path) + 1) if path[i:] in owned), None)
+        for path in leaves:
+            owner = _trees.owner(path, owned)
             if owner is not None and path in old:
                 owned[owner].append(path)
         for i, (path, grad) in enumerate(entries):

@@ -40,6 +40,7 @@ class Role(Enum):
     OPTIMIZER = auto()
     LISTED_ROWS = auto()
     LISTED_MASK = auto()
+    HOLD = auto()
     CUSTOM_DERIVATIVE = auto()
     CHECKPOINT = auto()
     BRANCHES = auto()
@@ -257,6 +258,7 @@ TABLE: dict[str, Known] = {
     "optimizer_step": Known(Role.OPTIMIZER, "call", axes.optimizer_step),
     "on_listed_rows": Known(Role.LISTED_ROWS, "", axes.listed_rows),
     "is_listed": Known(Role.LISTED_MASK, "", axes.side_by_side),
+    "hold_rows": Known(Role.HOLD, "name", axes.side_by_side),
     "custom_jvp_call": Known(
         Role.CUSTOM_DERIVATIVE, "call_jaxpr jvp_jaxpr_fun num_consts symbolic_zeros"
     ),

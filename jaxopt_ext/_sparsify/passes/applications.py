@@ -1,0 +1,70 @@
+"""Finds the sum that applies an update, as `optax.apply_updates` writes it."""
+
+from typing import Any, NamedTuple
+
+from jaxopt_ext._sparsify import facts
+from jaxopt_ext._sparsify.graph import Body, Node, Variable
+
+_CAST = "convert_element_type"
+
+
+class Application(NamedTuple):
+    """`new = param + update`, with its casts."""
+
+    param: Variable
+    new: Variable
+    nodes: frozenset[Node]
+
+
+class Uses:
+    """Who makes and who uses each variable, in a body as it was."""
+
+    def __init__(self, body: Body) -> None:
+        self.nodes, self.users = body.nodes, body.users()
+        self.positions = {node: i for i, node in enumerate(body.nodes)}
+
+    def is_stored_before(self, param: Variable, node: Node) -> bool:
+        is_ready = not param.maker or self.positions.get(param.maker, -1) < self.positions[node]
+        return is_ready and facts.is_stored(param)
+
+    def application(self, update: Variable, step: Node) -> Application | None:
+        """The array to which `update` is added, if that is its only use."""
+        term, update_cast = update, self._only_use(update, _CAST)
+        if update_cast and facts.widens(update_cast):
+            term = update_cast.outputs[0]
+        add = self._only_use(term, "add")
+        if add is None:
+            return None
+        (param,) = (x for x in add.inputs if x is not term)
+        new, nodes = add.outputs[0], {update_cast, add}
+
+        # A narrow parameter is widened for the sum, which is then cast back.
+        param_cast, cast_back = param.maker, self._only_use(new, _CAST)
+        is_copy = param_cast in self.positions and self._only_use(param, "add")
+        if is_copy and param_cast and facts.widens(param_cast):
+            param, nodes = param_cast.inputs[0], nodes | {param_cast, cast_back}
+            new = cast_back.outputs[0] if cast_back else new
+
+        if not _is_successor(new, param, update):
+            return None
+        # The step writes earlier than the sum did. A read in between would then need a copy.
+        between = range(self.positions[step] + 1, self.positions[add])
+        if any(i in between and self.nodes[i] not in nodes for i in self.users[param]):
+            return None
+        return Application(param, new, frozenset(filter(None, nodes)))
+
+    def _only_use(self, variable: Variable, primitive: str) -> Node | None:
+        users = self.users[variable]
+        if len(users) != 1 or users[0] == len(self.nodes):
+            return None
+        return self.nodes[users[0]] if self.nodes[users[0]].name == primitive else None
+
+
+def _is_successor(new: Variable, param: Variable, update: Variable) -> bool:
+    """Whether the sum has the parameter's type, and broadcasts nothing."""
+
+    def type_of(aval: Any) -> tuple[Any, ...]:
+        splits = {axis: names for axis, names in enumerate(aval.sharding.spec) if names}
+        return aval.shape, aval.dtype, aval.mat, splits
+
+    return type_of(new.aval) == type_of(param.aval) and update.shape == param.shape

@@ -1,0 +1,50 @@
+"""Finding one's way in the trees of parameters and states."""
+
+from collections.abc import Callable, Container
+from typing import Any, TypeVar
+
+import jax
+
+T = TypeVar("T")
+
+Path = tuple[Any, ...]
+
+
+def nodes_of_type(tree: Any, kind: type[T]) -> list[T]:
+    found = jax.tree.leaves(tree, lambda x: isinstance(x, kind))
+    return [x for x in found if isinstance(x, kind)]
+
+
+def map_nodes(fn: Callable[[T, T], T], kind: type[T], tree: Any, other: Any) -> Any:
+    """`tree` with `fn(node, other's)` for each named tuple of that kind, the inner ones first."""
+
+    def visit(node: Any, others: Any) -> Any:
+        if not isinstance(node, kind):
+            return node
+        fields = map_nodes(fn, kind, tuple(node), tuple(others))  # type: ignore[arg-type]
+        return fn(kind(*fields), others)
+
+    return jax.tree.map(visit, tree, other, is_leaf=lambda x: isinstance(x, kind))
+
+
+def owner(path: Path, parameters: Container[Path]) -> Path | None:
+    """The parameter that a leaf of a state is for. It holds trees like theirs: paths end alike."""
+    return next((path[i:] for i in range(len(path) + 1) if path[i:] in parameters), None)
+
+
+def spread(prefix: Any, tree: Any, name: str) -> list[Any]:
+    """For each leaf of `tree`, the entry of `prefix` that stands above it, which may be None."""
+    structure: Any
+    entries, structure = jax.tree.flatten(prefix, lambda x: x is None)
+    try:
+        subtrees = structure.flatten_up_to(tree)
+    except ValueError as error:
+        raise ValueError(f"{name} must be a prefix of params. {error}") from error
+    pairs = zip(entries, subtrees, strict=True)
+    return [entry for entry, subtree in pairs for _ in jax.tree.leaves(subtree)]
+
+
+def called_if_function(given: Any, params: Any) -> Any:
+    """A tree, or a function from the parameters to one. A model of flags is callable too."""
+    is_function = callable(given) and all(map(callable, jax.tree.leaves(given)))
+    return given(params) if is_function else given
