@@ -12,7 +12,7 @@ import optax
 from jax import Array, lax
 
 from jaxopt_ext import _trees
-from jaxopt_ext._engine.checks import check_real, leaves_like
+from jaxopt_ext._engine.checks import check_real, check_state_type, leaves_like
 from jaxopt_ext._rows import PADDING, at_least_float32
 from jaxopt_ext._sparsify.held import hold
 from jaxopt_ext._sparsify.transformations import RowsUpdate
@@ -26,6 +26,28 @@ class MultiStepsState(NamedTuple):
     acc_grads: optax.Updates
     # For each leaf of `acc_grads` in order, its ids `[every_k, max_ids]`, or None if it is dense.
     ids: tuple[Array | None, ...]
+
+    def accumulated(self, grads: Any, every_k: int) -> tuple[Any, MultiStepsState]:
+        """The mean, which is whole on the last call of a step, and the state that holds `grads`."""
+        structure: Any
+        entries, structure = jax.tree.flatten_with_path(grads)
+        if not entries:
+            return grads, self
+        held = leaves_like(structure, self.acc_grads, "state.acc_grads")
+        means, all_ids, sums = [], [], []
+        for (path, grad), ids, so_far in zip(entries, self.ids, held, strict=True):
+            name = f"grads{jax.tree_util.keystr(path)}"
+            _check_fits(name, grad, ids, so_far, every_k)
+            share = jnp.asarray(grad).astype(so_far.dtype) / every_k
+            if ids is None:
+                mean = so_far = jnp.where(self.mini_step == 0, share, so_far + share)
+            else:
+                mean, ids, so_far = hold(share, ids, so_far, self.mini_step, name)
+            means.append(mean)
+            all_ids.append(ids)
+            sums.append(so_far)
+        state = self._replace(acc_grads=structure.unflatten(sums), ids=tuple(all_ids))
+        return structure.unflatten(means), state
 
     def with_rows_of(self, other: MultiStepsState) -> MultiStepsState:
         """With the tables' ids and rows of `other`."""
@@ -93,7 +115,8 @@ def multi_steps(
         )
 
     def update(grads: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
-        means, state = _accumulated(grads, state, every_k)
+        check_state_type("multi_steps", state, MultiStepsState)
+        means, state = state.accumulated(grads, every_k)
         is_due = state.mini_step == every_k - 1
 
         def take_step() -> tuple[Any, Any]:
@@ -140,34 +163,6 @@ def _empty(path: _trees.Path, param: Any, every_k: int, limit: Any) -> tuple[Arr
         raise ValueError(f"params{name} is a scalar, and has no rows. Give it None in max_ids.")
     rows = jnp.zeros((every_k * limit, *np.shape(param)[1:]), dtype)
     return jnp.full((every_k, limit), PADDING, jnp.int32), rows
-
-
-def _accumulated(grads: Any, state: Any, every_k: int) -> tuple[Any, MultiStepsState]:
-    """The mean, which is whole on the last call of a step, and the state that holds `grads`."""
-    if not isinstance(state, MultiStepsState):
-        raise TypeError(
-            f"multi_steps needs its own state, but state is a {type(state).__name__}. "
-            "Make it with this transformation's init."
-        )
-    structure: Any
-    entries, structure = jax.tree.flatten_with_path(grads)
-    if not entries:
-        return grads, state
-    held = leaves_like(structure, state.acc_grads, "state.acc_grads")
-    means, all_ids, sums = [], [], []
-    for (path, grad), ids, so_far in zip(entries, state.ids, held, strict=True):
-        name = f"grads{jax.tree_util.keystr(path)}"
-        _check_fits(name, grad, ids, so_far, every_k)
-        share = jnp.asarray(grad).astype(so_far.dtype) / every_k
-        if ids is None:
-            mean = so_far = jnp.where(state.mini_step == 0, share, so_far + share)
-        else:
-            mean, ids, so_far = hold(share, ids, so_far, state.mini_step, name)
-        means.append(mean)
-        all_ids.append(ids)
-        sums.append(so_far)
-    state = state._replace(acc_grads=structure.unflatten(sums), ids=tuple(all_ids))
-    return structure.unflatten(means), state
 
 
 def _check_fits(name: str, grad: Any, ids: Array | None, held: Any, every_k: int) -> None:

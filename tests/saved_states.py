@@ -25,6 +25,8 @@ SAVED = {name: (make(), jnp.float32) for name, make in EVERY.items()} | {
     "bfloat16_state": (jx.adam(0.1, state_dtype=jnp.bfloat16), jnp.float32),
     "float16_state": (jx.ftrl(0.1, warm_start=True, state_dtype=jnp.float16), jnp.float16),
     "stochastic": (jx.rowwise_adagrad(0.1, stochastic_rounding=True, seed=7), jnp.bfloat16),
+    "part_paid": (jx.sgd(0.1, 0.75, catch_up=True), jnp.float32),
+    "multi_steps": (jx.multi_steps(jx.adam(0.1), every_k=2, max_ids=2), jnp.float32),
 }
 
 
@@ -42,10 +44,14 @@ def _step(runs, ids, values):
     return {name: advance(tx, "step", *runs[name], grads) for name, (tx, _) in SAVED.items()}
 
 
+def rows_of(step):
+    values = np.sin(np.arange(4, dtype=np.float32) + step).reshape(2, 2)
+    return np.int32([step % 4, step * step % 3]), values
+
+
 def carry_on(runs, steps):
     for step in steps:
-        values = np.sin(np.arange(4, dtype=np.float32) + step).reshape(2, 2)
-        runs = _step(runs, np.int32([step % 4, step * step % 3]), values)
+        runs = _step(runs, *rows_of(step))
     return runs
 
 

@@ -58,6 +58,23 @@ def check_wide(name: str, tree: Any) -> None:
             )
 
 
+def check_integers(name: str, tree: Any) -> None:
+    for x in jax.tree.leaves(tree):
+        if hasattr(x, "dtype") and not jnp.issubdtype(x.dtype, jnp.integer):
+            raise TypeError(
+                f"state.{name} has dtype {x.dtype}, but must stay an integer. Cast only the "
+                "floats of a state; optax.tree.cast and optax.tree.map_params also reach this."
+            )
+
+
+def check_accounts(tree: Any) -> None:
+    if any(hasattr(x, "dtype") and is_16_bit(x.dtype) for x in jax.tree.leaves(tree)):
+        raise TypeError(
+            "state.ledger.account has 16 bits, too few for what it holds. Leave the ledger out "
+            "when you cast a state."
+        )
+
+
 def check_leaf(path: str, job: Job, grad: Any, param: Any, slots: dict[str, Any]) -> None:
     rule = job.formula.rule
     check_real(f"grads{path}", grad)

@@ -51,9 +51,7 @@ class Formula:
     def output_dtype(self, grad: DTypeLike, param: DTypeLike | None) -> jnp.dtype:
         if param is None:
             return jnp.dtype(grad)
-        if self.applies:
-            return jnp.dtype(param)
-        return at_least_float32(grad, param) if self.rounds_param else jnp.result_type(grad, param)
+        return jnp.dtype(param) if self.applies else jnp.result_type(grad, param)
 
     def reads_param(self, scalars: Scalars) -> bool:
         return self.applies or self.rounds_param or dependence(self.rule, scalars.rule).reads_param
@@ -79,6 +77,7 @@ class Formula:
         if self.rounds_param and block.param is not None and rounding.is_16_bit(block.param.dtype):
             noise = _noise(scalars, block, stream=0, per_row=False)
             rounded = rounding.round_stochastically(param + out, block.param.dtype, noise)
+            # The difference is exact in 16 bits too, unless it is over half of the weight.
             out = rounded if self.applies else rounded - param
         elif self.applies:
             out = param + out

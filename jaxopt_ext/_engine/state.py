@@ -11,7 +11,7 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxopt_ext._engine import catch_up, checks, rounding
+from jaxopt_ext._engine import catch_up, checks, rounding, row_slots
 from jaxopt_ext._engine.options import Options, float_dtype
 from jaxopt_ext._engine.rule import Rule, Slot
 from jaxopt_ext._rows import at_least_float32
@@ -68,6 +68,10 @@ class Layout:
         if self._ledger_slots:
             decays = "decay_high" in self._ledger_slots
             checks.check_field(optimizer, "ledger.decay_high", state.ledger.decay_high, decays)
+            checks.check_integers("ledger.clock", state.ledger.clock)
+            checks.check_integers("ledger.seen_at", state.ledger.seen_at)
+            checks.check_accounts(state.ledger.account)
+        checks.check_integers("noise_key", state.noise_key)
         for name, slot in self._own_slots.items():
             if self._dtype(slot) is None and name not in self.rounded_slots:
                 checks.check_wide(name, getattr(state, name))
@@ -108,9 +112,14 @@ def _fill(
 ) -> chex.ArrayTree:
     def fill(param: Array) -> Array:
         own = at_least_float32(jnp.result_type(param)) if dtype is None else dtype
+        if isinstance(param, jax.ShapeDtypeStruct):
+            shape = checks.row_shape(param.shape) if per_row else param.shape
+            sharding = row_slots.by_rows(param.sharding) if per_row else param.sharding
+            return jnp.full_like(jax.ShapeDtypeStruct(shape, own, sharding=sharding), value)
         return _filled(param, value, own, per_row)
 
-    return jax.tree.map(fill, params)
+    slots = jax.tree.map(fill, params)
+    return row_slots.annotated_by_rows(slots) if per_row else slots
 
 
 @jax.jit(static_argnums=(2, 3), inline=True)

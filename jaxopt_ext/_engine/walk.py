@@ -11,7 +11,7 @@ import optax
 from jax import Array
 
 from jaxopt_ext import _trees
-from jaxopt_ext._engine import checks, primitive
+from jaxopt_ext._engine import checks, primitive, row_slots
 from jaxopt_ext._engine.formula import Scalars
 from jaxopt_ext._engine.leaf import Job, Leaf
 from jaxopt_ext._row_sparse import flat_rows, is_row_sparse, shaped_like
@@ -36,7 +36,9 @@ def step(
     entries, structure = jax.tree.flatten_with_path(grads, lambda x: x is None or is_row_sparse(x))
     absent = [None] * len(entries)
     weights = absent if params is None else checks.leaves_like(structure, params, "params")
-    slots = {k: checks.leaves_like(structure, tree, f"state.{k}") for k, tree in trees.items()}
+    per_row = job.formula.rule.row_slots
+    alike = trees | {k: row_slots.restructured(trees[k], grads, is_row_sparse) for k in per_row}
+    slots = {k: checks.leaves_like(structure, tree, f"state.{k}") for k, tree in alike.items()}
     decayed = _decayed(decay_mask, structure, params)
 
     groups: dict[bool, dict[int, Leaf]] = {}
@@ -55,7 +57,9 @@ def step(
             outputs[i] = out if ids is None else shaped_like(entries[i][1], ids, out, merged=True)
             for name, x in new_slots.items():
                 slots[name][i] = x
-    return structure.unflatten(outputs), {k: structure.unflatten(x) for k, x in slots.items()}
+    new = {k: structure.unflatten(x) for k, x in slots.items()}
+    new |= {k: row_slots.restructured(new[k], trees[k]) for k in per_row}
+    return structure.unflatten(outputs), new
 
 
 def _leaf(grad: Any, param: Any, slots: dict[str, Any], salt: Any) -> Leaf:

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from jaxopt_ext._engine import options
 from jaxopt_ext._engine.optimizer import Optimizer
 from jaxopt_ext._engine.rule import Rule, Setting, Slot, Slots, with_decay
+from jaxopt_ext._engine.scalars import as_fraction
 
 
 class AdadeltaState(NamedTuple):
@@ -72,7 +73,7 @@ def adadelta(
     options.require_given(learning_rate=learning_rate, rho=rho, eps=eps)
     options.require_nonnegative(learning_rate=learning_rate, eps=eps, weight_decay=weight_decay)
     options.require_fractions(rho=rho)
-    decay = options.unless_off(weight_decay)
+    rho, decay = as_fraction(rho), options.unless_off(weight_decay)
     values: tuple[Any, ...] = learning_rate, rho, 1 - rho, eps, decay
     return Optimizer(
         "adadelta",

@@ -8,7 +8,7 @@ import optax
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxopt_ext._engine import options
+from jaxopt_ext._engine import options, row_slots
 from jaxopt_ext._engine.optimizer import Optimizer
 from jaxopt_ext._engine.rule import Rule, Setting, Slot, Slots, root, row_mean, with_decay
 
@@ -19,6 +19,7 @@ class AdagradState(NamedTuple):
     noise_key: Array | None = None
 
 
+@row_slots.in_fields("sum_of_squares")
 class RowwiseAdagradState(AdagradState):
     __slots__ = ()
 

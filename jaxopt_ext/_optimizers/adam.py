@@ -1,5 +1,6 @@
 """Adam (Kingma and Ba, 2015), with decoupled weight decay, or with one second moment a row."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,13 +11,18 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxopt_ext._engine import options
+from jaxopt_ext._engine import options, row_slots
 from jaxopt_ext._engine.catch_up import Ledger
-from jaxopt_ext._engine.catch_up.outlook import Outlook, Reach, Tail, power, reach
+from jaxopt_ext._engine.catch_up.outlook import Outlook, Reach, Tail, power, reach, recent_reach
 from jaxopt_ext._engine.catch_up.rule import CatchUp, Coasting, Earlier
 from jaxopt_ext._engine.optimizer import Optimizer
 from jaxopt_ext._engine.rule import Setting, Slot, Slots, root, row_mean, with_decay
-from jaxopt_ext._engine.scalars import as_float, at
+from jaxopt_ext._engine.scalars import as_eps, as_fraction, at
+
+_ROUNDED_B2 = (
+    "b2 is a bfloat16, which cannot tell 0.999 from 1; a 1 is taken as 0.999. If it comes from "
+    "optax.inject_hyperparams, pass that hyperparam_dtype=jnp.float32."
+)
 
 
 class AdamState(NamedTuple):
@@ -31,6 +37,7 @@ class AdamWState(AdamState):
     __slots__ = ()
 
 
+@row_slots.in_fields("nu")
 class RowwiseAdamState(AdamState):
     __slots__ = ()
 
@@ -225,7 +232,9 @@ def _build(
             f"catch_up needs b1**2 < b2, but b1 is {b1} and b2 is {b2}: the steps after a row's "
             "last gradient would never shrink. Lower b1 or raise b2."
         )
-    b1, b2 = _precise(b1), _precise(b2)
+    if not options.is_concrete(b2) and b2.dtype == jnp.bfloat16:
+        warnings.warn(_ROUNDED_B2, stacklevel=2)
+    b1, b2, eps = as_fraction(b1), as_fraction(b2), as_eps(eps)
     decay = options.unless_off(weight_decay)
 
     def hyperparameters(count: Array) -> Hyperparameters:
@@ -242,11 +251,6 @@ def _build(
         outlook = partial(_outlook, rule, learning_rate, b1, b2, decay)
         optimizer = replace(optimizer, rule=catching_up, outlook=outlook)
     return optimizer.transformation()
-
-
-def _precise(beta: ArrayLike) -> Any:
-    """A Python float stays one, so that `1 - beta` is rounded only once."""
-    return beta if isinstance(beta, float) else as_float(beta)
 
 
 def _corrections(rule: Adam, b1: Array, b2: Array, count: Array) -> Corrections:
@@ -285,5 +289,5 @@ def _outlook(
         over_the_tail = by_nu / jnp.where(has_ended, 1, by_eps)
         return Reach(by_nu, jnp.where(has_ended, of_this_step, over_the_tail), count + 1.0)
 
-    tail = Tail(ratio, reach_from(count), reach_from(optax.safe_increment(count)))
-    return Outlook(tail, missed_decay)
+    before, after = reach_from(count), reach_from(optax.safe_increment(count))
+    return Outlook(Tail(ratio, before, after, recent_reach(led_by_nu, ratio, count)), missed_decay)

@@ -10,11 +10,11 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_ext._engine import options
 from jaxopt_ext._engine.catch_up import Ledger
-from jaxopt_ext._engine.catch_up.outlook import Outlook, Reach, Tail, power, reach
+from jaxopt_ext._engine.catch_up.outlook import Outlook, Reach, Tail, power, reach, recent_reach
 from jaxopt_ext._engine.catch_up.rule import CatchUp, Coasting
 from jaxopt_ext._engine.optimizer import Optimizer
 from jaxopt_ext._engine.rule import Setting, Slot, Slots, with_decay
-from jaxopt_ext._engine.scalars import at
+from jaxopt_ext._engine.scalars import as_fraction, at
 
 
 class SgdState(NamedTuple):
@@ -98,7 +98,7 @@ def sgd(
     options.require_flags(nesterov=nesterov, lr_in_momentum=lr_in_momentum, catch_up=catch_up)
     trace = Slot(dtype=options.float_dtype("accumulator_dtype", accumulator_dtype))
     rule = Sgd(None if momentum is None else trace, nesterov, lr_in_momentum)
-    values: tuple[Any, ...] = learning_rate, momentum, options.unless_off(weight_decay)
+    values: tuple[Any, ...] = learning_rate, as_fraction(momentum), options.unless_off(weight_decay)
     h = Hyperparameters(*values)
     optimizer = Optimizer("sgd", rule, SgdState, lambda count: h, options.Options(**keywords))
     if catch_up:
@@ -125,4 +125,5 @@ def _outlook(rule: Sgd, given: Hyperparameters, count: Array) -> Outlook:
 
     before = Reach(reach(step_size, momentum, count))
     after = Reach(reach(step_size, momentum, optax.safe_increment(count)))
-    return Outlook(Tail(momentum, before, after), missed_decay)
+    recent = recent_reach(step_size, momentum, count)
+    return Outlook(Tail(momentum, before, after, recent), missed_decay)

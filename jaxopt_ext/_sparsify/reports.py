@@ -45,6 +45,7 @@ _UNRECOGNISED = (
 _RETURNED = "A result is a dense array. Use jx.grad, or apply the optimizer inside the function."
 _DIFFERENTIATED = "The step itself is differentiated. Take that derivative outside jx.sparsify."
 _MULTI_STEPS = "optax.MultiSteps keeps a dense sum. Use jx.multi_steps, which holds rows."
+_NO_MAX_IDS = "jx.multi_steps keeps a dense sum of it. Give the table a number in max_ids."
 _DENSE_CARRY = (
     "That loop carries an array. Add up gradients in a scan that does nothing else to them."
 )
@@ -144,6 +145,8 @@ class Reporter(NamedTuple):
         others = self._dense_operands(node)
         if node.site.is_inside("MultiSteps"):
             return _MULTI_STEPS
+        if node.site.is_inside("MultiStepsState"):
+            return _NO_MAX_IDS
         if role(node) == Role.BRANCHES:
             return _OTHER_BRANCH
         if role(node) in (Role.SCAN, Role.WHILE) or any(map(self._is_carry, others)):

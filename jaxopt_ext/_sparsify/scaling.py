@@ -1,11 +1,12 @@
 """The numbers by which a chain multiplies an update, after the optimizer that made it."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax.numpy as jnp
 
 from jaxopt_ext._sparsify import facts
-from jaxopt_ext._sparsify.graph import Variable
+from jaxopt_ext._sparsify.graph import Node, Variable
 from jaxopt_ext._sparsify.primitives import Role, role
 
 
@@ -21,25 +22,26 @@ def factors(result: Variable, update: Variable) -> list[Factor] | None:
     node = result.maker
     if node is None or result.shape != update.shape:
         return None
-    sources: list[Variable] = []
-    own: list[Factor] = []
-    if role(node) in (Role.CAST, Role.IDENTITY):
-        sources = node.inputs[:1]
-    elif role(node) == Role.BRANCHES:
-        sources = [wire.source for wire in node.exits if wire.target is result]
-    elif node.name == "select_n" and facts.scalar_behind(node.inputs[0]):
-        sources = node.inputs[1:]
-    elif node.name in ("mul", "div"):
-        array, other = node.inputs
-        if node.name == "mul" and not facts.scalar_behind(other):
-            array, other = other, array
-        if scalar := facts.scalar_behind(other):
-            sources = [array]
-            own = [] if _is_switch(scalar) else [Factor(scalar, divides=node.name == "div")]
-    for source in sources:
+    for source, own in _ways_in(node, result):
         if (earlier := factors(source, update)) is not None:
             return earlier + own
     return None
+
+
+def _ways_in(node: Node, result: Variable) -> Iterator[tuple[Variable, list[Factor]]]:
+    """Each operand of which `result` may be a multiple."""
+    if role(node) in (Role.CAST, Role.IDENTITY):
+        yield node.inputs[0], []
+    elif role(node) == Role.BRANCHES:
+        yield from ((wire.source, []) for wire in node.exits if wire.target is result)
+    elif node.name == "select_n" and facts.scalar_behind(node.inputs[0]):
+        yield from ((case, []) for case in node.inputs[1:])
+    elif node.name == "div" and (divisor := facts.scalar_behind(node.inputs[1])):
+        yield node.inputs[0], [Factor(divisor, divides=True)]
+    elif node.name == "mul":
+        for array, other in (node.inputs, node.inputs[::-1]):
+            if scalar := facts.scalar_behind(other):
+                yield array, [] if _is_switch(scalar) else [Factor(scalar)]
 
 
 def _is_switch(scalar: Variable) -> bool:

@@ -79,7 +79,8 @@ class Site:
 
     def is_inside(self, class_name: str) -> bool:
         """Whether a method of that class traced it."""
-        return any(code.co_qualname.startswith(f"{class_name}.") for code in _codes(self.eqn))
+        codes = _codes(self.users_eqn or self.eqn)
+        return any(code.co_qualname.startswith(f"{class_name}.") for code in codes)
 
 
 def _codes(eqn: JaxprEqn) -> list[Any]:

@@ -12,8 +12,8 @@ import orbax.checkpoint as ocp
 import pytest
 
 import jaxopt_ext as jx
-from tests.saved_states import FILE, SAVED, after, carry_on, from_json, start, to_json
-from tests.training import OPTIMIZERS, assert_close, assert_same_bits, normal, run, train
+from tests.saved_states import FILE, SAVED, after, carry_on, from_json, rows_of, start, to_json
+from tests.training import OPTIMIZERS, assert_close, assert_same_bits, normal, run, scattered, train
 
 
 def test_a_run_restored_by_orbax_reaches_the_same_bits(tmp_path):
@@ -40,16 +40,31 @@ def test_the_layout_is_that_of_the_saved_state(name):
 
 def test_saved_states_carry_on_as_they_did():
     load = lambda i: {name: from_json(saved()[name][i], like) for name, like in start().items()}
-    assert_close(carry_on(load(0), range(3, 6)), load(1), atol=1e-5)
+
+    @jax.jit
+    def settled(runs):
+        """How much of a tail is paid ahead may differ; where it leads may not."""
+        return {k: jx.settle(SAVED[k][0], state, params) for k, (params, state) in runs.items()}
+
+    assert_close(settled(carry_on(load(0), range(3, 6))), settled(load(1)), atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["adam_catch_up", "part_paid"])
+def test_the_tails_in_a_saved_state_settle_to_the_dense_run(name):
+    twins = {"adam_catch_up": optax.nadam(0.1), "part_paid": optax.sgd(0.1, 0.75)}
+    params, state = from_json(saved()[name][0], start()[name])
+    grads = {"table": scattered(*map(np.stack, zip(*map(rows_of, range(3)), strict=True)), 4)}
+    expected = run(lambda: train(twins[name], start()[name][0], grads)[0])
+    assert_close(run(lambda: jx.settle(SAVED[name][0], state, params)[0]), expected, atol=1e-5)
 
 
 def test_counts_stop_instead_of_wrapping():
     def late(runs, count):
-        at = lambda state: state._replace(count=np.int32(count))
+        at = lambda state: optax.tree.set(state, count=np.int32(count))
         return {name: (params, at(state)) for name, (params, state) in runs.items()}
 
     found = carry_on(late(after(3), 2**31 - 2), range(3, 6))
-    assert all(state.count == 2**31 - 1 for _, state in found.values())
+    assert all(optax.tree.get(state, "count") == 2**31 - 1 for _, state in found.values())
     # The bias corrections have long been 1, and gaps and noise do not come from the count.
     assert_close(late(found, 0), late(carry_on(late(after(3), 10**6), range(3, 6)), 0))
 

@@ -143,3 +143,15 @@ def test_rounding_has_the_derivative_of_a_cast(dtype):
         return jx.step(tx, ones, tx.init(ones), ones)[0].astype(jnp.float32).sum()
 
     assert run(jax.grad(total), 0.1) == -3
+
+
+@both_dtypes
+def test_a_16_bit_update_lands_on_the_chosen_value_unless_it_halves_the_weight(dtype):
+    tx, table = jx.sgd(0.25, stochastic_rounding=True), normal(0, 4000, dtype=dtype)
+    grad = normal(1, 4000, dtype=dtype)
+    update, _ = run(lambda: tx.update(grad, tx.init(table), table))
+    chosen, _ = run(lambda: jx.step(tx, grad, tx.init(table), table))
+    assert update.dtype == dtype  # As the gradient's, or `optax.apply_if_finite` could not skip it.
+    miss = abs((table + update).astype(float) - chosen.astype(float))
+    assert not miss[abs(update) <= abs(table) / 2].any()
+    assert (miss <= abs(update.astype(float)) * 2 * float(jnp.finfo(dtype).eps)).all()

@@ -47,10 +47,15 @@ def test_decay_reaches_a_row_only_when_listed_unless_it_catches_up():
         assert table[0, 0] == pytest.approx(expected, abs=1e-6)
 
 
-def test_catch_up_moves_a_row_at_once_to_where_momentum_would_leave_it():
-    for catch_up, expected in [(False, 0.9), (True, 0.8)]:
-        table, _ = steps(jx.sgd(0.1, 0.5, catch_up=catch_up), [[0]], [1])
-        assert table[0, 0] == pytest.approx(expected)
+def test_catch_up_pays_for_a_gap_like_the_last():
+    """The tail is 0.1, and a gap of two steps holds three quarters of it. An eighth is held back."""
+    for gap, expected, tolerance in [
+        (0, 0.9, 1e-7),
+        (2, 0.9 - 0.075 * 7 / 8, 0.005),
+        (30, 0.8, 1e-7),
+    ]:
+        table, _ = steps(jx.sgd(0.1, 0.5, catch_up=True), [[-1]] * gap + [[0]], [0] * gap + [1])
+        assert table[0, 0] == pytest.approx(expected, abs=tolerance)
 
 
 def dense(tx, param, grads):

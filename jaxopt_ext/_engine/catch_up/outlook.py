@@ -27,6 +27,7 @@ class Tail(NamedTuple):
     ratio: Any  # By which each of its steps shrinks.
     before: Reach  # Beginning with this step,
     after: Reach  # and with the next.
+    recent: Array  # The reach that it would have if every step were the largest of late.
 
 
 class Outlook(NamedTuple):
@@ -58,11 +59,19 @@ def reach(step_size: Callable[[Array], ArrayLike], ratio: Any, count: Array) -> 
     """The sum over k from 1 of `ratio**k * step_size(count + k - 1)`; NaN if it has none."""
     ahead = jnp.arange(HORIZON, dtype=count.dtype)
     counts = jnp.minimum(count, jnp.iinfo(count.dtype).max - HORIZON) + ahead
+    terms = power(ratio, ahead + 1.0) * _sizes(step_size, counts)
+    return jnp.where(ratio < 1, terms[:-1].sum() + terms[-1] / (1 - ratio), jnp.nan)
+
+
+def recent_reach(step_size: Callable[[Array], ArrayLike], ratio: Any, count: Array) -> Array:
+    behind = 2 ** jnp.arange(HORIZON.bit_length(), dtype=count.dtype)
+    return _sizes(step_size, jnp.maximum(count - behind, 0)).max() * ratio / (1 - ratio)
+
+
+def _sizes(step_size: Callable[[Array], ArrayLike], counts: Array) -> Array:
     sizes = jax.vmap(step_size)(counts)
     # Past the end of its run a schedule may be anything. No step is taken there.
-    sizes = jnp.where(jnp.isfinite(sizes) & (sizes > 0), sizes, 0)
-    terms = power(ratio, ahead + 1.0) * sizes
-    return jnp.where(ratio < 1, terms[:-1].sum() + terms[-1] / (1 - ratio), jnp.nan)
+    return jnp.where(jnp.isfinite(sizes) & (sizes > 0), sizes, 0)
 
 
 def advance(ledger: Ledger, inner: Any, outlook: Outlook) -> tuple[Ledger, CatchUpScalars]:

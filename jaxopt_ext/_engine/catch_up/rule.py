@@ -16,9 +16,6 @@ from jaxopt_ext._engine.catch_up import account
 from jaxopt_ext._engine.catch_up.outlook import CatchUpScalars, Reach, Tail, power
 from jaxopt_ext._engine.rule import H, Rule, Setting, Slot, Slots
 
-# Under a schedule, the most that a gap may spend, as a multiple of its even share of the tail.
-_SLACK = 2.0
-
 
 class Earlier(NamedTuple):
     reach: Reach  # As far as `direction` reads it.
@@ -117,7 +114,8 @@ class CatchUp(Rule[CatchUpScalars]):
         # spent over the whole tail, and kick the row, so the second is held to the first.
         ahead = self.at_rate(h.tail.before, h.inner.learning_rate)
         if self.foresees_rate:
-            spent = _within(own.reach - ahead * left, 0, _SLACK * own.reach * (1 - left))
+            most = jnp.maximum(2 * own.reach, h.tail.recent) * (1 - left)
+            spent = _within(own.reach - ahead * left, 0, most)
         else:
             ahead = _within(
                 ahead, own.reach * earlier.least_growth, own.reach * earlier.most_growth

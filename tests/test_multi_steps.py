@@ -1,0 +1,178 @@
+"""`multi_steps` against one step on the joined batch, and against `optax.MultiSteps`."""
+
+import pickle
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+from flax import nnx
+from jax.sharding import AxisType, NamedSharding
+
+import jaxopt_ext as jx
+from tests.sparsify.common import training_step, warnings_of
+from tests.training import EVERY, MODES, assert_close, assert_same_bits, normal, run, train
+
+ROWS, EVERY_K = 200, 3
+PARAMS = {"table": normal(0, ROWS, 4), "head": normal(1, 4)}
+MAX_IDS = {"table": 8, "head": None}
+BATCHES = np.random.default_rng(2).integers(0, 20, (2 * EVERY_K, 4, 2))
+
+
+def loss(params, ids):
+    rows = params["table"][ids].astype(jnp.float32)
+    return jnp.mean(jnp.tanh(rows.sum(1)) @ params["head"].astype(jnp.float32))
+
+
+def fitted(tx, batches, params=PARAMS, state=None, wrap=partial(jx.sparsify, strict=True)):
+    def step(carry, ids):
+        return training_step(loss, tx)(*carry, ids)[:2], None
+
+    def fit(params, state, batches):
+        return jax.lax.scan(step, (params, state), batches)[0]
+
+    return run(wrap(fit), params, tx.init(params) if state is None else state, batches)
+
+
+INNER = {name: EVERY[name]() for name in ("sgd", "adamw_catch_up", "rowwise_adagrad", "ftrl")} | {
+    "clipping": optax.chain(
+        optax.clip_by_global_norm(0.1), jx.adam(optax.linear_schedule(1, 0, 3))
+    ),
+    "partition": optax.partition(
+        {0: jx.adadelta(1.0), 1: optax.adam(0.1)}, {"table": 0, "head": 1}
+    ),
+    "apply_if_finite": optax.apply_if_finite(jx.adagrad(0.1), 1),
+    "jx.lazy": jx.lazy(optax.rmsprop(0.1)),
+}
+
+
+@pytest.mark.parametrize("name", INNER)
+def test_it_equals_one_step_on_the_joined_batch(name):
+    params, state = fitted(jx.multi_steps(INNER[name], EVERY_K, MAX_IDS), BATCHES)
+    expected = fitted(INNER[name], BATCHES.reshape(2, -1, 2))
+    assert_close((params, state.inner_opt_state), expected, atol=1e-5)
+    assert (state.mini_step, state.gradient_step) == (0, 2)
+
+
+@pytest.mark.parametrize("max_ids", [MAX_IDS, None, {"table": ROWS, "head": 4}])
+def test_between_steps_and_with_dense_leaves_it_is_optax_multi_steps(max_ids):
+    tx = jx.multi_steps(jx.adam(0.1, lazy=False), EVERY_K, max_ids)
+    plain = lambda fn: fn
+    found, _ = fitted(tx, BATCHES[:5], wrap=jx.sparsify if max_ids is MAX_IDS else plain)
+    assert_close(found, fitted(optax.MultiSteps(optax.adam(0.1), 3), BATCHES[:5], wrap=plain)[0])
+
+
+def test_a_transformation_may_come_before_it():
+    clip = optax.clip_by_global_norm(0.1)
+    found, _ = fitted(optax.chain(clip, jx.multi_steps(jx.sgd(1.0), 3, MAX_IDS)), BATCHES)
+    twin = optax.chain(clip, optax.MultiSteps(optax.sgd(1.0), 3).gradient_transformation())
+    assert_close(found, fitted(twin, BATCHES, wrap=lambda fn: fn)[0])
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_it_takes_rows_by_hand_and_sums_16_bits_in_float32(mode):
+    tx, table = jx.multi_steps(jx.sgd(1.0), 512, max_ids=2), np.zeros((5000, 1), jnp.bfloat16)
+    grads = jx.RowSparse(np.int32([[7]] * 512), np.ones((512, 1, 1), jnp.bfloat16), 5000)
+    found, _ = run(lambda grads: train(tx, table, grads, mode), grads)
+    assert found.dtype == jnp.bfloat16 and found[7] == -1 and np.count_nonzero(found) == 1
+
+
+def test_a_run_that_is_restored_between_microbatches_reaches_the_same_bits(tmp_path):
+    tx = jx.multi_steps(INNER["adamw_catch_up"], EVERY_K, MAX_IDS)
+    halfway = fitted(tx, BATCHES[:4])
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "4", halfway)
+        checkpointer.wait_until_finished()
+        restored = checkpointer.restore(tmp_path / "4", (PARAMS, tx.init(PARAMS)))
+    restored = pickle.loads(pickle.dumps(jax.device_get(restored)))
+    assert_same_bits(fitted(tx, BATCHES[4:], *restored), fitted(tx, BATCHES))
+
+
+@pytest.mark.parametrize("name", ["adamw_catch_up", "clipping", "jx.lazy"])
+def test_it_costs_only_rows(name):
+    tx = jx.multi_steps(INNER[name], EVERY_K, MAX_IDS)
+    params = PARAMS | {"table": jax.ShapeDtypeStruct((10**6, 4), "float32")}
+    step = jax.jit(jx.sparsify(training_step(loss, tx), strict=True), donate_argnums=(0, 1))
+    given = params, jax.eval_shape(tx.init, params), BATCHES[0]
+    assert step.lower(*given).compile().memory_analysis().temp_size_in_bytes < 10**5
+    assert "Table-sized operations: none" in jx.explain(step)(*given)
+
+
+def test_a_call_that_takes_no_step_stores_no_update():
+    tx = jx.multi_steps(jx.adam(0.1), 64, {"table": 1000, "head": None})
+    params = jax.eval_shape(lambda: {"table": jnp.zeros((10**6, 64)), "head": jnp.zeros(64)})
+    step = jax.jit(jx.sparsify(training_step(loss, tx)), donate_argnums=(0, 1))
+    compiled = step.lower(params, jax.eval_shape(tx.init, params), BATCHES[0]).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 64 * 1000 * 64 * 4 / 4
+
+
+def test_a_table_that_a_call_does_not_look_up_lists_no_rows():
+    tx, params = (
+        jx.multi_steps(jx.adamw(0.1), 1, MAX_IDS | {"other": 1}),
+        PARAMS | {"other": PARAMS["table"]},
+    )
+    found, _ = fitted(tx, BATCHES[:1], params)
+    assert_same_bits(found["other"], params["other"])
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_a_sharded_table_accumulates(axis_type):
+    tx = jx.multi_steps(INNER["adamw_catch_up"], EVERY_K, MAX_IDS)
+    mesh = jax.make_mesh((2, 2), ("x", "y"), (axis_type,) * 2)
+    table = jax.device_put(PARAMS["table"], NamedSharding(mesh, jax.P("x", "y")))
+    ids = BATCHES.reshape(6, 8)
+    grads = {"table": jx.RowSparse(ids, normal(0, 6, 8, 4), ROWS), "head": normal(1, 6, 4)}
+    expected, _ = run(partial(train, tx), PARAMS, grads)
+    with jax.set_mesh(mesh):
+        found, _ = jax.jit(partial(train, tx))(PARAMS | {"table": table}, grads)
+    assert found["table"].sharding.is_equivalent_to(table.sharding, 2)
+    assert_close(found, expected)
+
+
+def test_it_works_in_an_nnx_optimizer():
+    model = nnx.Embed(ROWS, 2, embedding_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(model, jx.multi_steps(jx.sgd(1.0), 2, max_ids=1), wrt=nnx.Param)
+
+    @nnx.jit
+    @jx.sparsify
+    def step(model, optimizer, ids):
+        optimizer.update(model, nnx.grad(lambda model: model(ids).sum())(model))
+
+    for row in (0, 1, 1, 2, 3):
+        step(model, optimizer, np.array([row]))
+    assert model.embedding[:4, 0].tolist() == [0.5, 0, 0.5, 1]
+
+
+def test_map_params_reaches_the_sums_and_not_the_ids():
+    tx = jx.multi_steps(jx.adam(0.1), EVERY_K, MAX_IDS)
+    state = tx.init(PARAMS)
+    marked = optax.tree.map_params(tx, lambda _: "like", state)
+    assert marked.acc_grads == marked.inner_opt_state.mu == dict.fromkeys(PARAMS, "like")
+    assert_same_bits(marked.ids, state.ids)
+
+
+def test_what_does_not_fit_is_refused_before_it_runs():
+    def lower(max_ids=MAX_IDS, every_k=EVERY_K, wrap=jx.sparsify, state=None):
+        tx = jx.multi_steps(jx.sgd(0.1), every_k, max_ids)
+        jax.jit(wrap(training_step(loss, tx))).lower(PARAMS, state or tx.init(PARAMS), BATCHES[0])
+
+    for message, options in {
+        r"grads\['table'\] lists 8 ids.*room for 7": {"max_ids": MAX_IDS | {"table": 7}},
+        "is dense, and so lists all": {"wrap": lambda fn: fn},
+        "prefix of params": {"max_ids": {"table": 8}},
+        "every_k must be a Python integer": {"every_k": lambda step: 3},
+        r"max_ids\['table'\] must be": {"max_ids": MAX_IDS | {"table": 0}},
+        "was made for 2": {"state": jx.multi_steps(jx.sgd(0.1), 2, MAX_IDS).init(PARAMS)},
+    }.items():
+        with pytest.raises(ValueError, match=message):
+            lower(**options)
+
+
+def test_a_dense_sum_for_a_table_is_reported_and_the_cure_named():
+    stock, ours = optax.MultiSteps(jx.adam(0.1), 2), jx.multi_steps(jx.adam(0.1), 2, None)
+    for tx, cure in [(stock, "Use jx.multi_steps"), (ours, "max_ids")]:
+        _, (warning,) = warnings_of(training_step(loss, tx), PARAMS, tx.init(PARAMS), BATCHES[0])
+        assert cure in warning and "training changes" in warning

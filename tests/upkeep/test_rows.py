@@ -1,0 +1,162 @@
+"""`resize` and `reset_rows`: a fresh row trains as one that had no gradient so far."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax.experimental import checkify
+from jax.sharding import AxisType, NamedSharding
+
+import jaxopt_ext as jx
+from tests.training import EVERY, assert_close, assert_same_bits, normal, random_rows, run, train
+
+TABLE_ONLY = {"table": True, "head": False}
+OPTIMIZERS = {name: make() for name, make in EVERY.items()} | {
+    "16-bit state": jx.adagrad(0.1, 0.5, state_dtype="bfloat16"),
+    "chain": optax.chain(optax.clip(1.0), jx.adam(0.1, catch_up=True), optax.ema(0.5)),
+    "partition": optax.partition({True: jx.ftrl(0.1, 1, 0, 0, 2), False: jx.adam(0.1)}, TABLE_ONLY),
+    "injected": optax.inject_hyperparams(jx.adamw)(0.1, catch_up=True),
+    "jx.lazy": jx.lazy(optax.rmsprop(0.1, initial_scale=1.0)),
+}
+every_optimizer = pytest.mark.parametrize("name", OPTIMIZERS)
+
+
+def params_of(num_rows):
+    return {"table": normal(0, 12, 4)[:num_rows], "head": normal(1, 8)}
+
+
+def trained(tx, num_rows=8):
+    """After dense steps, so that no slot is fresh. The head is as long as the table."""
+    grads = {"table": normal(2, 3, num_rows, 4), "head": normal(3, 3, 8)}
+    return train(tx, params_of(num_rows), grads)
+
+
+def assert_rows(tx, found, old, params, is_fresh):
+    """Fresh rows have `init`'s slots and a ledger as of now. All else is as it was."""
+    ledger = optax.tree.get(old, "ledger")
+    now = (
+        {}
+        if ledger is None
+        else dict(zip(["decay_high", "decay_low"], ledger.log_decay, strict=True))
+    )
+    now["seen_at"] = 3
+    trees = (jax.tree.leaves(x) for x in (old, run(tx.init, params)))
+    for (path, x), before, fresh in zip(jax.tree.leaves_with_path(found), *trees, strict=True):
+        if path[-1] != jax.tree_util.DictKey("table"):
+            assert_same_bits(x, before)
+            continue
+        kept = np.flatnonzero(~is_fresh)
+        assert_same_bits(x[kept], before[kept])
+        assert_same_bits(
+            x[is_fresh], (fresh + now.get(path[-2].name, 0))[is_fresh].astype(fresh.dtype)
+        )
+
+
+@every_optimizer
+def test_only_new_and_reset_rows_are_fresh(name):
+    tx, ids = OPTIMIZERS[name], {"table": np.int32([[5, -1], [2, 5]]), "head": None}
+
+    def changed():
+        params, state = trained(tx)
+        resized = [jx.resize(tx, state, params_of(n)) for n in (12, 5)]
+        return state, *resized, jx.reset_rows(tx, state, params, ids)
+
+    old, grown, shrunk, reset = run(changed)
+    assert_rows(tx, grown, old, params_of(12), np.arange(12) >= 8)
+    assert_rows(tx, shrunk, old, params_of(5), np.zeros(5, bool))
+    assert_rows(tx, reset, old, params_of(8), np.isin(np.arange(8), [2, 5]))
+
+
+def test_a_fresh_row_owes_no_decay():
+    tx, ones = jx.adamw(0.01, weight_decay=0.1, catch_up=True), np.ones((3, 4), np.float32)
+    grads = jx.RowSparse(np.zeros((3000, 1), int), np.ones((3000, 1, 4)), 2)
+    _, state = run(lambda: train(tx, ones[:2], grads))
+    state = jx.reset_rows(tx, jx.resize(tx, state, ones), ones, np.array([0]))
+    table, _ = jx.step(tx, jx.RowSparse([0, 1, 2], 0 * ones, 3), state, ones)
+    assert table[:, 0] == pytest.approx([0.999, 0.999**3001, 0.999], rel=1e-5)
+
+
+def test_a_table_that_grows_trains_as_one_that_was_large_all_along():
+    tx, (ids, values) = jx.adam(0.1, catch_up=True), random_rows(0, 20, 3, (8, 4))
+    small, large = params_of(8)["table"], params_of(12)["table"]
+    later = jx.RowSparse(*random_rows(1, 20, 3, (12, 4)), 12)
+
+    def ending(table, state):
+        table, state = train(tx, table, later, state=state)
+        return jx.settle(tx, state, table)[0]
+
+    def both():
+        table, state = train(tx, small, jx.RowSparse(ids, values, 8))
+        table = jnp.concatenate([table, large[8:]])
+        grown = ending(table, jx.resize(tx, state, table))
+        return grown, ending(*train(tx, large, jx.RowSparse(ids, values, 12)))
+
+    assert_close(*run(both), atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["adamw_catch_up", "rowwise_adam", "partition", "jx.lazy"])
+def test_a_reset_costs_only_its_rows(name):
+    tx, params = OPTIMIZERS[name], {"table": jax.ShapeDtypeStruct((10**6, 8), "f"), "head": 1.0}
+    reset = jax.jit(partial(jx.reset_rows, tx), donate_argnums=0)
+    ids = {"table": np.arange(16), "head": None}
+    compiled = reset.lower(jax.eval_shape(tx.init, params), params, ids).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 10**4
+    assert " copy(" not in "".join(x for x in compiled.as_text().splitlines() if "[1000000" in x)
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("wrap", [jax.jit, lambda fn: fn], ids=["jit", "eager"])
+def test_a_sharded_state_stays_sharded(axis_type, wrap):
+    tx, mesh = OPTIMIZERS["adamw_catch_up"], jax.make_mesh((2, 2), ("x", "y"), (axis_type,) * 2)
+
+    def place(x):
+        spec = jax.P() if x.ndim < 2 else jax.P("x", "y" if x.shape[1] > 1 else None)
+        return jax.device_put(x, NamedSharding(mesh, spec))
+
+    def changed(state, params):
+        state = jx.resize(tx, state, params)
+        return state, jx.reset_rows(tx, state, params, {"table": jnp.array([1, 7]), "head": None})
+
+    given = run(lambda: trained(tx)[1]), params_of(12)
+    found = wrap(changed)(*jax.tree.map(place, given))
+    assert_same_bits(found, run(changed, *given))
+    for x in jax.tree.leaves(found):
+        assert x.ndim < 2 or x.sharding.is_equivalent_to(place(x).sharding, 2)
+
+
+def test_rows_that_wait_for_their_step_go_with_their_row():
+    tx = jx.multi_steps(jx.sgd(1.0), 2, max_ids=lambda table: len(table))
+    table = np.zeros(4, np.float32)
+    _, state = tx.update(jx.RowSparse([0, 1, 3], np.ones(3), 4), tx.init(table))
+    state = jx.resize(tx, jx.reset_rows(tx, state, table, np.array([1])), table[:3])
+    table = np.zeros(5, np.float32)
+    grad = jx.RowSparse([4] * 5, np.ones(5), 5)
+    assert jx.step(tx, grad, jx.resize(tx, state, table), table)[0].tolist() == [
+        -0.5,
+        0,
+        0,
+        0,
+        -2.5,
+    ]
+
+
+def test_bad_arguments_name_their_cause():
+    tx, params = jx.adam(0.1), params_of(8) | {"gain": 1.0}
+    state = tx.init(params)
+    only = lambda name, ids: dict.fromkeys(params) | {name: np.array(ids)}
+    for message, call in {
+        "first axis": lambda: jx.resize(tx, state, params | {"table": np.ones((8, 5))}),
+        "differs in structure": lambda: jx.resize(jx.adagrad(0.1), state, params),
+        "jx.resize first": lambda: jx.reset_rows(tx, state, params | params_of(9), None),
+        "prefix of params": lambda: jx.reset_rows(tx, state, params, {"table": np.array([1])}),
+        "holds 8": lambda: jx.reset_rows(tx, state, params, only("table", [8])),
+        "must be integers": lambda: jx.reset_rows(tx, state, params, only("table", [1.0])),
+        "is a scalar": lambda: jx.reset_rows(tx, state, params, only("gain", [0])),
+    }.items():
+        with pytest.raises((ValueError, TypeError), match=message):
+            call()
+    checked = checkify.checkify(jax.jit(partial(jx.reset_rows, tx)))
+    assert "beyond the table" in checked(state, params, only("table", [8]))[0].get()
