@@ -11,3 +11,5 @@ os.environ.setdefault(
 )
 # The tests build a few hundred native kernels, which the user's own cache can do without.
 os.environ["XDG_CACHE_HOME"] = str(Path(__file__).parent.resolve() / ".native_cache")
+os.environ["KERAS_HOME"] = os.path.join(os.environ["XDG_CACHE_HOME"], "keras")
+os.environ["KERAS_BACKEND"] = "jax"

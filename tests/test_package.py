@@ -11,7 +11,7 @@ ROOT = Path(__file__).parent.parent
 USE = """
 import importlib.metadata, sys
 import jax, jax.numpy as jnp, jaxopt_ext as jx
-assert "site" in jx.__file__ and not {"flax", "mpi4py"} & set(sys.modules)
+assert "site" in jx.__file__ and not {"flax", "keras", "mpi4py"} & set(sys.modules)
 assert jx.__version__ == importlib.metadata.version("jaxopt_ext")
 grad = jax.grad(lambda t: t[jnp.array([1])].sum())
 for implementation in ("native", "triton"):
