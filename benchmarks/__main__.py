@@ -6,7 +6,7 @@ import platform
 
 import jax
 
-SUITES = ("rows", "scaling", "dense", "models", "bags", "rewrite", "workers")
+SUITES = ("rows", "scaling", "dense", "models", "bags", "rewrite", "upkeep", "keras", "workers")
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("suites", nargs="*", metavar="suite", help=f"any of {', '.join(SUITES)}")

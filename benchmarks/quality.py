@@ -31,6 +31,8 @@ class Recipe(NamedTuple):
     optimizer: Callable[..., optax.GradientTransformation]
     dtype: Any = jnp.float32
     batch_factor: int = 1
+    limits_norms: bool = False  # By a projection of the listed rows, after each step.
+    scales_after: bool = False  # The schedule, with a warm-up, is chained after the optimizer.
 
 
 RECIPES = {
@@ -45,27 +47,62 @@ RECIPES = {
         partial(jx.rowwise_adagrad, stochastic_rounding=True), jnp.bfloat16
     ),
 }
+DENSE, CATCHING_UP = "dense `optax.adam`", "`adam`, `catch_up`"
+# What may follow the optimizer. Both of those get each, at dense Adam's rate.
+SEQUELS = {
+    "nothing": {},
+    "a limit on each row's norm": {"limits_norms": True},
+    "the schedule, with a warm-up": {"scales_after": True},
+}
 
 
-def prepare(task: tasks.Task, recipe: Recipe, rate: float, seed: int) -> tuple[Any, Any, Any]:
-    """A function that trains on stacked batches, where it starts, and the batches."""
+def optimizer(recipe: Recipe, rate: float, steps: int) -> optax.GradientTransformation:
+    if not recipe.scales_after:
+        return recipe.optimizer(optax.linear_schedule(rate, 0, steps))
+    schedule = optax.warmup_cosine_decay_schedule(0, 1, steps // 10, steps)
+    return optax.chain(recipe.optimizer(rate), optax.scale_by_schedule(schedule))
+
+
+def limited(params: Any, listed: dict[str, Any], limit: float) -> Any:
+    def project(table: jax.Array, ids: Any) -> jax.Array:
+        norms = jnp.linalg.norm(table[ids], axis=-1, keepdims=True)
+        return table.at[ids].set(table[ids] * jnp.minimum(1, limit / norms))
+
+    return params | {name: project(params[name], ids) for name, ids in listed.items()}
+
+
+class Run(NamedTuple):
+    tx: optax.GradientTransformation
+    train: Callable[..., Any]  # On stacked batches.
+    start: tuple[Any, Any]
+    batches: Any
+
+
+def prepare(task: tasks.Task, recipe: Recipe, rate: float, seed: int) -> Run:
     batches = task.batches(task.batch * recipe.batch_factor, seed)
-    tx = recipe.optimizer(optax.linear_schedule(rate, 0, len(batches[0])))
+    tx, is_dense = optimizer(recipe, rate, len(batches[0])), recipe.optimizer is optax.adam
     step = training_step(tx, task.loss)
-    step = step if recipe.optimizer is optax.adam else jx.sparsify(step, strict=True)
+    step = step if is_dense else jx.sparsify(step, strict=True)
+
+    def advance(carry: tuple[Any, Any], batch: Any) -> tuple[tuple[Any, Any], None]:
+        params, state, _ = step(*carry, batch)
+        if recipe.limits_norms:
+            listed = task.listed(batch)
+            moved = dict.fromkeys(listed, np.s_[:]) if is_dense else listed
+            params = limited(params, moved, task.norm_limit)
+        return (params, state), None
 
     def train(params: Any, state: Any, batches: Any) -> Any:
-        return jax.lax.scan(lambda c, batch: (step(*c, batch)[:2], None), (params, state), batches)[
-            0
-        ]
+        return jax.lax.scan(advance, (params, state), batches)[0]
 
     params = task.init(seed, recipe.dtype)
-    return train, (params, tx.init(params)), batches
+    return Run(tx, train, (params, tx.init(params)), batches)
 
 
 def trained(task: tasks.Task, recipe: Recipe, rate: float, seed: int) -> dict[str, float]:
-    train, start, batches = prepare(task, recipe, rate, seed)
-    params, _ = jax.jit(train, donate_argnums=(0, 1))(*start, batches)
+    tx, train, start, batches = prepare(task, recipe, rate, seed)
+    params, state = jax.jit(train, donate_argnums=(0, 1))(*start, batches)
+    params, _ = jx.settle(tx, state, params)
     return {split: task.quality(params, split) for split in ("validation", "test")}
 
 
@@ -82,10 +119,10 @@ def compare(name: str, log: Path, timed: bool) -> None:
     task = TASKS[name]()
     done = json.loads(log.read_text()) if log.exists() else {}
 
-    def result(label: str, rate: float, seed: int = 0) -> dict[str, float]:
-        key = f"{name}, {label}, {rate}, {seed}"
+    def result(label: str, rate: float, seed: int = 0, **sequel: Any) -> dict[str, float]:
+        key = ", ".join([name, label, *sequel, str(rate), str(seed)])
         if key not in done:
-            done[key] = trained(task, RECIPES[label], rate, seed)
+            done[key] = trained(task, RECIPES[label]._replace(**sequel), rate, seed)
             log.write_text(json.dumps(done, indent=1))
         return done[key]
 
@@ -94,14 +131,17 @@ def compare(name: str, log: Path, timed: bool) -> None:
         score = lambda rate, label=label: task.sign * result(label, rate)["validation"]
         rates[label] = tune(score, FIRST_GUESS[name]["adagrad" in label])
         scores[label] = [result(label, rates[label], seed)["test"] for seed in SEEDS]
-    dense_rate = next(iter(rates.values()))
-    untuned = [result("`adam`, `catch_up`", dense_rate, seed)["test"] for seed in SEEDS]
+    followed = {
+        (title, label): [result(label, rates[DENSE], seed, **sequel)["test"] for seed in SEEDS]
+        for title, sequel in SEQUELS.items()
+        for label in (DENSE, CATCHING_UP)
+    }
     if not timed:
         return
 
     runs, scale, sizes = {}, {}, {}
     for label, recipe in RECIPES.items():
-        train, start, batches = prepare(task, recipe, rates[label], 0)
+        _, train, start, batches = prepare(task, recipe, rates[label], 0)
         steps = len(batches[0]) // 200 + 1
         chunks = [tuple(x[i * steps : (i + 1) * steps] for x in batches) for i in range(20)]
         count = sum(x.size for x in jax.tree.leaves(start[0]))
@@ -116,7 +156,11 @@ def compare(name: str, log: Path, timed: bool) -> None:
         time = seconds[label] * scale[label]
         cells = label, rates[label], spread(scores[label]), f"{time:.1f}", f"{sizes[label]:.1f}"
         print("|", " | ".join(map(str, cells)), "|")
-    print(f"\n`catch_up` at dense Adam's rate, {dense_rate}: {spread(untuned)}")
+    print(f"\n| after the optimizer, at rate {rates[DENSE]} | dense | `catch_up` |\n|---|---|---|")
+    for title in SEQUELS:
+        print(
+            f"| {title} | {spread(followed[title, DENSE])} | {spread(followed[title, CATCHING_UP])} |"
+        )
 
 
 if __name__ == "__main__":

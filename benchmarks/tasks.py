@@ -19,6 +19,8 @@ class Task(NamedTuple):
     loss: Callable[[Any, Any], Array]
     batches: Callable[[int, int], Any]  # From a size and a seed; stacked along the first axis.
     quality: Callable[[Any, str], float]  # On "validation" or "test".
+    listed: Callable[[Any], dict[str, Array]]  # From a batch to the ids of each large table.
+    norm_limit: float  # One that often binds.
 
 
 def wordnet() -> Task:
@@ -31,6 +33,8 @@ def wordnet() -> Task:
         model.loss,
         lambda size, seed: data.batches(graph, size, 4, seed),
         lambda params, split: float(np.mean(1 / model.ranks(params, graph, getattr(graph, split)))),
+        lambda batch: {"concepts": jnp.concatenate([batch[0][:, 0], batch[0][:, 2], batch[1]])},
+        1.5,
     )
 
 
@@ -67,4 +71,5 @@ def movielens(width: int = 128, epochs: int = 8, penalty: float = 0.08) -> Task:
         return tuple(column[order] for column in splits["train"])
 
     quality = lambda params, split: float(errors(params, splits[split])[0].mean() ** 0.5)
-    return Task("RMSE", -1, 64, init, loss, batches, quality)
+    listed = lambda batch: {"users": batch[0], "movies": batch[1]}
+    return Task("RMSE", -1, 64, init, loss, batches, quality, listed, 0.6)

@@ -19,6 +19,7 @@ from tests.training import EVERY, MODES, assert_close, assert_same_bits, normal,
 ROWS, EVERY_K = 200, 3
 PARAMS = {"table": normal(0, ROWS, 4), "head": normal(1, 4)}
 MAX_IDS = {"table": 8, "head": None}
+STRICTLY = partial(jx.sparsify, strict=True)
 BATCHES = np.random.default_rng(2).integers(0, 20, (2 * EVERY_K, 4, 2))
 
 
@@ -27,7 +28,7 @@ def loss(params, ids):
     return jnp.mean(jnp.tanh(rows.sum(1)) @ params["head"].astype(jnp.float32))
 
 
-def fitted(tx, batches, params=PARAMS, state=None, wrap=partial(jx.sparsify, strict=True)):
+def fitted(tx, batches, params=PARAMS, state=None, wrap=STRICTLY):
     def step(carry, ids):
         return training_step(loss, tx)(*carry, ids)[:2], None
 

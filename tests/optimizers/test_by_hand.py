@@ -48,7 +48,7 @@ def test_decay_reaches_a_row_only_when_listed_unless_it_catches_up():
 
 
 def test_catch_up_pays_for_a_gap_like_the_last():
-    """The tail is 0.1, and a gap of two steps holds three quarters of it. An eighth is held back."""
+    """The tail is 0.1, and two steps hold 3/4 of it. So short a gap counts for 7/8."""
     for gap, expected, tolerance in [
         (0, 0.9, 1e-7),
         (2, 0.9 - 0.075 * 7 / 8, 0.005),
