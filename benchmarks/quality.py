@@ -158,9 +158,8 @@ def compare(name: str, log: Path, timed: bool) -> None:
         print("|", " | ".join(map(str, cells)), "|")
     print(f"\n| after the optimizer, at rate {rates[DENSE]} | dense | `catch_up` |\n|---|---|---|")
     for title in SEQUELS:
-        print(
-            f"| {title} | {spread(followed[title, DENSE])} | {spread(followed[title, CATCHING_UP])} |"
-        )
+        dense, ours = (spread(followed[title, label]) for label in (DENSE, CATCHING_UP))
+        print(f"| {title} | {dense} | {ours} |")
 
 
 if __name__ == "__main__":

@@ -105,8 +105,9 @@ def multi_steps(
         structure: Any
         entries, structure = jax.tree.flatten_with_path(params)
         counter = lambda: jnp.zeros((), jnp.int32)
-        if not entries:  # `optax.tree.map_params` then takes all the ids for one number.
-            return MultiStepsState(counter(), counter(), inner.init(params), params, counter())
+        if not entries:
+            one_leaf: Any = counter()  # So `optax.tree.map_params` takes all ids for one number.
+            return MultiStepsState(counter(), counter(), inner.init(params), params, one_leaf)
         limits = _trees.spread(_trees.called_if_function(max_ids, params), params, "max_ids")
         empty = [_empty(*entry, every_k, n) for entry, n in zip(entries, limits, strict=True)]
         ids, sums = zip(*empty, strict=True)

@@ -117,11 +117,11 @@ def _renewed(tx: Any, state: Any, params: Any, renew: Renewal, is_stale: Stalene
     if params is None:
         raise ValueError("params is None. Pass the parameters that tx trains.")
     fresh = tx.init(params)
-    if jax.tree.structure(state) != jax.tree.structure(fresh):
+    structures: list[Any] = [jax.tree.structure(x) for x in (state, fresh)]
+    if structures[0] != structures[1]:
         raise ValueError(
             "state differs in structure from tx.init(params). Pass the tx that made it, and "
-            f"params with the same leaves. {jax.tree.structure(state)} is not "
-            f"{jax.tree.structure(fresh)}"
+            f"params with the same leaves. {structures[0]} is not {structures[1]}"
         )
     tables = dict(jax.tree.leaves_with_path(params))
 

@@ -78,6 +78,7 @@ class Optimizer(keras.optimizers.Optimizer):
             return
         super().build(variables)
         state = self._transformation(1.0).init([variable.value for variable in variables])
+        self._structure: Any
         entries, self._structure = jax.tree.flatten_with_path(state)
         # Saved models hold these by their order, which is that of the state's leaves.
         self._slots = [self._add_slot(path, value) for path, value in entries]

@@ -18,6 +18,11 @@ IDS, VALUES = random_rows(1, STEPS, 4, TABLE.shape)  # A row is listed about eve
 RATE = optax.warmup_cosine_decay_schedule(0.0, 0.01, 40, STEPS, 0.001)
 EXACT = 2e-5  # The rounding of 400 float32 steps.
 
+
+def scheduled_after(make, **options):
+    return jx.chain(make(1.0, **options), optax.scale_by_schedule(RATE))
+
+
 # Each optimizer, with the error that docs/catch_up.md states for it.
 SETTINGS = {
     "momentum": (partial(jx.sgd, 0.01, 0.9), EXACT),
@@ -34,6 +39,8 @@ SETTINGS = {
     "adamw without mu": (partial(jx.adamw, RATE, 0, weight_decay=0.1), EXACT),
     "momentum 0.99, schedule": (partial(jx.sgd, RATE, 0.99), 0.1),
     "adam, injected schedule": (partial(optax.inject_hyperparams(jx.adam), RATE), 0.09),
+    "adam, schedule after": (partial(scheduled_after, jx.adam), 0.09),
+    "adamw, schedule after": (partial(scheduled_after, jx.adamw, weight_decay=0.1), 0.55),
 }
 
 

@@ -69,7 +69,7 @@ def recent_reach(step_size: Callable[[Array], ArrayLike], ratio: Any, count: Arr
 
 
 def _sizes(step_size: Callable[[Array], ArrayLike], counts: Array) -> Array:
-    sizes = jax.vmap(step_size)(counts)
+    sizes = jnp.asarray(jax.vmap(step_size)(counts))
     # Past the end of its run a schedule may be anything. No step is taken there.
     return jnp.where(jnp.isfinite(sizes) & (sizes > 0), sizes, 0)
 

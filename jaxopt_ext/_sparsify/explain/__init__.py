@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from jaxopt_ext._sparsify.explain import implementations, operations
+from jaxopt_ext._sparsify.explain import advice, implementations, operations
 from jaxopt_ext._sparsify.explain.extent import Extent
 from jaxopt_ext._sparsify.rewrite import Rewritten
 from jaxopt_ext._sparsify.survey.tables import Table
@@ -20,6 +20,7 @@ class _Listener:
     untrained: list[Table] = field(default_factory=list)
     passed_on: list[Table] = field(default_factory=list)  # As a `RowSparse`, to `jx.chain`.
     stepped: set[Table] = field(default_factory=set)  # By an optimizer of ours.
+    scaled: list[Table] = field(default_factory=list)  # After `catch_up` with weight decay.
     named_by_user: set[Table] = field(default_factory=set)
     is_decorated: bool = False
 
@@ -41,6 +42,7 @@ class _Listener:
         for receipt in survey.updates.receipts:
             if receipt.node.name == "optimizer_step":
                 self.stepped.update(survey.tables_of(receipt.gradient))
+        self.scaled += advice.with_scaled_decay(survey)
         if is_decorator:
             self.named_by_user.update(survey.tables)
 
@@ -95,6 +97,9 @@ def _lines(traced: Traced, heard: _Listener) -> Iterator[str]:
             by_name[extent.titles[table]] = verdict
     yield "Tables:"
     yield from (f"  {title}: {verdict}" for title, verdict in by_name.items())
+    if scaled := dict.fromkeys(extent.names[x] for x in heard.scaled if x in extent.names):
+        yield "Unlike dense training:"
+        yield from (f"  {name}: {advice.SCALED_DECAY}" for name in scaled)
     yield from implementations.lines(traced, extent, [x for x in verdicts if x in heard.stepped])
     yield from operations.lines(extent)
     yield from _donation(traced, extent)
