@@ -49,13 +49,10 @@ class MultiStepsState(NamedTuple):
         state = self._replace(acc_grads=structure.unflatten(sums), ids=tuple(all_ids))
         return structure.unflatten(means), state
 
-    def with_rows_of(self, other: MultiStepsState) -> MultiStepsState:
-        """With the tables' ids and rows of `other`."""
-        structure: Any
-        own, structure = jax.tree.flatten(self.acc_grads)
-        pairs = zip(own, jax.tree.leaves(other.acc_grads), self.ids, strict=True)
-        leaves = [dense if ids is None else rows for dense, rows, ids in pairs]
-        return self._replace(acc_grads=structure.unflatten(leaves), ids=other.ids)
+    def held(self) -> list[Array]:
+        """The tables' ids and rows."""
+        pairs = zip(self.ids, jax.tree.leaves(self.acc_grads), strict=True)
+        return [x for ids, rows in pairs if ids is not None for x in (ids, rows)]
 
     def without(
         self, is_stale: Callable[[_trees.Path, Array], Any], room: MultiStepsState

@@ -11,8 +11,10 @@ Path = tuple[Any, ...]
 
 
 def nodes_of_type(tree: Any, kind: type[T]) -> list[T]:
-    found = jax.tree.leaves(tree, lambda x: isinstance(x, kind))
-    return [x for x in found if isinstance(x, kind)]
+    """Each named tuple of that kind, also inside another."""
+    outer: list[Any] = jax.tree.leaves(tree, lambda x: isinstance(x, kind))
+    outer = [x for x in outer if isinstance(x, kind)]
+    return [x for node in outer for x in (node, *nodes_of_type(tuple(node), kind))]
 
 
 def map_nodes(fn: Callable[[T, T], T], kind: type[T], tree: Any, other: Any) -> Any:

@@ -93,6 +93,51 @@ def test_fit_ends_with_every_row_settled():
     assert (models[0].get_weights()[0][100:] != WEIGHTS[0][100:]).all()
 
 
+def decaying(rate=0.1, **options):
+    return Optimizer("adamw", rate, weight_decay=1.0, catch_up=True, **options)
+
+
+def test_callbacks_that_keep_weights_get_settled_rows(tmp_path):
+    callbacks = [
+        keras.callbacks.EarlyStopping("loss", min_delta=1e9, restore_best_weights=True),
+        keras.callbacks.ModelCheckpoint(tmp_path / "{epoch}.keras"),
+    ]
+    model = compiled(decaying())
+    model.fit(IDS, TARGETS, BATCH, 3, 0, callbacks, validation_split=0.5)
+    for own in (model, keras.models.load_model(tmp_path / "1.keras")):
+        assert_close(own.get_weights()[0][-1], 0.9**3 * WEIGHTS[0][-1])
+
+
+def test_settled_rows_keep_their_constraint():
+    model = compiled(Optimizer("adam", 0.5, catch_up=True))
+    model.layers[0].embeddings.constraint = keras.constraints.NonNeg()
+    assert fitted(model, epochs=1)[0].min() == 0
+
+
+def test_settling_follows_a_new_schedule_and_takes_only_the_given_variables():
+    variables = [keras.Variable(np.ones(1, "f")) for _ in range(3)]
+    optimizer = Optimizer(
+        "sgd", schedules.PolynomialDecay(1.0, 1, 1.0), momentum=0.5, catch_up=True
+    )
+    optimizer.build(variables)
+    optimizer.finalize_variable_values(variables)
+    optimizer.learning_rate = schedules.PolynomialDecay(0.25, 1, 0.25)
+    optimizer.apply([np.ones(1, "f")] * 3, variables)
+    optimizer.apply([np.zeros(1, "f")], variables[2:])
+    optimizer.finalize_variable_values(variables[1:])
+    assert np.ravel(variables) == pytest.approx([0.75, 0.625, 0.625])
+
+
+def test_a_loaded_model_keeps_its_exclusions_from_decay(tmp_path):
+    optimizer = decaying()
+    optimizer.exclude_from_weight_decay(var_names=["embeddings"])
+    model = compiled(optimizer)
+    fitted(model, epochs=1)
+    model.save(tmp_path / "model.keras")
+    loaded = sparsify(keras.models.load_model(tmp_path / "model.keras"))
+    assert_same_bits(fitted(loaded, epochs=1)[0][-1], WEIGHTS[0][-1])
+
+
 def test_reduce_lr_on_plateau_changes_the_rate():
     def weights(optimizer):
         plateau = keras.callbacks.ReduceLROnPlateau("loss", 0.1, patience=0, min_delta=1e9)

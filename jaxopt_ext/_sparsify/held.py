@@ -54,8 +54,8 @@ def _with_every_row(
     if len(gradient) > held_ids.shape[1]:
         raise ValueError(
             f"{name} is dense, and so lists all of its {len(gradient)} rows, but jx.multi_steps "
-            f"has room for {held_ids.shape[1]}. Keep it sparse, with jx.sparsify on the step or as "
-            "a RowSparse, or give that leaf None in max_ids."
+            f"has room for {held_ids.shape[1]}. Keep it sparse, as a RowSparse or with jx.sparsify "
+            "on the step, inside any vmap; or give that leaf None in max_ids."
         )
     every = jnp.arange(len(gradient), dtype=jnp.int32)
     held_ids, held_rows = stored(held_ids, held_rows, turn, every, replicate(gradient), name)

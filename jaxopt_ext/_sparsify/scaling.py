@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import jax.numpy as jnp
-
 from jaxopt_ext._sparsify import facts
+from jaxopt_ext._sparsify.flow import reach
 from jaxopt_ext._sparsify.graph import Node, Variable
 from jaxopt_ext._sparsify.primitives import Role, role
 
@@ -22,30 +21,34 @@ def factors(result: Variable, update: Variable) -> list[Factor] | None:
     node = result.maker
     if node is None or result.shape != update.shape:
         return None
-    for source, own in _ways_in(node, result):
+    for source, own in _ways_in(node, result, update):
         if (earlier := factors(source, update)) is not None:
             return earlier + own
     return None
 
 
-def _ways_in(node: Node, result: Variable) -> Iterator[tuple[Variable, list[Factor]]]:
+def _ways_in(
+    node: Node, result: Variable, update: Variable
+) -> Iterator[tuple[Variable, list[Factor]]]:
     """Each operand of which `result` may be a multiple."""
     if role(node) in (Role.CAST, Role.IDENTITY):
         yield node.inputs[0], []
     elif role(node) == Role.BRANCHES:
-        yield from ((wire.source, []) for wire in node.exits if wire.target is result)
-    elif node.name == "select_n" and facts.scalar_behind(node.inputs[0]):
-        yield from ((case, []) for case in node.inputs[1:])
-    elif node.name == "div" and (divisor := facts.scalar_behind(node.inputs[1])):
+        # Another branch then skips the whole step, and not just its update.
+        around = (body for body in node.bodies if update.maker in body.walk())
+        yield from ((body.outputs[node.outputs.index(result)], []) for body in around)
+    elif node.name == "mul" and node.site.is_inside("MultiSteps"):  # It skips steps by a product.
+        yield from ((operand, []) for operand in node.inputs)
+    elif node.name == "div" and (divisor := _independent_scalar(node.inputs[1])):
         yield node.inputs[0], [Factor(divisor, divides=True)]
     elif node.name == "mul":
         for array, other in (node.inputs, node.inputs[::-1]):
-            if scalar := facts.scalar_behind(other):
-                yield array, [] if _is_switch(scalar) else [Factor(scalar)]
+            if scalar := _independent_scalar(other):
+                yield array, [Factor(scalar)]
 
 
-def _is_switch(scalar: Variable) -> bool:
-    """A flag as a number, by which `optax.MultiSteps` holds an update back."""
-    while cast := scalar.made_by("convert_element_type"):
-        (scalar,) = cast.inputs
-    return scalar.aval.dtype == jnp.bool_
+def _independent_scalar(variable: Variable) -> Variable | None:
+    """The number that it is, unless that comes from an update, as a clipping factor does."""
+    scalar = facts.scalar_behind(variable)
+    sources = reach([scalar], lambda x: x.maker.inputs if x.maker else ()) if scalar else ()
+    return None if any(role(x.maker) == Role.OPTIMIZER for x in sources) else scalar

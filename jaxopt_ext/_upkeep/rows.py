@@ -46,6 +46,8 @@ def resize(
                 f"state{jax.tree_util.keystr(path)} has shape {np.shape(old)}, but these params "
                 f"need {fresh.shape}. Only the number of rows, the first axis, may change."
             )
+        if not any(fresh.shape in (shape, row_shape(shape)) for shape in shapes.values()):
+            raise ValueError(_hidden(path))
         return _with_first_rows(fresh, old)
 
     def is_gone(table: Path, ids: Array) -> Array:
@@ -76,7 +78,7 @@ def reset_rows(
             stays as it is. Ids may repeat, and negative ones are padding. One beyond its table is
             an error; under `jit` it is ignored, and `checkify` reports it.
     """
-    given = _trees.spread(ids, params, "ids")
+    given = _trees.spread(ids, params, "ids, with an array and not a list for each table,")
     tables = dict(jax.tree.leaves_with_path(params))
     chosen = {
         path: _checked(path, table, own)
@@ -91,10 +93,12 @@ def reset_rows(
                 f"need {fresh.shape}. Call jx.resize first."
             )
         table = _trees.owner(path, tables)
-        if table is None or table not in chosen:
+        if table is not None and table not in chosen:
             return old
-        shape = np.shape(tables[table])
-        if fresh.shape not in (shape, row_shape(shape)):
+        shape = () if table is None else np.shape(tables[table])
+        if table is None or fresh.shape not in (shape, row_shape(shape)):
+            if fresh.ndim and any(fresh.size >= len(tables[x]) for x in chosen):
+                raise ValueError(_hidden(path))
             return old
         old, own, rows = vary_alike((jnp.asarray(old), chosen[table], fresh))
         return _rows.put(old, own, _rows.take(rows, own))
@@ -113,26 +117,45 @@ def _checked(path: Path, table: Any, ids: Any) -> Array:
     return replicate(checked_ids(ids, len(table))).reshape(-1)
 
 
+def _hidden(path: Path) -> str:
+    return (
+        f"The rows of state{jax.tree_util.keystr(path)} are not those of any parameter, as under "
+        "optax.flatten or lookahead. Call this on the optimizer inside that wrapper."
+    )
+
+
 def _renewed(tx: Any, state: Any, params: Any, renew: Renewal, is_stale: Staleness) -> Any:
     if params is None:
         raise ValueError("params is None. Pass the parameters that tx trains.")
-    fresh = tx.init(params)
-    structures: list[Any] = [jax.tree.structure(x) for x in (state, fresh)]
-    if structures[0] != structures[1]:
-        raise ValueError(
-            "state differs in structure from tx.init(params). Pass the tx that made it, and "
-            f"params with the same leaves. {structures[0]} is not {structures[1]}"
-        )
-    tables = dict(jax.tree.leaves_with_path(params))
+    tables, initial = dict(jax.tree.leaves_with_path(params)), tx.init(params)
+    state = _in_structure_of(initial, state)
 
     def weeded(old: MultiStepsState, fresh: MultiStepsState) -> MultiStepsState:
         return old.without(lambda path, ids: is_stale(_trees.owner(path, tables), ids), room=fresh)
 
-    state = _trees.map_nodes(weeded, MultiStepsState, state, fresh)
-    # Rows that wait for their step are not the table's, so they count as fresh as they are.
-    fresh = _trees.map_nodes(MultiStepsState.with_rows_of, MultiStepsState, fresh, state)
-    fresh = _trees.map_nodes(_as_of, Ledger, fresh, state)
-    return jax.tree.map_with_path(renew, state, jax.tree.map(jnp.asarray, fresh))
+    state = _trees.map_nodes(weeded, MultiStepsState, state, initial)
+    fresh = _trees.map_nodes(_as_of, Ledger, initial, state)
+    # Arrays whose first axis does not number a table's rows.
+    others = [x for own in _trees.nodes_of_type(state, MultiStepsState) for x in own.held()]
+    others += [ledger.log_decay for ledger in _trees.nodes_of_type(state, Ledger)]
+
+    def renewed(path: Path, old: Any, fresh: Any) -> Any:
+        return old if any(old is x for x in others) else renew(path, old, jnp.asarray(fresh))
+
+    return jax.tree.map_with_path(renewed, state, fresh)
+
+
+def _in_structure_of(initial: Any, state: Any) -> Any:
+    """A model may hold a table's length beside its leaves, as Equinox's `Embedding` does."""
+    structure: Any
+    expected, structure = jax.tree.flatten_with_path(initial)
+    found = dict(jax.tree.leaves_with_path(state))
+    if type(state) is not type(initial) or list(found) != [path for path, _ in expected]:
+        raise ValueError(
+            "state differs in structure from tx.init(params). Pass the tx that made it, and "
+            f"params with the same leaves. {jax.tree.structure(state)} is not {structure}"
+        )
+    return structure.unflatten(found.values())
 
 
 def _as_of(fresh: Ledger, now: Ledger) -> Ledger:

@@ -43,6 +43,8 @@ def settle(
     """
     if params is None:
         raise ValueError("params is None. Call jx.settle(tx, state, params).")
+    if nodes_of_type(params, Ledger):
+        raise TypeError("params holds an optimizer's state. Call jx.settle(tx, state, params).")
     ledgers = nodes_of_type(state, Ledger)
     if not ledgers:
         return params, state

@@ -1,5 +1,7 @@
 """`jx.sparsify` on the step that `model.fit` takes."""
 
+import functools
+import inspect
 from collections import Counter
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -45,7 +47,50 @@ def sparsify(
 
     train_step.plain = plain  # type: ignore[attr-defined]
     model.train_step, model.train_function = train_step, None
+    model.fit = _with_settling(getattr(model.fit, "plain", model.fit))
     return model
+
+
+class _Settling(keras.callbacks.Callback):
+    """So that validation, and callbacks that keep weights, see settled rows."""
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._is_due = True
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        self._settle()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._settle()
+
+    def _settle(self) -> None:
+        optimizer = getattr(self.model.optimizer, "inner_optimizer", self.model.optimizer)
+        # To Keras's own optimizers that call means something else: to end an average of weights.
+        if self._is_due and getattr(optimizer, "_catches_up", False):
+            optimizer.finalize_variable_values(self.model.trainable_weights)
+        self._is_due = False
+
+
+def _with_settling(plain: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(plain)
+    def fit(*args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(keras.Model.fit).bind_partial(None, *args).arguments
+        if "callbacks" in given:
+            position = list(given).index("callbacks") - 1
+            args = (*args[:position], _first(given["callbacks"]), *args[position + 1 :])
+        else:
+            kwargs["callbacks"] = _first(kwargs.get("callbacks"))
+        return plain(*args, **kwargs)
+
+    fit.plain = plain  # type: ignore[attr-defined]
+    return fit
+
+
+def _first(callbacks: Any) -> Any:
+    """`_Settling`, before `callbacks`. A list that Keras has already built is the user's own."""
+    if isinstance(callbacks, keras.callbacks.CallbackList):
+        return callbacks
+    return [_Settling(), *keras.tree.flatten(callbacks or [])]
 
 
 def _names(model: keras.Model) -> list[str]:

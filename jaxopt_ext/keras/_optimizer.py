@@ -51,7 +51,7 @@ _NO_LONGER_SPARSE = (
 class Optimizer(keras.optimizers.Optimizer):
     """One of our optimizers, by name, for `model.compile`. See also `sparsify`.
 
-    With `catch_up`, the end of `fit` settles every row.
+    With `catch_up`, `finalize_variable_values` settles every row, and a sparse `fit` calls it.
 
     Args:
         name: That of one of our optimizers, such as "adam" or "rowwise_adagrad".
@@ -71,7 +71,12 @@ class Optimizer(keras.optimizers.Optimizer):
         super().__init__(_as_keras_takes_it(learning_rate), name=name, **theirs)
         self._options = {key: _plain(key, value) for key, value in options.items()}
         self._kind, self._has_been_sparse = name, False
-        self._settled = jax.jit(self._settle, donate_argnums=(0, 1))
+        self._saved_decays: list[bool] | None = None
+        self._settled = jax.jit(self._settle, static_argnums=0, donate_argnums=(1, 2))
+
+    @property
+    def _catches_up(self) -> bool:
+        return bool(self._options.get("catch_up"))
 
     def build(self, variables: Sequence[keras.Variable]) -> None:
         if self.built:
@@ -96,6 +101,7 @@ class Optimizer(keras.optimizers.Optimizer):
         if self._kind not in _DECAY_MASKS:
             raise ValueError(f"{self._kind} decays all weights or none. Use adamw.")
         super().exclude_from_weight_decay(var_list, var_names)
+        self._saved_decays = None
 
     def _backend_update_step(
         self, grads: Sequence[Array], trainable_variables: Sequence[Any], learning_rate: Any
@@ -107,32 +113,53 @@ class Optimizer(keras.optimizers.Optimizer):
         for grad, variable in zip(grads, trainable_variables, strict=True):
             given[self._get_variable_index(variable)] = keras.ops.convert_to_tensor(grad)
         params, state = self._values()
-        tx = self._as_of_now(state, *self._progress())
+        tx = self._as_of_now(self._schedule(), state, *self._progress())
         self._assign(*jx.step(tx, given, state, params))
 
     def finalize_variable_values(self, var_list: Sequence[keras.Variable]) -> None:
-        if self.built and self._options.get("catch_up"):
-            self._assign(*self._settled(*self._values(), *self._progress()))
+        if not (self.built and self._catches_up):
+            return
+        given = {id(variable) for variable in var_list}
+        chosen = tuple(id(variable) in given for variable in self._trainable_variables)
+        self._assign(*self._settled((self._schedule(), chosen), *self._values(), *self._progress()))
+        for variable in var_list:
+            if variable.constraint is not None:
+                variable.assign(variable.constraint(variable))
 
-    def _settle(self, params: Any, state: Any, rate: Array, iterations: Array) -> Any:
-        return jx.settle(self._as_of_now(state, rate, iterations), state, params)
+    def _settle(self, static: Any, params: Any, state: Any, rate: Array, iterations: Array) -> Any:
+        schedule, chosen = static
+        settled = jx.settle(self._as_of_now(schedule, state, rate, iterations), state, params)
+
+        def pick(path: Any, old: Array, new: Array) -> Array:
+            """What belongs to a variable stands in a list, at that variable's index."""
+            return new if chosen[getattr(path[-1], "idx", 0)] else old
+
+        return jax.tree.map_with_path(pick, (params, state), settled)
+
+    def _schedule(self) -> LearningRateSchedule | None:
+        rate = self._learning_rate
+        return rate if isinstance(rate, LearningRateSchedule) else None
 
     def _progress(self) -> tuple[Array, Array]:
         return keras.ops.convert_to_tensor(self.learning_rate), self.iterations.value
 
-    def _as_of_now(self, state: Any, rate: Array, iterations: Array) -> Any:
+    def _as_of_now(self, schedule: Any, state: Any, rate: Array, iterations: Array) -> Any:
         """A schedule is handed over whole, since `catch_up` reads it ahead."""
-        schedule = self._learning_rate
-        if not isinstance(schedule, LearningRateSchedule):
+        if schedule is None:
             return self._transformation(rate)
         return self._transformation(lambda count: schedule(count - state.count + iterations))
 
     def _transformation(self, learning_rate: Any) -> optax.GradientTransformationExtraArgs:
         options = dict(self._options)
         if self._kind in _DECAY_MASKS:
-            decays = [self._use_weight_decay(variable) for variable in self._trainable_variables]
-            options[_DECAY_MASKS[self._kind]] = decays
+            options[_DECAY_MASKS[self._kind]] = self._decays()
         return _CONSTRUCTORS[self._kind](learning_rate, **options)
+
+    def _decays(self) -> list[bool]:
+        """For each variable. Keras itself forgets the exclusions when it saves a model."""
+        own = [self._use_weight_decay(variable) for variable in self._trainable_variables]
+        saved = list(self._saved_decays or ())
+        return saved if len(saved) == len(own) else own
 
     def _values(self) -> tuple[list[Array], Any]:
         params = [variable.value for variable in self._trainable_variables]
@@ -147,14 +174,15 @@ class Optimizer(keras.optimizers.Optimizer):
         theirs = super().get_config()
         config = {key: theirs[key] for key in ("learning_rate", *_LEFT_TO_KERAS)}
         config |= keras.saving.serialize_keras_object(dict(self._options))
+        config["decays"] = self._decays() if self.built else None
         return config | {"name": self._kind, "has_been_sparse": self._has_been_sparse}
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "Optimizer":
         options = keras.saving.deserialize_keras_object(dict(config), custom_objects)
-        has_been_sparse = options.pop("has_been_sparse", False)
+        has_been_sparse, decays = options.pop("has_been_sparse"), options.pop("decays")
         optimizer = cls(**options)
-        optimizer._has_been_sparse = has_been_sparse
+        optimizer._has_been_sparse, optimizer._saved_decays = has_been_sparse, decays
         return optimizer
 
 

@@ -127,13 +127,15 @@ def test_a_function_with_no_lookups():
 
 
 @pytest.mark.parametrize("chain", [optax.chain, jx.chain])
-def test_it_says_when_a_scale_after_catch_up_changes_the_weight_decay(chain):
+def test_it_says_when_a_scale_after_catch_up_changes_the_training(chain):
     def report(*members):
         tx, table = chain(*members), np.ones((1000, 4), np.float32)
         step = training_step(lambda table, ids: table[ids].sum(), tx)
         return jx.explain(step)(table, jax.eval_shape(tx.init, table), np.arange(3))
 
-    decaying, scale = jx.adamw(1.0, catch_up=True), optax.scale_by_schedule(lambda _: 0.1)
-    assert "Unlike dense training:\n  params: its update is scaled" in report(decaying, scale)
-    for members in [(scale, decaying), (jx.adam(1.0, catch_up=True), scale)]:
+    decaying, plain = jx.adamw(1.0, catch_up=True), jx.adam(1.0, catch_up=True)
+    constant, schedule = optax.scale(0.1), optax.scale_by_schedule(lambda count: 0.1 * count)
+    assert "Unlike dense training:\n  params: its update is scaled" in report(decaying, constant)
+    assert "refunded at another" in report(plain, schedule)
+    for members in [(schedule, decaying), (plain, constant)]:
         assert "Unlike dense" not in report(*members)

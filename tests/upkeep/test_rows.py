@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -160,3 +161,19 @@ def test_bad_arguments_name_their_cause():
             call()
     checked = checkify.checkify(jax.jit(partial(jx.reset_rows, tx)))
     assert "beyond the table" in checked(state, params, only("table", [8]))[0].get()
+
+
+def test_a_wrapper_that_hides_the_rows_is_refused():
+    flat, params = optax.flatten(jx.adam(0.1)), params_of(8)
+    with pytest.raises(ValueError, match="not those of any parameter"):
+        jx.resize(flat, flat.init(params), params_of(9))
+    ahead, both = optax.lookahead(jx.adam(0.1), 2, 0.5), optax.LookaheadParams.init_synced(params)
+    for tx, own in (flat, params), (flat, params["table"]), (ahead, both):
+        with pytest.raises(ValueError, match="not those of any parameter"):
+            jx.reset_rows(tx, tx.init(own), own, np.array([1]))
+
+
+def test_an_equinox_embedding_grows():
+    tx, small, large = jx.adam(0.1), *(eqx.nn.Embedding(weight=jnp.ones((n, 1))) for n in (2, 3))
+    state = jx.resize(tx, tx.update(small, tx.init(small))[1], large)
+    assert tx.update(large, state)[1].mu.weight[:, 0] == pytest.approx([0.19, 0.19, 0.1])

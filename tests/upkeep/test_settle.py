@@ -145,6 +145,9 @@ def test_other_optimizers_have_nothing_to_settle():
     ("wrap", "message"),
     [
         (lambda tx: optax.chain(tx, optax.clip(0.1)), "Put that optimizer last"),
+        (lambda tx: optax.chain(tx, optax.clip_by_global_norm(0.1)), "last"),
+        (lambda tx: optax.chain(tx, optax.scale_by_trust_ratio()), "last"),
+        (lambda tx: optax.chain(tx, optax.conditionally_mask(optax.scale(2), jnp.isnan)), "last"),
         (optax.flatten, "changes the parameters"),
     ],
 )
@@ -152,6 +155,12 @@ def test_what_cannot_be_settled_is_refused(wrap, message):
     tx = wrap(jx.adam(0.1, catch_up=True))
     with pytest.raises(ValueError, match=message):
         jax.eval_shape(lambda: jx.settle(tx, tx.init(PARAMS), PARAMS))
+
+
+def test_swapped_arguments_are_refused():
+    tx = jx.adam(0.1, catch_up=True)
+    with pytest.raises(TypeError, match="params holds an optimizer's state"):
+        jx.settle(tx, PARAMS, tx.init(PARAMS))
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
@@ -166,7 +175,8 @@ def test_a_sharded_table_settles_where_it_lies(axis_type):
     compiled = jax.jit(partial(jx.settle, tx)).lower(*given).compile()
     assert "all-" not in compiled.as_text()
     for found in (compiled(*given), jx.settle(tx, *given)):
-        assert found[0].sharding.is_equivalent_to(given[1].sharding, 2)
+        for x in jax.tree.leaves(found):
+            assert x.ndim < 2 or x.sharding.is_equivalent_to(given[1].sharding, 2)
         assert_close(found, run(partial(jx.settle, tx), state, table))
 
 

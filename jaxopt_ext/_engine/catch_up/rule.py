@@ -109,26 +109,42 @@ class CatchUp(Rule[CatchUpScalars]):
         own = account.read(then["account"])
         earlier = self.inner.earlier(h.inner, h.tail.before, missed)
         left = power(h.tail.ratio, missed)
-
-        # The gap has spent what was ahead then, less what still is. A new rate would count as
-        # spent over the whole tail, and kick the row, so the second is held to the first.
-        ahead = self.at_rate(h.tail.before, h.inner.learning_rate)
         if self.foresees_rate:
-            most = jnp.maximum(2 * own.reach, h.tail.recent) * (1 - left)
-            spent = _within(own.reach - ahead * left, 0, most)
+            gap = _gap_under_a_schedule(h.tail, own.reach, left)
         else:
-            ahead = _within(
-                ahead, own.reach * earlier.least_growth, own.reach * earlier.most_growth
+            gap = _gap_at_one_rate(
+                h.tail.before.size * h.inner.learning_rate, own.reach, left, earlier
             )
-            spent = jnp.where(missed == 0, 0, own.reach - ahead * left)
-        overpaid = own.share * own.reach - spent
+        overpaid = own.share * own.reach - jnp.where(missed == 0, 0, gap.spent)
 
-        # Split in two, because Adam's direction changes in a gap if `eps` has a say in it.
-        ahead = jnp.where(own.is_whole, self.at_rate(h.tail.before, own.rate), ahead)
-        owed = jnp.where(own.is_whole, 0, ahead * left - overpaid)
+        # As all that is ahead, less what the row owes of it: with a large `eps`, Adam's direction
+        # changes during a gap.
+        ahead = jnp.where(own.is_whole, self.at_rate(h.tail.before, own.rate), gap.ahead)
+        owed = jnp.where(own.is_whole, 0, gap.ahead * left - overpaid)
         refund = ahead * self.inner.direction(h.inner, now, h.tail.before)
         refund -= owed * self.inner.direction(h.inner, then, earlier.reach)
         return jnp.where(own.is_whole | (overpaid != 0), refund, 0)
+
+
+class Gap(NamedTuple):
+    """A gap has spent the reach that was ahead before it, less what is left of that after it.
+
+    So a new rate would count as spent over the whole tail, and kick the row, if nothing held it.
+    """
+
+    ahead: Array
+    spent: Array
+
+
+def _gap_under_a_schedule(tail: Tail, reach_then: Array, left: Array) -> Gap:
+    most = jnp.maximum(2 * reach_then, tail.recent) * (1 - left)
+    return Gap(tail.before.size, _within(reach_then - tail.before.size * left, 0, most))
+
+
+def _gap_at_one_rate(reach_now: Array, reach_then: Array, left: Array, earlier: Earlier) -> Gap:
+    least, most = reach_then * earlier.least_growth, reach_then * earlier.most_growth
+    ahead = _within(reach_now, least, most)
+    return Gap(ahead, reach_then - ahead * left)
 
 
 def _expected_share(tail: Tail, own: account.Account, missed: Array) -> Array:

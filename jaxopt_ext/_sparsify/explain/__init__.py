@@ -20,7 +20,7 @@ class _Listener:
     untrained: list[Table] = field(default_factory=list)
     passed_on: list[Table] = field(default_factory=list)  # As a `RowSparse`, to `jx.chain`.
     stepped: set[Table] = field(default_factory=set)  # By an optimizer of ours.
-    scaled: list[Table] = field(default_factory=list)  # After `catch_up` with weight decay.
+    notes: dict[Table, str] = field(default_factory=dict)
     named_by_user: set[Table] = field(default_factory=set)
     is_decorated: bool = False
 
@@ -42,7 +42,7 @@ class _Listener:
         for receipt in survey.updates.receipts:
             if receipt.node.name == "optimizer_step":
                 self.stepped.update(survey.tables_of(receipt.gradient))
-        self.scaled += advice.with_scaled_decay(survey)
+        self.notes.update(advice.on_scaling(survey))
         if is_decorator:
             self.named_by_user.update(survey.tables)
 
@@ -97,9 +97,9 @@ def _lines(traced: Traced, heard: _Listener) -> Iterator[str]:
             by_name[extent.titles[table]] = verdict
     yield "Tables:"
     yield from (f"  {title}: {verdict}" for title, verdict in by_name.items())
-    if scaled := dict.fromkeys(extent.names[x] for x in heard.scaled if x in extent.names):
+    if notes := {extent.names[x]: note for x, note in heard.notes.items() if x in extent.names}:
         yield "Unlike dense training:"
-        yield from (f"  {name}: {advice.SCALED_DECAY}" for name in scaled)
+        yield from (f"  {name}: {note}" for name, note in notes.items())
     yield from implementations.lines(traced, extent, [x for x in verdicts if x in heard.stepped])
     yield from operations.lines(extent)
     yield from _donation(traced, extent)

@@ -29,6 +29,8 @@ def step(job: Job, scalars: Scalars, leaf: Leaf) -> Result:
         out, slots = everywhere(leaf.stored_grad)
     else:
         out, slots = call_on_packed(everywhere, packed(leaf))
+    # A ledger's new values may depend on no array, and a select keeps the sharding of the old.
+    slots |= {k: jnp.where(True, slots[k], leaf.slots[k]) for k in job.formula.rule.row_slots}
     return Result(out, None, slots)
 
 
