@@ -48,10 +48,10 @@ def test_decay_reaches_a_row_only_when_listed_unless_it_catches_up():
 
 
 def test_catch_up_pays_for_a_gap_like_the_last():
-    """The tail is 0.1, and two steps hold 3/4 of it. So short a gap counts for 7/8."""
+    """The tail is 0.1, and two steps hold 3/4 of it. So short a gap counts for 82.5%."""
     for gap, expected, tolerance in [
         (0, 0.9, 1e-7),
-        (2, 0.9 - 0.075 * 7 / 8, 0.005),
+        (2, 0.9 - 0.075 * 0.825, 0.005),
         (30, 0.8, 1e-7),
     ]:
         table, _ = steps(jx.sgd(0.1, 0.5, catch_up=True), [[-1]] * gap + [[0]], [0] * gap + [1])

@@ -163,10 +163,12 @@ FREQUENCIES = [1, 0.95, 0.7, 0.3, 0.1, 0.03, 0.01]
 def test_it_is_stable_at_half_of_any_rate_at_which_dense_training_is(momentum, nesterov):
     rates = np.float32(2 ** np.arange(-8, 2.5, 0.25))  # One for each column.
     listed = np.random.default_rng(0).random((10_000, 16 * 7)) < np.repeat(FREQUENCIES, 16)
+    in_bursts = (np.arange(10_000)[:, None] + np.arange(16)) % 50 < 10
+    listed = np.concatenate([listed, in_bursts], axis=1)
 
     def highest_stable_rates(tx, sparse):
         table, _ = run(lambda listed: closed_loop(tx, listed, rates, sparse), listed)
-        has_shrunk = (abs(table) < 1).reshape(7, 16, -1).all(1)
+        has_shrunk = (abs(table) < 1).reshape(8, 16, -1).all(1)
         assert has_shrunk[:, 0].all() and not has_shrunk[:, -1].any()
         return rates[has_shrunk.argmin(1) - 1]
 

@@ -150,7 +150,7 @@ def _gap_at_one_rate(reach_now: Array, reach_then: Array, left: Array, earlier: 
 def _expected_share(tail: Tail, own: account.Account, missed: Array) -> Array:
     """That of the last gap. A short one says little, so it is averaged with those before it."""
     left = power(tail.ratio, missed)
-    memory = left / 2
+    memory = 0.7 * left
     return memory * own.share + (1 - memory) * (1 - left)
 
 
