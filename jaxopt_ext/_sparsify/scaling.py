@@ -35,7 +35,7 @@ def _ways_in(
         yield node.inputs[0], []
     elif role(node) == Role.BRANCHES:
         # Another branch then skips the whole step, and not just its update.
-        around = (body for body in node.bodies if update.maker in body.walk())
+        around = (body for body in node.bodies if any(x is update.maker for x in body.walk()))
         yield from ((body.outputs[node.outputs.index(result)], []) for body in around)
     elif node.name == "mul" and node.site.is_inside("MultiSteps"):  # It skips steps by a product.
         yield from ((operand, []) for operand in node.inputs)
