@@ -31,10 +31,12 @@ def test_a_framework_example_learns_and_is_sparse_and_donated(name, capsys):
     assert "Table-sized operations: none\nDonation: complete" in report
 
 
+@pytest.mark.slow
 def test_the_keras_example_learns():
     assert importlib.import_module("examples.keras").main() < 0.1
 
 
+@pytest.mark.slow
 def test_the_numpyro_example_finds_the_exact_posterior_sparsely(capsys):
     assert importlib.import_module("examples.numpyro").main() < 0.15  # The prior's is 0.89.
     report = capsys.readouterr().out

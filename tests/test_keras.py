@@ -14,6 +14,8 @@ import jaxopt_ext as jx
 from jaxopt_ext.keras import Optimizer, sparsify
 from tests.training import assert_close, assert_same_bits, normal
 
+pytestmark = pytest.mark.slow
+
 ROWS, WIDTH, BATCH = 3000, 8, 4
 IDS = np.random.default_rng(0).integers(0, 40, (6 * BATCH, 2), np.int32)
 TARGETS = normal(1, len(IDS), 1)

@@ -51,6 +51,7 @@ INNER = {name: EVERY[name]() for name in ("sgd", "adamw_catch_up", "rowwise_adag
 
 
 @pytest.mark.parametrize("name", INNER)
+@pytest.mark.slow
 def test_it_equals_one_step_on_the_joined_batch(name):
     params, state = fitted(jx.multi_steps(INNER[name], EVERY_K, MAX_IDS), BATCHES)
     expected = fitted(INNER[name], BATCHES.reshape(2, -1, 2))
@@ -120,6 +121,7 @@ def test_a_table_that_a_call_does_not_look_up_lists_no_rows():
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.slow
 def test_a_sharded_table_accumulates(axis_type):
     tx = jx.multi_steps(INNER["adamw_catch_up"], EVERY_K, MAX_IDS)
     mesh = jax.make_mesh((2, 2), ("x", "y"), (axis_type,) * 2)

@@ -71,7 +71,8 @@ class Layout:
             checks.check_integers("ledger.clock", state.ledger.clock)
             checks.check_integers("ledger.seen_at", state.ledger.seen_at)
             checks.check_accounts(state.ledger.account)
-        checks.check_integers("noise_key", state.noise_key)
+        if self.has_noise_key:
+            checks.check_integers("noise_key", state.noise_key)
         for name, slot in self._own_slots.items():
             if self._dtype(slot) is None and name not in self.rounded_slots:
                 checks.check_wide(name, getattr(state, name))

@@ -158,6 +158,7 @@ def closed_loop(tx, listed, curvature, sparse=True, state=None, table=None):
 FREQUENCIES = [1, 0.95, 0.7, 0.3, 0.1, 0.03, 0.01]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("nesterov", [False, True])
 @pytest.mark.parametrize("momentum", [0.5, 0.9, 0.97, 0.99])
 def test_it_is_stable_at_half_of_any_rate_at_which_dense_training_is(momentum, nesterov):

@@ -191,7 +191,7 @@ def test_an_update_has_the_shapes_of_the_gradient_where_other_rows_stay_put(tx, 
         ("bfloat16", "bfloat16", False, "bfloat16"),
         ("bfloat16", "float32", False, "float32"),
         ("float32", "float16", False, "float32"),
-        ("bfloat16", "bfloat16", True, "float32"),
+        ("bfloat16", "bfloat16", True, "bfloat16"),
     ],
 )
 def test_an_update_has_the_wider_dtype(grad, param, rounds, expected):

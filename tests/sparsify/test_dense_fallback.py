@@ -114,7 +114,7 @@ DENSE = {
     ),
     "noise": (lookup, before_adam(optax.add_noise(0.1, 0.5, 0)), "add at", CHANGES, "optax.masked"),
     "shift": (lookup, before_adam(on_gradient(lambda g: g + 1)), "add at", CHANGES),
-    "MultiSteps": (lookup, optax.MultiSteps(ADAM, 1), CHANGES, "Accumulate by adding"),
+    "MultiSteps": (lookup, optax.MultiSteps(ADAM, 1), CHANGES, "Use jx.multi_steps"),
     "unknown": (lookup, on_gradient(lambda g: jnp.cumsum(g, 0)), "cumsum at", COSTS),
     "callback": (lookup, on_gradient(through_callback), line_of(through_callback, "pure")),
     "while": (lookup, on_gradient(halved_until_small), "while at", "in a scan"),

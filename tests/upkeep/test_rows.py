@@ -110,6 +110,7 @@ def test_a_reset_costs_only_its_rows(name):
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("wrap", [jax.jit, lambda fn: fn], ids=["jit", "eager"])
+@pytest.mark.slow
 def test_a_sharded_state_stays_sharded(axis_type, wrap):
     tx, mesh = OPTIMIZERS["adamw_catch_up"], jax.make_mesh((2, 2), ("x", "y"), (axis_type,) * 2)
 

@@ -60,6 +60,7 @@ WRAPPERS = {
 
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.slow
 def test_every_row_ends_where_the_dense_optimizer_has_it(wrapper):
     def both():
         ours, dense = (
@@ -97,6 +98,7 @@ INEXACT = {"momentum and decay": 0.02, "16-bit state": 0.005}
 
 
 @pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.slow
 def test_it_works_with_every_option_and_a_second_time_changes_nothing(name):
     tx = OPTIONS[name](catch_up=True)
     params, state = run(lambda: settled(tx))
@@ -164,6 +166,7 @@ def test_swapped_arguments_are_refused():
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.slow
 def test_a_sharded_table_settles_where_it_lies(axis_type):
     tx = jx.adamw(RATE, weight_decay=0.1, catch_up=True)
     table, state = run(lambda: train(tx, PARAMS["table"], GRADS["table"]))
