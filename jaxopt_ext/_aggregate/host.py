@@ -1,13 +1,14 @@
 """The mean over workers between two jitted functions, with MPI."""
 
 import operator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 import jax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxopt_ext._aggregate import checks, pipeline
+from jaxopt_ext._aggregate import background, checks, pipeline
 from jaxopt_ext._aggregate.link import Link
 from jaxopt_ext._aggregate.pipeline import Parcel, Stats
 
@@ -48,7 +49,8 @@ class HostAggregator:
         self._options = checks.checked_options(bucket_bytes, wire_dtype)
         _check_mpi(comm, threaded=bool(delay))
         self._link = Link(comm)
-        self._background = ThreadPoolExecutor(1, "HostAggregator")  # Starts when first used.
+        if self._link.workers > 1:
+            background.end_the_job_if_this_worker_fails()
         self._pending: Future[tuple[Any, Stats]] | None = None
         self._stats = Stats()
 
@@ -73,7 +75,7 @@ class HostAggregator:
         if not self._delay:
             return self._record(*pipeline.exchange(self._link, parcel))
         previous = self.flush()
-        self._pending = self._background.submit(pipeline.exchange, self._link, parcel)
+        self._pending = background.start(partial(pipeline.exchange, self._link, parcel))
         return previous
 
     def flush(self) -> Any:

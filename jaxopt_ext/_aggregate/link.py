@@ -1,8 +1,9 @@
 """The MPI calls of the host route: waiting without spinning, into buffers that are reused."""
 
+import contextlib
 import math
 import time
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import numpy as np
@@ -54,13 +55,11 @@ class Link:
         all_ids = self._buffer((key, "ids"), stacked, ids.dtype)
         all_rows = self._buffer((key, "rows"), stacked + rows.shape[1:], rows.dtype)
         all_ids.fill(PADDING)
-        requests = []
+        starts = np.arange(self.workers) * stacked[1]
         for x, out in (ids, all_ids), (rows, all_rows):
-            row_bytes = math.prod(x.shape[1:]) * x.itemsize
-            places = listed * row_bytes, np.arange(self.workers) * stacked[1] * row_bytes
-            sent = _bytes(self._counted(x[:own]))
-            requests.append(self.comm.Iallgatherv(sent, [_bytes(out), places]))
-        _wait(*requests)
+            with _row_type(x) as row:
+                sent = [_bytes(self._counted(x[:own])), own, row]
+                _wait(self.comm.Iallgatherv(sent, [_bytes(out), (listed, starts), row]))
         return all_ids, all_rows
 
     def _counted(self, x: np.ndarray) -> np.ndarray:
@@ -75,15 +74,26 @@ class Link:
         return self._memory[key][:size].view(dtype).reshape(shape)
 
 
+@contextlib.contextmanager
+def _row_type(x: np.ndarray) -> Iterator[Any]:
+    """Open MPI counts in `int`, which is enough for rows, but for only 2 GiB of bytes."""
+    from mpi4py import MPI
+
+    row = MPI.BYTE.Create_contiguous(math.prod(x.shape[1:]) * x.itemsize).Commit()
+    try:
+        yield row
+    finally:
+        row.Free()
+
+
 def _bytes(x: np.ndarray) -> np.ndarray:
     """MPI knows no 16-bit floats, and need not in order to move them."""
     return x.reshape(-1).view(np.uint8)
 
 
-def _wait(*requests: Any) -> None:
+def _wait(request: Any) -> None:
     """`Wait` would spin on a core that the next step's compute needs."""
     sleep_from = time.perf_counter() + _SPIN_SECONDS
-    for request in requests:
-        while not request.Test():
-            if time.perf_counter() > sleep_from:
-                time.sleep(_SLEEP_SECONDS)
+    while not request.Test():
+        if time.perf_counter() > sleep_from:
+            time.sleep(_SLEEP_SECONDS)

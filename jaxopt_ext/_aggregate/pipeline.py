@@ -98,9 +98,11 @@ def exchange(link: Link, parcel: Parcel | Exception) -> tuple[Any, Stats]:
     received: list[Any] = []
     returned: list[list[Any]] = [[] for _ in parcel.chunks]
     # One device: programs for several, started from two threads, can deadlock.
-    device = min(first.devices(), key=lambda device: device.id) if first.committed else None
+    device = min(first.devices(), key=lambda device: device.id)
+    committed_to = device if first.committed else None
 
-    with jax.enable_x64(parcel.plan.x64):  # The caller's setting does not reach another thread.
+    # The caller's settings do not reach another thread.
+    with jax.enable_x64(parcel.plan.x64), jax.default_device(device):
         for key, (i, chunk) in enumerate(queue):
             # Both copies are asynchronous: while MPI works, the next chunk comes and the last goes.
             with stage("to_host"):
@@ -116,7 +118,7 @@ def exchange(link: Link, parcel: Parcel | Exception) -> tuple[Any, Stats]:
                     case Exchange.ROWS:
                         received.append(link.gather_rows(key, *sent))
             with stage("to_device"):
-                returned[i].append(jax.device_put(received[key], device))
+                returned[i].append(jax.device_put(received[key], committed_to))
         with stage("to_device"):
             mean = _unwrap(Parcel(parcel.plan, returned))
             # Until this ends, the device may be reading buffers that the next exchange overwrites.

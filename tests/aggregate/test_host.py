@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from mpi4py import MPI
 
 import jaxopt_ext as jx
 from jaxopt_ext._aggregate import pipeline
+from jaxopt_ext._aggregate.link import Link
 from tests.aggregate.common import assert_close
 
 
@@ -115,3 +117,25 @@ def test_bad_use(monkeypatch):
     monkeypatch.setitem(sys.modules, "mpi4py", None)
     with pytest.raises(ImportError, match=r"jaxopt_ext\[mpi\]"):
         jx.HostAggregator(MPI.COMM_SELF)
+
+
+@pytest.mark.parametrize("delay", [0, 1])
+def test_the_mean_lands_on_the_default_device_of_the_caller(delay):
+    workers, device = jx.HostAggregator(MPI.COMM_WORLD, delay=delay), jax.devices()[1]
+    with jax.default_device(device):
+        means = [workers.aggregate(jnp.ones(4)), workers.flush()]
+    assert means[delay].devices() == {device}
+
+
+def test_rows_are_counted_as_rows_and_not_as_bytes():
+    """An MPI that counts in `int` could not place the second worker's rows 2 GiB on."""
+    link, calls = Link(MPI.COMM_WORLD), []
+    real = link.comm
+
+    def gather(sent, received):
+        calls.append((sent[1], received[1][0].tolist(), received[2].Get_size()))
+        return real.Iallgatherv(sent, received)
+
+    link.comm = SimpleNamespace(Iallgather=real.Iallgather, Iallgatherv=gather)
+    _, rows = link.gather_rows(0, np.int32([4, 2, -1]), np.ones((3, 128), np.float32))
+    assert calls == [(2, [2], 4), (2, [2], 512)] and (rows[0, :2] == 1).all()
