@@ -6,6 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import sdy
+from jax.sharding import AbstractMesh, PartitionSpec
 
 JAX_VERSION = jax.__version_info__[:2]
 
@@ -27,6 +30,36 @@ def scan_sizes(params: dict[str, Any]) -> tuple[int, int]:
         return params["num_consts"], params["num_carry"]
     consts, carry, _ = params["ft_in"].unpack()
     return len(consts), len(carry)
+
+
+def forwards_only(value: Any) -> Any:
+    """For a value that is being lowered: no sharding of its users spreads back to what made it."""
+    if not jax.config.jax_use_shardy_partitioner:
+        return value
+    return sdy.propagation_barrier(value, sdy.PropagationDirection.FORWARD)
+
+
+def sharded_arguments(module_context: Any) -> list[tuple[tuple[int, ...], Any, PartitionSpec]]:
+    """The shape, mesh and spec of each argument that has them, of the function being lowered."""
+    main = module_context.symbol_table["main"]
+    if "arg_attrs" not in main.attributes:
+        return []
+    found = []
+    for kind, attributes in zip(main.type.inputs, main.arg_attrs, strict=True):
+        if "sdy.sharding" in attributes and isinstance(kind, ir.RankedTensorType):
+            sharding = sdy.TensorShardingAttr(attributes["sdy.sharding"])
+            axes = (sdy.DimensionShardingAttr(x).axes for x in sharding.dimension_shardings)
+            names = (tuple(sdy.AxisRefAttr(x).name for x in own) or None for own in axes)
+            mesh = _mesh(module_context, sharding.mesh_or_ref)
+            found.append((tuple(kind.shape), mesh, PartitionSpec(*names)))
+    return found
+
+
+def _mesh(module_context: Any, given: Any) -> AbstractMesh:
+    if isinstance(given, ir.FlatSymbolRefAttr):
+        given = module_context.symbol_table[given.value].attributes["mesh"]
+    axes = [sdy.MeshAxisAttr(x) for x in sdy.MeshAttr(given).axes]
+    return AbstractMesh(tuple(x.size for x in axes), tuple(x.name for x in axes))
 
 
 def derivatives_around(name_stack: Any) -> tuple[bool, bool]:

@@ -10,6 +10,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
+from jaxopt_ext._compat import forwards_only
+
 
 def mesh_of(tree: Any) -> AbstractMesh:
     """The mesh in the types of the arrays of `tree`; empty if they have none."""
@@ -19,6 +21,17 @@ def mesh_of(tree: Any) -> AbstractMesh:
 
 def spec_of(x: Array) -> PartitionSpec:
     return jax.typeof(x).sharding.spec
+
+
+def axis_names(entry: Any) -> tuple[str, ...]:
+    """Of one entry of a spec."""
+    return (entry,) if isinstance(entry, str) else tuple(entry or ())
+
+
+def is_spread(tree: Any) -> bool:
+    """Whether its types show that XLA will share the work on it among devices."""
+    mesh = mesh_of(tree)
+    return any(mesh.shape[name] > 1 for name in (*mesh.auto_axes, *mesh.explicit_axes))
 
 
 def with_automatic_sharding(fn: Callable[..., Any], out_specs: Any, *args: Any) -> Any:
@@ -49,22 +62,25 @@ def on_current_mesh(x: Array) -> Array:
 def replicate(tree: Any) -> Any:
     """Gives every device all of `tree`. Scattering rows that are not would all-reduce a table."""
     mesh = mesh_of(tree)
+    is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree))
+    if is_traced and (mesh.empty or mesh.auto_axes):
+        tree = jax.tree.map(_replicate_p.bind, tree)
     everywhere = NamedSharding(mesh, PartitionSpec())
     if mesh.explicit_axes:
         return jax.jit(lambda x: jax.sharding.reshard(x, everywhere))(tree)
-    if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree)):
-        return tree
-    if mesh.empty:
-        return jax.tree.map(_replicate_p.bind, tree)
-    return lax.with_sharding_constraint(tree, everywhere) if mesh.auto_axes else tree
+    return lax.with_sharding_constraint(tree, everywhere) if is_traced and mesh.auto_axes else tree
 
 
 def _lower_replicate(ctx: mlir.LoweringRuleContext, x: Any) -> Any:
+    # Without a barrier, XLA would replicate the model that made `x`, and so the whole batch.
+    if not ctx.avals_in[0].sharding.mesh.empty:  # type: ignore[attr-defined]
+        return [forwards_only(x)]
     devices = getattr(ctx.module_context.axis_context, "num_devices", 1)
     if devices == 1:
         return [x]
     everywhere = NamedSharding(AbstractMesh((devices,), ("devices",)), PartitionSpec())
-    return mlir.lower_fun(lambda x: [lax.with_sharding_constraint(x, everywhere)])(ctx, x)
+    constrain = mlir.lower_fun(lambda x: [lax.with_sharding_constraint(x, everywhere)])
+    return constrain(ctx, forwards_only(x))
 
 
 # Shardings that are only given to `jit` do not show in types, so this waits for the lowering.

@@ -5,11 +5,11 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxopt_ext import _rows
@@ -24,13 +24,18 @@ class Pooled:
     source: Array
     bags: Array  # int32; -1 stands for a row of zeros, which is weighted like any other.
     weights: Array  # In the dtype in which the rows are summed.
+    # Mesh axes that split the table by rows. Cut as they cut it, these arrays and the ids give
+    # each device all the terms of its own rows. It is only a hint: `bags` count through all.
+    home: tuple[str, ...] = field(default=(), metadata={"static": True})
+    # A hint too: nothing is pooled or weighted, so that plain rows would serve as well.
+    is_plain: bool = field(default=False, metadata={"static": True})
 
     @classmethod
     def of(cls, rows: Array) -> Pooled:
         """With a bag for each row."""
         bags = jnp.arange(rows.shape[0], dtype=jnp.int32)
         weights = jnp.ones(rows.shape[0], _rows.at_least_float32(rows.dtype))
-        return cls(*vary_alike((rows, bags, weights)))
+        return cls(*vary_alike((rows, bags, weights)), is_plain=True)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -46,7 +51,27 @@ class Pooled:
 
     def astype(self, dtype: DTypeLike) -> Pooled:
         weights = self.weights.astype(_rows.at_least_float32(dtype))
-        return Pooled(self.source.astype(dtype), self.bags, weights)
+        return replace(self, source=self.source.astype(dtype), weights=weights)
+
+    def among(self, home: tuple[str, ...]) -> Pooled:
+        """Inside a `shard_map` over `home`: this device's part of the whole."""
+        bags = counted_through(self.bags, len(self.source), home)
+        return Pooled(self.source, bags, self.weights, home)
+
+    def at_home(self) -> Pooled:
+        """Undoes `among`."""
+        bags = counted_through(self.bags, -len(self.source), self.home)
+        return Pooled(self.source, bags, self.weights)
+
+
+def counted_through(numbers: Array, count: int, home: tuple[str, ...]) -> Array:
+    """From numbers among each device's `count`, those among all. Padding stays."""
+    numbers, device = vary_alike((numbers, lax.axis_index(home)))
+    return jnp.where(numbers >= 0, numbers + device * count, _rows.PADDING)
+
+
+def is_at_home(rows: Array | Pooled) -> bool:
+    return isinstance(rows, Pooled) and bool(rows.home)
 
 
 def as_pooled(rows: Array | Pooled) -> Pooled:

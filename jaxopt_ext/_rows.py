@@ -1,5 +1,6 @@
 """Reading, writing and merging rows by flat int32 ids, among which -1 is padding."""
 
+import operator
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
@@ -115,9 +116,15 @@ def after(ids: Array, reads: Iterable[Array]) -> Array:
     """`ids`, made to depend on `reads`. XLA copies a table unless its write follows every read."""
     for x in map(on_current_mesh, reads):
         if x.size and jax.typeof(x).mat.varying <= jax.typeof(ids).mat.varying:
-            first = (replicate(x) if any(spec_of(x)) else x)[(0,) * x.ndim]
+            first = _first(x)
             ids = jnp.where((first < 1) & (first > 1), 0, ids)  # XLA cannot see that it is false.
     return ids
+
+
+def _first(x: Array) -> Array:
+    """Its first element, for which no other has to travel."""
+    read = operator.itemgetter((0,) * x.ndim)
+    return with_automatic_sharding(read, PartitionSpec(), x) if any(spec_of(x)) else read(x)
 
 
 @jax.jit

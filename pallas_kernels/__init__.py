@@ -1,7 +1,7 @@
 """GPU kernels that move the data of an optimizer step. The arithmetic is passed in as a function.
 
-Internal to jaxopt_ext. Each backend is a package with `knows_card()`, `refusal(plan)` and
-`run(tasks, scalars, interpret)`, and can be deleted without touching the other.
+Internal to jaxopt_ext. Each backend is a package with `knows_card()`, `refusal(plan)`,
+`drawback(plan)` and `run(tasks, scalars, interpret)`, and can be deleted without the other.
 """
 
 import functools

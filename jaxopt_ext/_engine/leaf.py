@@ -11,6 +11,7 @@ from jax import Array
 
 from jaxopt_ext._engine import rounding
 from jaxopt_ext._engine.formula import Block, Formula, Scalars
+from jaxopt_ext._engine.placement import Placement
 from jaxopt_ext._engine.rule import Setting, Slots
 from jaxopt_ext._pooled import Pooled
 
@@ -117,3 +118,4 @@ class Target(NamedTuple):
     partitioned: bool  # XLA will split the program over several devices.
     batched: bool = False  # Under `vmap`.
     exported: bool = False  # By `jax.export`, to run in another process.
+    placement: Placement | None = None  # On automatic mesh axes.

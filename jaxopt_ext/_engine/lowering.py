@@ -7,7 +7,9 @@ import jax
 from jax import Array
 from jax.interpreters import mlir
 
+from jaxopt_ext._compat import sharded_arguments
 from jaxopt_ext._engine.leaf import Target
+from jaxopt_ext._engine.placement import Placement
 
 
 def target_of(platform: str, ctx: mlir.LoweringRuleContext) -> Target:
@@ -17,7 +19,21 @@ def target_of(platform: str, ctx: mlir.LoweringRuleContext) -> Target:
     else:
         partitioned = getattr(axes, "num_devices", 1) > 1
     exported = ctx.module_context.lowering_parameters.for_export
-    return Target(platform, partitioned, exported=exported)
+    placement = None
+    if partitioned and not exported and not isinstance(axes, mlir.SPMDAxisContext):
+        placement = _placement(ctx)
+    return Target(platform, partitioned, exported=exported, placement=placement)
+
+
+def _placement(ctx: mlir.LoweringRuleContext) -> Placement | None:
+    arguments = [x for x in sharded_arguments(ctx.module_context) if not x[1].empty]
+    typed = (aval.sharding.mesh for aval in ctx.avals_in)  # type: ignore[attr-defined]
+    meshes = [*(mesh for mesh in typed if not mesh.empty), *(mesh for _, mesh, _ in arguments)]
+    if not meshes or not meshes[0].auto_axes:
+        return None
+    mesh = meshes[0]
+    known = ((shape, spec) for shape, own, spec in arguments if own.shape_tuple == mesh.shape_tuple)
+    return Placement(mesh, frozenset(known))
 
 
 def lower(

@@ -1,15 +1,20 @@
 """Summing repeated rows, alone or into a table, on the backend that does it best."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxopt_ext import _rows
 from jaxopt_ext._engine import primitive
+from jaxopt_ext._engine.backends import DEFINITION
 from jaxopt_ext._engine.formula import Formula, Scalars
 from jaxopt_ext._engine.leaf import Job, Leaf, Result
 from jaxopt_ext._engine.rule import Sum
 from jaxopt_ext._mesh import replicate
-from jaxopt_ext._pooled import Pooled
+from jaxopt_ext._pooled import Pooled, is_at_home
+
+# Within a step whose optimizer has asked for XLA by name.
+without_kernels = jax.make_user_context(False)
 
 
 def merge(ids: Array, rows: Array | Pooled, num_rows: int) -> tuple[Array, Array]:
@@ -28,10 +33,12 @@ def add(
     stored_shape: tuple[int, ...] | None = None,
 ) -> Array:
     """`table` with `rows` added. Repeats are summed first: one by one they could round away."""
-    ids, rows = replicate((ids, rows))
+    if not is_at_home(rows):
+        ids, rows = replicate((ids, rows))
     return _step(Leaf(rows, ids, table, {}, None, table.shape, merged, stored_shape)).out
 
 
 def _step(leaf: Leaf) -> Result:
-    job = Job(Formula(Sum(), applies=leaf.param is not None), lazy=True, implementation=None)
+    formula = Formula(Sum(), applies=leaf.param is not None)
+    job = Job(formula, lazy=True, implementation=DEFINITION if without_kernels.value else None)
     return primitive.step(job, Scalars(None), [leaf])[0]

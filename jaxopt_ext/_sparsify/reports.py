@@ -64,7 +64,10 @@ _INSIDE_LAZY = (
     "or leave the table out of that part with optax.masked."
 )
 _NEEDS_WHOLE = "It needs the whole array. Leave the table out of it, as with optax.masked."
-_SPLIT = "The table is split among the devices there. Look it up outside the shard_map."
+_SPLIT = (
+    "Rows leave a shard_map only if it splits the table by rows alone, and enter only one that "
+    "does not split it. Put the whole step inside the shard_map, or look the table up outside it."
+)
 
 _OUR_OPERATIONS = {
     "mark": "the optimizer",

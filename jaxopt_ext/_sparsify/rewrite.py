@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jaxopt_ext._engine import sums
 from jaxopt_ext._row_sparse import is_row_sparse
 from jaxopt_ext._sparsify import audit, interpreter, jaxprs
 from jaxopt_ext._sparsify.findings import Findings, Obstacle
@@ -16,6 +17,7 @@ from jaxopt_ext._sparsify.primitives import TABLE, Role
 from jaxopt_ext._sparsify.reports import Report, Reporter
 from jaxopt_ext._sparsify.rows import Rows, is_sparse
 from jaxopt_ext._sparsify.scope import Scope
+from jaxopt_ext._sparsify.steps import asks_for_xla
 from jaxopt_ext._sparsify.survey import Survey
 from jaxopt_ext._sparsify.survey.lookups import READS
 from jaxopt_ext._sparsify.survey.tables import Table
@@ -55,7 +57,11 @@ def rewrite(jaxpr: Any, names: Sequence[str], inputs: Sequence[Any], options: Op
         return [_as_result(scope, x, given, options.returns_rows) for x in program.outputs]
 
     # The user's own code has been traced. Its stricter settings are not for the rules.
-    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+    with (
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        sums.without_kernels(sums.without_kernels.value or any(map(asks_for_xla, program.walk()))),
+    ):
         sparse, shapes = jax.make_jaxpr(run, return_shape=True)(*inputs)
     sparse = jaxprs.without_dead_code(sparse)
     reporter = Reporter(survey, findings, options.definition)

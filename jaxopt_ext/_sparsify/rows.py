@@ -15,7 +15,7 @@ from jax.core import ShapedArray
 
 from jaxopt_ext import _rows
 from jaxopt_ext._engine import sums
-from jaxopt_ext._mesh import typed_like, vary_alike
+from jaxopt_ext._mesh import mesh_of, typed_like, vary_alike
 from jaxopt_ext._pooled import Pooled
 from jaxopt_ext._row_sparse import RowSparse, flat_rows, from_valid_rows
 from jaxopt_ext._rows import exceeds
@@ -60,6 +60,8 @@ class Terms(NamedTuple):
         return all(x is y for x, y in zip(own, others, strict=True))
 
     def typed_like(self, aval: ShapedArray) -> Terms:
+        if self.rows.home:
+            return self
         return jax.tree.map(lambda x: typed_like(x, aval, rows=True), self)
 
 
@@ -140,6 +142,8 @@ class Rows:
     def for_engine(self, layout: Layout, keeps_size: bool) -> Listed:
         """In the rows of `layout`. If the engine keeps their size, no more than the table has."""
         terms = self.terms if layout == self.layout else None
+        if terms and terms.rows.is_plain and self.order != Order.FULL:  # They may be sorted by now.
+            terms = None
         if terms and not (keeps_size and exceeds(terms.ids.shape[0], layout.count)):
             return Listed(*terms, is_merged=False)
         rows = self.refined(layout)
@@ -271,8 +275,9 @@ def totals(addends: Sequence[Rows]) -> tuple[Array, Array]:
     for addend, (ids, values, _) in zip(addends, parts, strict=True):
         if addend.order == Order.FULL:
             total, listed = total + _rows.without_padding(ids, values), listed | (ids >= 0)
-        elif addend.terms:
-            total, listed = sums.add(total, *addend.terms, merged=False), _rows.flag(listed, ids)
+        elif addend.terms or not mesh_of(total).empty:  # Replicas must add in the same order.
+            total = sums.add(total, *addend.for_engine(layout, keeps_size=False))
+            listed = _rows.flag(listed, ids)
         else:
             total, listed = _rows.add_in_bounds(total, ids, values), _rows.flag(listed, ids)
     return total, listed

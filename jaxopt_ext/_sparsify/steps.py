@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jaxopt_ext._engine.backends import DEFINITION
 from jaxopt_ext._engine.catch_up.rule import CatchUp
 from jaxopt_ext._engine.leaf import Result
 from jaxopt_ext._marks import DIFFERENTIATED_STEP
@@ -29,6 +30,10 @@ class Step(NamedTuple):
 def applies(step: Node) -> bool:
     """Whether it gives new parameters, and not updates."""
     return step.params["call"].job.formula.applies
+
+
+def asks_for_xla(node: Node) -> bool:
+    return node.name == "optimizer_step" and node.params["call"].job.implementation == DEFINITION
 
 
 def catches_up(node: Node) -> bool:

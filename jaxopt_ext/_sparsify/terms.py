@@ -5,16 +5,18 @@ code. So an operation that is not known here only costs speed.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxopt_ext import _pooled
-from jaxopt_ext._engine import pool
+from jaxopt_ext._engine import pool, sums
 from jaxopt_ext._engine.bags import Bags
-from jaxopt_ext._mesh import vary_alike
+from jaxopt_ext._mesh import mesh_of, vary_alike
 from jaxopt_ext._rows import exceeds
 from jaxopt_ext._sparsify import facts
 from jaxopt_ext._sparsify.bags import stages
@@ -60,17 +62,34 @@ def as_norm(scope: Scope, reduction: Node, plain: Array) -> Array:
     rows = scope[gradient]
     if not (isinstance(rows, Rows) and rows.terms and rows.zero == Zero.EXACT):
         return plain
+    norm = _squared_norm_at_home if rows.terms.rows.home else _squared_norm
+    return norm(plain, rows.terms, rows.layout.count)
+
+
+def _squared_norm(plain: Array, terms: Terms, num_rows: int) -> Array:
     # The gradient is a pooled lookup in reverse: each row of the table sums rows of the source.
-    ids, pooled = rows.terms
+    ids, pooled = terms
     bags = Bags(
         table=pooled.source,
         ids=pooled.bags,
         weights=pooled.weights,
         owners=ids,
-        count=rows.layout.count,
-        width=math.prod(rows.layout.row_shape),
+        count=num_rows,
+        width=math.prod(pooled.shape[1:]),
     )
-    return pool.squared_norm(plain, bags)
+    return plain if sums.without_kernels.value else pool.squared_norm(plain, bags)
+
+
+def _squared_norm_at_home(plain: Array, terms: Terms, num_rows: int) -> Array:
+    """Each device takes that of its own rows."""
+    home = terms.rows.home
+
+    def total(terms: Terms) -> Array:
+        own = Terms(terms.ids, terms.rows.at_home())
+        merged = sums.merge(*own, num_rows)[1].astype(plain.dtype)
+        return lax.psum(_squared_norm(jnp.sum(merged * merged), own, num_rows), home)
+
+    return _on_each_device(total, terms, home, jax.P())
 
 
 def _squared(variable: Variable) -> Variable | None:
@@ -107,11 +126,33 @@ def _cast(terms: Terms, dtype: Any) -> Terms | None:
 def _sum(node: Node, operands: list[Rows]) -> Terms | None:
     if node.name == "sub" or len(operands) != 2 or any(x.zero != Zero.EXACT for x in operands):
         return None
+    if any(x.terms and x.terms.rows.home for x in operands):
+        return _sum_at_home(operands)
     ids, rows = zip(*vary_alike([x.as_terms() for x in operands]), strict=True)
     stored = sum(x.source.shape[0] for x in rows)
     if exceeds(stored, operands[0].layout.count):
         return None  # A total for each row is smaller.
     return Terms(jnp.concatenate(ids), _pooled.concatenate(rows))
+
+
+def _sum_at_home(operands: list[Rows]) -> Terms | None:
+    """Each device joins its own terms."""
+    terms = [x.terms for x in operands if x.terms]
+    homes = {x.rows.home for x in terms}
+    if len(terms) != len(operands) or len(homes) != 1:
+        return None
+    (home,) = homes
+
+    def join(terms: list[Terms]) -> Terms:
+        pooled = _pooled.concatenate([x.rows.at_home() for x in terms])
+        return Terms(jnp.concatenate([x.ids for x in terms]), pooled.among(home))
+
+    return _on_each_device(join, terms, home, jax.P(home))
+
+
+def _on_each_device(fn: Callable[[Any], Any], given: Any, home: Any, out_spec: Any) -> Any:
+    specs: Any = {"in_specs": jax.P(home), "out_specs": out_spec}
+    return jax.shard_map(fn, mesh=mesh_of(given), axis_names=set(home), **specs)(given)
 
 
 def _scaled(scope: Scope, node: Node, operands: dict[int, Terms]) -> Terms | None:
@@ -141,11 +182,11 @@ def _chosen(scope: Scope, node: Node, cases: dict[int, Terms]) -> Terms | None:
         return None
     factors = stages.Factors(terms.rows.bags, terms.rows.weights)
     bags, weights = stages.masked(factors, which == stages.is_true_case(position))
-    return terms._replace(rows=replace(terms.rows, bags=bags, weights=weights))
+    return terms._replace(rows=replace(terms.rows, bags=bags, weights=weights, is_plain=False))
 
 
 def _weighted(terms: Terms, weights: Any) -> Terms:
-    return terms._replace(rows=replace(terms.rows, weights=weights))
+    return terms._replace(rows=replace(terms.rows, weights=weights, is_plain=False))
 
 
 def _scalar(scope: Scope, variable: Variable) -> Any:

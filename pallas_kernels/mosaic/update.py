@@ -10,10 +10,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.mosaic import merge
 from pallas_kernels.mosaic.launch import launch
-from pallas_kernels.mosaic.selects import call_with_full_selects
+from pallas_kernels.replacing import call_replacing
 from pallas_kernels.runs import run_of_each_row
 from pallas_kernels.task import Slots, Task, Tile
 from pallas_kernels.tree import grow
+
+# Mosaic cannot select between vectors on a scalar condition, which rules are free to write.
+_FULL_SELECTS = {lax.select_n_p: lambda *operands: lax.select_n(*jnp.broadcast_arrays(*operands))}
 
 
 def update(task: Task, width: int, scalars: Any, interpret: Any) -> tuple[Array, Slots]:
@@ -49,7 +52,7 @@ def _program(
         index = [row * width + lanes] if len(plan.shape) == 1 else [row, lanes]
         group_sum: Any = (lambda x: x) if plan.group_axis is None else jnp.sum
         tile = Tile(grad, param, slots, index, group_sum)
-        out, slots = call_with_full_selects(partial(task.rule, scalars, tile))
+        out, slots = call_replacing(partial(task.rule, scalars, tile), _FULL_SELECTS)
         if plan.row_slots and interpret is not True:
             plgpu.commit_smem()  # For its barrier: all four warps read a row's slot, and write it.
         for name, ref in slot_refs.items():

@@ -1,7 +1,6 @@
 """Runs several pieces of work in one kernel launch, each on its own range of the grid."""
 
 import itertools
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
 from pallas_kernels.task import output_like, pack_scalars
-from pallas_kernels.triton.tiling import TILE, Tiling
+from pallas_kernels.triton.tiling import Tiling
 
 
 class Part(NamedTuple):
@@ -52,15 +51,13 @@ def launch(name: str, parts: Sequence[Part], scalars: Any, interpret: bool) -> l
             else:
                 pl.when((bounds[i] <= program) & (program < bounds[i + 1]))(body)
 
-    largest = max(math.prod(part.tiling.tile) for part in parts)
+    warps = max(part.tiling.warps for part in parts)
     outputs = pl.pallas_call(
         kernel,
         [output_like(x) for x in writes],
         grid=(bounds[-1],),
         input_output_aliases={len(reads) + k: i for k, i in enumerate(in_place)},
-        compiler_params=pltriton.CompilerParams(
-            num_warps=min(16, 4 * max(1, largest // TILE)), num_stages=1
-        ),
+        compiler_params=pltriton.CompilerParams(num_warps=warps, num_stages=1),
         interpret=interpret,
         name=name,
     )(*reads.values(), *(writes[i] for i in in_place))

@@ -16,13 +16,17 @@ from jax.experimental.pallas import triton as pltriton
 from pallas_kernels.task import Plan
 
 TILE = 1024  # Elements: with four warps, 16 bytes of bfloat16 for each thread.
-LARGEST_TILE = 2**14  # Beyond this a rule's values no longer fit in registers.
+SUMMING_TILE = 512  # Where rows are summed, each thread holds a block of them as well.
+ROOMY_TILE = 2**12  # Beyond this a rule's values no longer fit in registers.
+LARGEST_TILE = 2**14
+MOST_WARPS = 16
 SECTOR = 8  # Elements of float32 in the shortest read from memory.
 
 
 class Tiling(NamedTuple):
     extent: tuple[int, ...]
     tile: tuple[int, ...]  # Powers of two.
+    warps: int
 
     @property
     def grid(self) -> tuple[int, ...]:
@@ -54,16 +58,17 @@ class Tiling(NamedTuple):
             return [i < n if n % size else None for i, n, size in axes]
 
 
-def cut(extent: tuple[int, ...], whole: Collection[int] = ()) -> Tiling:
+def cut(extent: tuple[int, ...], whole: Collection[int] = (), size: int = TILE) -> Tiling:
     """Tiles that span the axes `whole`, and are then as long as they can be on the last axes."""
     spans = [pl.next_power_of_2(n) for n in extent]
     tile = [span if axis in whole else 1 for axis, span in enumerate(spans)]
     for axis in reversed(range(len(extent))):
         if axis not in whole:
             taken = math.prod(tile)
-            least = min(SECTOR, LARGEST_TILE // taken) if axis == len(extent) - 1 else 1
-            tile[axis] = min(spans[axis], max(TILE // taken, least, 1))
-    return Tiling(extent, tuple(tile))
+            least = min(SECTOR, ROOMY_TILE // taken) if axis == len(extent) - 1 else 1
+            tile[axis] = min(spans[axis], max(size // taken, least, 1))
+    warps = 4 * max(1, math.prod(tile) // size)
+    return Tiling(extent, tuple(tile), min(warps, MOST_WARPS))
 
 
 def whole_axes(plan: Plan) -> list[int]:
@@ -74,10 +79,20 @@ def whole_axes(plan: Plan) -> list[int]:
 
 def refusal(plan: Plan) -> str | None:
     """Why this backend cannot serve `plan`, if it cannot."""
-    size = math.prod(plan.shape[axis] for axis in whole_axes(plan))
+    size = _held_whole(plan)
     if size > LARGEST_TILE:
         return f"its rows or groups hold {size} elements, and a program holds {LARGEST_TILE}"
     return None
+
+
+def drawback(plan: Plan) -> str | None:
+    """Why it had better not, though it can."""
+    size = _held_whole(plan)
+    return f"rows or groups of {size} elements would spill registers" if size > ROOMY_TILE else None
+
+
+def _held_whole(plan: Plan) -> int:
+    return math.prod(plan.shape[axis] for axis in whole_axes(plan))
 
 
 def all_of(masks: Sequence[Array | None]) -> Array | None:

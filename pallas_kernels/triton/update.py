@@ -8,14 +8,31 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.pallas import triton as pltriton
 
+from pallas_kernels.replacing import call_replacing
 from pallas_kernels.runs import run_of_each_row
 from pallas_kernels.task import Slots, Task, Tile
 from pallas_kernels.tree import Tree, grow
 from pallas_kernels.triton import merge
 from pallas_kernels.triton.launch import Part, launch
-from pallas_kernels.triton.tiling import Tiling, all_of, cut, load, store, whole_axes
+from pallas_kernels.triton.tiling import (
+    SUMMING_TILE,
+    TILE,
+    Tiling,
+    all_of,
+    cut,
+    load,
+    store,
+    whole_axes,
+)
 
 VECTOR = 8  # Elements in the longest vector load.
+
+
+# Triton's own maximum and minimum drop NaN, so a NaN gradient would be clipped to a number.
+_KEEPING_NAN = {
+    lax.max_p: lambda x, y: jnp.where((x > y) | (x != x), x, y),
+    lax.min_p: lambda x, y: jnp.where((x < y) | (x != x), x, y),
+}
 
 
 class Reads(NamedTuple):
@@ -39,7 +56,7 @@ def _part(task: Task, tree: Tree | None, interpret: bool) -> Part:
     if runs is not None:
         lookup = runs.ids if plan.kind == "rows" else run_of_each_row(runs, plan.shape[0])
         reads = reads._replace(grad=tree, lookup=lookup)
-    tiling = cut(task.extent, whole_axes(plan))
+    tiling = cut(task.extent, whole_axes(plan), TILE if runs is None else SUMMING_TILE)
     return Part(tiling, partial(_program, task, tiling, interpret), reads, (task.out, task.slots))
 
 
@@ -79,15 +96,17 @@ def _update_tile(
     one_a_row = [row, *(jnp.zeros_like(row) for _ in columns)], live
     place = lambda ref: everything if ref.shape == plan.shape else one_a_row
 
-    param_ref = out_ref if task.out_dtype is None else reads.param
-    param = None if param_ref is None else load(param_ref, *everything)
-    slots = {name: load(ref, *place(ref)) for name, ref in slot_refs.items()}
+    # The gradient first, or the table's rows would hold registers while it is summed.
     if plan.kind == "dense":
         grad = load(reads.grad, *everything)
     else:
         grad = merge.sum_runs(reads.grad, run, listed, columns, column_masks)
+    param_ref = out_ref if task.out_dtype is None else reads.param
+    param = None if param_ref is None else load(param_ref, *everything)
+    slots = {name: load(ref, *place(ref)) for name, ref in slot_refs.items()}
     group_sum = partial(_group_sum, plan.group_axis, everything[1])
-    out, slots = task.rule(scalars, Tile(grad, param, slots, everything[0], group_sum))
+    tile = Tile(grad, param, slots, everything[0], group_sum)
+    out, slots = call_replacing(lambda: task.rule(scalars, tile), _KEEPING_NAN)
 
     if not interpret:
         # Several warps may read one element, a row's slot above all, which one of them overwrites.

@@ -2,19 +2,29 @@ import os
 import re
 import shutil
 import socket
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from examples import sharded_table
 from tests.aggregate.common import run_together
 
 
-def test_two_processes_under_jax_distributed():
+def free_address():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    command = [sys.executable, "-m", "tests.aggregate.distributed_worker", address]
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+def mpiexec(workers):
+    path = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
+    return [shutil.which("mpiexec", path=path), "-n", str(workers)]
+
+
+def test_two_processes_under_jax_distributed():
+    command = [sys.executable, "-m", "tests.aggregate.distributed_worker", free_address()]
     outputs = run_together([*command, "0"], [*command, "1"])
     first, second = (re.search(r"bits (\w+)", output)[1] for output in outputs)
     assert first == second
@@ -22,8 +32,45 @@ def test_two_processes_under_jax_distributed():
 
 @pytest.mark.parametrize("workers", [2, 3])
 def test_under_mpiexec(workers):
-    path = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
-    launcher = [shutil.which("mpiexec", path=path), "-n", str(workers)]
     # `-m mpi4py` ends all workers when one fails.
     worker = [sys.executable, "-m", "mpi4py", "-m", "tests.aggregate.mpi_worker"]
-    assert run_together(launcher + worker)[0].count("passed") == workers
+    assert run_together(mpiexec(workers) + worker)[0].count("passed") == workers
+
+
+FAILING = """
+import sys, jax.numpy as jnp, jaxopt_ext as jx
+from jaxopt_ext._aggregate import background
+from mpi4py import MPI
+background.PATIENCE = 1
+workers = jx.HostAggregator(MPI.COMM_WORLD, delay=1)
+if MPI.COMM_WORLD.rank == 0:
+    {}
+MPI.COMM_WORLD.Barrier()
+"""
+
+
+@pytest.mark.parametrize(
+    ("failure", "message"),
+    [
+        ("workers.aggregate(jnp.ones(4)); 1 / 0", "ZeroDivisionError"),
+        ("1 / 0", "ZeroDivisionError"),
+        ("workers.aggregate(jnp.ones(4)); sys.exit(3)", "an exchange that no other took"),
+    ],
+    ids=["pending", "idle", "exit"],
+)
+@pytest.mark.slow
+def test_a_worker_that_fails_ends_the_job(failure, message, tmp_path):
+    log = tmp_path / "log"  # MPI may drop what is on its way to the terminal.
+    script = f"import sys; sys.stderr = open({str(log)!r}, 'a')" + FAILING.format(failure)
+    command = [*mpiexec(2), sys.executable, "-c", script]
+    assert subprocess.run(command, capture_output=True, timeout=120).returncode != 0
+    assert message in log.read_text()
+
+
+@pytest.mark.slow
+def test_a_table_that_is_split_over_two_processes_trains_as_on_four_devices():
+    command = [sys.executable, "-m", "examples.sharded_table", free_address(), "2"]
+    outputs = run_together([*command, "0"], [*command, "1"])
+    first, second = (float(re.search(r"loss: (\S+)", output)[1]) for output in outputs)
+    assert first == second == pytest.approx(sharded_table.main(), abs=1e-4)
+    assert first < 0.1

@@ -101,13 +101,18 @@ def test_it_says_why_a_table_is_dense():
 
 
 @pytest.mark.parametrize(
-    ("axis_type", "verdict"),
-    [(AxisType.Explicit, "native"), (AxisType.Auto, "xla (not native, since automatic mesh axes")],
+    ("axis_type", "spec", "verdict"),
+    [
+        (AxisType.Explicit, jax.P("x"), "native"),
+        (AxisType.Auto, jax.P("x"), "native"),
+        (AxisType.Auto, jax.P(), "xla (not native, since automatic mesh axes"),
+    ],
 )
-def test_the_implementation_that_it_names_is_the_one_that_runs(axis_type, verdict):
+def test_the_implementation_that_it_names_is_the_one_that_runs(axis_type, spec, verdict):
     mesh, tx = jax.make_mesh((4,), ("x",), (axis_type,)), jx.adam(0.1)
     table = jax.device_put(PARAMS["items"], NamedSharding(mesh, jax.P("x")))
-    args = table, tx.init(table), jx.RowSparse(IDS, normal(*IDS.shape, WIDTH), ROWS)
+    state = tx.init(jax.device_put(table, NamedSharding(mesh, spec)))  # It may lie elsewhere.
+    args = table, state, jx.RowSparse(IDS, normal(*IDS.shape, WIDTH), ROWS)
     step = jax.jit(lambda table, state, grad: jx.step(tx, grad, state, table))
     assert f"  table: {verdict}" in jx.explain(step)(*args)
     assert bool(native_calls(step.lower(*args))) == (verdict == "native")

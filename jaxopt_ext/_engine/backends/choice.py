@@ -3,11 +3,13 @@
 import contextlib
 from collections.abc import Iterator
 from contextvars import ContextVar
+from functools import partial
 from typing import NamedTuple
 
 from jax import Array
 from jax.typing import DTypeLike
 
+from jaxopt_ext._engine.backends import shards
 from jaxopt_ext._engine.backends.interface import Backend
 from jaxopt_ext._engine.backends.native import NATIVE
 from jaxopt_ext._engine.backends.pallas import MOSAIC, TRITON
@@ -73,6 +75,20 @@ def _named(job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> Choice:
 
 
 def run(job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]) -> list[Result]:
+    """Tables whose place on automatic axes is known run as on explicit ones."""
+    specs = [shards.placed(job, target, scalars, leaf) for leaf in leaves]
+    known = [i for i, spec in enumerate(specs) if spec is not None]
+    others = [i for i, spec in enumerate(specs) if spec is None]
+    step = partial(_run, job, target)
+    results = dict(zip(others, step(scalars, [leaves[i] for i in others]), strict=True))
+    if known and target.placement:
+        given = scalars, [leaves[i] for i in known]
+        wanted = shards.everywhere(scalars), [specs[i] for i in known]
+        results.update(zip(known, target.placement.explicitly(step, wanted, *given), strict=True))
+    return [results[i] for i in range(len(leaves))]
+
+
+def _run(job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]) -> list[Result]:
     """Hands each backend all of its leaves at once."""
     choices = [choose(job, target, scalars, leaf) for leaf in leaves]
     if (record := _record.get()) is not None:
@@ -89,8 +105,10 @@ def run(job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]) -> list[
 
 def pool(target: Target, bags: Bags, dtype: DTypeLike, squared: bool) -> Array | None:
     """The sums of `bags`, or the sum of their squares. None leaves it to the user's operations."""
+    if squared and target.platform == TRITON.platform:
+        return TRITON.squared_norm(target, bags, dtype)
     if target.partitioned or target.exported:
         return None
     if target.platform == NATIVE.platform:
         return NATIVE.pool(bags, dtype, squared)
-    return None if squared else xla_pool.sums(bags, dtype)
+    return xla_pool.sums(bags, dtype)

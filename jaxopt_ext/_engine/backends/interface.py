@@ -1,12 +1,13 @@
 """What the engine asks of a backend."""
 
+from collections.abc import Hashable
 from typing import Protocol
 
 from jaxopt_ext._engine.formula import Scalars
 from jaxopt_ext._engine.leaf import Job, Leaf, Result, Target
 
 
-class Backend(Protocol):
+class Backend(Hashable, Protocol):
     @property
     def name(self) -> str:
         """As given to `implementation=`."""

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec
 
 from jaxopt_ext._engine.formula import Scalars
 from jaxopt_ext._engine.leaf import Job, Leaf, Result, Target
-from jaxopt_ext._mesh import mesh_of, spec_of
+from jaxopt_ext._mesh import axis_names, mesh_of, replicate, spec_of
 from jaxopt_ext._pooled import Pooled
 
 Split = tuple[tuple[str, ...], ...]  # For each axis of a leaf, the mesh axes that split it.
@@ -41,6 +41,31 @@ def refusal(job: Job, target: Target, leaf: Leaf) -> str | None:
     return None
 
 
+def placed(job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> Leaf | None:
+    """For a table on automatic axes, the spec of each array, if it can be told."""
+    if target.placement is None or target.batched or leaf.ids is None or leaf.stored_shape:
+        return None
+    held = [*job.tables(leaf), *leaf.slots.values()]
+    spec = target.placement.spec_for(held[0].shape) if held else PartitionSpec()
+    if spec is None and isinstance(leaf.grad, Pooled) and leaf.grad.home:
+        spec = PartitionSpec(leaf.grad.home)
+    return None if spec is None else _specs(job, scalars, leaf, _split(spec, leaf))[0]
+
+
+def everywhere(tree: Any) -> Any:
+    return jax.tree.map(lambda _: PartitionSpec(), tree)
+
+
+def on_every_device(fn: Callable[[Any], Array], tree: Any) -> Array:
+    """`fn(tree)`, which each device of an explicit mesh computes whole."""
+    mesh = mesh_of(tree)
+    if not mesh.explicit_axes:
+        return fn(tree)
+    options: Any = {"axis_names": set(mesh.explicit_axes), "check_vma": False}
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.shard_map(fn, out_specs=PartitionSpec(), **options)(replicate(tree))
+
+
 def shard_shape(job: Job, leaf: Leaf) -> tuple[int, ...]:
     return _divided(leaf.shape, _split_of(job, leaf), mesh_of(leaf))
 
@@ -49,7 +74,7 @@ def step(job: Job, local_step: LocalStep, scalars: Scalars, leaves: list[Leaf]) 
     """`local_step` on each device of an explicit mesh, or on the only one."""
     mesh = mesh_of(leaves)
     splits = [_split_of(job, leaf) for leaf in leaves]
-    on_device = partial(_on_device, local_step, mesh, splits)
+    on_device = partial(_on_device, job, local_step, mesh, splits)
     if not mesh.explicit_axes:
         return on_device(scalars, leaves)
     taken, given = zip(*map(partial(_specs, job, scalars), leaves, splits), strict=True)
@@ -64,9 +89,20 @@ def step(job: Job, local_step: LocalStep, scalars: Scalars, leaves: list[Leaf]) 
 def _split_of(job: Job, leaf: Leaf) -> Split:
     """From the types of the arrays that are too large to move."""
     whole = [*job.tables(leaf), leaf.stored_grad] if leaf.ids is None else job.tables(leaf)
-    spec = spec_of((whole or [*leaf.slots.values(), leaf.stored_grad])[0])
-    entries = (*spec, *[None] * (len(leaf.shape) - len(spec)))
-    return tuple((x,) if isinstance(x, str) else tuple(x or ()) for x in entries)
+    if not whole and not leaf.slots:
+        return _split(PartitionSpec(None, *spec_of(leaf.stored_grad)[1:]), leaf)
+    return _split(spec_of((whole or [*leaf.slots.values()])[0]), leaf)
+
+
+def _split(spec: PartitionSpec, leaf: Leaf) -> Split:
+    entries = (*spec, *[None] * len(leaf.shape))
+    return tuple(axis_names(x) for x in entries[: len(leaf.shape)])
+
+
+def _stays_home(job: Job, scalars: Scalars, leaf: Leaf, split: Split) -> bool:
+    """Whether each device already has the terms of its own rows, and needs no others."""
+    is_home = isinstance(leaf.grad, Pooled) and leaf.grad.home and leaf.grad.home == split[0]
+    return bool(is_home) and not job.returns_rows(scalars, leaf)
 
 
 def _divided(shape: tuple[int, ...], split: Split, mesh: Any) -> tuple[int, ...]:
@@ -75,27 +111,35 @@ def _divided(shape: tuple[int, ...], split: Split, mesh: Any) -> tuple[int, ...]
 
 
 def _specs(job: Job, scalars: Scalars, leaf: Leaf, split: Split) -> tuple[Leaf, Result]:
-    """How a kernel takes a leaf and gives its result. Every device gets all the listed rows."""
+    """How a kernel takes a leaf and gives its result. Most often all get all the listed rows."""
 
     def spec(split: Split) -> PartitionSpec:
         return PartitionSpec(*(names or None for names in split))
 
-    everywhere, table, rows = PartitionSpec(), spec(split), spec(((), *split[1:]))
+    listing = spec(split[:1]) if _stays_home(job, scalars, leaf, split) else PartitionSpec(None)
+    table, rows = spec(split), PartitionSpec(*listing, *spec(split[1:]))
     row_slots = job.formula.rule.row_slots
     slots = {name: spec(split[:1]) if name in row_slots else table for name in leaf.slots}
-    param = None if leaf.param is None else table
-    taken: Any = jax.tree.map(lambda _: everywhere, leaf)
-    grad = table if leaf.ids is None else rows
-    if isinstance(leaf.grad, Pooled):
-        grad = replace(taken.grad, source=rows)
-    taken = replace(taken, grad=grad, param=param, slots=slots)
+    taken = replace(everywhere(leaf), param=None if leaf.param is None else table, slots=slots)
+    if leaf.ids is None:
+        taken = replace(taken, grad=table)
+    elif isinstance(leaf.grad, Pooled):
+        pooled = replace(taken.grad, source=rows, bags=listing, weights=listing)
+        taken = replace(taken, grad=pooled, ids=listing)
+    else:
+        taken = replace(taken, grad=rows, ids=listing)
     if job.returns_rows(scalars, leaf):
-        return taken, Result(rows, everywhere, slots)
+        return taken, Result(rows, listing, slots)
     return taken, Result(table, None, slots)
 
 
 def _on_device(
-    local_step: LocalStep, mesh: Any, splits: list[Split], scalars: Scalars, leaves: list[Leaf]
+    job: Job,
+    local_step: LocalStep,
+    mesh: Any,
+    splits: list[Split],
+    scalars: Scalars,
+    leaves: list[Leaf],
 ) -> list[Result]:
     """The step as one device sees it, with the mesh axes in `splits` manual."""
 
@@ -108,5 +152,10 @@ def _on_device(
             return result
         return result._replace(out=lax.psum(result.out, split[0]))
 
-    results = local_step(scalars, leaves, list(map(shard, leaves, splits)))
+    def own(leaf: Leaf, split: Split) -> Leaf:
+        if isinstance(leaf.grad, Pooled) and _stays_home(job, scalars, leaf, split):
+            return replace(leaf, grad=leaf.grad.at_home())
+        return leaf
+
+    results = local_step(scalars, list(map(own, leaves, splits)), list(map(shard, leaves, splits)))
     return list(map(join, results, splits))

@@ -15,6 +15,7 @@ from jaxopt_ext._sparsify.graph import Node, Variable
 from jaxopt_ext._sparsify.layout import Layout
 from jaxopt_ext._sparsify.primitives.values import Zero
 from jaxopt_ext._sparsify.rows import Parts, Rows, Value, is_sparse, totals
+from jaxopt_ext._sparsify.rules import homes
 from jaxopt_ext._sparsify.scope import Scope
 
 
@@ -56,7 +57,7 @@ def row_aware(scope: Scope, node: Node) -> list[Value] | None:
 
 
 def shard_map(scope: Scope, node: Node) -> list[Value]:
-    """Rows pass in and out where they are the same on every device."""
+    """Rows pass in and out where they are the same on every device, and out of a split table."""
     params, (body,), inner = node.params, node.bodies, scope.nested()
 
     def packed(scope: Scope, variable: Variable, spec: Any) -> Any:
@@ -64,19 +65,34 @@ def shard_map(scope: Scope, node: Node) -> list[Value]:
         return value.parts if is_sparse(value) and not any(spec) else scope.whole(variable, node)
 
     def unpacked(x: Any, like: Any, variable: Variable) -> Value:
+        if isinstance(x, homes.AtHome):
+            return homes.arrived(x, variable.aval)
         return like.with_parts(x, variable.aval) if isinstance(x, Parts) else x
+
+    def result(variable: Variable, spec: Any) -> Any:
+        if homes.can_leave(inner[variable], spec):
+            return homes.leaving(inner[variable], spec)
+        return packed(inner, variable, spec)
 
     def run(*inputs: Any) -> tuple[Any, ...]:
         values = map(unpacked, inputs, (scope[x] for x in node.inputs), body.inputs)
         inner.run(body, zip(body.inputs, values, strict=True))
-        return tuple(packed(inner, *x) for x in zip(body.outputs, params["out_specs"], strict=True))
+        return tuple(map(result, body.outputs, params["out_specs"]))
 
     outputs = jax.shard_map(
         run,
         mesh=params["mesh"],
         in_specs=tuple(params["in_specs"]),
-        out_specs=tuple(params["out_specs"]),
+        out_specs=tuple(map(_without_whole_axes, params["out_specs"])),
         axis_names=params["newly_manual_axes"],
         check_vma=params["check_vma"],
     )(*(packed(scope, *x) for x in zip(node.inputs, params["in_specs"], strict=True)))
     return list(map(unpacked, outputs, (inner[x] for x in body.outputs), node.outputs))
+
+
+def _without_whole_axes(spec: Any) -> Any:
+    """The same spec, as short as it can be, so that it also fits the ids of rows."""
+    entries = list(spec[axis] for axis in range(len(spec)))
+    while entries and entries[-1] is None:
+        entries.pop()
+    return spec.update(partitions=entries)

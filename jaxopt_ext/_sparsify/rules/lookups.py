@@ -8,7 +8,14 @@ from jax import Array, lax
 
 from jaxopt_ext import _rows
 from jaxopt_ext._engine import sums
-from jaxopt_ext._mesh import on_current_mesh, replicate, vary_alike
+from jaxopt_ext._mesh import (
+    is_spread,
+    mesh_of,
+    on_current_mesh,
+    replicate,
+    vary_alike,
+    with_automatic_sharding,
+)
 from jaxopt_ext._pooled import Pooled
 from jaxopt_ext._rows import exceeds
 from jaxopt_ext._sparsify import recipes
@@ -49,7 +56,16 @@ def read(scope: Scope, node: Node) -> list[Value] | None:
     if valid is not None:
         fill = jnp.asarray(node.params["fill_value"], windows.dtype)
         windows = jnp.where(_rows.along_rows(valid, windows), windows, fill)
-    return [picks.picked(windows)]
+    return [picks.picked(_split_like_ids(picks, windows, _indices(scope, node)))]
+
+
+def _split_like_ids(picks: Picks, windows: Array, indices: list[Array]) -> Array:
+    """On automatic axes it is through the ids that XLA learns how the batch is split."""
+    if mesh_of(indices).explicit_axes:
+        return windows
+    always = next(iter(picks.starts(indices)[0].values())) >= 0
+    always, windows = vary_alike((always, windows))
+    return jnp.where(_rows.along_rows(always, windows), windows, jnp.zeros_like(windows))
 
 
 def read_slice(scope: Scope, node: Node) -> list[Value] | None:
@@ -70,18 +86,22 @@ def gradient(scope: Scope, node: Node) -> list[Value] | None:
     if node not in scope.survey.beginnings or picks is None or not picks.layout.has_room_for_ids:
         return None
     layout, aval, indices = picks.layout, node.outputs[0].aval, _indices(scope, node)
-    terms = _pooled_terms(scope, node, picks)
     if not layout.is_filled_by(picks.rows_in(layout)):
-        return [Rows.of(aval, layout, *_row_for_each_pick(scope, node, picks)).with_terms(terms)]
+        ids, values = _row_for_each_pick(scope, node, picks)
+        terms = _pooled_terms(scope, node, picks) or _plain_terms(node, ids, values)
+        return [Rows.of(aval, layout, ids, values).with_terms(terms)]
+    # Devices sum a short table's gradient as in the plain step, unless each holds only a part.
+    is_summed = is_spread(indices) and not any(aval.sharding.spec)
+    terms = None if is_summed else _pooled_terms(scope, node, picks)
     if terms:
         zeros = jnp.zeros((layout.count, *layout.row_shape), _rows.at_least_float32(aval.dtype))
         totals = sums.add(zeros, *terms, merged=False)
     else:
         (dense,) = node.bind([scope.whole(x, node) for x in node.inputs])
         totals = layout.flattened(replicate(dense))
-        terms = _few_terms(scope, node, picks)
-    rows = Rows.from_totals(aval, layout, totals, _listed(picks, indices, totals))
-    return [rows.with_terms(terms)]
+        terms = None if is_summed else _few_terms(scope, node, picks)
+    listed = _listed_by_all(scope, node, picks) if is_summed else _listed(picks, indices, totals)
+    return [Rows.from_totals(aval, layout, totals, listed).with_terms(terms)]
 
 
 def _row_for_each_pick(scope: Scope, node: Node, picks: Picks) -> tuple[Array, Array]:
@@ -110,12 +130,28 @@ def _pooled_terms(scope: Scope, node: Node, picks: Picks) -> Terms | None:
 
 def _few_terms(scope: Scope, node: Node, picks: Picks) -> Terms | None:
     """A short table's, so that it can share a step with long ones, unless sorting costs more."""
-    layout, gradient = picks.layout, node.outputs[0]
-    has_too_many = exceeds(picks.rows_in(layout), IDS_WORTH_SORTING * layout.count)
-    if has_too_many or not is_ordinary(gradient):
+    if exceeds(picks.rows_in(picks.layout), IDS_WORTH_SORTING * picks.layout.count):
         return None
-    ids, rows = _row_for_each_pick(scope, node, picks)
+    return _plain_terms(node, *_row_for_each_pick(scope, node, picks))
+
+
+def _plain_terms(node: Node, ids: Array, rows: Array) -> Terms | None:
+    """With these, clipping takes its norm and scales the rows without storing either."""
+    (gradient,) = node.outputs
+    if sums.without_kernels.value or not is_ordinary(gradient):
+        return None
     return Terms(ids, Pooled.of(rows)).typed_like(gradient.aval)
+
+
+def _listed_by_all(scope: Scope, node: Node, picks: Picks) -> Array:
+    """For each row of a short table. Each device flags its own ids, so that none travels."""
+
+    def flags(indices: list[Array]) -> Array:
+        ids = picks.ids(picks.layout, *picks.starts(indices))
+        zeros = jnp.zeros(picks.layout.count, jnp.int32)
+        return zeros.at[ids].add(1, mode="drop", wrap_negative_indices=False) > 0
+
+    return replicate(with_automatic_sharding(flags, jax.P(), _indices(scope, node)))
 
 
 def _listed(picks: Picks, indices: list[Array], totals: Array) -> Array:

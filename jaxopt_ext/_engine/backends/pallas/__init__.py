@@ -4,16 +4,21 @@ import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import jax
+from jax import Array
+from jax.typing import DTypeLike
 
 import pallas_kernels
 from jaxopt_ext._engine.backends import shards
-from jaxopt_ext._engine.backends.pallas import cards, tasks
-from jaxopt_ext._engine.formula import Scalars
+from jaxopt_ext._engine.backends.pallas import cards, sorting, tasks, trials
+from jaxopt_ext._engine.bags import Bags
+from jaxopt_ext._engine.formula import Formula, Scalars
 from jaxopt_ext._engine.leaf import Job, Leaf, Result, Target
 from jaxopt_ext._engine.rule import Sum
 from jaxopt_ext._mesh import mesh_of
+from jaxopt_ext._pooled import Pooled
 from pallas_kernels.runs import MOST_KEYS
 
 SMALL_LEAF = 2**18  # Elements up to which a launch takes longer than the work in it.
@@ -29,9 +34,10 @@ class Pallas:
     platform: str = "cuda"
 
     def refusal(self, job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> str | None:
-        if job.implementation is None and (reason := self._drawback(job, target, scalars, leaf)):
-            return reason
-        return self._obstacle(job, target, scalars, leaf)
+        if job.implementation is not None:
+            return self._obstacle(job, target, scalars, leaf)
+        checks = self._drawback, self._obstacle, self._failure
+        return next(filter(None, (check(job, target, scalars, leaf) for check in checks)), None)
 
     def run(self, job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]) -> list[Result]:
         kernel = tasks.Kernel(self.name, target.platform == "cpu", self.reads_pooled)
@@ -40,6 +46,44 @@ class Pallas:
             outputs = _launch(job, kernel, scalars, [leaves[i] for i in group])
             results.update(zip(group, outputs, strict=True))
         return [results[i] for i in range(len(leaves))]
+
+    def squared_norm(self, target: Target, bags: Bags, dtype: DTypeLike) -> Array | None:
+        """Of the sums of `bags`, which name their owners. None if this cannot take it."""
+        rows = Pooled(bags.table.reshape(-1, bags.width), bags.ids, bags.weights)
+        leaf = Leaf(rows, bags.owners, None, {}, None, (bags.count, bags.width))
+        # It runs where merging the same rows would.
+        job, scalars = Job(Formula(Sum(), False), lazy=True, implementation=None), Scalars(None)
+        kernels: Any = pallas_kernels.backend(self.name)
+
+        def norm(leaf: Leaf) -> Array:
+            given = sorting.Given(
+                leaf.grad,
+                leaf.ids,
+                bags.count,
+                is_merged=False,
+                keeps_size=False,
+                shares_a_sort=False,
+            )
+            ((grad, runs, _),) = sorting.gradients([given])
+            return kernels.squared_norm(grad, runs, target.platform == "cpu").astype(dtype)
+
+        def on_every_device(leaf: Leaf) -> Array | None:
+            if self.refusal(job, target, scalars, leaf):
+                return None
+            return shards.on_every_device(norm, leaf)
+
+        if target.placement:
+            return target.placement.explicitly(on_every_device, (shards.everywhere(leaf),), leaf)
+        return on_every_device(leaf)
+
+    def _failure(self, job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> str | None:
+        """What only the card itself can tell."""
+        device = cards.real_device(leaf)
+        if not isinstance(device, jax.Device):
+            return None
+        shape = shards.shard_shape(job, leaf)
+        failure = trials.failure_of_tiny_step(self, device)
+        return failure or trials.failure_to_compile(self, device, job, scalars, leaf, shape)
 
     def _obstacle(self, job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> str | None:
         kernels = pallas_kernels.backend(self.name)
@@ -62,17 +106,23 @@ class Pallas:
 
     def _drawback(self, job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> str | None:
         """Why it is not the default for a leaf that it may be able to serve."""
-        if isinstance(job.formula.rule, Sum):
-            return 'no optimizer asked for this sum, so implementation="xla" could not stop it'
+        is_sum = isinstance(job.formula.rule, Sum)
+        if is_sum and leaf.merged:
+            return "there are no repeats to sum"
         if target.exported:
             return "jax.export refuses its calls"
         if not job.formula.applies and not job.skips_rows(scalars, leaf):
             return "a kernel would store the dense update, which XLA fuses into apply_updates"
         if not self.shares_launches and math.prod(leaf.shape) <= SMALL_LEAF:
             return "it may have to pad so small a leaf, which copies it"
-        work = "small" if _is_small(leaf) else tasks.plan(job, scalars, leaf, leaf.shape).kind
-        order = cards.measured_order(cards.card_of(leaf), work)
-        if not order:
+        plan, kernels = (
+            tasks.plan(job, scalars, leaf, leaf.shape),
+            pallas_kernels.backend(self.name),
+        )
+        if kernels and (reason := kernels.drawback(plan)):
+            return reason
+        order = cards.measured_order(cards.card_of(leaf), "small" if _is_small(leaf) else plan.kind)
+        if is_sum or not order:  # XLA's sums differ from run to run, however fast they are.
             return None
         if self.name not in order:
             return "it has no measurement on this card"

@@ -3,11 +3,10 @@
 import json
 import os
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
-from jaxopt_ext._engine.leaf import Leaf
 from jaxopt_ext._mesh import mesh_of
 
 RESULTS_VARIABLE = "JAXOPT_EXT_GPU_RESULTS"
@@ -20,14 +19,20 @@ class Card(NamedTuple):
     capability: float
 
 
-def card_of(leaf: Leaf) -> Card:
-    abstract = mesh_of(leaf).abstract_device
+def real_device(tree: Any) -> Any:
+    """The card in this machine, unless the arrays of `tree` are meant for another."""
+    abstract = mesh_of(tree).abstract_device
     try:
         device = jax.local_devices(backend="cuda")[0]
     except RuntimeError:
-        device = None
-    if device is not None and (abstract is None or abstract.device_kind == device.device_kind):
+        return None
+    return device if abstract is None or abstract.device_kind == device.device_kind else None
+
+
+def card_of(tree: Any) -> Card:
+    if device := real_device(tree):
         return Card(device.device_kind, float(device.compute_capability))
+    abstract = mesh_of(tree).abstract_device
     kind = "unknown card" if abstract is None else abstract.device_kind
     return Card(kind, next((x for name, x in _CAPABILITIES.items() if name in kind), 0))
 

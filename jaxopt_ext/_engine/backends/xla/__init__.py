@@ -4,7 +4,8 @@ from functools import partial
 
 import jax
 
-from jaxopt_ext._engine.backends.xla import blocks, whole
+from jaxopt_ext._engine.backends import shards
+from jaxopt_ext._engine.backends.xla import blocks, owned, whole
 from jaxopt_ext._engine.formula import Scalars
 from jaxopt_ext._engine.leaf import Job, Leaf, Result, Target
 from jaxopt_ext._mesh import spec_of, with_automatic_sharding
@@ -26,6 +27,9 @@ XLA = Xla()
 
 @partial(jax.jit, static_argnums=(0, 1))  # Leaves of one shape are traced once.
 def _step(job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> Result:
+    is_split = leaf.ids is not None and shards.shard_shape(job, leaf)[0] != leaf.shape[0]
+    if is_split and job.skips_rows(scalars, leaf) and not shards.refusal(job, target, leaf):
+        return shards.step(job, partial(owned.step, job), scalars, [leaf])[0]
     axis = blocks.axis_to_cut(job, target, scalars, leaf)
     step = whole.step if axis is None else partial(blocks.step, axis)
     specs = jax.tree.map(spec_of, job.result_like(scalars, leaf))

@@ -35,7 +35,15 @@ def step(job: Job, scalars: Scalars, leaf: Leaf) -> Result:
 
 
 def _listed_rows(job: Job, scalars: Scalars, leaf: Leaf) -> Result:
-    ids, grad = _merged_rows(leaf, keeps_size=not job.formula.applies)
+    ids, grad = merged_rows(leaf, keeps_size=not job.formula.applies)
+    origin: list[Array | int] = [ids, *[0] * (grad.ndim - 1)]
+    return at_places(job, scalars, leaf, ids, grad, origin)
+
+
+def at_places(
+    job: Job, scalars: Scalars, leaf: Leaf, ids: Array, grad: Array, origin: list[Array | int]
+) -> Result:
+    """For merged `ids` that count from the start of the arrays in hand. See also `compute`."""
 
     def read(x: Array) -> Array:
         # Padding reads ones: at a zero its unused square root would put NaN into derivatives.
@@ -43,7 +51,6 @@ def _listed_rows(job: Job, scalars: Scalars, leaf: Leaf) -> Result:
 
     updating = replace(job, formula=replace(job.formula, applies=False))
     adds = job.formula.applies and _needs_no_weights(updating, scalars, leaf)
-    origin = [ids] + [0] * (grad.ndim - 1)
     out, rows = compute(updating if adds else job, scalars, leaf, grad, read, origin)
     # A new row need not depend on the old one (the ledger's do not), so the ids are made to.
     slots = {k: _rows.put(x, _rows.after(ids, [read(x)]), rows[k]) for k, x in leaf.slots.items()}
@@ -61,7 +68,7 @@ def _needs_no_weights(updating: Job, scalars: Scalars, leaf: Leaf) -> bool:
     return is_wide and not updating.formula.reads_param(scalars)
 
 
-def _merged_rows(leaf: Leaf, keeps_size: bool = False) -> tuple[Array, Array]:
+def merged_rows(leaf: Leaf, keeps_size: bool = False) -> tuple[Array, Array]:
     """Distinct ids, with padding anywhere among them unless their number is kept."""
     assert leaf.ids is not None
     ids, rows, num_rows = leaf.ids, expanded(leaf.grad), leaf.shape[0]
@@ -74,7 +81,7 @@ def _merged_rows(leaf: Leaf, keeps_size: bool = False) -> tuple[Array, Array]:
 
 
 def packed(leaf: Leaf) -> Packed:
-    return pack(*_merged_rows(leaf), leaf.shape[0])
+    return pack(*merged_rows(leaf), leaf.shape[0])
 
 
 def compute(
