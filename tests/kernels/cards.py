@@ -2,7 +2,12 @@
 
 import importlib.util
 import os
+import re
+import subprocess
+import sys
+import traceback
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 from jax.experimental import topologies
@@ -63,3 +68,39 @@ def lower(card, fn, *args):
     device = AbstractDevice(device_kind=CARDS[card][0], num_cores=None, platform="gpu")
     with jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=device)):
         return jax.jit(fn, donate_argnums=(0, 1)).lower(*args)
+
+
+def with_ptx(dump, lowered):
+    """The compiled program, and the PTX that compiling it has dumped."""
+    before = set(dump.glob("*.ptx"))
+    compiled = lowered.compile()
+    return compiled, [path.read_text() for path in sorted(set(dump.glob("*.ptx")) - before)]
+
+
+class Usage(NamedTuple):
+    registers: int  # Of each thread.
+    spilled_bytes: int
+    occupancy: float  # The share of a multiprocessor's 2,048 threads that its registers allow.
+
+
+def usage(ptx):
+    """What ptxas makes of a kernel."""
+    ptxas, target = Path(os.environ["CUDA_ROOT"], "bin/ptxas"), re.search(r"\.target (\w+)", ptx)[1]
+    command = [ptxas, "--verbose", f"-arch={target}", "-o", os.devnull, "-"]
+    report = subprocess.run(command, input=ptx, capture_output=True, text=True, check=True).stderr
+    registers = int(re.search(r"Used (\d+) registers", report)[1])
+    threads = int(re.search(r"\.reqntid (\d+)", ptx)[1])
+    programs = 2**16 // (threads * -(-registers // 8) * 8)  # They are handed out in eights.
+    spilled = int(re.search(r"(\d+) bytes spill stores", report)[1])
+    return Usage(registers, spilled, min(1, programs * threads / 2048))
+
+
+def run_checks(checks):
+    """For a process with a dump folder and perhaps some names as its arguments."""
+    for check in checks:
+        if check.__name__ in (sys.argv[2:] or [check.__name__]):
+            try:
+                check()
+                print(check.__name__, flush=True)
+            except Exception:
+                traceback.print_exc()

@@ -98,7 +98,3 @@ def assert_agree(found, expected):
         assert x.dtype == y.dtype
         x, y = np.asarray(x, np.float64), np.asarray(y, np.float64)
         np.testing.assert_allclose(x, y, rtol=2e-5, atol=2e-6, equal_nan=False)
-
-
-def check_edge(name, implementation):
-    assert_agree(train(EDGES[name], implementation), train(EDGES[name], "xla"))

@@ -9,7 +9,6 @@ import math
 import os
 import re
 import sys
-import traceback
 from pathlib import Path
 
 import jax
@@ -22,12 +21,14 @@ import jaxopt_ext as jx
 import pallas_kernels
 from benchmarks.ids import CLICK_BATCH, CLICK_HIDDEN, CLICK_TABLES, CLICK_WIDTH, DLRM_LENGTHS
 from tests.kernels import cards
+from tests.kernels.models import readme_loss, readme_optimizer
 from tests.kernels.programs import (
     OPTIMIZERS,
     largest_collective,
     largest_result,
     launches,
     operations,
+    passes,
     program,
     result_shapes,
 )
@@ -81,13 +82,74 @@ def matrix():
             cell("mosaic", "H100", name, kind, dtypes, [128, 1024, 256][: len(dtypes)])
 
 
+def compiled_with_ptx(lowered):
+    return cards.with_ptx(Path(sys.argv[1]), lowered)
+
+
+def kernels_among(texts):
+    return [x for x in texts if re.search(r"\.entry \w*(_step|sum_repeats|squared_norm)", x)]
+
+
 def ptx_of(backend, *arguments, **keywords):
-    dump = Path(sys.argv[1])
-    before = set(dump.glob("*.ptx"))
     fn, *args = program(jx.adam(0.1, implementation=backend), *arguments, **keywords)
-    compiled = in_place(cards.lower("H100", fn, *args), backend, args[:2])
-    texts = [path.read_text() for path in set(dump.glob("*.ptx")) - before]
-    return compiled, "".join(x for x in texts if re.search(r"\.entry \w*(_step|sum_repeats)", x))
+    lowered = cards.lower("H100", fn, *args)
+    _, texts = compiled_with_ptx(lowered)
+    return in_place(lowered, backend, args[:2]), "".join(kernels_among(texts))
+
+
+def registers_suffice():
+    """No kernel of the default spills, and Adam's rows keep at least half of the warps busy."""
+    cases = [(jx.adam(0.1, catch_up=x), width, 4096) for x in (False, True) for width in (64, 128)]
+    widest = [OPTIMIZERS[name]() for name in ("adamw", "group_ftrl")]
+    for tx, width, ids in cases + [(tx, 4096, ids) for tx in widest for ids in (None, IDS)]:
+        _, texts = compiled_with_ptx(
+            cards.lower("H100", *program(tx, [(4096, width)], num_ids=ids))
+        )
+        usages = [cards.usage(text) for text in kernels_among(texts)]
+        assert usages and not any(x.spilled_bytes for x in usages), usages
+        assert width > 128 or min(x.occupancy for x in usages) >= 0.5, usages
+
+
+def readme_step_with_clipping():
+    table = jax.ShapeDtypeStruct((10**6, 64), jnp.float32)
+    params, ids = {"items": table, "head": jnp.ones(64)}, jax.ShapeDtypeStruct((2**16,), jnp.int32)
+    tx = readme_optimizer()
+    step = jx.sparsify(training_step(readme_loss, tx))
+    compiled, texts = compiled_with_ptx(
+        cards.lower("H100", step, params, jax.eval_shape(tx.init, params), ids)
+    )
+    assert passes(compiled.as_text(), ids.size * 64) <= 11, passes(
+        compiled.as_text(), ids.size * 64
+    )
+    assert not has_float_atomics(texts)
+
+
+def has_float_atomics(texts):
+    return any(re.search(r"\b(atom|red)\.\S*f32", text) for text in texts)
+
+
+def replicas_sum_in_one_order():
+    """With the batch split over two cards, and a table on both. XLA's own sums are the control."""
+    for kind, clip, implementation in [
+        (AxisType.Auto, optax.clip_by_global_norm, None),
+        (AxisType.Explicit, optax.clip_by_global_norm, None),
+        (AxisType.Auto, optax.clip, None),
+        (AxisType.Auto, optax.clip_by_global_norm, "xla"),
+    ]:
+        mesh = Mesh(np.array(cards.devices("H100", 2)), ("x",), axis_types=(kind,))
+        whole, split = (NamedSharding(mesh, spec) for spec in (PartitionSpec(), PartitionSpec("x")))
+        out = split if kind == AxisType.Explicit else None
+        tx = optax.chain(clip(1.0), jx.adam(0.1, implementation=implementation))
+        step = training_step(
+            lambda x, ids, out=out: jnp.sin(x.at[ids].get(out_sharding=out)).sum(), tx
+        )
+        table = jax.ShapeDtypeStruct((ROWS, 64), jnp.float32)
+        placed = lambda x, whole=whole: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=whole)
+        tables = jax.tree.map(placed, (table, jax.eval_shape(tx.init, table)))
+        ids = jax.ShapeDtypeStruct((IDS,), jnp.int32, sharding=split)
+        traced = jax.jit(jx.sparsify(step), donate_argnums=(0, 1)).trace(*tables, ids)
+        _, texts = compiled_with_ptx(traced.lower(lowering_platforms=("cuda",)))
+        assert has_float_atomics(texts) == (implementation == "xla"), (kind, clip, implementation)
 
 
 def dense_vectors_beyond_int32():
@@ -210,9 +272,7 @@ def two_cards():
         lowered = traced.lower(lowering_platforms=("cuda",))
         compiled = in_place(lowered, backend, args[:2], devices=2)
         moved = largest_collective(compiled.as_text())
-        # XLA also fetches the listed rows of each table from their shards, in one collective.
-        row_sets = len(jax.tree.leaves(args[:2])) if backend == "xla" else 1
-        assert 0 < moved <= row_sets * IDS * 128, (name, backend, moved)
+        assert 0 < moved <= IDS * 128, (name, backend, moved)
         assert compiled.memory_analysis().temp_size_in_bytes < ROWS
 
 
@@ -225,14 +285,11 @@ CHECKS = [
     many_tables,
     bags_store_no_row_for_each_id,
     two_cards,
+    registers_suffice,
+    readme_step_with_clipping,
+    replicas_sum_in_one_order,
     matrix,
 ]
 
 if __name__ == "__main__":
-    for check in CHECKS:
-        if check.__name__ in (sys.argv[2:] or [check.__name__]):
-            try:
-                check()
-                print(check.__name__, flush=True)
-            except Exception:
-                traceback.print_exc()
+    cards.run_checks(CHECKS)

@@ -71,3 +71,20 @@ def operations(text):
 def launches(text):
     """The backend of each kernel in HLO or StableHLO text."""
     return re.findall(r'(?:custom_call_target="|custom_call @)\S*?(triton|mosaic)', text)
+
+
+def passes(text, size):
+    """How often a compiled program reads or writes an array of that many elements.
+
+    The small kernels that sum long runs of one id are left out: they skip all other rows.
+    """
+    entry = text[text.index("\nENTRY") :]
+    results = dict(re.findall(r"(%\S+) = (\w+\[[\d,]*\])", entry))
+    count = 0
+    for line in operations(text):
+        made, operands = re.search(r" = (.*?) [\w-]+\((.*?)\)", line).groups()
+        given = " ".join(results.get(name, "") for name in re.findall(r"%[\w.-]+", operands))
+        shapes = re.findall(r"\[([\d,]+)\]", f"{made} {given}")
+        if "sum_repeats" not in line:
+            count += sum(math.prod(map(int, shape.split(","))) == size for shape in shapes)
+    return count

@@ -71,6 +71,16 @@ def test_kernels_update_shards_in_place(backend, optimizer, spec, options):
     compare(optimizer, backend, spec, **options)
 
 
+@pytest.mark.parametrize("backend", [*BACKENDS, "xla"])
+def test_a_table_on_automatic_axes_is_updated_where_it_lies(backend):
+    compare(partial(jx.sgd, 2**-7, 0.5, stochastic_rounding=True), backend, ["y"], AxisType.Auto)
+
+
+@pytest.mark.parametrize("mode", ["step", "update"])
+def test_xla_draws_the_same_noise_on_shards_of_rows_and_columns(mode):
+    compare(partial(jx.sgd, 2**-7, stochastic_rounding=True), "xla", ["x", "y"], mode=mode)
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_kernel_runs_inside_shard_map(backend):
     mesh = jax.make_mesh((4,), ("x",), (AxisType.Auto,))
@@ -82,6 +92,6 @@ def test_a_kernel_runs_inside_shard_map(backend):
 
 def test_a_kernel_refuses_shardings_that_it_would_have_to_gather():
     with pytest.raises(ValueError, match="automatic mesh axes"):
-        compare(partial(jx.sgd, 0.1), "triton", ["x"], AxisType.Auto)
+        compare(partial(jx.sgd, 0.1), "triton", ["x"], AxisType.Auto, ids=None)
     with pytest.raises(ValueError, match="groups are split over devices"):
         compare(partial(jx.group_ftrl, 0.1), "triton", [None, "x"])

@@ -21,7 +21,7 @@ from tests.training import EVERY, MODES, assert_same_bits, run
 
 @pytest.mark.parametrize("name", edges.EDGES)
 def test_edge_cases(name):
-    edges.check_edge(name, "native")
+    edges.assert_agree(*(edges.train(edges.EDGES[name], x) for x in ("native", "xla")))
 
 
 @pytest.mark.parametrize(("seed", "name"), [*enumerate(EVERY)])

@@ -1,0 +1,116 @@
+"""What is checked, in batches that each compile as one program."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxopt_ext as jx
+from tests import reference
+from tests.kernels import edges
+from tests.kernels.models import models
+from tests.training import MODES
+
+
+class Check(NamedTuple):
+    name: str
+    program: Callable[[str | None], Any]  # From the implementation; it is traced.
+    # Raises unless the results are right. If None, they must be those that XLA gives.
+    judge: Callable[[Any], None] | None = None
+
+
+Batch = list[Check]
+
+
+def small(backend: str, rehearse: bool) -> list[Batch]:
+    """The edge cases, and a batch for each family of recordings."""
+    names = ["standard"] if rehearse else edges.EDGES
+    own = [name for name in names if backend in edges.EDGES[name].backends]
+    awkward = [Check(f"edge {name}", partial(edges.train, edges.EDGES[name])) for name in own]
+    cases = sorted(reference.CASES[-1:] if rehearse else reference.CASES, key=_family)
+    families = [list(_recorded(own)) for _, own in itertools.groupby(cases, _family)]
+    return [batch for batch in (awkward[::2], awkward[1::2], *families) if batch]
+
+
+def _family(case: reference.Case) -> str:
+    return f"{case.framework} {case.recording['optimizer']}"
+
+
+def _recorded(cases: Iterator[reference.Case]) -> Iterator[Check]:
+    """Through `update` and through `step` in turn."""
+    for case, mode in zip(cases, itertools.cycle(MODES)):
+        program = partial(reference.trajectory, case, mode=mode)
+        yield Check(
+            f"{mode} {case.name}", program, lambda x, case=case: reference.compare(case, *x)
+        )
+
+
+def large(rehearse: bool) -> list[Batch]:
+    """These need the card's memory to themselves."""
+    rows, count = (64, 16) if rehearse else (10**7, 10**6)
+    return [[Check("a table of 5 GB", partial(_large_table, rows, count))]]
+
+
+def whole_steps(rehearse: bool) -> list[Batch]:
+    """For the default, which also merges and takes norms."""
+    return [[Check(name, model.trained)] for name, model in models(tiny=rehearse).items()]
+
+
+def _large_table(rows: int, count: int, implementation: str | None) -> jax.Array:
+    """Its bytes are too many to count in 32 bits. In eighths, sums are exact in any order."""
+    keys = jax.random.split(jax.random.key(0), 3)
+    table = jax.random.uniform(keys[0], (rows, 128))
+    ids = jax.random.randint(keys[1], (count,), 0, rows).at[: count // 4].set(rows - 1)
+    grad = jx.RowSparse(ids, jax.random.randint(keys[2], (count, 128), -8, 9) / 8, rows)
+    tx = jx.adam(0.1, implementation=implementation)
+    return jx.step(tx, grad, tx.init(table), table)[0]
+
+
+def program(batch: Batch, implementation: str | None) -> Callable[[], list[Any]]:
+    return lambda: [check.program(implementation) for check in batch]
+
+
+def programs(batch: Batch, implementation: str | None) -> list[Callable[[], list[Any]]]:
+    """Ours, and XLA's if any check of the batch is held against it."""
+    rivals = ["xla"] if any(check.judge is None for check in batch) else []
+    return [program(batch, x) for x in (implementation, *rivals)]
+
+
+def outcomes(batch: Batch, implementation: str | None) -> dict[str, str]:
+    try:
+        found, *rival = (jax.jit(fn)() for fn in programs(batch, implementation))
+    except Exception as error:
+        return dict.fromkeys((check.name for check in batch), described(error))
+    verdicts = {}
+    for i, check in enumerate(batch):
+        try:
+            check.judge(found[i]) if check.judge else _assert_agree(found[i], rival[0][i])
+            verdicts[check.name] = "passed"
+        except AssertionError as error:
+            verdicts[check.name] = described(error)
+    return verdicts
+
+
+def described(error: Exception) -> str:
+    """A backend may refuse what it cannot serve. That is no fault, as the default then skips it."""
+    is_refusal = isinstance(error, ValueError) and "cannot update a leaf" in str(error)
+    return f"{'refused' if is_refusal else 'failed'}: {type(error).__name__}: {error}"[:2000]
+
+
+def _assert_agree(found: Any, expected: Any) -> None:
+    """On the device, since the arrays may be large. A GPU's roots are only approximate."""
+    for x, y in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        worst = np.asarray(_excess(x, y))
+        assert worst <= 0, f"off by {worst} more than is allowed, in an array of shape {x.shape}"
+
+
+@jax.jit
+def _excess(x: jax.Array, y: jax.Array) -> jax.Array:
+    # A last bit may tip the rounding to 16 bits.
+    spacing = jnp.finfo(x.dtype).eps if x.dtype.itemsize == 2 else 0
+    x, y = x.astype(jnp.float32), y.astype(jnp.float32)
+    return (abs(x - y) - (1e-4 + spacing) * abs(y) - 1e-5).max(initial=-1)

@@ -1,0 +1,89 @@
+"""The work of one process. A kernel that crashes its process then takes no other with it."""
+
+import json
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+
+from benchmarks.gpu_check import checks, speed
+from tests.kernels import cards
+
+DEFAULT, PEERS = "default", "peers"  # In the place of a backend's name.
+
+
+class Job(NamedTuple):
+    kind: str  # "small", "large" or "timing"
+    backend: str
+    rehearse: bool
+    part: int = 0
+    parts: int = 1
+
+    @property
+    def implementation(self) -> str | None:
+        return None if self.backend == DEFAULT else self.backend
+
+    def batches(self) -> list[checks.Batch]:
+        if self.kind == "small":
+            return checks.small(self.backend, self.rehearse)[self.part :: self.parts]
+        return (checks.whole_steps if self.backend == DEFAULT else checks.large)(self.rehearse)
+
+    def contestants(self) -> list[speed.Contestant]:
+        return speed.contestants(self.backend, self.rehearse)
+
+    def names(self) -> list[str]:
+        """Of all that it should report."""
+        if self.kind == "timing":
+            return [f"timing {x.work}: {x.name}" for x in self.contestants()]
+        return [f"{self.backend} {check.name}" for batch in self.batches() for check in batch]
+
+    def run(self) -> Iterator[dict[str, Any]]:
+        if self.kind != "timing":
+            for batch in self.batches():
+                for name, outcome in checks.outcomes(batch, self.implementation).items():
+                    yield {"name": f"{self.backend} {name}", "outcome": outcome}
+            return
+        for name, contestant in zip(self.names(), self.contestants(), strict=True):
+            try:
+                seconds = contestant.seconds(self.rehearse)
+                yield {"name": name, "outcome": "passed", "timed": [*contestant[:2], seconds]}
+            except Exception as error:
+                yield {"name": name, "outcome": checks.described(error)}
+
+    def compile_only(self) -> Iterator[dict[str, Any]]:
+        for lower in self._lowerings():
+            try:
+                lower().compile()
+            except Exception as error:
+                yield {"name": str(self), "outcome": checks.described(error)}
+
+    def _lowerings(self) -> Iterator[Callable[[], Any]]:
+        if self.kind == "timing":
+            for step in (x.step for x in self.contestants() if x.step):
+                yield lambda step=step: cards.lower(
+                    "H100", step.fn, *jax.eval_shape(step.arguments)
+                )
+            return
+        for batch in self.batches():
+            for fn in checks.programs(batch, self.implementation):
+                anchor = jax.ShapeDtypeStruct((), "float32")  # An argument, which names the card.
+                yield lambda fn=fn, x=anchor: cards.lower("H100", lambda *x: (x, fn()), x, x)
+
+
+def main(action: str, job: str) -> None:
+    """Prints a line of JSON for each result, at once."""
+    if action == "device":
+        device = jax.devices()[0]
+        capability = float(getattr(device, "compute_capability", 9))
+        print(json.dumps([device.platform, device.device_kind, capability]))
+        return
+    start = time.monotonic()
+    for line in getattr(Job(*json.loads(job)), action)():
+        print(json.dumps(line), flush=True)
+    print(json.dumps({"took": time.monotonic() - start}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,88 @@
+"""Whole training steps, on which a GPU's default must agree with XLA. `gpu_check` times them."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import jaxopt_ext as jx
+from benchmarks.ids import CLICK_TABLES, DLRM_LENGTHS
+from tests.sparsify.common import training_step
+
+
+class Model(NamedTuple):
+    loss: Callable
+    optimizer: Callable  # From `implementation=`.
+    shapes: dict  # Of the parameters.
+    ids: dict  # For each table.
+
+    def start(self, tx):
+        def draw(seed, shape):
+            return jax.random.uniform(jax.random.key(seed), shape, minval=-0.5, maxval=0.5)
+
+        params = {name: draw(i, shape) for i, (name, shape) in enumerate(self.shapes.items())}
+        return params, tx.init(params)
+
+    def step(self, tx):
+        return jx.sparsify(lambda *given: training_step(self.loss, tx)(*given)[:2])
+
+    def trained(self, implementation, steps=3):
+        """The parameters after some steps on its ids."""
+        tx = self.optimizer(implementation)
+        step = self.step(tx)
+
+        def advance(_, carry):
+            return step(*carry, self.ids)
+
+        return jax.jit(lambda: jax.lax.fori_loop(0, steps, advance, self.start(tx))[0])()
+
+
+def zipf(rng, rows, *shape):
+    return rng.permutation(rows)[(rng.zipf(1.1, shape) - 1) % rows].astype(np.int32)
+
+
+def readme_loss(params, ids):
+    return jnp.mean(jnp.tanh(params["items"][ids]) @ params["head"])
+
+
+def readme_optimizer(implementation=None, eps=1e-8):
+    adam = jx.adam(1e-3, eps=eps, catch_up=True, implementation=implementation)
+    return optax.chain(optax.clip_by_global_norm(1.0), adam)
+
+
+def pooled_loss(params, ids):
+    return sum(jnp.sin(params[name][own].sum(1)).sum() for name, own in ids.items())
+
+
+def adagrad(implementation):
+    return jx.adagrad(0.01, implementation=implementation)
+
+
+@functools.cache
+def models(tiny):
+    """In each, a step changes smoothly with the gradient, so that rounding cannot set two apart."""
+    rng = np.random.default_rng(0)
+    rows, batch, width = (2000, 16, 8) if tiny else (10**6, 2048, 64)
+    sizes = {f"table {i}": min(n, rows) for i, n in enumerate(CLICK_TABLES[:: 9 if tiny else 1])}
+    bags = zip(sizes.items(), DLRM_LENGTHS, strict=False)
+    return {
+        "the README's step": Model(
+            lambda params, ids: 1000 * readme_loss(params, ids["items"]),  # So that it is clipped.
+            lambda implementation: readme_optimizer(implementation, eps=1e-5),
+            {"items": (rows, width), "head": (width,)},
+            {"items": zipf(rng, rows, 32 * batch)},
+        ),
+        "bags": Model(
+            pooled_loss, adagrad, {"items": (rows, width)}, {"items": zipf(rng, rows, batch, 32)}
+        ),
+        "26 tables": Model(
+            pooled_loss,
+            adagrad,
+            {name: (n, width) for name, n in sizes.items()},
+            {name: zipf(rng, n, batch, length) for (name, n), length in bags},
+        ),
+    }
