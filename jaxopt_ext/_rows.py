@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 
 from jaxopt_ext._compat import sort_with_ranks
 from jaxopt_ext._mesh import (
+    mesh_of,
     on_current_mesh,
     replicate,
     spec_of,
@@ -114,9 +115,9 @@ def _scatter(method: str, table: Array, ids: Array, rows: Array) -> Array:
 
 def after(ids: Array, reads: Iterable[Array]) -> Array:
     """`ids`, made to depend on `reads`. XLA copies a table unless its write follows every read."""
-    for x in map(on_current_mesh, reads):
+    for x in reads:
         if x.size and jax.typeof(x).mat.varying <= jax.typeof(ids).mat.varying:
-            first = _first(x)
+            first = on_current_mesh(_first(x))
             ids = jnp.where((first < 1) & (first > 1), 0, ids)  # XLA cannot see that it is false.
     return ids
 
@@ -124,7 +125,10 @@ def after(ids: Array, reads: Iterable[Array]) -> Array:
 def _first(x: Array) -> Array:
     """Its first element, for which no other has to travel."""
     read = operator.itemgetter((0,) * x.ndim)
-    return with_automatic_sharding(read, PartitionSpec(), x) if any(spec_of(x)) else read(x)
+    if any(spec_of(x)):
+        return with_automatic_sharding(read, PartitionSpec(), x)
+    with jax.sharding.use_abstract_mesh(mesh_of(x)):
+        return read(x)
 
 
 @jax.jit

@@ -10,7 +10,7 @@ from jax.extend.core import Literal, Primitive
 def call_replacing(
     fn: Callable[[], Any], replacements: Mapping[Primitive, Callable[..., Any]]
 ) -> Any:
-    """`fn()`, with each of those primitives done by its function of the operands."""
+    """`fn()`, with each of those primitives done by its function of operands and parameters."""
     with jax.disable_jit():  # `jnp` would hide them in calls.
         traced, shapes = jax.make_jaxpr(fn, return_shape=True)()
     jaxpr = traced.jaxpr
@@ -22,7 +22,7 @@ def call_replacing(
     for eqn in jaxpr.eqns:
         operands = [read(var) for var in eqn.invars]
         if eqn.primitive in replacements:
-            result = replacements[eqn.primitive](*operands)
+            result = replacements[eqn.primitive](*operands, **eqn.params)
         else:
             result = eqn.primitive.bind(*operands, **eqn.params)
         results = result if eqn.primitive.multiple_results else [result]

@@ -1,5 +1,6 @@
 """The kernel: read a row, sum its gradient, run the rule and write the row back."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -15,8 +16,26 @@ from pallas_kernels.runs import run_of_each_row
 from pallas_kernels.task import Slots, Task, Tile
 from pallas_kernels.tree import grow
 
-# Mosaic cannot select between vectors on a scalar condition, which rules are free to write.
-_FULL_SELECTS = {lax.select_n_p: lambda *operands: lax.select_n(*jnp.broadcast_arrays(*operands))}
+_WARPGROUP = 128
+
+
+def _select(*operands: Array) -> Array:
+    """Mosaic cannot select between vectors on a scalar condition, which rules are free to write."""
+    return lax.select_n(*jnp.broadcast_arrays(*operands))
+
+
+def _bitcast(x: Array, *, new_dtype: Any) -> Array:
+    """Nor can it reinterpret a scalar, such as a row's slot."""
+    if x.ndim:
+        return lax.bitcast_convert_type(x, new_dtype)
+    return lax.bitcast_convert_type(jnp.broadcast_to(x, (_WARPGROUP,)), new_dtype).max()
+
+
+_REPLACEMENTS: dict[Any, Callable[..., Array]] = {
+    lax.select_n_p: _select,
+    lax.bitcast_convert_type_p: _bitcast,
+    lax.stop_gradient_p: lambda x: x,
+}
 
 
 def update(task: Task, width: int, scalars: Any, interpret: Any) -> tuple[Array, Slots]:
@@ -52,7 +71,7 @@ def _program(
         index = [row * width + lanes] if len(plan.shape) == 1 else [row, lanes]
         group_sum: Any = (lambda x: x) if plan.group_axis is None else jnp.sum
         tile = Tile(grad, param, slots, index, group_sum)
-        out, slots = call_replacing(partial(task.rule, scalars, tile), _FULL_SELECTS)
+        out, slots = call_replacing(partial(task.rule, scalars, tile), _REPLACEMENTS)
         if plan.row_slots and interpret is not True:
             plgpu.commit_smem()  # For its barrier: all four warps read a row's slot, and write it.
         for name, ref in slot_refs.items():
