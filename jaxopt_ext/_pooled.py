@@ -35,7 +35,8 @@ class Pooled:
         """With a bag for each row."""
         bags = jnp.arange(rows.shape[0], dtype=jnp.int32)
         weights = jnp.ones(rows.shape[0], _rows.at_least_float32(rows.dtype))
-        return cls(*vary_alike((rows, bags, weights)), is_plain=True)
+        rows, bags, weights = vary_alike((rows, bags, weights))
+        return cls(rows, bags, weights, is_plain=True)
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -13,6 +13,7 @@ import jaxopt_ext as jx
 from tests import reference
 from tests.kernels import edges
 from tests.kernels.models import models
+from tests.kernels.programs import launches
 from tests.training import MODES
 
 
@@ -31,9 +32,15 @@ def small(backend: str, rehearse: bool) -> list[Batch]:
     names = ["standard"] if rehearse else edges.EDGES
     own = [name for name in names if backend in edges.EDGES[name].backends]
     awkward = [Check(f"edge {name}", partial(edges.train, edges.EDGES[name])) for name in own]
-    cases = sorted(reference.CASES[-1:] if rehearse else reference.CASES, key=_family)
+    served = [case for case in reference.CASES if _serves(backend, case)]
+    cases = sorted(served[-1:] if rehearse else served, key=_family)
     families = [list(_recorded(own)) for _, own in itertools.groupby(cases, _family)]
     return [batch for batch in (awkward[::2], awkward[1::2], *families) if batch]
+
+
+def _serves(backend: str, case: reference.Case) -> bool:
+    """Mosaic's groups must be rows, and GFtrl's are columns."""
+    return (backend, case.recording["optimizer"]) != ("mosaic", "GFtrl")
 
 
 def _family(case: reference.Case) -> str:
@@ -80,9 +87,11 @@ def programs(batch: Batch, implementation: str | None) -> list[Callable[[], list
     return [program(batch, x) for x in (implementation, *rivals)]
 
 
-def outcomes(batch: Batch, implementation: str | None) -> dict[str, str]:
+def outcomes(batch: Batch, implementation: str | None, needs_kernel: bool) -> dict[str, str]:
     try:
-        found, *rival = (jax.jit(fn)() for fn in programs(batch, implementation))
+        ours, *others = (jax.jit(fn).lower() for fn in programs(batch, implementation))
+        assert launches(ours.as_text()) or not needs_kernel, "no kernel was chosen"
+        found, *rival = jax.block_until_ready([x.compile()() for x in (ours, *others)])
     except Exception as error:
         return dict.fromkeys((check.name for check in batch), described(error))
     verdicts = {}
@@ -96,9 +105,7 @@ def outcomes(batch: Batch, implementation: str | None) -> dict[str, str]:
 
 
 def described(error: Exception) -> str:
-    """A backend may refuse what it cannot serve. That is no fault, as the default then skips it."""
-    is_refusal = isinstance(error, ValueError) and "cannot update a leaf" in str(error)
-    return f"{'refused' if is_refusal else 'failed'}: {type(error).__name__}: {error}"[:2000]
+    return f"failed: {type(error).__name__}: {error}"[:2000]
 
 
 def _assert_agree(found: Any, expected: Any) -> None:

@@ -14,7 +14,6 @@ from typing import Any
 
 import jax
 
-import pallas_kernels
 from benchmarks import gpu_check
 from benchmarks.gpu_check import speed
 from benchmarks.gpu_check.jobs import DEFAULT, PEERS, Job
@@ -82,7 +81,7 @@ class Run:
 
     def is_sound(self, backend: str) -> bool:
         own = (x for name, x in self.results["checks"].items() if name.startswith(backend))
-        return all(outcome.startswith(("passed", "refused")) for outcome in own)
+        return all(outcome == "passed" for outcome in own)
 
     def save(self) -> None:
         self.output.write_text(json.dumps(self.results, indent=1))
@@ -115,11 +114,19 @@ def count_compile_time(backends: list[str]) -> int:
         *problems, last = lines or [{}]
         seconds[job] = last.get("took", float("nan"))
         outcomes = [line["outcome"] for line in problems] + ([] if "took" in last else [ending])
-        failures += sum(outcome.startswith("failed") for outcome in outcomes)
+        failures += len(outcomes)
         print(f"{job.kind} {job.backend} {job.part}: {seconds[job]:.0f} s", *outcomes, flush=True)
     in_turn = max(seconds[job] for job in small) + sum(seconds[job] for job in others)
     print(f"{sum(seconds.values()):.0f} s in all; {in_turn:.0f} s with small checks side by side.")
     return 1 if failures else 0
+
+
+def backends_for(capability: float) -> list[str]:
+    """Those that ought to work. One that cannot even be imported then fails its checks."""
+    if capability >= 9 and jax.__version_info__ >= (0, 11):
+        return ["triton", "mosaic"]
+    print("Mosaic GPU is not checked: it needs jax 0.11 and compute capability 9.")
+    return ["triton"]
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -131,13 +138,13 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--seconds", type=float, default=SECONDS, help="after which it gives up")
     parser.add_argument("--output", type=Path, default=Path("gpu-results.json"))
     options = parser.parse_args(arguments)
-    backends = [name for name in pallas_kernels.BACKENDS if pallas_kernels.backend(name)]
     if options.compile_only:
-        return count_compile_time(backends)
+        return count_compile_time(backends_for(capability=9))
     lines, ending = in_a_process("device", None, _MEMORY | os.environ, SECONDS)
     platform, device, capability = lines[0] if lines else parser.error(f"JAX {ending}")
     if platform != "gpu" and not options.rehearse:
         parser.error("JAX sees no GPU. Install jax[cuda13], or pass --rehearse.")
-    backends = [name for name in backends if name != "mosaic" or capability >= 9]
+    if not speed.has_torch(options.rehearse):
+        print("PyTorch for CUDA is not installed, so nothing is timed against it.")
     run = Run(options.output, options.rehearse, device, options.seconds)
-    return check(run, backends, options.rehearse)
+    return check(run, backends_for(capability), options.rehearse)

@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -42,7 +43,8 @@ class Job(NamedTuple):
     def run(self) -> Iterator[dict[str, Any]]:
         if self.kind != "timing":
             for batch in self.batches():
-                for name, outcome in checks.outcomes(batch, self.implementation).items():
+                outcomes = checks.outcomes(batch, self.implementation, not self.rehearse)
+                for name, outcome in outcomes.items():
                     yield {"name": f"{self.backend} {name}", "outcome": outcome}
             return
         for name, contestant in zip(self.names(), self.contestants(), strict=True):
@@ -79,6 +81,7 @@ def main(action: str, job: str) -> None:
         capability = float(getattr(device, "compute_capability", 9))
         print(json.dumps([device.platform, device.device_kind, capability]))
         return
+    warnings.filterwarnings("error", "jaxopt_ext does without")  # Or a trial would fail unseen.
     start = time.monotonic()
     for line in getattr(Job(*json.loads(job)), action)():
         print(json.dumps(line), flush=True)

@@ -90,7 +90,7 @@ def _peers(rehearse: bool) -> list[Contestant]:
             found.append(Contestant(work.name, "copy", _copy(work)))
     found += [Contestant(name, "xla", _whole(x, "xla")) for name, x in models(rehearse).items()]
     with_torch = (x for x in works(rehearse) if x.lazy and x.name != "equal ids")
-    return found + [Contestant(x.name, "torch", None) for x in with_torch if _has_torch(rehearse)]
+    return found + [Contestant(x.name, "torch", None) for x in with_torch if has_torch(rehearse)]
 
 
 def _ours(work: Work, implementation: str) -> Step:
@@ -122,7 +122,7 @@ def _copy(work: Work) -> Step:
     )
 
 
-def _has_torch(rehearse: bool) -> bool:
+def has_torch(rehearse: bool) -> bool:
     """With CUDA, which its version tells without starting it."""
     if importlib.util.find_spec("torch") is None:
         return False

@@ -117,5 +117,6 @@ class Target(NamedTuple):
     platform: str  # "cpu", "cuda" or "other"
     partitioned: bool  # XLA will split the program over several devices.
     batched: bool = False  # Under `vmap`.
+    batch_is_split: bool = False  # Over an explicit mesh axis, which types inside it do not show.
     exported: bool = False  # By `jax.export`, to run in another process.
     placement: Placement | None = None  # On automatic mesh axes.

@@ -1,5 +1,6 @@
 """What the engine's primitives share when they are lowered."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -45,6 +46,11 @@ def lower(
         return [x.update(manual_axis_type=jax.sharding.ManualAxisType()) for x in avals]
 
     ctx = ctx.replace(avals_in=invariant(ctx.avals_in), avals_out=invariant(ctx.avals_out))
-    # The user's stricter settings are not for the backends.
-    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+    with (
+        jax.numpy_rank_promotion("allow"),  # The user's stricter settings are not for the backends.
+        jax.numpy_dtype_promotion("standard"),
+        warnings.catch_warnings(),
+    ):
+        # Users need do nothing about it: once the backend is gone, another is chosen.
+        warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated")
         return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)

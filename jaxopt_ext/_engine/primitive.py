@@ -4,7 +4,6 @@ The platform is chosen when it is lowered, so that no kernel is traced where it 
 `sparsify` recognises optimizers by it.
 """
 
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -35,6 +34,7 @@ class Call:
     tree: Any  # The structure of (scalars, leaves).
     # For each enclosing `vmap`, innermost first, which operands have its axis in front.
     batched: tuple[tuple[bool, ...], ...] = ()
+    batch_is_split: bool = False
 
     def __repr__(self) -> str:
         return repr(self.job.formula.rule)
@@ -48,7 +48,7 @@ def step(job: Job, scalars: Scalars, leaves: list[Leaf]) -> list[Result]:
 
 
 def _implementation(call: Call, target: Target) -> Callable[..., list[Array]]:
-    target = target._replace(batched=bool(call.batched))
+    target = target._replace(batched=bool(call.batched), batch_is_split=call.batch_is_split)
 
     def run(*operands: Array) -> list[Array]:
         return jax.tree.leaves(backends.run(call.job, target, *call.tree.unflatten(operands)))
@@ -81,10 +81,7 @@ def _eager(*operands: Array, call: Call) -> Sequence[Array]:
 
 def _lower(platform: str, ctx: mlir.LoweringRuleContext, *operands: Any, call: Call) -> Any:
     run = _implementation(call, lowering.target_of(platform, ctx))
-    with warnings.catch_warnings():
-        # Users need do nothing about it: once the backend is gone, another is chosen.
-        warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated")
-        return lowering.lower(run, ctx, operands)
+    return lowering.lower(run, ctx, operands)
 
 
 mlir.register_lowering(step_p, partial(_lower, "other"))
@@ -144,7 +141,9 @@ def _batch(axis: Any, operands: Sequence[Array], dims: Sequence[int | None], *, 
         batching.bdim_at_front(x, dim, axis.size, axis.explicit_mesh_axis) if has_axis else x
         for x, dim, has_axis in zip(operands, dims, batched, strict=True)
     ]
-    outputs = step_p.bind(*operands, call=replace(call, batched=(*call.batched, batched)))
+    is_split = call.batch_is_split or bool(axis.explicit_mesh_axis)
+    call = replace(call, batched=(*call.batched, batched), batch_is_split=is_split)
+    outputs = step_p.bind(*operands, call=call)
     return outputs, [0] * len(outputs)
 
 

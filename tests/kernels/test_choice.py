@@ -91,6 +91,14 @@ def test_a_measurement_of_this_card_overrules_the_choice(tmp_path, monkeypatch):
     assert chosen(jx.adagrad(0.1), num_ids=8) == ["triton"]
 
 
+def test_a_kernel_that_failed_its_check_does_not_even_sum(tmp_path, monkeypatch):
+    path = tmp_path / "results.json"
+    monkeypatch.setenv(RESULTS_VARIABLE, str(path))
+    for ranking, sums in [(["xla", "triton"], True), (["xla"], False)]:
+        path.write_text(json.dumps({"device": H100, "ranking": {"rows": ranking}}))
+        assert bool(lowered_for(H100, *clipped_step(None))) == sums
+
+
 def test_training_goes_on_without_triton():
     script = """
 import sys
@@ -118,6 +126,7 @@ def clipped_step(implementation, clip=optax.clip_by_global_norm):
     return jax.jit(step), table, jax.eval_shape(tx.init, table), jax.ShapeDtypeStruct((8,), "int32")
 
 
+@pytest.mark.filterwarnings("error:The Pallas Triton backend")
 @pytest.mark.parametrize("clip", [optax.clip_by_global_norm, optax.clip])
 def test_repeats_are_summed_by_a_kernel_unless_xla_is_asked_for(clip):
     assert lowered_for(H100, *clipped_step(None, clip)).count("triton") >= 2
@@ -164,7 +173,7 @@ def reasons(tx, **keywords):
     return " ".join(choice.reason for choices in record.values() for choice in choices)
 
 
-@pytest.mark.filterwarnings("error:jaxopt_ext runs XLA")
+@pytest.mark.filterwarnings("error:jaxopt_ext does without")
 def test_a_card_that_agrees_is_checked_once_and_gets_the_kernel(rehearsal):
     seen = rehearsal()
     for rows in (4096, 512):
@@ -174,10 +183,10 @@ def test_a_card_that_agrees_is_checked_once_and_gets_the_kernel(rehearsal):
 
 def test_a_card_that_disagrees_warns_once_and_gets_xla(rehearsal):
     rehearsal(lambda task, result: (result[0].at[7, 127].add(0.01), result[1]))
-    with pytest.warns(UserWarning, match="runs XLA instead") as caught:
+    with pytest.warns(UserWarning, match="does without GPU") as caught:
         assert chosen(jx.adam(0.1)) == []
         assert "did not agree with XLA" in reasons(jx.sgd(0.1), num_ids=8)
-    assert sum("runs XLA" in str(x.message) for x in caught) == 1
+    assert sum("does without GPU" in str(x.message) for x in caught) == 1
 
 
 def test_a_kernel_that_does_not_compile_gets_xla(rehearsal):
@@ -189,3 +198,21 @@ def test_a_kernel_that_does_not_compile_gets_xla(rehearsal):
     rehearsal(fail_on_dense)
     assert "did not compile: RuntimeError: ptxas gave up" in reasons(jx.adam(0.1), shapes=[(9, 9)])
     assert chosen(jx.adam(0.1), num_ids=8) == ["triton"]
+
+
+def test_a_tiny_step_that_raises_warns_and_gets_xla(rehearsal):
+    def fail(task, result):
+        raise RuntimeError("an illegal instruction")
+
+    rehearsal(fail)
+    with pytest.warns(UserWarning, match="tiny triton step failed.*an illegal instruction"):
+        assert chosen(jx.adam(0.1), [(9, 9)]) == []
+
+
+def test_a_norm_whose_kernel_does_not_compile_is_left_to_other_operations(rehearsal, monkeypatch):
+    def fail(*arguments):
+        raise RuntimeError("ptxas gave up")
+
+    rehearsal()
+    monkeypatch.setattr(pallas_kernels.backend("triton"), "squared_norm", fail)
+    assert "triton" in lowered_for(H100, *clipped_step(None))

@@ -3,6 +3,7 @@ import json
 import jax.numpy as jnp
 import pytest
 
+import pallas_kernels
 from benchmarks.gpu_check import checks, driver, speed
 from benchmarks.gpu_check.jobs import Job
 
@@ -49,8 +50,21 @@ def test_a_wrong_number_fails_its_own_check_of_the_batch(wrong):
         return lambda implementation: jnp.float32([1, 1 if implementation == "xla" else value])
 
     batch = [checks.Check("right", program(1)), checks.Check("wrong", program(wrong))]
-    outcomes = checks.outcomes(batch, "triton")
+    outcomes = checks.outcomes(batch, "triton", needs_kernel=False)
     assert outcomes["right"] == "passed" and outcomes["wrong"].startswith("failed")
+
+
+def test_a_default_that_fell_back_to_xla_does_not_pass_by_agreeing_with_it():
+    batch = [checks.Check("step", lambda implementation: jnp.ones(2))]
+    assert "no kernel was chosen" in checks.outcomes(batch, None, needs_kernel=True)["step"]
+
+
+def test_a_backend_that_refuses_fails(monkeypatch):
+    monkeypatch.setattr(pallas_kernels, "backend", lambda name: None)
+    assert "triton" in driver.backends_for(capability=9)
+    (batch,) = checks.large(rehearse=True)
+    (outcome,) = checks.outcomes(batch, "triton", needs_kernel=False).values()
+    assert outcome.startswith("failed") and "does not have what" in outcome
 
 
 def test_the_parts_hold_every_check_once():

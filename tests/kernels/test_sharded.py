@@ -95,3 +95,23 @@ def test_a_kernel_refuses_shardings_that_it_would_have_to_gather():
         compare(partial(jx.sgd, 0.1), "triton", ["x"], AxisType.Auto, ids=None)
     with pytest.raises(ValueError, match="groups are split over devices"):
         compare(partial(jx.group_ftrl, 0.1), "triton", [None, "x"])
+
+
+@pytest.mark.parametrize("spec", [("x", "y"), ("x",), (None, "y")])
+def test_sharded_tables_under_vmap(spec):
+    mesh = jax.make_mesh((2, 2), ("x", "y"))
+    pairs = [make_leaf(np.random.default_rng(seed), (256, 16), IDS) for seed in range(2)]
+    tables, values = map(np.stack, zip(*pairs, strict=True))
+
+    def stepped(implementation, *given):
+        tx = jx.adam(0.1, implementation=implementation)
+        step = lambda x, rows: jx.step(tx, as_gradient(x, IDS, rows), tx.init(x), x)[0]
+        return jax.jit(jax.vmap(step))(*given)
+
+    expected = stepped("xla", tables, values)
+    with jax.set_mesh(mesh):
+        given = jax.device_put((tables, values), (PartitionSpec(*spec), PartitionSpec(spec[0])))
+        assert_agree(stepped(None, *given), expected)
+        if spec[0]:
+            with pytest.raises(ValueError, match="vmap runs over a mesh axis"):
+                stepped("triton", *given)

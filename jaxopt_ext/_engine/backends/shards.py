@@ -35,6 +35,8 @@ def refusal(job: Job, target: Target, leaf: Leaf) -> str | None:
     hidden = any(mesh.shape[name] > 1 for name in mesh.auto_axes)
     if target.partitioned and (hidden or not mesh.explicit_axes):
         return "automatic mesh axes hide its sharding; make them explicit, or use jax.shard_map"
+    if target.batch_is_split:
+        return "vmap runs over a mesh axis; use jax.shard_map for that axis"
     shape = shard_shape(job, leaf)
     if any(shape[a] != leaf.shape[a] for a in job.formula.rule.group_axes(len(shape))):
         return "its groups are split over devices"

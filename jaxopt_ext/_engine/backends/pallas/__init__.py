@@ -53,37 +53,45 @@ class Pallas:
         leaf = Leaf(rows, bags.owners, None, {}, None, (bags.count, bags.width))
         # It runs where merging the same rows would.
         job, scalars = Job(Formula(Sum(), False), lazy=True, implementation=None), Scalars(None)
-        kernels: Any = pallas_kernels.backend(self.name)
-
-        def norm(leaf: Leaf) -> Array:
-            given = sorting.Given(
-                leaf.grad,
-                leaf.ids,
-                bags.count,
-                is_merged=False,
-                keeps_size=False,
-                shares_a_sort=False,
-            )
-            ((grad, runs, _),) = sorting.gradients([given])
-            return kernels.squared_norm(grad, runs, target.platform == "cpu").astype(dtype)
 
         def on_every_device(leaf: Leaf) -> Array | None:
             if self.refusal(job, target, scalars, leaf):
                 return None
-            return shards.on_every_device(norm, leaf)
+            if self._failure(job, target, scalars, leaf, self._norm):
+                return None
+            norm = partial(self._norm, job, target, scalars)
+            return shards.on_every_device(norm, [leaf]).astype(dtype)
 
         if target.placement:
             return target.placement.explicitly(on_every_device, (shards.everywhere(leaf),), leaf)
         return on_every_device(leaf)
 
-    def _failure(self, job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> str | None:
+    def _norm(self, job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]) -> Array:
+        """With the arguments of `run`, so that it can be tried alike."""
+        (leaf,) = leaves
+        given = sorting.Given(
+            leaf.grad,
+            leaf.ids,
+            num_rows=leaf.shape[0],
+            is_merged=False,
+            keeps_size=False,
+            shares_a_sort=False,
+        )
+        ((grad, runs, _),) = sorting.gradients([given])
+        kernels: Any = pallas_kernels.backend(self.name)
+        return kernels.squared_norm(grad, runs, target.platform == "cpu")
+
+    def _failure(
+        self, job: Job, target: Target, scalars: Scalars, leaf: Leaf, run: trials.Run | None = None
+    ) -> str | None:
         """What only the card itself can tell."""
         device = cards.real_device(leaf)
         if not isinstance(device, jax.Device):
             return None
+        if failure := trials.failure_of_tiny_step(self, device):
+            return failure
         shape = shards.shard_shape(job, leaf)
-        failure = trials.failure_of_tiny_step(self, device)
-        return failure or trials.failure_to_compile(self, device, job, scalars, leaf, shape)
+        return trials.failure_to_compile(run or self.run, device, job, scalars, leaf, shape)
 
     def _obstacle(self, job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> str | None:
         kernels = pallas_kernels.backend(self.name)
@@ -115,17 +123,17 @@ class Pallas:
             return "a kernel would store the dense update, which XLA fuses into apply_updates"
         if not self.shares_launches and math.prod(leaf.shape) <= SMALL_LEAF:
             return "it may have to pad so small a leaf, which copies it"
-        plan, kernels = (
-            tasks.plan(job, scalars, leaf, leaf.shape),
-            pallas_kernels.backend(self.name),
-        )
+        plan = tasks.plan(job, scalars, leaf, leaf.shape)
+        kernels = pallas_kernels.backend(self.name)
         if kernels and (reason := kernels.drawback(plan)):
             return reason
         order = cards.measured_order(cards.card_of(leaf), "small" if _is_small(leaf) else plan.kind)
-        if is_sum or not order:  # XLA's sums differ from run to run, however fast they are.
+        if not order:
             return None
         if self.name not in order:
             return "it has no measurement on this card"
+        if is_sum:  # XLA's sums differ from run to run, however fast they are.
+            return None
         for name in order[: order.index(self.name)]:
             rival = {TRITON.name: TRITON, MOSAIC.name: MOSAIC}.get(name)
             if rival is None or rival.refusal(job, target, scalars, leaf) is None:

@@ -20,6 +20,7 @@ from jaxopt_ext._engine.rule import Rule, Setting, Slot, Slots, row_mean
 from jaxopt_ext._pooled import Pooled
 
 T = TypeVar("T")
+Run = Callable[[Job, Target, Scalars, list[Leaf]], Any]  # As `Backend.run`.
 
 _FEW_ROWS, _FEW_IDS, _RAGGED_LENGTH = 8, 64, 2051
 
@@ -60,39 +61,43 @@ def _checked(backend: Backend, device: Any) -> str | None:
     job = Job(Formula(_Probe(), applies=True), lazy=True, implementation=None)
 
     def results(backend: Backend) -> list[np.ndarray]:
-        step = _step(backend, job, device)
+        step = _step(backend.run, job, device)
         return jax.device_get(jax.tree.leaves(step(*jax.device_put(given, device))))
 
     try:
         found, expected = _apart(lambda: (results(backend), results(XLA)))
     except Exception as error:
-        return f"a tiny step failed on this card: {_first_line(error)}"
+        return _warned(f"a tiny {backend.name} step failed on this card: {_first_line(error)}")
     if all(np.allclose(*pair, rtol=1e-3, atol=1e-3) for pair in zip(found, expected, strict=True)):
         return None
     _mismatches.append(f"a tiny {backend.name} step did not agree with XLA on this card")
+    return _warned(_mismatches[0])
+
+
+def _warned(failure: str) -> str:
     warnings.warn(
-        f"jaxopt_ext runs XLA instead of its GPU kernels, since {_mismatches[0]}. The results are "
-        "right, but slower. Please report it, with the output of `make gpu-check`.",
+        f"jaxopt_ext does without GPU kernels that it would use, since {failure}. The results are "
+        "right, but may be slower. Please report it, with the output of `make gpu-check`.",
         stacklevel=2,
     )
-    return _mismatches[0]
+    return failure
 
 
 def failure_to_compile(
-    backend: Backend, device: Any, job: Job, scalars: Scalars, leaf: Leaf, shape: tuple[int, ...]
+    run: Run, device: Any, job: Job, scalars: Scalars, leaf: Leaf, shape: tuple[int, ...]
 ) -> str | None:
     """For a shard of `shape`. Leaves that differ only in length share one trial."""
     shapes, structure = jax.tree.flatten((_types(scalars), _stand_in(job, leaf, shape)))
-    return _compiled(backend, device, job, structure, tuple(shapes), jax.config.jax_enable_x64)
+    return _compiled(run, device, job, structure, tuple(shapes), jax.config.jax_enable_x64)
 
 
 @functools.cache
 def _compiled(
-    backend: Backend, device: Any, job: Job, structure: Any, shapes: tuple[Any, ...], x64: bool
+    run: Run, device: Any, job: Job, structure: Any, shapes: tuple[Any, ...], x64: bool
 ) -> str | None:
     def compile_step() -> None:
         with jax.enable_x64(x64), jax.default_device(device):
-            _step(backend, job, device).lower(*structure.unflatten(shapes)).compile()
+            _step(run, job, device).lower(*structure.unflatten(shapes)).compile()
 
     try:
         _apart(compile_step)
@@ -126,9 +131,9 @@ def _types(tree: Any) -> Any:
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)
 
 
-def _step(backend: Backend, job: Job, device: Any) -> Any:
+def _step(run: Run, job: Job, device: Any) -> Any:
     target = Target("cpu" if device.platform == "cpu" else "cuda", partitioned=False)
-    return jax.jit(lambda scalars, leaf: backend.run(job, target, scalars, [leaf]))
+    return jax.jit(lambda scalars, leaf: run(job, target, scalars, [leaf]))
 
 
 def _apart(work: Callable[[], T]) -> T:
