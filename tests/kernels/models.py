@@ -36,7 +36,8 @@ class Model(NamedTuple):
         step = self.step(tx)
 
         def advance(_, carry):
-            return step(*carry, self.ids)
+            # Or XLA would sort these constants itself, for minutes, while it compiles.
+            return step(*carry, jax.lax.optimization_barrier(self.ids))
 
         return jax.jit(lambda: jax.lax.fori_loop(0, steps, advance, self.start(tx))[0])()
 
