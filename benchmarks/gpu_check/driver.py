@@ -43,11 +43,12 @@ def in_a_process(
 
 def small_jobs(backends: list[str], rehearse: bool) -> list[Job]:
     parts = 1 if rehearse else PARTS
-    return [Job("small", x, rehearse, part, parts) for x in backends for part in range(parts)]
+    jobs = (Job("small", x, rehearse, i, parts) for x in (DEFAULT, *backends) for i in range(parts))
+    return [job for job in jobs if job.names()]
 
 
 def large_jobs(backends: list[str], rehearse: bool) -> list[Job]:
-    return [Job("large", x, rehearse) for x in (*backends, DEFAULT)]
+    return [Job("large", x, rehearse) for x in backends]
 
 
 def timing_jobs(sound: list[str], rehearse: bool) -> list[Job]:

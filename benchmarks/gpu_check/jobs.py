@@ -27,9 +27,11 @@ class Job(NamedTuple):
         return None if self.backend == DEFAULT else self.backend
 
     def batches(self) -> list[checks.Batch]:
-        if self.kind == "small":
-            return checks.small(self.backend, self.rehearse)[self.part :: self.parts]
-        return (checks.whole_steps if self.backend == DEFAULT else checks.large)(self.rehearse)
+        if self.kind == "large":
+            return checks.large(self.rehearse)
+        if self.backend == DEFAULT:
+            return checks.whole_steps(self.rehearse)[self.part :: self.parts]
+        return checks.small(self.backend, self.rehearse)[self.part :: self.parts]
 
     def contestants(self) -> list[speed.Contestant]:
         return speed.contestants(self.backend, self.rehearse)

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
@@ -30,6 +31,14 @@ def knows_card() -> bool:
     return True
 
 
+def in_turn(program: Array, bounds: Sequence[int], body: Callable[[int], None]) -> None:
+    """Inside a kernel, `body(i)` on the programs from `bounds[i]` up to the next bound."""
+    if len(bounds) == 2:
+        return body(0)
+    for i, (first, end) in enumerate(itertools.pairwise(bounds)):
+        pl.when((first <= program) & (program < end))(partial(body, i))
+
+
 def launch(name: str, parts: Sequence[Part], scalars: Any, interpret: bool) -> list[Any]:
     """The `writes` of each part, after its body has run on every tile."""
     vectors, unpack = pack_scalars(scalars)
@@ -44,12 +53,11 @@ def launch(name: str, parts: Sequence[Part], scalars: Any, interpret: bool) -> l
         vectors, read_refs = jax.tree.unflatten(read_tree, [by_id[id(x)] for x in uses])
         write_refs = jax.tree.unflatten(write_tree, refs[-len(writes) :])
         program, scalars = pl.program_id(0), unpack(vectors)
-        for i, part in enumerate(parts):
-            body = partial(part.body, program - bounds[i], scalars, read_refs[i], write_refs[i])
-            if len(parts) == 1:
-                body()
-            else:
-                pl.when((bounds[i] <= program) & (program < bounds[i + 1]))(body)
+
+        def run_part(i: int) -> None:
+            parts[i].body(program - bounds[i], scalars, read_refs[i], write_refs[i])
+
+        in_turn(program, bounds, run_part)
 
     warps = max(part.tiling.warps for part in parts)
     outputs = pl.pallas_call(

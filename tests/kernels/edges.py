@@ -38,6 +38,12 @@ EDGES = {
         "update",
         backends=("triton",),
     ),
+    "shared_tiles": Edge(  # Each table has several tiles, across its rows or along them.
+        partial(jx.adagrad, 0.1),
+        [((n, width), np.arange(n - 1)) for width in (100, 600) for n in (8, 11)],
+        "update",
+        backends=("triton",),
+    ),
     "ragged_dense": Edge(partial(jx.adam, 0.1), [((), None), ((2051,), None), ((0, 3), None)]),
     "dense_update": Edge(partial(jx.ftrl, 0.1, l1=0.3), [((3, 343), None)], "update"),
     "rows_update": Edge(

@@ -244,6 +244,16 @@ def many_tables():
     assert largest_result(text, "copy") < CLICK_TABLES[0] * CLICK_WIDTH
 
 
+def tables_share_the_code_that_sums():
+    """Triton's time to compile grows faster than the number of loads."""
+
+    def loads(tables):
+        _, ptx = ptx_of("triton", [(ROWS, 64)] * tables, num_ids=4096)
+        return ptx.count("ld.global")
+
+    assert loads(4) - loads(1) <= 3 * 3  # A table adds the loads of its weights and two moments.
+
+
 def bags_store_no_row_for_each_id():
     tx, batch = jx.rowwise_adagrad(0.1), Batch.draw(0, ROWS, 256, 32)
     table = jax.ShapeDtypeStruct((ROWS, 64), jnp.float32)
@@ -283,6 +293,7 @@ CHECKS = [
     other_shapes,
     stacked_table_under_a_guard,
     many_tables,
+    tables_share_the_code_that_sums,
     bags_store_no_row_for_each_id,
     two_cards,
     registers_suffice,

@@ -69,7 +69,8 @@ def test_a_backend_that_refuses_fails(monkeypatch):
 
 def test_the_parts_hold_every_check_once():
     parts = [name for job in driver.small_jobs(["triton"], False) for name in job.names()]
-    assert sorted(parts) == sorted(Job("small", "triton", False).names()) and len(parts) > 120
+    whole = [name for x in ("triton", "default") for name in Job("small", x, False).names()]
+    assert sorted(parts) == sorted(whole) and len(parts) > 120
 
 
 def test_the_fastest_is_ranked_first():
