@@ -88,7 +88,8 @@ def check_many_chunks():
 
 
 def main():
-    edges.check_edge("rows_update", "native")
+    odd_ids = edges.EDGES["rows_update"]
+    edges.assert_agree(edges.train(odd_ids, "native"), edges.train(odd_ids, "xla"))
     check(EVERY["adamw_catch_up"], random_leaves(0, special=True))
     check(partial(EVERY["group_ftrl"], axis=0, lazy=False), random_leaves(1), "update")
     with jax.enable_x64():
