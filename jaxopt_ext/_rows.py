@@ -117,7 +117,9 @@ def after(ids: Array, reads: Iterable[Array]) -> Array:
     """`ids`, made to depend on `reads`. XLA copies a table unless its write follows every read."""
     for x in reads:
         if x.size and jax.typeof(x).mat.varying <= jax.typeof(ids).mat.varying:
-            first = on_current_mesh(_first(x))
+            first = _first(x)
+            with jax.sharding.use_abstract_mesh(mesh_of(ids)):
+                first = on_current_mesh(first)
             ids = jnp.where((first < 1) & (first > 1), 0, ids)  # XLA cannot see that it is false.
     return ids
 

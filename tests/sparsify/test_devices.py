@@ -61,6 +61,14 @@ def test_plain_jit_with_a_sharded_batch(kind, table_spec, state, joined):
         assert_row_sized(step, (*jax.tree.map(place, (PARAMS, state)), ids), joined)
 
 
+def test_an_explicit_mesh_that_is_never_set(state, joined):
+    mesh = mesh_of(AxisType.Explicit)
+    whole, split = NamedSharding(mesh, P()), NamedSharding(mesh, P("data"))
+    explicit = lambda p, i: (jnp.tanh(p["table"].at[i].get(out_sharding=split)) @ p["head"]).mean()
+    args = *jax.device_put((PARAMS, state), whole), jax.device_put(IDS, split)
+    assert_row_sized(jx.sparsify(training_step(explicit, TX), strict=True), args, joined)
+
+
 def test_shardings_given_only_to_jit():
     mesh, tx = mesh_of(AxisType.Auto), jx.sgd(0.1)
     step, args = training_step(loss, tx), (PARAMS, jax.device_get(tx.init(PARAMS)), IDS)
