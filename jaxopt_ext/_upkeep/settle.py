@@ -1,6 +1,7 @@
 """`settle`. Optax wrappers hide what they hold, so our optimizers are found by tracing."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ from jaxopt_ext._engine.catch_up.rule import CatchUp, Settle, SettleScalars
 from jaxopt_ext._engine.formula import Scalars
 from jaxopt_ext._engine.leaf import Job, Leaf
 from jaxopt_ext._marks import only_traced
+from jaxopt_ext._mesh import mesh_of
 from jaxopt_ext._sparsify import facts, jaxprs, scaling
 from jaxopt_ext._sparsify.graph import Node, Variable
 from jaxopt_ext._sparsify.steps import Step, catches_up
@@ -45,9 +47,16 @@ def settle(
         raise ValueError("params is None. Call jx.settle(tx, state, params).")
     if nodes_of_type(params, Ledger):
         raise TypeError("params holds an optimizer's state. Call jx.settle(tx, state, params).")
-    ledgers = nodes_of_type(state, Ledger)
-    if not ledgers:
+    if not nodes_of_type(state, Ledger):
         return params, state
+    run = partial(_settle, tx, extra_args)
+    if mesh_of((state, params)).explicit_axes:
+        run = jax.jit(run)  # Eagerly, jax 0.10 has no devices for the graph's constants.
+    return run(state, params)
+
+
+def _settle(tx: Any, extra_args: dict[str, Any], state: Any, params: Any) -> tuple[Any, Any]:
+    ledgers = nodes_of_type(state, Ledger)
     update = _TracedUpdate(tx, state, params, extra_args)
     settled = 0
     for node in filter(catches_up, update.program.walk()):
