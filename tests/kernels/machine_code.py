@@ -125,7 +125,8 @@ def readme_step_with_clipping():
 
 
 def has_float_atomics(texts):
-    return any(re.search(r"\b(atom|red)\.\S*f32", text) for text in texts)
+    """Under jax 0.10, XLA adds floats in a loop of compare-and-swap."""
+    return any(re.search(r"\b(atom|red)\.\S*(f32|cas)", text) for text in texts)
 
 
 def replicas_sum_in_one_order():
@@ -251,7 +252,8 @@ def tables_share_the_code_that_sums():
         _, ptx = ptx_of("triton", [(ROWS, 64)] * tables, num_ids=4096)
         return ptx.count("ld.global")
 
-    assert loads(4) - loads(1) <= 3 * 3  # A table adds the loads of its weights and two moments.
+    # A table adds the loads of its weights and two moments. One alone sums in smaller tiles.
+    assert loads(5) - loads(2) <= 3 * 3
 
 
 def bags_store_no_row_for_each_id():
