@@ -51,7 +51,8 @@ def settle(
         return params, state
     run = partial(_settle, tx, extra_args)
     if mesh_of((state, params)).explicit_axes:
-        run = jax.jit(run)  # Eagerly, jax 0.10 has no devices for the graph's constants.
+        # Eagerly, jax 0.10 has no devices for the graph's constants.
+        return jax.jit(run)(state, params)
     return run(state, params)
 
 
