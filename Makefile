@@ -5,9 +5,9 @@ VENVS ?= .venv
 # Set it to nothing to benchmark without PyTorch and FBGEMM, or to a Python that has them.
 TORCH_PYTHON ?= $(VENVS)/torch/bin/python
 
-PYTEST = $(VENVS)/test/bin/python -m pytest -n auto --maxprocesses 4 --dist worksteal
+PYTEST = $(<D)/bin/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-slow lint bench quality gpu-check
+.PHONY: demo test test-slow test-latest lint bench quality gpu-check
 
 demo: $(VENVS)/demo/ready
 	$(VENVS)/demo/bin/python -m examples.wordnet $(ARGS)
@@ -17,6 +17,11 @@ test: $(VENVS)/test/ready
 
 test-slow: $(VENVS)/test/ready
 	$(PYTEST) -m slow $(ARGS)
+
+# What leans most on JAX's insides, on a JAX too new for Triton, or for Flax NNX to import.
+test-latest: $(VENVS)/test-latest/ready
+	$(PYTEST) -m 'not slow' -k 'not triton' tests/sparsify tests/test_keras.py \
+	  --ignore=tests/sparsify/test_frameworks.py $(ARGS)
 
 lint: $(VENVS)/test/ready
 	$(VENVS)/test/bin/ruff check .
@@ -42,11 +47,10 @@ $(VENVS)/%/ready: pyproject.toml
 	$(if $(filter test,$*),$(install_gpu_compiler))
 	touch $@
 
-# The tests compile the kernels for GPUs that are not there. That needs no CUDA libraries. The
-# plugin of a new JAX can come out later than JAX does, and pip then steps back to one that has it.
+# The tests compile the kernels for GPUs that are not there. That needs no CUDA libraries.
 define install_gpu_compiler
 [ "$$(uname)" != Linux ] || { \
-  $(@D)/bin/pip install --quiet '$(JAX)' 'jax[cuda13-local]>=0.10' && \
+  $(@D)/bin/pip install --quiet '$(JAX)' 'jax[cuda13-local]>=0.10,<0.12.2' && \
   $(@D)/bin/pip install --quiet --no-deps nvidia-cuda-nvcc nvidia-nvvm; }
 endef
 

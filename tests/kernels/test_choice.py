@@ -107,7 +107,7 @@ import jaxopt_ext as jx, pallas_kernels, pytest
 from tests.kernels.test_choice import A100, chosen
 assert chosen(jx.sgd(0.1)) == ["mosaic"] * bool(pallas_kernels.backend("mosaic"))
 assert chosen(jx.sgd(0.1), card=A100) == chosen(jx.sgd(0.1), [(9, 10)]) == []
-with pytest.raises(ValueError, match="does not have what that backend needs"):
+with pytest.raises(ValueError, match="does not have what that backend needs.*jax<0.12.2"):
     chosen(jx.sgd(0.1, implementation="triton"))
 """
     subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[2])

@@ -28,6 +28,7 @@ LEAVES_PER_LAUNCH = 16  # Compile time grows faster than their number.
 @dataclass(frozen=True)
 class Pallas:
     name: str
+    jax_versions: str
     oldest_card: int  # By compute capability.
     shares_launches: bool  # Among small leaves, which it does not pad, and among tables.
     reads_pooled: bool
@@ -96,7 +97,10 @@ class Pallas:
     def _obstacle(self, job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> str | None:
         kernels = pallas_kernels.backend(self.name)
         if kernels is None:
-            return f"jax {jax.__version__} does not have what that backend needs"
+            return (
+                f"jax {jax.__version__} does not have what that backend needs "
+                f"(install 'jax{self.jax_versions}')"
+            )
         if target.platform == "other":
             return "kernels need an NVIDIA GPU, or a CPU for their interpreter"
         if target.platform == "cuda":
@@ -158,8 +162,8 @@ class Pallas:
         return groups
 
 
-TRITON = Pallas("triton", oldest_card=8, shares_launches=True, reads_pooled=True)
-MOSAIC = Pallas("mosaic", oldest_card=9, shares_launches=False, reads_pooled=False)
+TRITON = Pallas("triton", "<0.12.2", oldest_card=8, shares_launches=True, reads_pooled=True)
+MOSAIC = Pallas("mosaic", ">=0.11", oldest_card=9, shares_launches=False, reads_pooled=False)
 
 
 def _is_small(leaf: Leaf) -> bool:
