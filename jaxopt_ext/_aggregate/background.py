@@ -4,15 +4,17 @@ import atexit
 import functools
 import sys
 import threading
+import time
+import weakref
 from collections.abc import Callable
-from concurrent.futures import Future, wait
-from typing import Any, TypeVar
+from concurrent.futures import Future
+from typing import TypeVar
 
 T = TypeVar("T")
 
 PATIENCE = 60.0  # Seconds for which a process that ends waits for its pending exchanges.
 
-_running: set[Future[Any]] = set()
+_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 
 def start(work: Callable[[], T]) -> Future[T]:
@@ -25,23 +27,31 @@ def start(work: Callable[[], T]) -> Future[T]:
         except BaseException as error:
             future.set_exception(error)
 
-    _running.add(future)
-    future.add_done_callback(_running.discard)
-    threading.Thread(target=run, name="HostAggregator", daemon=True).start()
+    thread = threading.Thread(target=run, name="HostAggregator", daemon=True)
+    thread.start()
+    _threads.add(thread)
     return future
 
 
 @functools.cache
-def end_the_job_if_this_worker_fails() -> None:
+def prepare_for_exit(has_peers: bool) -> None:
+    atexit.register(_end_the_job_if_this_worker_failed if has_peers else _join_threads)
+
+
+def _join_threads() -> bool:
+    """Whether they ended in time. One that is still freeing arrays would crash Python's exit."""
+    threads, deadline = list(_threads), time.monotonic() + PATIENCE
+    for thread in threads:
+        thread.join(deadline - time.monotonic())
+    return not any(thread.is_alive() for thread in threads)
+
+
+def _end_the_job_if_this_worker_failed() -> None:
     """The others would wait for it in their next exchange, and it for them in `MPI_Finalize`."""
-    atexit.register(_at_exit)
-
-
-def _at_exit() -> None:
     from mpi4py import MPI
 
     has_raised = hasattr(sys, "last_value")  # Python sets it for an error that nothing caught.
-    if not has_raised and not wait(_running.copy(), PATIENCE).not_done:
+    if not has_raised and _join_threads():
         return
     if not has_raised:
         print(

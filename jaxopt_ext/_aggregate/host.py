@@ -49,8 +49,7 @@ class HostAggregator:
         self._options = checks.checked_options(bucket_bytes, wire_dtype)
         _check_mpi(comm, threaded=bool(delay))
         self._link = Link(comm)
-        if self._link.workers > 1:
-            background.end_the_job_if_this_worker_fails()
+        background.prepare_for_exit(has_peers=self._link.workers > 1)
         self._pending: Future[tuple[Any, Stats]] | None = None
         self._stats = Stats()
 

@@ -67,6 +67,25 @@ def test_a_worker_that_fails_ends_the_job(failure, message, tmp_path):
     assert message in log.read_text()
 
 
+LINGERING = """
+import threading, time, jaxopt_ext as jx
+from jaxopt_ext._aggregate import background
+from mpi4py import MPI
+jx.HostAggregator(MPI.COMM_WORLD, delay=1)
+go = threading.Event()
+future = background.start(go.wait)
+future.add_done_callback(lambda _: (time.sleep(1), print("ended", flush=True)))
+go.set()
+future.result()
+"""
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_worker_ends_only_after_the_thread_that_gave_its_last_mean(workers):
+    (output,) = run_together([*mpiexec(workers), sys.executable, "-c", LINGERING])
+    assert output.count("ended") == workers
+
+
 @pytest.mark.slow
 def test_a_table_that_is_split_over_two_processes_trains_as_on_four_devices():
     command = [sys.executable, "-m", "examples.sharded_table", free_address(), "2"]
