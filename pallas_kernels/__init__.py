@@ -1,20 +1,18 @@
 """GPU kernels that move the data of an optimizer step. The arithmetic is passed in as a function.
 
-Internal to jaxopt_ext. Each backend is a package with `knows_card()`, `refusal(plan)`,
-`drawback(plan)` and `run(tasks, scalars, interpret)`, and can be deleted without the other.
+Internal to jaxopt_ext. From the top down:
+
+update, norm          the kernels
+sums, runs            the sums of repeated ids; the sort that finds them
+elementwise, scalars  a rule and its numbers, inside a kernel
+walk                  a rule along a row or group of any width
+tiling                which thread takes which elements
+launch                one kernel for several leaves, and for a batch
+threads               what a kernel can do; `gpu` does it with Mosaic GPU, `interpreter` on a CPU
 """
 
-import functools
-import importlib
-from types import ModuleType
+from pallas_kernels.norm import squared_norm
+from pallas_kernels.tiling import drawback, refusal
+from pallas_kernels.update import run
 
-BACKENDS = ("triton", "mosaic")
-
-
-@functools.cache
-def backend(name: str) -> ModuleType | None:
-    """A backend, or None if this JAX does not have what it needs."""
-    try:
-        return importlib.import_module(f"{__name__}.{name}")
-    except ImportError:
-        return None
+__all__ = ["drawback", "refusal", "run", "squared_norm"]

@@ -59,7 +59,7 @@ def find_runs(tables: Sequence[Listing]) -> tuple[Runs, list[range]]:
         return _piecewise(first_entries, values)
 
     opens = (positions == 0) | (ordered != jnp.roll(ordered, 1))
-    opened = lax.cumsum(opens.astype(jnp.int32))
+    opened = _running_count(opens)
     shifts = [first_runs[k] - opened[first_entries[k]] for k in range(len(tables))]
     run = jnp.where(opens, opened + of_own_table(shifts), PADDING)
     listed = ordered < of_own_table([key - 1 for key in first_keys[1:]])
@@ -71,10 +71,15 @@ def find_runs(tables: Sequence[Listing]) -> tuple[Runs, list[range]]:
     return Runs(ids, starts, order, jnp.where(listed, ordered, PADDING)), windows
 
 
-def run_of_each_row(runs: Runs, num_rows: int) -> Array:
-    """The inverse of `runs.ids`, with padding for the rows that are not listed."""
+def run_of_each_row(ids: Array, num_rows: int) -> Array:
+    """The inverse of the runs' `ids`, less those out of range. Unlisted rows get padding."""
     unlisted = jnp.full(num_rows, PADDING, jnp.int32)
-    return _put(unlisted, runs.ids, lax.iota(jnp.int32, runs.ids.size))
+    return _put(unlisted, ids, lax.iota(jnp.int32, ids.size))
+
+
+def _running_count(flags: Array) -> Array:
+    # XLA fails to compile a scan that it has fused with a read of single elements of its result.
+    return lax.optimization_barrier(lax.cumsum(flags.astype(jnp.int32)))
 
 
 def _offsets(sizes: Iterable[int]) -> list[int]:

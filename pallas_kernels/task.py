@@ -1,6 +1,6 @@
-"""What a kernel is asked to do, in terms that every backend shares."""
+"""What the kernels are asked to do."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -12,14 +12,20 @@ from pallas_kernels.runs import Runs
 Slots = dict[str, Array]
 
 
-class Tile(NamedTuple):
-    """The part of a leaf that a rule is given at once. It holds whole groups."""
+class Element(NamedTuple):
+    """What a rule is given about one element of a leaf."""
 
     grad: Array
     param: Array | None
     slots: Slots
-    indices: Sequence[Array]  # For each axis, where the elements lie; broadcasts against `grad`.
-    group_sum: Callable[[Array], Array]
+    # Both uint32. The column counts through all axes but the first.
+    row: Array
+    column: Array
+
+
+# From the scalars of the launch and of the task, an element, and a function that sums over its
+# group, to the output and the new slots.
+Rule = Callable[[Any, Any, Element, Callable[[Array], Array]], tuple[Array, Slots]]
 
 
 class Plan(NamedTuple):
@@ -27,55 +33,31 @@ class Plan(NamedTuple):
 
     # "rows" visits the listed rows; "standard" visits all, with zeros for the unlisted.
     kind: Literal["dense", "rows", "standard"]
-    shape: tuple[int, ...]
-    group_axis: int | None
-    row_slots: tuple[str, ...]  # The slots shaped [rows, 1, ...].
+    shape: tuple[int, ...]  # The arrays need only have its size: they are read as flat memory.
+    group_axes: tuple[int, ...]  # Neighbours.
+    row_slots: tuple[str, ...]  # The slots of one number a row.
     dtypes: frozenset[jnp.dtype]
 
 
 class Task(NamedTuple):
-    """A step on one leaf. Its result is `(out, slots)`; slots are updated in place."""
+    """A step on one leaf. Its result is `(out, slots)`; slots are updated in place.
+
+    The tasks of a launch differ only in their arrays and in the length of their first axis.
+    """
 
     plan: Plan
-    rule: Callable[[Any, Tile], tuple[Array, Slots]]  # Of the launch's scalars, and a tile.
+    scalars: Any
     grad: Array  # The whole gradient, or the rows that `runs` sums.
-    runs: Runs | None  # The tasks of a launch may share these, and then share `grad`.
+    runs: Runs | None  # Tasks that share a sort share these, and `grad`.
     window: range  # Those of the runs that are its own.
+    first_row: Array | None  # The id of its first row, if it holds only some rows of a table.
     param: Array | None
     slots: Slots
-    # None writes `out` over `param`. Otherwise `out` is new, and for the kind "rows" it has one
-    # row for each of its runs, with zeros at the padding.
-    out_dtype: jnp.dtype | None
+    # None writes `out` over `param`. For the kind "rows" a new one has a row for each run, with
+    # zeros at padding and for the rows of other shards.
+    new_out: jax.ShapeDtypeStruct | None
 
     @property
-    def extent(self) -> tuple[int, ...]:
-        """The shape of what is visited."""
-        if self.plan.kind == "rows":
-            return len(self.window), *self.plan.shape[1:]
-        return self.plan.shape
-
-    @property
-    def out(self) -> Any:
-        if self.out_dtype is None:
-            return self.param
-        return jax.ShapeDtypeStruct(self.extent, self.out_dtype)
-
-
-def pack_scalars(tree: Any) -> tuple[list[Array], Callable[[Sequence[Any]], Any]]:
-    """One vector for each dtype, so that XLA makes them in one go, and how to read them back."""
-    leaves, structure = jax.tree.flatten(tree)
-    dtypes = list(dict.fromkeys(x.dtype for x in leaves))
-    vectors: list[list[Array]] = [[] for _ in dtypes]
-    places = []
-    for x in leaves:
-        which = dtypes.index(x.dtype)
-        places.append((which, len(vectors[which])))
-        vectors[which].append(x)
-    unpack = lambda refs: jax.tree.unflatten(structure, [refs[which][i] for which, i in places])
-    return [jnp.stack(vector) for vector in vectors], unpack
-
-
-def output_like(x: Any) -> jax.ShapeDtypeStruct:
-    """Inside `shard_map`, Pallas must be told what an output varies over; its caller knows."""
-    invariant = jax.sharding.ManualAxisType()
-    return jax.ShapeDtypeStruct(x.shape, x.dtype, manual_axis_type=invariant)
+    def rows(self) -> int:
+        """How many are visited."""
+        return len(self.window) if self.plan.kind == "rows" else self.plan.shape[0]

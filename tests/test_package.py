@@ -14,7 +14,7 @@ import jax, jax.numpy as jnp, jaxopt_ext as jx
 assert "site" in jx.__file__ and not {"flax", "keras", "mpi4py"} & set(sys.modules)
 assert jx.__version__ == importlib.metadata.version("jaxopt_ext")
 grad = jax.grad(lambda t: t[jnp.array([1])].sum())
-for implementation in ("native", "triton"):
+for implementation in ("native", "mosaic"):
     tx, table = jx.sgd(0.5, 0.9, implementation=implementation), jnp.ones((4, 2))
     step = jx.sparsify(lambda t: jx.step(tx, grad(t), tx.init(t), t))
     print(jax.jit(step)(table)[0][:, 0].tolist())

@@ -23,14 +23,22 @@ class Run(NamedTuple):
     curve: list[tuple[float, float]]  # Seconds of training, and the held-out MRR by then.
 
 
+def schedule(steps: int) -> optax.Schedule:
+    return optax.linear_schedule(RATE, 0, steps)
+
+
+def sparse_training(steps: int, implementation: str | None = None) -> tuple[Any, Any]:
+    """Our optimizer, and its training step."""
+    tx = jx.adam(schedule(steps), catch_up=True, implementation=implementation)
+    return tx, jx.sparsify(model.training_step(tx))
+
+
 def train(name: str, graph: data.Graph, batches: Any, evaluations: int = 0) -> Run:
     steps = len(batches[0])
-    rate = optax.linear_schedule(RATE, 0, steps)
     if name == OURS:
-        tx = jx.adam(rate, catch_up=True)
-        step = jx.sparsify(model.training_step(tx))
+        tx, step = sparse_training(steps)
     else:
-        tx = optax.adam(rate)
+        tx = optax.adam(schedule(steps))
         step = model.training_step(tx)
     step = jax.jit(step, donate_argnums=(0, 1))
 

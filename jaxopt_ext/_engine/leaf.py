@@ -111,6 +111,9 @@ class Job:
         return slots if leaf.param is None else [leaf.param, *slots]
 
 
+Card = Any  # A `jax.Device` that is an NVIDIA GPU, in this machine or only compiled for.
+
+
 class Target(NamedTuple):
     """Where a step is being compiled for."""
 
@@ -120,3 +123,4 @@ class Target(NamedTuple):
     batch_is_split: bool = False  # Over an explicit mesh axis, which types inside it do not show.
     exported: bool = False  # By `jax.export`, to run in another process.
     placement: Placement | None = None  # On automatic mesh axes.
+    card: Card | None = None  # None too for a program that is lowered with no card in sight.

@@ -1,7 +1,7 @@
 """What the engine's primitives share when they are lowered."""
 
-import warnings
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -9,7 +9,7 @@ from jax import Array
 from jax.interpreters import mlir
 
 from jaxopt_ext._compat import sharded_arguments
-from jaxopt_ext._engine.leaf import Target
+from jaxopt_ext._engine.leaf import Card, Target
 from jaxopt_ext._engine.placement import Placement
 
 
@@ -23,7 +23,19 @@ def target_of(platform: str, ctx: mlir.LoweringRuleContext) -> Target:
     placement = None
     if partitioned and not exported and not isinstance(axes, mlir.SPMDAxisContext):
         placement = _placement(ctx)
-    return Target(platform, partitioned, exported=exported, placement=placement)
+    card = _card(ctx) if platform == "cuda" else None
+    return Target(platform, partitioned, exported=exported, placement=placement, card=card)
+
+
+def _card(ctx: mlir.LoweringRuleContext) -> Card | None:
+    """The oldest of those that the program may run on: what serves it serves the others."""
+    backend = ctx.module_context.backend
+    try:
+        cards = jax.devices("cuda" if backend is None or backend.platform != "gpu" else backend)
+    except RuntimeError:
+        return None
+    own = [card for card in cards if card.process_index == card.client.process_index()]
+    return min(own, key=lambda card: float(card.compute_capability), default=None)
 
 
 def _placement(ctx: mlir.LoweringRuleContext) -> Placement | None:
@@ -38,7 +50,10 @@ def _placement(ctx: mlir.LoweringRuleContext) -> Placement | None:
 
 
 def lower(
-    run: Callable[..., list[Array]], ctx: mlir.LoweringRuleContext, operands: Sequence[Any]
+    run: Callable[..., list[Array]],
+    target: Target,
+    ctx: mlir.LoweringRuleContext,
+    operands: Sequence[Any],
 ) -> Any:
     """`run` must not communicate over a manual axis, so it need not know what varies over one."""
 
@@ -46,11 +61,17 @@ def lower(
         return [x.update(manual_axis_type=jax.sharding.ManualAxisType()) for x in avals]
 
     ctx = ctx.replace(avals_in=invariant(ctx.avals_in), avals_out=invariant(ctx.avals_out))
+    with settings(target.card):
+        return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)
+
+
+@contextlib.contextmanager
+def settings(card: Card | None) -> Iterator[None]:
+    """Those under which a backend is traced and lowered."""
     with (
         jax.numpy_rank_promotion("allow"),  # The user's stricter settings are not for the backends.
         jax.numpy_dtype_promotion("standard"),
-        warnings.catch_warnings(),
+        # Mosaic GPU picks its instructions for the default device, and otherwise for an H100.
+        contextlib.nullcontext() if card is None else jax.default_device(card),
     ):
-        # Users need do nothing about it: once the backend is gone, another is chosen.
-        warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated")
-        return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)
+        yield

@@ -39,7 +39,7 @@ class Options:
             after repeated ids are summed and before weight decay.
         lazy: Whether rows that a `RowSparse` gradient does not list keep their weights and
             state. If False, they are updated as with a gradient of zero.
-        implementation: "xla", "native", "triton", "mosaic", or None for the best that fits.
+        implementation: "xla", "native", "mosaic", or None for the best that fits.
             A kernel asked for by name raises where it cannot serve.
         state_dtype: The dtype of the state, by default at least float32. 16-bit state is
             rounded stochastically, since a slow average would otherwise never move.
@@ -59,6 +59,11 @@ class Options:
         require_nonnegative(rescale_grad=self.rescale_grad, clip_gradient=self.clip_gradient)
         require_flags(lazy=self.lazy, stochastic_rounding=self.stochastic_rounding)
         float_dtype("state_dtype", self.state_dtype)
+        if self.implementation == "triton":
+            raise ValueError(
+                'implementation is "triton", but the GPU kernels are now written for Mosaic GPU. '
+                'Pass "mosaic", or None for the best that fits.'
+            )
         if self.implementation not in (None, *backends.NAMES):
             names = ", ".join(f'"{name}"' for name in backends.NAMES)
             raise ValueError(

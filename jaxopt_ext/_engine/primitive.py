@@ -80,8 +80,8 @@ def _eager(*operands: Array, call: Call) -> Sequence[Array]:
 
 
 def _lower(platform: str, ctx: mlir.LoweringRuleContext, *operands: Any, call: Call) -> Any:
-    run = _implementation(call, lowering.target_of(platform, ctx))
-    return lowering.lower(run, ctx, operands)
+    target = lowering.target_of(platform, ctx)
+    return lowering.lower(_implementation(call, target), target, ctx, operands)
 
 
 mlir.register_lowering(step_p, partial(_lower, "other"))

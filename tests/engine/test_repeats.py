@@ -19,7 +19,7 @@ def assert_moved(table, by):
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("implementation", ["native", "xla", "triton"])
+@pytest.mark.parametrize("implementation", ["native", "xla", "mosaic"])
 def test_plain_sgd(implementation, mode):
     tx = jx.sgd(1.0, implementation=implementation)
     step = lambda ids, rows: advance(tx, mode, TABLE, tx.init(TABLE), jx.RowSparse(ids, rows, 100))

@@ -151,7 +151,7 @@ def test_a_state_moves_between_implementations_and_shardings():
 
     start = run(lambda: (TABLE, EVERY["adamw_catch_up"](state_dtype="bfloat16").init(TABLE)))
     moved, expected, plain = start, start, step("xla")
-    moves = [("triton", None), (None, AxisType.Auto), (None, AxisType.Explicit)]
+    moves = [("mosaic", None), (None, AxisType.Auto), (None, AxisType.Explicit)]
     for (implementation, axis_type), *given in zip(moves, IDS, VALUES, strict=True):
         placed = moved if axis_type is None else place(moved, axis_type)
         moved = jax.device_get(step(implementation)(placed, *given))

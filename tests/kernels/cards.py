@@ -11,13 +11,18 @@ from typing import NamedTuple
 
 import jax
 from jax.experimental import topologies
-from jax.sharding import AbstractDevice, AbstractMesh, make_single_device_sharding
+from jax.sharding import make_single_device_sharding
 
 # Name, compute capability, multiprocessors, and KiB of shared memory in each.
 CARDS = {
-    "H100": ("NVIDIA H100 80GB HBM3", 9, 132, 228),
-    "A100": ("NVIDIA A100-SXM4-80GB", 8, 108, 164),
+    "A100": ("NVIDIA A100-SXM4-80GB", (8, 0), 108, 164),
+    "H100": ("NVIDIA H100 80GB HBM3", (9, 0), 132, 228),
+    "B200": ("NVIDIA B200", (10, 0), 148, 228),
+    "T4": ("Tesla T4", (7, 5), 40, 64),
+    "unheard of": ("GRID Z99D-40C", (8, 9), 58, 100),
 }
+TARGETS = ("A100", "H100", "B200")
+FULL = bool(os.environ.get("FULL_COMPILE_MATRIX"))
 
 
 def environment(dump_to):
@@ -31,7 +36,7 @@ def environment(dump_to):
 
 
 def devices(card, count=1):
-    name, major, cores, shared_kib = CARDS[card]
+    name, (major, minor), cores, shared_kib = CARDS[card]
     limits = {
         "threads_per_warp": 32,
         "threads_per_block_limit": 1024,
@@ -52,10 +57,11 @@ def devices(card, count=1):
         "device_memory_size": 79 * 2**30,
     }
     extension = "feature_extension: ACCELERATED_FEATURES" * (major >= 9)
+    capability = f"cuda_compute_capability {{ major: {major} minor: {minor} {extension} }}"
     info = " ".join(f"{key}: {value}" for key, value in limits.items())
     config = (
         f'platform_name: "CUDA" device_description_str: "{name}" '
-        f"gpu_device_info {{ {info} cuda_compute_capability {{ major: {major} {extension} }} }}"
+        f"gpu_device_info {{ {info} {capability} }}"
     )
     layout = f"1x1x{count}"
     return topologies.get_topology_desc(name, "cuda", target_config=config, topology=layout).devices
@@ -65,15 +71,14 @@ def lower(card, fn, *args):
     """`fn` lowered for one card, with its first two arguments donated. Only shapes matter."""
     sharding = make_single_device_sharding(devices(card)[0])
     args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
-    device = AbstractDevice(device_kind=CARDS[card][0], num_cores=None, platform="gpu")
-    with jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=device)):
-        return jax.jit(fn, donate_argnums=(0, 1)).lower(*args)
+    return jax.jit(fn, donate_argnums=(0, 1)).lower(*args)
 
 
-def with_ptx(dump, lowered):
-    """The compiled program, and the PTX that compiling it has dumped."""
+def with_ptx(compile):
+    """What `compile()` gives, and the PTX that it has dumped. A kernel is dumped only once."""
+    dump = Path(os.environ["MOSAIC_GPU_DUMP_TO"])
     before = set(dump.glob("*.ptx"))
-    compiled = lowered.compile()
+    compiled = compile()
     return compiled, [path.read_text() for path in sorted(set(dump.glob("*.ptx")) - before)]
 
 
@@ -89,18 +94,19 @@ def usage(ptx):
     command = [ptxas, "--verbose", f"-arch={target}", "-o", os.devnull, "-"]
     report = subprocess.run(command, input=ptx, capture_output=True, text=True, check=True).stderr
     registers = int(re.search(r"Used (\d+) registers", report)[1])
-    threads = int(re.search(r"\.reqntid (\d+)", ptx)[1])
+    threads = int(re.search(r"\.maxntid (\d+)", ptx)[1])
     programs = 2**16 // (threads * -(-registers // 8) * 8)  # They are handed out in eights.
     spilled = int(re.search(r"(\d+) bytes spill stores", report)[1])
     return Usage(registers, spilled, min(1, programs * threads / 2048))
 
 
 def run_checks(checks):
-    """For a process with a dump folder and perhaps some names as its arguments."""
+    """For a process that may have some of their names as its arguments."""
     for check in checks:
-        if check.__name__ in (sys.argv[2:] or [check.__name__]):
+        if check.__name__ in (sys.argv[1:] or [check.__name__]):
             try:
+                import time; t=time.time()
                 check()
-                print(check.__name__, flush=True)
+                print(check.__name__, flush=True); print(check.__name__, round(time.time()-t), file=sys.stderr)
             except Exception:
                 traceback.print_exc()

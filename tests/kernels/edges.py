@@ -1,4 +1,4 @@
-"""Awkward leaves, on which each kernel must agree with the XLA path. `gpu_check` runs them too."""
+"""Awkward leaves, on which the kernels must agree with the XLA path. `gpu_check` runs them too."""
 
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,11 +15,10 @@ class Edge(NamedTuple):
     leaves: list  # Of (shape, ids); None for a dense gradient.
     mode: str = "step"
     dtype: Any = jnp.float32
-    backends: tuple = ("triton", "mosaic")
 
 
 # Runs that start and end on both sides of the borders of the tree of sums, shuffled.
-_LENGTHS = [1, 31, 32, 33, 2100, 63, 64, 1, 40]
+_LENGTHS = [1, 15, 16, 17, 2100, 31, 32, 1, 40]
 SKEWED = np.random.default_rng(0).permutation(np.repeat([0, 1, 2, 3, 5, 6, 7, 8, -1], _LENGTHS))
 FEW = np.array([7, -1, 0, 7, 3])
 NOTHING, PADDING = np.zeros(0, int), np.full(3, -1)
@@ -30,19 +29,16 @@ EDGES = {
     "shared_sort": Edge(
         partial(jx.adagrad, 0.1),
         [((9, 3), FEW), ((9, 3), SKEWED[:200]), ((8, 3), PADDING), ((9, 3), SKEWED[:70])],
-        backends=("triton",),
     ),
     "shared_update": Edge(
         partial(jx.adagrad, 0.1),
         [((9, 3), SKEWED[:40]), ((8, 3), NOTHING), ((8, 3), FEW)],
         "update",
-        backends=("triton",),
     ),
-    "shared_tiles": Edge(  # Each table has several tiles, across its rows or along them.
+    "shared_programs": Edge(  # Each table has several programs, across its rows or along them.
         partial(jx.adagrad, 0.1),
         [((n, width), np.arange(n - 1)) for width in (100, 600) for n in (8, 11)],
         "update",
-        backends=("triton",),
     ),
     "ragged_dense": Edge(partial(jx.adam, 0.1), [((), None), ((2051,), None), ((0, 3), None)]),
     "dense_update": Edge(partial(jx.ftrl, 0.1, l1=0.3), [((3, 343), None)], "update"),
@@ -61,7 +57,17 @@ EDGES = {
     "inner_groups": Edge(
         partial(jx.group_ftrl, 0.1, l1=0.6, axis=1, lazy=False),
         [((8, 3, 5), FEW), ((2, 200, 11), None)],
-        backends=("triton",),
+    ),
+    "groups_across_rows": Edge(
+        partial(jx.group_ftrl, 0.1, l1=0.6, axis=0, lazy=False), [((40, 2, 3), FEW)]
+    ),
+    "two_sums_along_wide_rows": Edge(
+        partial(jx.group_ftrl, 0.1, l1=0.6, warm_start=True), [((8, 4096), FEW)], "update"
+    ),
+    "float16_at_odd_widths": Edge(
+        partial(jx.sgd, 2**-7, stochastic_rounding=True),
+        [((9, 1), SKEWED[:40]), ((8, 33), FEW), ((9, 33), FEW)],
+        dtype=jnp.float16,
     ),
 }
 
@@ -95,6 +101,21 @@ def train(edge, implementation):
         return (params, state), (rows, state)
 
     return jax.jit(lambda p: jax.lax.scan(advance, (p, tx.init(p)), np.int32([0, 1, 0]))[1])(params)
+
+
+def batched(implementation):
+    """A step under two `vmap`s. The second member of a ragged leaf is not aligned for vectors."""
+    rng = np.random.default_rng(2)
+    pairs = [make_leaf(rng, (2, 3, *shape), None) for shape in [(8, 12), (len(FEW), 12), (515,)]]
+    (table, _), (rows, _), (vector, slope) = pairs
+    ids = np.stack([FEW, FEW[::-1], FEW // 2])
+
+    def step(rate, params, ids, values):
+        tx = jx.adagrad(rate, implementation=implementation)
+        return jx.step(tx, [jx.RowSparse(ids, values[0], 8), values[1]], tx.init(params), params)
+
+    over_both = jax.vmap(jax.vmap(step, (None, 0, 0, 0)), (0, 0, None, 0))
+    return over_both(np.float32([0.1, 0.2]), [table, vector], ids, [rows, slope])
 
 
 def assert_agree(found, expected):

@@ -44,5 +44,5 @@ def test_update_and_step_match_the_recording(case, implementation):
 
 
 @pytest.mark.parametrize(("case", "mode"), kernel_runs(), ids=lambda x: getattr(x, "name", x))
-def test_the_triton_kernels_match_the_recording(case, mode):
-    reference.check_case(case, "triton", mode)
+def test_the_gpu_kernels_match_the_recording(case, mode):
+    reference.check_case(case, "mosaic", mode)

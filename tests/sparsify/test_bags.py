@@ -48,7 +48,7 @@ def test_each_spelling_stays_pooled(name):
 
 
 @pytest.mark.parametrize("rows", [ROWS, 20])
-@pytest.mark.parametrize("implementation", ["native", "triton", "xla"])
+@pytest.mark.parametrize("implementation", ["native", "mosaic", "xla"])
 @pytest.mark.parametrize("lazy", [True, False])
 def test_each_backend_sums_them_as_it_would_the_rows(implementation, lazy, rows):
     pooling, table, batch = POOLINGS["where"], TABLE[:rows], BATCH._replace(ids=BATCH.ids % rows)
@@ -318,7 +318,7 @@ def test_each_device_pools_its_own_bags_inside_shard_map():
     assert_close(sharded(TABLE, BATCH), jax.jit(step)(TABLE, BATCH))
 
 
-@pytest.mark.parametrize("implementation", ["native", "triton"])
+@pytest.mark.parametrize("implementation", ["native", "mosaic"])
 def test_tables_of_one_width_share_a_call(implementation):
     """Short and long, pooled and not."""
     params = [TABLE, TABLE[:20], -TABLE, TABLE[:5], TABLE[:900]]
@@ -333,6 +333,6 @@ def test_tables_of_one_width_share_a_call(implementation):
     args = params, make().init(params), BATCH
     sparse = jax.jit(jx.sparsify(step, strict=True))
     text = sparse.lower(*args).as_text()
-    assert text.count("stablehlo.sort") == (implementation == "triton")
+    assert text.count("stablehlo.sort") == (implementation == "mosaic")
     assert text.count("geometries") == (implementation == "native")
     assert_close(sparse(*args), jax.jit(training_step(loss_of(pooling), make()))(*args))

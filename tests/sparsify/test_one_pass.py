@@ -35,7 +35,7 @@ def step_with(tx, finish, pass_params=True):
     return step
 
 
-@pytest.mark.parametrize("implementation", ["native", "xla", "triton"])
+@pytest.mark.parametrize("implementation", ["native", "xla", "mosaic"])
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_it_gives_the_bits_of_jx_step_on_every_backend(implementation, dtype):
     tx = jx.adam(0.1, implementation=implementation, stochastic_rounding=True)

@@ -128,7 +128,7 @@ def twice(table, ids):
             pooled_by_owners,
             ENCODERS["bags"],
             optax.partition(
-                {0: jx.rowwise_adagrad(0.1, implementation="triton"), 1: jx.sgd(0.1)},
+                {0: jx.rowwise_adagrad(0.1, implementation="mosaic"), 1: jx.sgd(0.1)},
                 {"table": 0, "layer": 1},
             ),
         ),
@@ -139,7 +139,7 @@ def twice(table, ids):
             jx.adagrad(0.1, implementation="xla"),
         ),
     ],
-    ids=["clipped", "triton", "stock", "two lookups"],
+    ids=["clipped", "mosaic", "stock", "two lookups"],
 )
 def test_ids_that_their_owners_pool_stay_sparse_and_at_home(kind, encode, alone, tx):
     ours, plain = both(kind, BY_DEVICE, encode, tx, alone, rows=2**16)

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from jaxopt_ext._engine.backends import shards
 from jaxopt_ext._engine.backends.interface import Backend
 from jaxopt_ext._engine.backends.native import NATIVE
-from jaxopt_ext._engine.backends.pallas import MOSAIC, TRITON
+from jaxopt_ext._engine.backends.pallas import MOSAIC
 from jaxopt_ext._engine.backends.xla import XLA
 from jaxopt_ext._engine.backends.xla import pool as xla_pool
 from jaxopt_ext._engine.bags import Bags
@@ -20,7 +20,7 @@ from jaxopt_ext._engine.formula import Scalars
 from jaxopt_ext._engine.leaf import Job, Leaf, Result, Summary, Target
 
 # In the order in which they are tried.
-BACKENDS: tuple[Backend, ...] = (NATIVE, TRITON, MOSAIC, XLA)
+BACKENDS: tuple[Backend, ...] = (NATIVE, MOSAIC, XLA)
 
 NAMES = tuple(backend.name for backend in BACKENDS)
 DEFINITION = XLA.name  # It serves every leaf on every platform, and has derivatives.
@@ -46,32 +46,36 @@ def recording() -> Iterator[Record]:
         _record.reset(token)
 
 
-def choose(job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> Choice:
-    """The first backend that does not refuse. One that was asked for by name serves or raises."""
-    if 0 in (leaf.grad.shape if job.skips_rows(scalars, leaf) else leaf.shape):
-        return Choice(XLA, "there is nothing to update")
+def choose(job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]) -> list[Choice]:
+    """For each, the first backend that does not refuse. One asked for by name serves or raises."""
+    choices = {
+        i: Choice(XLA, "there is nothing to update")
+        for i, leaf in enumerate(leaves)
+        if 0 in (leaf.grad.shape if job.skips_rows(scalars, leaf) else leaf.shape)
+    }
+    objections: list[list[str]] = [[] for _ in leaves]
+    usual = "the default on this device" if job.implementation is None else "asked for by name"
+    for backend in _candidates(job, target):
+        left = [i for i in range(len(leaves)) if i not in choices]
+        refusals = backend.refusals(job, target, scalars, [leaves[i] for i in left])
+        for i, refusal in zip(left, refusals, strict=True):
+            if refusal is None:
+                choices[i] = Choice(backend, "; ".join(objections[i]) or usual)
+            elif job.implementation is None:
+                objections[i].append(f"not {backend.name}, since {refusal}")
+            else:
+                raise ValueError(
+                    f'implementation="{backend.name}" cannot update a leaf of shape '
+                    f"{leaves[i].shape}: {refusal}. Pass implementation=None, or give that leaf "
+                    "its own optimizer with optax.partition."
+                )
+    return [choices[i] for i in range(len(leaves))]
+
+
+def _candidates(job: Job, target: Target) -> list[Backend]:
     if job.implementation is not None:
-        return _named(job, target, scalars, leaf)
-    refusals: list[str] = []
-    for backend in BACKENDS:
-        if backend.platform not in (None, target.platform):
-            continue
-        refusal = backend.refusal(job, target, scalars, leaf)
-        if refusal is None:
-            return Choice(backend, "; ".join(refusals) or "the default on this device")
-        refusals.append(f"not {backend.name}, since {refusal}")
-    raise AssertionError("The last backend refuses nothing.")
-
-
-def _named(job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> Choice:
-    (backend,) = (x for x in BACKENDS if x.name == job.implementation)
-    if refusal := backend.refusal(job, target, scalars, leaf):
-        raise ValueError(
-            f'implementation="{backend.name}" cannot update a leaf of shape {leaf.shape}: '
-            f"{refusal}. Pass implementation=None, or give that leaf its own optimizer with "
-            "optax.partition."
-        )
-    return Choice(backend, "asked for by name")
+        return [backend for backend in BACKENDS if backend.name == job.implementation]
+    return [backend for backend in BACKENDS if backend.platform in (None, target.platform)]
 
 
 def run(job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]) -> list[Result]:
@@ -90,7 +94,7 @@ def run(job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]) -> list[
 
 def _run(job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]) -> list[Result]:
     """Hands each backend all of its leaves at once."""
-    choices = [choose(job, target, scalars, leaf) for leaf in leaves]
+    choices = choose(job, target, scalars, leaves)
     if (record := _record.get()) is not None:
         for leaf, choice in zip(leaves, choices, strict=True):
             record.setdefault(job.summary(leaf), []).append(choice)
@@ -105,8 +109,8 @@ def _run(job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]) -> list
 
 def pool(target: Target, bags: Bags, dtype: DTypeLike, squared: bool) -> Array | None:
     """The sums of `bags`, or the sum of their squares. None leaves it to the user's operations."""
-    if squared and target.platform == TRITON.platform:
-        return TRITON.squared_norm(target, bags, dtype)
+    if squared and target.platform == MOSAIC.platform:
+        return MOSAIC.squared_norm(target, bags, dtype)
     if target.partitioned or target.exported:
         return None
     if target.platform == NATIVE.platform:

@@ -16,8 +16,10 @@ class Backend(Hashable, Protocol):
     def platform(self) -> str | None:
         """Where it is tried without being asked for; None is everywhere."""
 
-    def refusal(self, job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> str | None:
-        """Why it cannot serve `leaf`, or, unless `job` names it, why it had better not.
+    def refusals(
+        self, job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]
+    ) -> list[str | None]:
+        """For each, why it cannot serve it, or, unless `job` names it, why it had better not.
 
         Only the types of the arrays may be read.
         """

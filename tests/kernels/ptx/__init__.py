@@ -1,6 +1,6 @@
-"""Runs the machine code that Triton makes for an H100 on the CPU, with NumPy.
+"""Runs the machine code that Mosaic GPU makes for an H100 on the CPU, with NumPy.
 
-Pallas's interpreter runs a kernel's source. This runs what the compiler made of it, thread by
+The interpreter runs a kernel's source. This runs what the compiler made of it, thread by
 thread, and so also sees races, stray addresses and the GPU's own treatment of NaN.
 
 parser          PTX text to instructions

@@ -1,27 +1,32 @@
 """The kernels' machine code against XLA, and against other frameworks' recordings.
 
-Usage: `python -m tests.kernels.ptx.checks DUMP_FOLDER [CHECK ...]`, in `cards.environment` of that
-folder. It prints the name of each check that passes.
+Usage: `python -m tests.kernels.ptx.checks [CHECK ...]`, in `cards.environment`. It prints the name
+of each check that passes.
 """
 
 import re
-import sys
-from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.sharding import NamedSharding, PartitionSpec
 
 import jaxopt_ext as jx
+from examples.wordnet import __main__ as demo
+from examples.wordnet import data as wordnet_data
+from examples.wordnet import model as wordnet_model
 from tests import reference
 from tests.kernels import cards, edges
 from tests.kernels.models import models
+from tests.kernels.programs import operations
 from tests.kernels.ptx.gpu import emulated
+from tests.kernels.ptx.parser import parse
 
 
 def on_the_card(work, edit=lambda ptx: ptx):
     """Its result, and its launches."""
-    with emulated(Path(sys.argv[1]), edit) as launches:
+    with emulated(edit) as launches:
         return jax.block_until_ready(work()), launches
 
 
@@ -33,7 +38,7 @@ def soundly(work):
 
 def edge_cases():
     for edge in edges.EDGES.values():
-        found, _ = soundly(lambda edge=edge: edges.train(edge, "triton"))
+        found, _ = soundly(lambda edge=edge: edges.train(edge, "mosaic"))
         edges.assert_agree(found, edges.train(edge, "xla"))
 
 
@@ -43,8 +48,8 @@ def a_trajectory_of_each_family():
         state = jax.eval_shape(reference.optimizer_for(case).init, np.ones((1, 1), np.float32))
         families[type(state)] = case
     assert len(families) >= 9
-    for case in families.values():
-        soundly(lambda case=case: reference.check_case(case, "triton", "step"))
+    for case in reference.CASES if cards.FULL else families.values():
+        soundly(lambda case=case: reference.check_case(case, "mosaic", "step"))
 
 
 def clipping_bags_and_shared_launches():
@@ -95,28 +100,116 @@ def zipf_ids_make_a_short_chain_of_loads():
     assert 10 < sum(launch.chain for launch in launches) <= 40, launches
 
 
+def batches_of_tables_and_of_ragged_leaves():
+    def run(implementation):
+        return jax.jit(edges.batched, static_argnums=0)(implementation)
+
+    found, launches = soundly(lambda: run("mosaic"))
+    edges.assert_agree(found, run("xla"))
+    assert sorted(launch.name for launch in launches) == ["dense_step", "rows_step"]
+
+
+def shards_of_rows_and_columns():
+    mesh = jax.make_mesh((2, 2), ("x", "y"))
+    rng = np.random.default_rng(0)
+    leaves = [((8, 2, 12), edges.FEW), ((16, 2, 12), edges.FEW * 2 + 1), ((4, 2, 12), None)]
+    tables, values = zip(*(edges.make_leaf(rng, *x, jnp.bfloat16) for x in leaves), strict=True)
+
+    def step(implementation, tables):
+        tx = jx.sgd(2**-7, stochastic_rounding=True, implementation=implementation)
+        grads = tuple(map(edges.as_gradient, tables, [ids for _, ids in leaves], values))
+        return jax.jit(lambda x: jx.step(tx, grads, tx.init(x), x)[0])(tables)
+
+    sharded = jax.device_put(tables, NamedSharding(mesh, PartitionSpec("x", None, "y")))
+    edges.assert_agree(soundly(lambda: step("mosaic", sharded))[0], step("xla", tables))
+
+
+def float64_and_float32_beside_it():
+    rng = np.random.default_rng(0)
+    with jax.enable_x64(True):
+        for dtype, tolerance in (np.float64, 1e-12), (np.float32, 1e-5):
+            table, values = edges.make_leaf(rng, (9, 12), edges.SKEWED[:70], dtype)
+
+            def step(implementation, table=table, values=values):
+                tx = jx.rowwise_adam(0.1, implementation=implementation)
+                return one_step(tx, table, edges.SKEWED[:70], values)[0]
+
+            np.testing.assert_allclose(soundly(lambda: step("mosaic"))[0], step("xla"), tolerance)
+
+
+def the_demo_on_real_batches():
+    """The kernel that runs here is, instruction for instruction, that of the whole step."""
+    graph = wordnet_data.load()
+    batches = wordnet_data.batches(graph, demo.BATCH, epochs=0.01, seed=0)
+    batches = list(zip(*batches, strict=True))[:3]
+    params = wordnet_model.init(graph, seed=0)
+
+    def trained(implementation):
+        tx, step = demo.sparse_training(len(batches), implementation)
+        step, carry = jax.jit(step), (params, tx.init(params))
+        for batch in batches:
+            carry = step(*carry, batch)[:2]
+        return carry
+
+    tx, step = demo.sparse_training(len(batches))
+    given = params, tx.init(params), batches[0]
+    compiled, texts = cards.with_ptx(lambda: cards.lower("H100", step, *given).compile())
+    table = "f32[{},{}]".format(*params["concepts"].shape)
+    assert any(table in x for x in operations(compiled.as_text()) if "mosaic_gpu" in x)
+
+    found, launches = soundly(lambda: trained(None))
+    in_whole_step = [_without_names(parse(x)) for x in texts if ".entry rows_step" in x]
+    on_rows = [_without_names(x.kernel) for x in launches if x.name == "rows_step"]
+    assert len(on_rows) == len(batches) and all(kernel in in_whole_step for kernel in on_rows)
+    expected = trained("xla")
+    edges.assert_agree(found[1], expected[1])
+    # Where repeats nearly cancel, Adam magnifies the order of their sum.
+    for name, start in params.items():
+        error, moved = found[0][name] - expected[0][name], expected[0][name] - start
+        assert np.linalg.norm(error) < 1e-5 * np.linalg.norm(moved), name
+        assert np.abs(error).max() < 1e-3 * np.abs(moved).max(), name
+
+
+def _without_names(kernel):
+    return str(kernel.instructions).replace("emulated_", "")
+
+
+def faults(work, pattern, replacement):
+    """A control: the faults of its launches, once their PTX is edited."""
+
+    def edit(ptx):
+        assert re.search(pattern, ptx)
+        return re.sub(pattern, replacement, ptx)
+
+    return [launch.fault for launch in on_the_card(work, edit)[1]]
+
+
 def a_missing_barrier_is_seen_as_a_race():
-    """The control. Every warp of a row reads its clock, and one of them overwrites it."""
-    table, values = edges.make_leaf(np.random.default_rng(0), (8, 1024), [3])
-
-    def without_barriers(ptx):
-        return re.sub(r"bar\.sync\s+0;", "", ptx)
-
+    """Every lane of a row reads its clock, and one of them overwrites it."""
+    table, values = edges.make_leaf(np.random.default_rng(0), (8, 64), [3])
     step = lambda: one_step(jx.sgd(0.1, 0.9, catch_up=True), table, [3], values)
-    assert [x.fault for x in on_the_card(step, without_barriers)[1]] == ["a race between warps"]
+    assert faults(step, r"bar\.warp\.sync[^;]*;", "") == ["a race between lanes"]
 
 
-def stray_programs_are_seen():
-    """More controls: every program does the work of the first, or of one that is not there."""
-    table = np.ones(4096, np.float32)
-    tx = jx.sgd(0.1)
+def programs_that_do_the_same_work_are_seen_as_a_race():
+    table, tx = np.ones(4096, np.float32), jx.sgd(0.1)
+    step = lambda: jax.jit(lambda table: jx.step(tx, table, tx.init(table), table))(table)
+    assert faults(step, r"%ctaid\.x", "0") == ["a race between warps"]
 
-    def step():
-        return jax.jit(lambda table: jx.step(tx, table, tx.init(table), table))(table)
 
-    for number, fault in ("0", "a race between programs"), ("9", "an address outside every buffer"):
-        _, launches = on_the_card(step, lambda ptx, n=number: ptx.replace("%ctaid.x", n))
-        assert [x.fault for x in launches] == [fault], launches
+def accesses_without_their_masks_are_seen_to_stray():
+    table, values = edges.make_leaf(np.random.default_rng(0), (8, 12), edges.FEW)
+    step = lambda: one_step(jx.sgd(0.1), table, edges.FEW, values)
+    for access in "ld", "st":
+        found = faults(step, rf"@%p\d+ ({access}\.global)", r"\1")
+        assert found == ["an address outside every buffer"], found
+
+
+def a_maximum_that_drops_nan_gives_another_result():
+    table, grad = np.ones((4, 4), np.float32), np.full((1, 4), np.nan, np.float32)
+    step = lambda: one_step(jx.sgd(0.1, clip_gradient=1.0), table, [1], grad)[0]
+    assert np.isnan(soundly(step)[0][1]).all()
+    assert np.isfinite(on_the_card(step, lambda ptx: ptx.replace(".NaN.", "."))[0]).all()
 
 
 CHECKS = [
@@ -126,8 +219,14 @@ CHECKS = [
     repeats_are_merged_for_a_chain,
     nan_passes_through_every_maximum,
     zipf_ids_make_a_short_chain_of_loads,
+    batches_of_tables_and_of_ragged_leaves,
+    shards_of_rows_and_columns,
+    float64_and_float32_beside_it,
+    the_demo_on_real_batches,
     a_missing_barrier_is_seen_as_a_race,
-    stray_programs_are_seen,
+    programs_that_do_the_same_work_are_seen_as_a_race,
+    accesses_without_their_masks_are_seen_to_stray,
+    a_maximum_that_drops_nan_gives_another_result,
 ]
 
 if __name__ == "__main__":

@@ -4,88 +4,99 @@ The process must have been started in `cards.environment`, whose dump holds each
 """
 
 import contextlib
+import functools
+import re
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 from unittest import mock
 
 import jax
 import numpy as np
-from jax.experimental import pallas as pl
 
 from jaxopt_ext._engine import lowering
-from jaxopt_ext._engine.backends import pallas as backend
-from pallas_kernels import triton
+from pallas_kernels import gpu
 from tests.kernels import cards
 from tests.kernels.ptx import machine
 from tests.kernels.ptx.memory import Fault, Memory
-from tests.kernels.ptx.parser import parse
+from tests.kernels.ptx.parser import Kernel, parse
+
+_real_call = gpu.call
+_ptx_by_hash = {}
 
 
 class Launch(NamedTuple):
     name: str
+    kernel: Kernel
     chain: int  # See `machine.run`.
     fault: str | None
 
+    def __repr__(self):
+        return f"{self.name}: {self.fault or 'sound'}, a chain of {self.chain}"
+
 
 @contextlib.contextmanager
-def emulated(dump, edit=lambda ptx: ptx):
+def emulated(edit=lambda ptx: ptx):
     """Gives the list to which each launch is added as it runs."""
-    launches, real_call, real_target = [], pl.pallas_call, lowering.target_of
+    launches, real_target = [], lowering.target_of
 
-    def pallas_call(body, outputs, **options):
-        def call(*operands):
-            real = real_call(body, outputs, **options)
-            with ThreadPoolExecutor(1) as outside_this_trace:
-                ptx = outside_this_trace.submit(
-                    _ptx, dump, real, options["name"], operands
-                ).result()
-            kernel = parse(edit(ptx))
+    def call(name, kernel, programs, reads, updated, new):
+        with ThreadPoolExecutor(1) as outside_this_trace:
+            given = jax.config.jax_enable_x64, name, kernel, programs, reads, updated, new
+            ptx, order = outside_this_trace.submit(_compiled, *given).result()
+        parsed = parse(edit(ptx))
 
-            def on_host(*arrays):
-                results, launch = _launch(kernel, arrays, outputs, **options)
-                launches.append(launch)
-                return results
+        def on_host(*arrays):
+            arrays = [*map(np.asarray, arrays), *map(_unwritten, new)]
+            memory = Memory(arrays, [i >= len(reads) for i in range(len(arrays))])
+            try:
+                chain, fault = machine.run(parsed, programs, memory, memory.starts[order]), None
+            except Fault as error:
+                chain, fault = 0, str(error)
+            launches.append(Launch(name, parsed, chain, fault))
+            return [memory.array(i) for i in range(len(reads), len(arrays))]
 
-            shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in outputs]
-            return jax.pure_callback(on_host, shapes, *operands)
+        return jax.pure_callback(on_host, _types([*updated, *new]), *reads, *updated)
 
-        return call
-
-    card = backend.cards.Card(*cards.CARDS["H100"][:2])
     jax.clear_caches()
     with (
-        mock.patch.object(pl, "pallas_call", pallas_call),
+        mock.patch.object(gpu, "call", call),
         mock.patch.object(lowering, "target_of", lambda _, ctx: real_target("cuda", ctx)),
-        mock.patch.object(backend.cards, "card_of", lambda tree: card),
-        mock.patch.object(triton, "knows_card", lambda: True),
     ):
         yield launches
     jax.clear_caches()
 
 
-def _ptx(dump, call, name, operands):
-    _, texts = cards.with_ptx(
-        dump, cards.lower("H100", lambda _, __, *x: call(*x), (), (), *operands)
-    )
-    (text,) = (x for x in texts if f".entry {name}" in x)
-    return text
+def _compiled(x64, name, kernel, programs, reads, updated, new):
+    """Its PTX, and which array each parameter is: Mosaic numbers them as they are first used."""
+    used = []
+
+    def watched(threads, read_refs, write_refs):
+        positions = {id(ref): i for i, ref in enumerate([*read_refs, *write_refs])}
+
+        def watch(access, buffer, *arguments):
+            used.extend(positions[id(ref)] for ref in buffer.refs)
+            return access(buffer, *arguments)
+
+        threads.load = functools.partial(watch, threads.load)
+        threads.store = functools.partial(watch, threads.store)
+        kernel(threads, read_refs, write_refs)
+
+    def launch(updated, _, reads):
+        return _real_call(f"emulated_{name}", watched, programs, reads, updated, new)
+
+    with jax.enable_x64(x64):
+        lowered = cards.lower("H100", launch, _types(updated), (), _types(reads))
+    key = re.search(r'kernel_hash = "(.*?)", ', lowered.as_text())[1]
+    if key not in _ptx_by_hash:
+        _, texts = cards.with_ptx(lowered.compile)
+        (_ptx_by_hash[key],) = (x for x in texts if ".entry emulated_" in x)
+    return _ptx_by_hash[key], list(dict.fromkeys(used))
 
 
-def _launch(kernel, arrays, outputs, *, name, grid, input_output_aliases, **_):
-    """A kernel takes the address of each operand, and then of each result."""
-    arrays = [np.asarray(x) for x in arrays]
-    places = {result: operand for operand, result in input_output_aliases.items()}
-    operands = range(len(arrays))
-    for i, like in enumerate(outputs):
-        if i not in places:  # All ones is NaN, so a value that is read unwritten shows.
-            places[i] = len(arrays)
-            unwritten = np.full(like.size * like.dtype.itemsize, 255, np.uint8)
-            arrays.append(unwritten.view(like.dtype).reshape(like.shape))
-    results = [places[i] for i in range(len(outputs))]
-    memory = Memory(arrays, [i in results for i in range(len(arrays))])
-    try:
-        addresses = memory.starts[[*operands, *results]]
-        launch = Launch(name, machine.run(kernel, grid[0], memory, addresses), None)
-    except Fault as fault:
-        launch = Launch(name, 0, str(fault))
-    return [memory.array(i) for i in results], launch
+def _types(arrays):
+    return [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
+
+
+def _unwritten(like):
+    """All ones is NaN, so a value that is read before it is written shows."""
+    return np.full(like.size * like.dtype.itemsize, 255, np.uint8).view(like.dtype).reshape(like.shape)

@@ -1,7 +1,5 @@
 """Runs many threads side by side. Those furthest behind go first, so that branches meet again."""
 
-import re
-
 import numpy as np
 
 from tests.kernels.ptx.instructions import DTYPES, as_bits, execute, typed
@@ -10,7 +8,6 @@ from tests.kernels.ptx.parser import members
 
 WARP = 32
 _AT_ONCE = 2**14  # Threads. More would only take more memory.
-_SHARED_BYTES = 2**16
 
 
 def run(kernel, programs, memory, parameters):
@@ -26,11 +23,11 @@ class _Machine:
     def __init__(self, kernel, programs, memory, parameters):
         self.kernel, self.memory, self.parameters = kernel, memory, parameters
         self.size = len(programs) * kernel.threads
-        self.slot, thread = np.divmod(np.arange(self.size), kernel.threads)
-        self.threads = Threads(self.slot + programs.start, thread // WARP, np.zeros(self.size, int))
-        special = {"%tid.x": thread, "%ctaid.x": self.threads.program, "%laneid": thread % WARP}
+        number = np.arange(self.size) + programs.start * kernel.threads
+        self.threads = Threads(*np.divmod(number, WARP), np.zeros(self.size, int))
+        program, thread = np.divmod(number, kernel.threads)
+        special = {"%tid.x": thread, "%ctaid.x": program}
         self.registers = {name: as_bits(x) for name, x in special.items()}
-        self.shared = np.full(len(programs) * _SHARED_BYTES, 255, np.uint8)
         # Time is counted in trips to global memory. A thread waits when it first uses a load.
         self.clock, self.ready_at = np.zeros(self.size, int), {}
 
@@ -99,44 +96,36 @@ class _Machine:
     def load(self, instruction, active):
         _, _, (space, *_, kind), (targets, address) = instruction
         if space.startswith("param"):
-            number = int(re.search(r"_(\d+)\s*]", address)[1])
-            return self.write(targets, np.full(self.size, self.parameters[number], "u8"), active)
+            numbers = np.where(active, self.read(address.strip("[] "), active), 0)
+            return self.write(targets, as_bits(self.parameters[numbers]), active)
+        assert space == "global", instruction
         size = DTYPES[kind].itemsize
-        for target, addresses in self._places(space, targets, address, size, active):
+        for target, addresses in self._places(targets, address, size, active):
             values = np.zeros(self.size, np.uint64)
-            if space.startswith("shared"):
-                values[active] = self.shared.view(f"u{size}")[addresses // size]
-            else:
-                values[active] = self.memory.load(addresses, size, self.threads.where(active))
-                self.ready_at[target] = np.where(active, self.clock + 1, 0)
+            values[active] = self.memory.load(addresses, size, self.threads.where(active))
+            self.ready_at[target] = np.where(active, self.clock + 1, 0)
             self.write(target, as_bits(typed(values, kind)), active)
 
     def store(self, instruction, active):
         _, _, (space, *_, kind), (address, sources) = instruction
+        assert space == "global", instruction
         size = DTYPES[kind].itemsize
-        for source, addresses in self._places(space, sources, address, size, active):
+        for source, addresses in self._places(sources, address, size, active):
             values = self.read(source, active)[active]
-            if space.startswith("shared"):
-                self.shared.view(f"u{size}")[addresses // size] = values
-            else:
-                self.memory.store(addresses, size, self.threads.where(active), values)
+            self.memory.store(addresses, size, self.threads.where(active), values)
 
-    def _places(self, space, vector, address, size, active):
+    def _places(self, vector, address, size, active):
         """Each register of an access, with its address for each active thread."""
         base, _, offset = address.strip("[]").partition("+")
         first = (self.read(base.strip(), active).view(np.int64) + int(offset or 0))[active]
-        if space.startswith("shared"):
-            first = first % 2**32 + self.slot[active] * _SHARED_BYTES
         registers = members(vector)
         if (first % (size * len(registers))).any():
             raise Fault("a misaligned access")
         return [(register, first + i * size) for i, register in enumerate(registers)]
 
     def barrier(self, instruction, active):
-        is_of_a_warp = "warp" in instruction.modifiers
-        self._meet(active, WARP if is_of_a_warp else self.kernel.threads)
-        if not is_of_a_warp:
-            self.threads.barriers_passed[active] += 1
+        self._meet(active, WARP if "warp" in instruction.modifiers else self.kernel.threads)
+        self.threads.barriers_passed[active] += 1
 
     def shuffle(self, instruction, active):
         target, source, lane, *_ = instruction.operands
@@ -146,12 +135,12 @@ class _Machine:
         peers = {"bfly": own ^ lane, "idx": own - own % WARP + lane}[instruction.modifiers[1]]
         self.write(target, values[peers], active)
 
-    def reduce_warp(self, instruction, active):
-        _, _, (_, operation, kind), (target, source, _) = instruction
-        values = typed(self.read(source, active), kind).reshape(-1, WARP)
+    def vote(self, instruction, active):
+        _, _, modifiers, (target, source, _) = instruction
+        assert modifiers == ["sync", "any", "pred"], instruction
+        votes = typed(self.read(source, active), "pred").reshape(-1, WARP)
         self._meet(active, WARP)
-        total = {"max": np.max, "min": np.min}[operation](values, axis=1)
-        self.write(target, as_bits(np.repeat(total, WARP)), active)
+        self.write(target, as_bits(np.repeat(votes.any(1), WARP)), active)
 
     def _meet(self, active, count):
         """Groups of that many threads wait for each other."""
@@ -162,14 +151,14 @@ class _Machine:
         self.clock = np.where(active, latest, self.clock)
 
     def ignore(self, instruction, active):
-        """For what orders one launch after another."""
+        """For what Mosaic GPU starts every kernel with, for features that ours do not use."""
 
 
 def _constant(operand):
     if operand.startswith(("0f", "0d")):
         return int(operand[2:], 16)
-    if "smem" in operand or operand in ("%tid.y", "%tid.z"):
-        return 0
+    if "_param_" in operand:  # Its address, for which its number will do.
+        return int(operand.rpartition("_")[2])
     if operand.startswith("%"):
         return 0x7FC0DEAD  # The compiler may pass on a register that it never set.
     return int(operand.rstrip("U"), 0) % 2**64
@@ -177,12 +166,11 @@ def _constant(operand):
 
 _HANDLERS = {
     "bar": _Machine.barrier,
-    "barrier": _Machine.barrier,
+    "elect": _Machine.ignore,
     "fence": _Machine.ignore,
-    "griddepcontrol": _Machine.ignore,
     "ld": _Machine.load,
     "mov": _Machine.move,
-    "redux": _Machine.reduce_warp,
     "shfl": _Machine.shuffle,
     "st": _Machine.store,
+    "vote": _Machine.vote,
 }

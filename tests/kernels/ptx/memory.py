@@ -12,10 +12,10 @@ class Fault(AssertionError):
 
 
 class Threads(NamedTuple):
-    """Who makes an access. Nothing orders programs, and only a barrier orders their warps."""
+    """Who makes an access. Nothing orders warps, and only a barrier orders the lanes of one."""
 
-    program: np.ndarray
-    warp: np.ndarray
+    warp: np.ndarray  # Counted through all programs.
+    lane: np.ndarray
     barriers_passed: np.ndarray
 
     def where(self, mask):
@@ -28,7 +28,7 @@ class Memory:
         self.starts = _GAP + np.cumsum([0, *(sizes // _GAP + 2) * _GAP])[:-1]
         self._ends, self._is_writable = self.starts + sizes, np.array(is_writable)
         self._bytes = np.zeros((self._ends[-1] // _GAP + 1) * _GAP, np.uint8)
-        self._arrays, self._accesses = arrays, []
+        self._arrays, self._accesses = arrays, [np.zeros((5, 0), int)]
         for i, x in enumerate(arrays):
             self.array(i)[...] = x
 
@@ -39,15 +39,14 @@ class Memory:
     def load(self, addresses, size, threads):
         is_writable = self._is_writable[self._buffers(addresses, size)]
         values = self._bytes.view(f"u{size}")[addresses // size].astype(np.uint64)
-        self._note(addresses[is_writable], threads.where(is_writable), values[is_writable], False)
+        self._note(addresses[is_writable], threads.where(is_writable), False)
         return values
 
     def store(self, addresses, size, threads, values):
         if not self._is_writable[self._buffers(addresses, size)].all():
             raise Fault("a store to an input")
-        values = values.astype(f"u{size}")
-        self._bytes.view(f"u{size}")[addresses // size] = values
-        self._note(addresses, threads, values, True)
+        self._bytes.view(f"u{size}")[addresses // size] = values.astype(f"u{size}")
+        self._note(addresses, threads, True)
 
     def _buffers(self, addresses, size):
         buffers = np.searchsorted(self.starts, addresses, "right") - 1
@@ -55,20 +54,18 @@ class Memory:
             raise Fault("an address outside every buffer")
         return buffers
 
-    def _note(self, addresses, threads, values, is_store):
+    def _note(self, addresses, threads, is_store):
         flags = np.full(len(addresses), is_store)
-        self._accesses.append(np.stack([addresses, *threads, values.astype(np.int64), flags]))
+        self._accesses.append(np.stack([addresses, *threads, flags]))
 
     def check_for_races(self):
-        address, program, warp, barriers, value, is_store = np.concatenate(self._accesses, axis=1)
+        address, warp, lane, barriers, is_store = np.concatenate(self._accesses, axis=1)
         is_store = is_store.astype(bool)
-        if (is_store & _varies(program, among=address)).any():
-            raise Fault("a race between programs")
-        # Several warps may store one value, but none may load what another is storing.
-        moment = address * (barriers.max(initial=0) + 1) + barriers
-        is_mixed = _varies(is_store, among=moment) | _varies(value, among=moment)
-        if (is_store & is_mixed & _varies(warp, among=moment)).any():
+        if (is_store & _varies(warp, among=address)).any():
             raise Fault("a race between warps")
+        moment = address * (barriers.max(initial=0) + 1) + barriers
+        if (is_store & _varies(lane, among=moment)).any():
+            raise Fault("a race between lanes")
 
 
 def _varies(values, among):

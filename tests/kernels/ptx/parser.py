@@ -39,7 +39,7 @@ def parse(ptx):
             labels[operands[0]] = len(instructions)
         else:
             instructions.append(Instruction(guard, name, modifiers, operands))
-    return Kernel(int(re.search(r"\.reqntid (\d+)", entry)[1]), instructions, labels)
+    return Kernel(int(re.search(r"\.maxntid (\d+)", entry)[1]), instructions, labels)
 
 
 def members(operand):

@@ -29,7 +29,12 @@ class Native:
     name = "native"
     platform = "cpu"
 
-    def refusal(self, job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> str | None:
+    def refusals(
+        self, job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]
+    ) -> list[str | None]:
+        return [self._refusal(job, target, scalars, leaf) for leaf in leaves]
+
+    def _refusal(self, job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> str | None:
         if job.implementation is None and (reason := _drawback(job, target, scalars, leaf)):
             return reason
         if reason := _obstacle(job, target, leaf):

@@ -1,4 +1,4 @@
-"""Sorts the ids of a launch's leaves into runs, with one sort for as many as can share it."""
+"""Finds the runs of equal ids of a launch's leaves, with one sort for them all."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,23 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxopt_ext import _pooled
+from jaxopt_ext._engine.leaf import Leaf
 from jaxopt_ext._pooled import Pooled
 from pallas_kernels.runs import PADDING, Listing, Runs, find_runs
-
-
-class Given(NamedTuple):
-    """A leaf's gradient. Those that share a sort have rows of one shape and dtype."""
-
-    rows: Array | Pooled
-    ids: Array | None
-    num_rows: int
-    is_merged: bool
-    keeps_size: bool  # It needs a run for each id, even with more ids than rows.
-    shares_a_sort: bool
-
-    @property
-    def needs_sorting(self) -> bool:
-        return self.ids is not None and self.ids.size > 0 and not self.is_merged
 
 
 class Gradient(NamedTuple):
@@ -39,29 +25,13 @@ class Gradient(NamedTuple):
         return self.runs.ids[self.window.start : self.window.stop]
 
 
-def gradients(given: Sequence[Given]) -> list[Gradient]:
-    sharing = [i for i, x in enumerate(given) if x.needs_sorting and x.shares_a_sort]
-    shared = dict(zip(sharing, _sorted([given[i] for i in sharing]), strict=True))
-    return [shared.get(i) or _alone(x) for i, x in enumerate(given)]
-
-
-def _alone(given: Given) -> Gradient:
-    if given.needs_sorting:
-        return _sorted([given])[0]
-    rows = _pooled.expanded(given.rows)
-    if given.ids is None:
-        return Gradient(rows, None, range(0))
-    if given.ids.size == 0:  # A kernel cannot take an empty array.
-        zeros = jnp.zeros((1, *rows.shape[1:]), rows.dtype)
-        return Gradient(zeros, Runs(jnp.full(1, PADDING, jnp.int32)), range(1))
-    return Gradient(rows, Runs(given.ids), range(given.ids.size))
-
-
-def _sorted(given: Sequence[Given]) -> list[Gradient]:
-    if not given:
-        return []
-    runs, windows = find_runs([_listing(x) for x in given])
-    rows: list[Any] = [x.rows for x in given]
+def gradients(leaves: Sequence[Leaf], keeps_size: bool) -> list[Gradient]:
+    """With `keeps_size` there is a run for each id, even with more ids than rows."""
+    first = leaves[0]  # The others are like it.
+    if first.ids is None or first.ids.size == 0 or first.merged:
+        return [_as_it_is(leaf) for leaf in leaves]
+    runs, windows = find_runs([_listing(leaf, keeps_size) for leaf in leaves])
+    rows: list[Any] = [leaf.grad for leaf in leaves]
     if any(isinstance(x, Pooled) for x in rows):
         pooled = _pooled.concatenate([_pooled.as_pooled(x) for x in rows])
         grad, runs = pooled.source, runs.pooled(pooled.bags, pooled.weights)
@@ -70,7 +40,17 @@ def _sorted(given: Sequence[Given]) -> list[Gradient]:
     return [Gradient(grad, runs, window) for window in windows]
 
 
-def _listing(given: Given) -> Listing:
-    assert given.ids is not None
-    most_runs = given.ids.size if given.keeps_size else min(given.ids.size, given.num_rows)
-    return Listing(given.ids, given.num_rows, most_runs)
+def _as_it_is(leaf: Leaf) -> Gradient:
+    rows = _pooled.expanded(leaf.grad)
+    if leaf.ids is None:
+        return Gradient(rows, None, range(0))
+    if leaf.ids.size == 0:  # A kernel cannot take an empty array.
+        zeros = jnp.zeros((1, *rows.shape[1:]), rows.dtype)
+        return Gradient(zeros, Runs(jnp.full(1, PADDING, jnp.int32)), range(1))
+    return Gradient(rows, Runs(leaf.ids), range(leaf.ids.size))
+
+
+def _listing(leaf: Leaf, keeps_size: bool) -> Listing:
+    assert leaf.ids is not None
+    most_runs = leaf.ids.size if keeps_size else min(leaf.ids.size, leaf.shape[0])
+    return Listing(leaf.ids, leaf.shape[0], most_runs)

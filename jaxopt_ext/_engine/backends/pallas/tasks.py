@@ -1,16 +1,15 @@
 """Puts leaves to the GPU kernels, with `Job.compute` as their rule."""
 
-import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 import pallas_kernels
 from jaxopt_ext._engine.backends.pallas import sorting
@@ -18,144 +17,107 @@ from jaxopt_ext._engine.backends.shards import Shard
 from jaxopt_ext._engine.formula import Block, Position, Scalars
 from jaxopt_ext._engine.leaf import Job, Leaf, Result
 from jaxopt_ext._engine.rule import Slots
-from jaxopt_ext._pooled import Pooled, expanded
-from pallas_kernels.runs import PADDING
-from pallas_kernels.task import Plan, Task, Tile
+from pallas_kernels.task import Element, Plan, Task
 
 
-class Kernel(NamedTuple):
-    backend: str
-    interpret: Any  # A flag; Mosaic also takes the parameters of its race detector.
-    reads_pooled: bool = False
+class Noise(NamedTuple):
+    """What sets a shard's rounding apart from that of the others."""
+
+    salt: Array
+    start: Position  # Of its first element.
 
 
 def plan(job: Job, scalars: Scalars, leaf: Leaf, shape: tuple[int, ...]) -> Plan:
-    """How a kernel sees a shard of `shape`: with as few axes as it can."""
-    spans = _spans(job, leaf, shape)
-    grouped = job.formula.rule.group_axes(len(shape))
-    group_axis = next((i for i, span in enumerate(spans) if span.start in grouped), None)
-    arrays = jax.tree.leaves((leaf.grad, leaf.param, leaf.slots))
+    """How a kernel sees a shard of `shape`: as a vector, if nothing tells its rows apart."""
+    rule = job.formula.rule
+    group_axes = rule.group_axes(len(shape))
+    row_slots = rule.row_slots if len(shape) > 1 else ()  # In a vector they are like any other.
+    noise_skips_columns = leaf.salt is not None and shape[1:] != leaf.shape[1:]
+    if leaf.ids is None and not (group_axes or row_slots or noise_skips_columns):
+        shape = (math.prod(shape),)
+    arrays = jax.tree.leaves((leaf.stored_grad, leaf.param, leaf.slots))
     return Plan(
         "dense" if leaf.ids is None else "rows" if job.skips_rows(scalars, leaf) else "standard",
-        _joined(shape, spans),
-        group_axis,
-        _row_slots(job, leaf),
+        shape,
+        group_axes,
+        row_slots,
         frozenset(x.dtype for x in arrays),
     )
 
 
 def step(
-    job: Job, kernel: Kernel, scalars: Scalars, leaves: Sequence[Leaf], shards: Sequence[Shard]
+    job: Job, interpret: bool, scalars: Scalars, leaves: Sequence[Leaf], shards: Sequence[Shard]
 ) -> list[Result]:
-    """One launch on this device's shards."""
-    backend = pallas_kernels.backend(kernel.backend)
-    assert backend is not None
-    given = [
-        _as_given(job, kernel, scalars, leaf, shard)
-        for leaf, shard in zip(leaves, shards, strict=True)
+    """One launch on this device's shards, of leaves that `launches.groups` has put together."""
+    returns_rows = job.returns_rows(scalars, leaves[0])
+    gradients = sorting.gradients(leaves, keeps_size=returns_rows)
+    tasks = list(map(partial(_task, job, scalars), leaves, shards, gradients))
+    rule = partial(_rule, job, leaves[0], tasks[0].plan)
+    outputs = pallas_kernels.run(rule, scalars, tasks, interpret)
+    return [
+        Result(out, gradient.ids if returns_rows else None, slots)
+        for gradient, (out, slots) in zip(gradients, outputs, strict=True)
     ]
-    gradients = sorting.gradients(given)
-    tasks = [
-        _task(job, scalars, i, *own)
-        for i, own in enumerate(zip(leaves, shards, gradients, strict=True))
-    ]
-    own_scalars = [(leaf.salt, shard.origin) for leaf, shard in zip(leaves, shards, strict=True)]
-    outputs = backend.run(tasks, (scalars, own_scalars), kernel.interpret)
-
-    def result(
-        leaf: Leaf, shard: Shard, gradient: sorting.Gradient, output: tuple[Array, Slots]
-    ) -> Result:
-        out, slots = output
-        slots = {name: x.reshape(leaf.slots[name].shape) for name, x in slots.items()}
-        if job.returns_rows(scalars, leaf):
-            return Result(out.reshape(leaf.grad.shape), gradient.ids, slots)
-        return Result(out.reshape(shard.shape), None, slots)
-
-    return list(map(result, leaves, shards, gradients, outputs))
 
 
-def _as_given(
-    job: Job, kernel: Kernel, scalars: Scalars, leaf: Leaf, shard: Shard
-) -> sorting.Given:
-    spans = _spans(job, leaf, shard.shape)
-    grad = leaf.grad if kernel.reads_pooled else expanded(leaf.grad)
-    if isinstance(grad, Pooled):
-        grad = replace(grad, source=_view(spans, grad.source))
-    else:
-        grad = _view(spans, grad)
-    return sorting.Given(
-        grad,
-        leaf.ids,
-        num_rows=math.prod(leaf.shape[:1]),
-        is_merged=leaf.merged,
-        keeps_size=job.returns_rows(scalars, leaf),
-        shares_a_sort=job.skips_rows(scalars, leaf) and not shard.origin,
-    )
+def squared_norm(interpret: bool, leaf: Leaf) -> Array:
+    """Of its gradient, with repeats summed."""
+    ((grad, runs, _),) = sorting.gradients([leaf], keeps_size=False)
+    assert runs is not None
+    return pallas_kernels.squared_norm(grad, runs, interpret)
 
 
-def _task(
-    job: Job, scalars: Scalars, i: int, leaf: Leaf, shard: Shard, gradient: sorting.Gradient
-) -> Task:
-    spans, (grad, runs, window) = _spans(job, leaf, shard.shape), gradient
-    view = partial(_view, spans)
-    if runs is not None and 0 in shard.origin:
-        rows = runs.ids - shard.origin[0]
-        runs = runs._replace(ids=jnp.where((rows >= 0) & (rows < shard.shape[0]), rows, PADDING))
-    param = leaf.param if job.formula.reads_param(scalars) else None
+def _task(job: Job, scalars: Scalars, leaf: Leaf, shard: Shard, gradient: sorting.Gradient) -> Task:
+    lacks_rows = leaf.ids is not None and shard.shape[0] != leaf.shape[0]
+    out_shape = leaf.grad.shape if job.returns_rows(scalars, leaf) else shard.shape
+    new_out = jax.ShapeDtypeStruct(out_shape, job.output_dtype(leaf))
     return Task(
         plan(job, scalars, leaf, shard.shape),
-        partial(_rule, job, leaf, spans, i),
-        grad,
-        runs,
-        window,
-        jax.tree.map(view, param),
-        jax.tree.map(view, leaf.slots),
-        out_dtype=None if job.formula.applies else job.output_dtype(leaf),
+        None if leaf.salt is None else Noise(leaf.salt, _start_of(shard, leaf.shape)),
+        *gradient,
+        first_row=shard.origin[0].astype(jnp.int32) if lacks_rows else None,
+        param=leaf.param if job.formula.reads_param(scalars) else None,
+        slots=leaf.slots,
+        new_out=None if job.formula.applies else new_out,
     )
 
 
 def _rule(
-    job: Job, leaf: Leaf, spans: list[range], i: int, launch_scalars: Any, tile: Tile
+    job: Job,
+    leaf: Leaf,
+    plan: Plan,
+    scalars: Scalars,
+    noise: Noise | None,
+    element: Element,
+    group_sum: Callable[[Array], Array],
 ) -> tuple[Array, Slots]:
-    scalars, own_scalars = launch_scalars
-    salt, origin = own_scalars[i]
-
-    def flat_index(index: Array, span: range) -> Array:
-        """An axis's share of the index in the whole leaf, from which rounding draws its noise."""
-        stride = lambda axis: np.uint32(math.prod(leaf.shape[axis:]) % 2**32)
-        start = origin[span.start].astype(jnp.uint32) if span.start in origin else np.uint32(0)
-        return index.astype(jnp.uint32) * stride(span.stop) + start * stride(span.start + 1)
-
     position = None
-    if salt is not None:
-        row, *columns = map(flat_index, tile.indices, spans)
-        position = Position(row, sum(columns, row))
-    block = Block(tile.grad, tile.param, tile.slots, position)
-    return job.compute(scalars, replace(leaf, salt=salt), block, tile.group_sum)
+    if noise is not None:
+        leaf = replace(leaf, salt=noise.salt)
+        position = _position(element, noise.start, plan.shape, leaf.shape)
+    block = Block(element.grad, element.param, element.slots, position)
+    return job.compute(scalars, leaf, block, group_sum if plan.group_axes else lambda x: x)
 
 
-def _row_slots(job: Job, leaf: Leaf) -> tuple[str, ...]:
-    """In a vector a row is an element, so these slots are like any other."""
-    return job.formula.rule.row_slots if len(leaf.shape) > 1 else ()
+def _start_of(shard: Shard, whole: tuple[int, ...]) -> Position:
+    offsets = {axis: x.astype(jnp.uint32) * _stride(whole, axis) for axis, x in shard.origin.items()}
+    zero = jnp.uint32(0)
+    return Position(offsets.get(0, zero), sum(offsets.values(), zero))
 
 
-def _spans(job: Job, leaf: Leaf, shape: tuple[int, ...]) -> list[range]:
-    """The runs of neighbouring axes that a kernel can treat as one."""
-    grouped = job.formula.rule.group_axes(len(shape))
-    by_rows = leaf.ids is not None or _row_slots(job, leaf)
-    starts = [
-        axis
-        for axis in range(1, len(shape))
-        if (axis == 1 and by_rows)
-        or (axis in grouped) != (axis - 1 in grouped)
-        or (leaf.salt is not None and shape[axis] != leaf.shape[axis])
-    ]
-    return [range(*pair) for pair in itertools.pairwise([0, *starts, len(shape)])]
+def _position(
+    element: Element, start: Position, shape: tuple[int, ...], whole: tuple[int, ...]
+) -> Position:
+    """In the `whole` leaf, for an element of a shard that the kernel sees with `shape`."""
+    row = element.row if len(shape) == 1 else element.row * _stride(whole, 0)
+    column = element.column
+    if len(shape) > 1 and shape[2:] != whole[2:]:
+        column = jnp.uint32(0)
+        for axis in range(1, len(shape)):
+            index = lax.rem(lax.div(element.column, _stride(shape, axis)), np.uint32(shape[axis]))
+            column += index * _stride(whole, axis)
+    return Position(start.row + row, start.element + row + column)
 
 
-def _view(spans: list[range], x: Array) -> Array:
-    return x.reshape(_joined(x.shape, spans))
-
-
-def _joined(shape: tuple[int, ...], spans: list[range]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[span.start : span.stop]) for span in spans)
+def _stride(shape: tuple[int, ...], axis: int) -> np.uint32:
+    return np.uint32(math.prod(shape[axis + 1 :]) % 2**32)

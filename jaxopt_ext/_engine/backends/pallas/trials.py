@@ -1,4 +1,4 @@
-"""Tries a kernel on the real card before the default relies on it."""
+"""Tries the kernels on a card before the default relies on them."""
 
 import functools
 import warnings
@@ -12,19 +12,42 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxopt_ext._engine.backends.interface import Backend
-from jaxopt_ext._engine.backends.xla import XLA
+from jaxopt_ext._engine import lowering
+from jaxopt_ext._engine.backends import shards
+from jaxopt_ext._engine.backends.pallas import tasks
+from jaxopt_ext._engine.backends.shards import Shard
+from jaxopt_ext._engine.backends.xla import whole
 from jaxopt_ext._engine.formula import Formula, Scalars
-from jaxopt_ext._engine.leaf import Job, Leaf, Target
+from jaxopt_ext._engine.leaf import Card, Job, Leaf, Target
 from jaxopt_ext._engine.rule import Rule, Setting, Slot, Slots, row_mean
 from jaxopt_ext._pooled import Pooled
 
 T = TypeVar("T")
-Run = Callable[[Job, Target, Scalars, list[Leaf]], Any]  # As `Backend.run`.
+Launch = Callable[[Job, bool, Scalars, list[Leaf], list[Shard]], Any]  # As `tasks.step`.
 
-_FEW_ROWS, _FEW_IDS, _RAGGED_LENGTH = 8, 64, 2051
 
-_mismatches: list[str] = []  # After one, no kernel is trusted.
+def failure(
+    launch: Launch, job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]
+) -> str | None:
+    """What only the card, or its compiler, can tell of one launch."""
+    card = target.card
+    if card is None:
+        return None
+    if _is_in_this_machine(card) and (reason := _failure_of_tiny_step(card)):
+        return reason
+    # The whole launch, at its real sizes: XLA's part of it can fail for some sizes and not others.
+    shapes = tuple(shards.shard_shape(job, leaf) for leaf in leaves)
+    types, structure = jax.tree.flatten((_types(scalars), list(map(_local, leaves, shapes))))
+    trial = _Trial(launch, job, structure, tuple(types), shapes, target.batched)
+    return _failure_to_compile(trial, card, jax.config.jax_enable_x64)
+
+
+def _is_in_this_machine(card: Card) -> bool:
+    """Any other is only compiled for."""
+    try:
+        return card in jax.local_devices(backend="cuda")
+    except RuntimeError:
+        return False
 
 
 @dataclass(frozen=True)
@@ -46,32 +69,27 @@ class _Probe(Rule[Array]):
         return -rate * average / jnp.sqrt(size), {"average": average, "size": size}
 
 
-def failure_of_tiny_step(backend: Backend, device: Any) -> str | None:
-    """Whether it agrees with XLA. It is checked once in a process."""
-    return _mismatches[0] if _mismatches else _checked(backend, device)
-
-
 @functools.cache
-def _checked(backend: Backend, device: Any) -> str | None:
-    rng = np.random.default_rng(0)
+def _failure_of_tiny_step(card: Card) -> str | None:
+    """Whether it agrees with XLA. It is checked once in a process."""
+    shape, rng = (8, 136), np.random.default_rng(0)
     ids = rng.permutation(np.repeat(np.array([5, 0, -1, 7], np.int32), [70, 1, 2, 3]))
-    table, average, grad = (rng.standard_normal((n, 128), np.float32) for n in (8, 8, ids.size))
+    table, average, grad = (rng.standard_normal((n, shape[1]), np.float32) for n in (8, 8, ids.size))
     slots: Any = {"average": average, "size": np.ones((8, 1), np.float32)}
-    given = Scalars(np.float32(0.5)), Leaf(grad, ids, table, slots, None, (8, 128))  # type: ignore[arg-type]
+    given = Scalars(np.float32(0.5)), Leaf(grad, ids, table, slots, None, shape)  # type: ignore[arg-type]
     job = Job(Formula(_Probe(), applies=True), lazy=True, implementation=None)
 
-    def results(backend: Backend) -> list[np.ndarray]:
-        step = _step(backend.run, job, device)
-        return jax.device_get(jax.tree.leaves(step(*jax.device_put(given, device))))
+    def both(scalars: Scalars, leaf: Leaf) -> tuple[list[Array], list[Array]]:
+        found = tasks.step(job, card.platform == "cpu", scalars, [leaf], [Shard(shape, {})])
+        return jax.tree.leaves(found), jax.tree.leaves(whole.step(job, scalars, leaf))
 
     try:
-        found, expected = _apart(lambda: (results(backend), results(XLA)))
+        results = _apart(card, lambda: jax.device_get(jax.jit(both)(*jax.device_put(given, card))))
     except Exception as error:
-        return _warned(f"a tiny {backend.name} step failed on this card: {_first_line(error)}")
-    if all(np.allclose(*pair, rtol=1e-3, atol=1e-3) for pair in zip(found, expected, strict=True)):
+        return _warned(f"a tiny step failed on this card: {_first_line(error)}")
+    if all(np.allclose(*pair, rtol=1e-3, atol=1e-3) for pair in zip(*results, strict=True)):
         return None
-    _mismatches.append(f"a tiny {backend.name} step did not agree with XLA on this card")
-    return _warned(_mismatches[0])
+    return _warned("a tiny step did not agree with XLA on this card")
 
 
 def _warned(failure: str) -> str:
@@ -83,63 +101,68 @@ def _warned(failure: str) -> str:
     return failure
 
 
-def failure_to_compile(
-    run: Run, device: Any, job: Job, scalars: Scalars, leaf: Leaf, shape: tuple[int, ...]
-) -> str | None:
-    """For a shard of `shape`. Leaves that differ only in length share one trial."""
-    shapes, structure = jax.tree.flatten((_types(scalars), _stand_in(job, leaf, shape)))
-    return _compiled(run, device, job, structure, tuple(shapes), jax.config.jax_enable_x64)
+@dataclass(frozen=True)
+class _Trial:
+    launch: Launch
+    job: Job
+    structure: Any  # Of the scalars and the leaves.
+    types: tuple[jax.ShapeDtypeStruct, ...]
+    shard_shapes: tuple[tuple[int, ...], ...]
+    is_batched: bool
 
 
 @functools.cache
-def _compiled(
-    run: Run, device: Any, job: Job, structure: Any, shapes: tuple[Any, ...], x64: bool
-) -> str | None:
-    def compile_step() -> None:
-        with jax.enable_x64(x64), jax.default_device(device):
-            _step(run, job, device).lower(*structure.unflatten(shapes)).compile()
+def _failure_to_compile(trial: _Trial, card: Card, x64: bool) -> str | None:
+    def launch(origin: Array, *operands: Array) -> Any:
+        scalars, leaves = trial.structure.unflatten(operands)
+        own = [
+            Shard(shape, {axis: origin for axis, n in enumerate(shape) if n != leaf.shape[axis]})
+            for leaf, shape in zip(leaves, trial.shard_shapes, strict=True)
+        ]
+        return trial.launch(trial.job, card.platform == "cpu", scalars, leaves, own)
+
+    def compile_launch() -> None:
+        batch, sharding = (2,) * trial.is_batched, jax.sharding.make_single_device_sharding(card)
+        types = jax.ShapeDtypeStruct((), jnp.int32), *trial.types
+        given = (jax.ShapeDtypeStruct(batch + x.shape, x.dtype, sharding=sharding) for x in types)
+        with jax.enable_x64(x64):
+            jax.jit(jax.vmap(launch) if batch else launch).lower(*given).compile()
 
     try:
-        _apart(compile_step)
+        _apart(card, compile_launch)
     except Exception as error:
-        return f"its kernel did not compile: {_first_line(error)}"
+        return f"its launch did not compile: {_first_line(error)}"
     return None
 
 
-def _stand_in(job: Job, leaf: Leaf, shape: tuple[int, ...]) -> Leaf:
-    rule = job.formula.rule
-    groups = rule.group_axes(len(shape))
-    if leaf.ids is None and not groups and not rule.row_slots:
-        shape = (_RAGGED_LENGTH,)
-    elif shape and 0 not in groups:
-        shape = (_FEW_ROWS, *shape[1:])
+def _local(leaf: Leaf, shape: tuple[int, ...]) -> Leaf:
+    """The types of its arrays on a device that holds a shard of `shape`."""
 
-    def like(x: Any, own: tuple[int, ...] = shape) -> Any:
-        return None if x is None else jax.ShapeDtypeStruct(own, x.dtype)
+    def shard_of(x: Array) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(tuple(map(min, x.shape, shape)), x.dtype)
 
-    ids = like(leaf.ids, (_FEW_IDS,))
-    grad = like(leaf.stored_grad, shape if ids is None else (_FEW_IDS, *shape[1:]))
+    grad: Any = shard_of(leaf.stored_grad)
+    if leaf.ids is not None:
+        grad = jax.ShapeDtypeStruct((len(leaf.stored_grad), *shape[1:]), grad.dtype)
     if isinstance(leaf.grad, Pooled):
-        grad = Pooled(grad, ids, like(leaf.grad.weights, (_FEW_IDS,)))
-    one_a_row = shape[:1] + (1,) * (len(shape) - 1)
-    slots = {k: like(x, one_a_row if k in rule.row_slots else shape) for k, x in leaf.slots.items()}
-    arrays = {"grad": grad, "ids": ids, "param": like(leaf.param), "salt": _types(leaf.salt)}
-    return replace(leaf, **arrays, slots=slots, shape=shape, stored_shape=None)
+        grad = replace(_types(leaf.grad), source=grad)
+    param, slots = jax.tree.map(shard_of, (leaf.param, leaf.slots))
+    return replace(_types(leaf), grad=grad, param=param, slots=slots)
 
 
 def _types(tree: Any) -> Any:
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)
 
 
-def _step(run: Run, job: Job, device: Any) -> Any:
-    target = Target("cpu" if device.platform == "cpu" else "cuda", partitioned=False)
-    return jax.jit(lambda scalars, leaf: run(job, target, scalars, [leaf]))
-
-
-def _apart(work: Callable[[], T]) -> T:
+def _apart(card: Card, work: Callable[[], T]) -> T:
     """In another thread, and so outside the trace and the mesh of the program being lowered."""
+
+    def with_settings() -> T:
+        with lowering.settings(card):
+            return work()
+
     with ThreadPoolExecutor(1) as thread:
-        return thread.submit(work).result()
+        return thread.submit(with_settings).result()
 
 
 def _first_line(error: Exception) -> str:

@@ -15,8 +15,10 @@ class Xla:
     name = "xla"
     platform = None
 
-    def refusal(self, job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> None:
-        return None
+    def refusals(
+        self, job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]
+    ) -> list[str | None]:
+        return [None] * len(leaves)
 
     def run(self, job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]) -> list[Result]:
         return [_step(job, target, scalars, leaf) for leaf in leaves]

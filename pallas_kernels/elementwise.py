@@ -1,0 +1,89 @@
+"""A rule, traced on one element and then applied to those of all threads.
+
+Each value keeps the smallest shape that it can. What depends only on scalars and row slots is then
+computed once for a thread, and not for each of its elements.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import JaxprEqn, Literal, Primitive
+
+_sum_p = Primitive("group_sum")
+_sum_p.def_abstract_eval(lambda x: x)
+
+
+class Elementwise:
+    def __init__(self, fn: Callable[..., Any], *arguments: Any) -> None:
+        """`fn` takes `arguments`, of which only the dtypes matter, and then a sum over a group."""
+        scalars = jax.tree.map(lambda x: jax.ShapeDtypeStruct((), x.dtype), arguments)
+        with jax.disable_jit():  # `jnp` would hide operations in calls.
+            trace = jax.make_jaxpr(lambda *given: fn(*given, _sum_p.bind), return_shape=True)
+            traced, results = trace(*scalars)
+        self._jaxpr, self._consts = traced.jaxpr, traced.consts
+        self._structure = jax.tree.structure(results)
+        self._sums = [i for i, eqn in enumerate(self._jaxpr.eqns) if eqn.primitive is _sum_p]
+
+    @property
+    def sum_dtypes(self) -> list[jnp.dtype]:
+        return [self._jaxpr.eqns[i].outvars[0].aval.dtype for i in self._sums]
+
+    def __call__(self, arguments: Any, group_sum: Callable[[Array], Array]) -> Any:
+        results = self._evaluate(self._jaxpr.eqns, self._jaxpr.outvars, arguments, group_sum)
+        return self._structure.unflatten(results)
+
+    def summand(self, index: int, arguments: Any, group_sum: Callable[[Array], Array]) -> Array:
+        """What the sum of that number adds up. `group_sum` is asked only for those before it."""
+        eqns, end = self._jaxpr.eqns, self._sums[index]
+        return self._evaluate(eqns[:end], eqns[end].invars, arguments, group_sum)[0]
+
+    def _evaluate(
+        self,
+        eqns: Sequence[JaxprEqn],
+        wanted: Sequence[Any],
+        arguments: Any,
+        group_sum: Callable[[Array], Array],
+    ) -> list[Array]:
+        values = dict(zip(self._jaxpr.constvars, self._consts, strict=True))
+        values.update(zip(self._jaxpr.invars, jax.tree.leaves(arguments), strict=True))
+        replacements = _REPLACEMENTS | {_sum_p: group_sum}
+
+        def read(var: Any) -> Array:
+            return jnp.asarray(var.val, var.aval.dtype) if isinstance(var, Literal) else values[var]
+
+        for eqn in eqns:
+            operation = replacements.get(eqn.primitive, eqn.primitive.bind)
+            operands = _alike([read(var) for var in eqn.invars])
+            (result,) = eqn.outvars
+            values[result] = operation(*operands, **eqn.params)
+        return [read(var) for var in wanted]
+
+
+def _alike(operands: list[Array]) -> list[Array]:
+    """In the largest of their shapes. Scalars stay."""
+    shape = max((jnp.shape(x) for x in operands), key=len)
+    return [jnp.broadcast_to(x, shape) if jnp.ndim(x) else x for x in operands]
+
+
+def _select(*operands: Array) -> Array:
+    shape = max((jnp.shape(x) for x in operands), key=len)
+    return lax.select_n(*(jnp.broadcast_to(x, shape) for x in operands))
+
+
+def _convert(x: Array, *, new_dtype: Any, **_: Any) -> Array:
+    if x.dtype == jnp.bool_:
+        return _select(x, jnp.zeros((), new_dtype), jnp.ones((), new_dtype))
+    return lax.convert_element_type(x, new_dtype)
+
+
+# What Mosaic GPU lacks or has wrong, and what a trace on scalars has tied to their shape.
+_REPLACEMENTS: dict[Primitive, Callable[..., Array]] = {
+    lax.broadcast_in_dim_p: lambda x, **_: x,
+    lax.convert_element_type_p: _convert,
+    lax.not_p: lambda x: x ^ jnp.array(-1).astype(x.dtype),
+    lax.select_n_p: _select,
+    lax.stop_gradient_p: lambda x: x,
+}
