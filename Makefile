@@ -7,21 +7,26 @@ TORCH_PYTHON ?= $(VENVS)/torch/bin/python
 
 PYTEST = $(<D)/bin/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-slow test-latest lint bench quality gpu-check
+.PHONY: demo test test-slow test-kernels test-latest lint bench quality gpu-check
 
 demo: $(VENVS)/demo/ready
 	$(VENVS)/demo/bin/python -m examples.wordnet $(ARGS)
 
 test: $(VENVS)/test/ready
-	$(PYTEST) -m 'not slow' $(ARGS)
+	$(PYTEST) -m 'not slow and not cuda_compiler' $(ARGS)
 
 test-slow: $(VENVS)/test/ready
 	$(PYTEST) -m slow $(ARGS)
 
-# What leans most on JAX's insides, on a JAX too new for Triton, or for Flax NNX to import.
+# Compiles for GPUs that are not there, and runs their PTX on the CPU. It needs Linux.
+test-kernels: $(VENVS)/test-kernels/ready
+	$(PYTEST) tests/kernels/test_machine_code.py $(ARGS)
+
+# What leans most on JAX's insides, on the latest JAX, even if Flax NNX does not import on it.
 test-latest: $(VENVS)/test-latest/ready
-	$(PYTEST) -m 'not slow' -k 'not triton' tests/sparsify tests/test_keras.py \
+	$(PYTEST) -m 'not slow' tests/sparsify tests/test_keras.py \
 	  --ignore=tests/sparsify/test_frameworks.py $(ARGS)
+	$(PYTEST) tests/kernels/test_lowering.py $(ARGS)
 
 lint: $(VENVS)/test/ready
 	$(VENVS)/test/bin/ruff check .
@@ -44,15 +49,8 @@ $(VENVS)/%/ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --upgrade 'pip>=25.1'
 	$(@D)/bin/pip install --quiet --editable . --group $* '$(JAX)'
-	$(if $(filter test,$*),$(install_gpu_compiler))
+	$(if $(filter test-kernels,$*),$(@D)/bin/pip install --quiet --no-deps nvidia-cuda-nvcc nvidia-nvvm)
 	touch $@
-
-# The tests compile the kernels for GPUs that are not there. That needs no CUDA libraries.
-define install_gpu_compiler
-[ "$$(uname)" != Linux ] || { \
-  $(@D)/bin/pip install --quiet '$(JAX)' 'jax[cuda13-local]>=0.10,<0.12.2' && \
-  $(@D)/bin/pip install --quiet --no-deps nvidia-cuda-nvcc nvidia-nvvm; }
-endef
 
 $(VENVS)/torch/bin/python:
 	$(PYTHON) -m venv $(VENVS)/torch

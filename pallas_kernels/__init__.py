@@ -11,8 +11,8 @@ launch                one kernel for several leaves, and for a batch
 threads               what a kernel can do; `gpu` does it with Mosaic GPU, `interpreter` on a CPU
 """
 
-from pallas_kernels.norm import squared_norm
+from pallas_kernels.norm import squared_norms
 from pallas_kernels.tiling import drawback, refusal
 from pallas_kernels.update import run
 
-__all__ = ["drawback", "refusal", "run", "squared_norm"]
+__all__ = ["drawback", "refusal", "run", "squared_norms"]

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 
 from pallas_kernels.launch import Program
 from pallas_kernels.threads import at

@@ -65,14 +65,18 @@ class Edges(NamedTuple):
 
 def grow(grad: Array, runs: Runs, interpret: bool) -> Tree:
     """With a small launch for each level."""
-    tree = Tree([grad], runs.starts, runs.order, runs.weights)
-    while runs.order is not None and (entries := runs.order.size // tree.span) >= 2:
-        rows = tree.by_rows()
-        level = jax.ShapeDtypeStruct((entries, rows.row_length), tree.dtype)
-        part = Part(rows.programs(entries), (tree, runs.sorted_ids), level)
-        (sums,) = launch("sum_repeats", partial(_sum_level, rows, entries), [part], interpret)
-        tree = tree._replace(levels=[*tree.levels, sums])
-    return tree
+    tree = Tree([grad], None, runs.order, runs.weights)
+    while runs.order is not None and runs.order.size // tree.span >= 2:
+        tree = tree._replace(levels=[*tree.levels, _next_level(tree, runs.sorted_ids, interpret)])
+    return tree._replace(starts=runs.starts)
+
+
+@partial(jax.jit, static_argnums=2)  # Tables with as many ids are traced and lowered once.
+def _next_level(tree: Tree, sorted_ids: Array, interpret: bool) -> Array:
+    rows, entries = tree.by_rows(), sorted_ids.size // tree.span
+    level = jax.ShapeDtypeStruct((entries, rows.row_length), tree.dtype)
+    part = Part(rows.programs(entries), (tree, sorted_ids), level)
+    return launch("sum_repeats", partial(_sum_level, rows, entries), [part], interpret)[0]
 
 
 def _sum_level(

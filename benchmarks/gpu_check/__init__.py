@@ -1,4 +1,4 @@
-"""Checks every GPU backend against XLA and the recorded trajectories, then times them.
+"""Checks the GPU kernels against XLA and the recorded trajectories, then times them.
 
     python -m benchmarks.gpu_check                   # on a card
     python -m benchmarks.gpu_check --rehearse        # anywhere, at tiny sizes

@@ -27,20 +27,15 @@ class Check(NamedTuple):
 Batch = list[Check]
 
 
-def small(backend: str, rehearse: bool) -> list[Batch]:
+def small(rehearse: bool) -> list[Batch]:
     """The edge cases, and a batch for each family of recordings."""
     names = ["standard"] if rehearse else edges.EDGES
-    own = [name for name in names if backend in edges.EDGES[name].backends]
-    awkward = [Check(f"edge {name}", partial(edges.train, edges.EDGES[name])) for name in own]
-    served = [case for case in reference.CASES if _serves(backend, case)]
-    cases = sorted(served[-1:] if rehearse else served, key=_family)
+    awkward = [Check(f"edge {name}", partial(edges.train, edges.EDGES[name])) for name in names]
+    if not rehearse:
+        awkward.append(Check("vmap", edges.batched))
+    cases = sorted(reference.CASES[-1:] if rehearse else reference.CASES, key=_family)
     families = [list(_recorded(own)) for _, own in itertools.groupby(cases, _family)]
-    return [batch for batch in (awkward[::2], awkward[1::2], *families) if batch]
-
-
-def _serves(backend: str, case: reference.Case) -> bool:
-    """Mosaic's groups must be rows, and GFtrl's are columns."""
-    return (backend, case.recording["optimizer"]) != ("mosaic", "GFtrl")
+    return [batch for batch in (*(awkward[i::4] for i in range(4)), *families) if batch]
 
 
 def _family(case: reference.Case) -> str:
@@ -63,8 +58,8 @@ def large(rehearse: bool) -> list[Batch]:
 
 
 def whole_steps(rehearse: bool) -> list[Batch]:
-    """For the default, which also merges and takes norms."""
-    return [[Check(name, model.trained)] for name, model in models(tiny=rehearse).items()]
+    """For the default, which also merges and takes norms. The slowest to compile comes first."""
+    return [[Check(name, model.trained)] for name, model in reversed(models(rehearse).items())]
 
 
 def _large_table(rows: int, count: int, implementation: str | None) -> jax.Array:

@@ -1,6 +1,7 @@
 """Starts the jobs, and gathers what they report. This process leaves the card alone."""
 
 import argparse
+import itertools
 import json
 import os
 import subprocess
@@ -16,11 +17,12 @@ import jax
 
 from benchmarks import gpu_check
 from benchmarks.gpu_check import speed
-from benchmarks.gpu_check.jobs import DEFAULT, PEERS, Job
+from benchmarks.gpu_check.jobs import Job
 from tests.kernels import cards
 
 SECONDS = 480
-PARTS = 4  # Of each backend's small checks, which are mostly compilation, and run side by side.
+PARTS = 4  # Of the small checks.
+AT_ONCE = os.cpu_count() or 1  # Checks are mostly compilation, which keeps one core busy.
 
 # Several processes share the card, and PyTorch needs its share.
 _MEMORY = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.9"}
@@ -41,18 +43,10 @@ def in_a_process(
     return lines, ending
 
 
-def small_jobs(backends: list[str], rehearse: bool) -> list[Job]:
-    parts = 1 if rehearse else PARTS
-    jobs = (Job("small", x, rehearse, i, parts) for x in (DEFAULT, *backends) for i in range(parts))
-    return [job for job in jobs if job.names()]
-
-
-def large_jobs(backends: list[str], rehearse: bool) -> list[Job]:
-    return [Job("large", x, rehearse) for x in backends]
-
-
-def timing_jobs(sound: list[str], rehearse: bool) -> list[Job]:
-    return [Job("timing", x, rehearse) for x in (PEERS, *sound)]
+def side_by_side(rehearse: bool) -> list[Job]:
+    """The checks that can share the card."""
+    counts = {"whole": 1 if rehearse else 2, "small": 1 if rehearse else PARTS}
+    return [Job(kind, rehearse, i, parts) for kind, parts in counts.items() for i in range(parts)]
 
 
 class Run:
@@ -80,54 +74,50 @@ class Run:
         self.results["checks"] |= outcomes
         self.save()
 
-    def is_sound(self, backend: str) -> bool:
-        own = (x for name, x in self.results["checks"].items() if name.startswith(backend))
-        return all(outcome == "passed" for outcome in own)
+    def verdict(self) -> bool:
+        """Prints how all has gone so far."""
+        tally = Counter(outcome.split(":")[0] for outcome in self.results["checks"].values())
+        print(", ".join(f"{count} {outcome}" for outcome, count in tally.items()), flush=True)
+        return set(tally) == {"passed"}
 
     def save(self) -> None:
         self.output.write_text(json.dumps(self.results, indent=1))
 
 
-def check(run: Run, backends: list[str], rehearse: bool) -> int:
-    run.do(small_jobs(backends, rehearse), at_once=max(1, (os.cpu_count() or 1) // 2))
-    run.do(large_jobs(backends, rehearse), at_once=1)
-    sound = list(filter(run.is_sound, [*backends, DEFAULT]))
-    run.do(timing_jobs(sound, rehearse), at_once=1)
+def check(run: Run, rehearse: bool) -> int:
+    run.do(side_by_side(rehearse), AT_ONCE)
+    run.do([Job("large", rehearse)])
+    is_right = run.verdict()
+    print(f"The kernels {'are right' if is_right else 'are NOT shown to be right'}.", flush=True)
+    if is_right:
+        run.do([Job("ours", rehearse), Job("peers", rehearse)])
+        speed.report(run.results["seconds"])
     if not rehearse:
-        run.results["ranking"] = speed.ranking(run.results["seconds"], ["xla", *backends])
+        run.results["ranking"] = speed.ranking(run.results["seconds"], is_right)
         run.save()
-    speed.report(run.results["seconds"], sound)
-    tally = Counter(outcome.split(":")[0] for outcome in run.results["checks"].values())
-    print(f"{dict(tally)}. Wrote {run.output}.")
-    if rehearse:
-        print("This was a rehearsal: its times mean nothing.")
-    return 1 if tally["failed"] or tally["skipped"] else 0
+    print(f"Wrote {run.output}.", "A rehearsal's times mean nothing." * rehearse)
+    return 0 if is_right and run.verdict() else 1
 
 
-def count_compile_time(backends: list[str]) -> int:
-    failures = 0
-    small, others = small_jobs(backends, False), large_jobs(backends, False)
-    others += timing_jobs([*backends, DEFAULT], False)
-    seconds = {}
-    for job in small + others:
+def count_compile_time() -> int:
+    """Its jobs run as they would on a card, but only compile."""
+
+    def failures(job: Job) -> list[str]:
         with tempfile.TemporaryDirectory() as dump:
             lines, ending = in_a_process("compile_only", job, cards.environment(dump), 3600)
-        *problems, last = lines or [{}]
-        seconds[job] = last.get("took", float("nan"))
-        outcomes = [line["outcome"] for line in problems] + ([] if "took" in last else [ending])
-        failures += len(outcomes)
-        print(f"{job.kind} {job.backend} {job.part}: {seconds[job]:.0f} s", *outcomes, flush=True)
-    in_turn = max(seconds[job] for job in small) + sum(seconds[job] for job in others)
-    print(f"{sum(seconds.values()):.0f} s in all; {in_turn:.0f} s with small checks side by side.")
-    return 1 if failures else 0
+        outcomes = [line["outcome"] for line in lines if "outcome" in line]
+        return outcomes if {"done": True} in lines else [*outcomes, ending]
 
-
-def backends_for(capability: float) -> list[str]:
-    """Those that ought to work. One that cannot even be imported then fails its checks."""
-    if capability >= 9 and jax.__version_info__ >= (0, 11):
-        return ["triton", "mosaic"]
-    print("Mosaic GPU is not checked: it needs jax 0.11 and compute capability 9.")
-    return ["triton"]
+    start = time.monotonic()
+    with ThreadPoolExecutor(AT_ONCE) as threads:
+        found = list(threads.map(failures, side_by_side(rehearse=False)))
+    found.append(failures(Job("large", False)))
+    print(f"{time.monotonic() - start:.0f} s until the verdict, on {AT_ONCE} cores.", flush=True)
+    found += [failures(Job(kind, False)) for kind in ("ours", "peers")]
+    print(f"{time.monotonic() - start:.0f} s with all that is timed.")
+    for failure in itertools.chain(*found):
+        print(failure)
+    return 1 if any(found) else 0
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -140,12 +130,12 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--output", type=Path, default=Path("gpu-results.json"))
     options = parser.parse_args(arguments)
     if options.compile_only:
-        return count_compile_time(backends_for(capability=9))
+        return count_compile_time()
     lines, ending = in_a_process("device", None, _MEMORY | os.environ, SECONDS)
-    platform, device, capability = lines[0] if lines else parser.error(f"JAX {ending}")
+    platform, device = lines[0] if lines else parser.error(f"JAX {ending}")
     if platform != "gpu" and not options.rehearse:
         parser.error("JAX sees no GPU. Install jax[cuda13], or pass --rehearse.")
     if not speed.has_torch(options.rehearse):
         print("PyTorch for CUDA is not installed, so nothing is timed against it.")
     run = Run(options.output, options.rehearse, device, options.seconds)
-    return check(run, backends_for(capability), options.rehearse)
+    return check(run, options.rehearse)

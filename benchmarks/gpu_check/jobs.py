@@ -2,7 +2,6 @@
 
 import json
 import sys
-import time
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -12,42 +11,40 @@ import jax
 from benchmarks.gpu_check import checks, speed
 from tests.kernels import cards
 
-DEFAULT, PEERS = "default", "peers"  # In the place of a backend's name.
-
 
 class Job(NamedTuple):
-    kind: str  # "small", "large" or "timing"
-    backend: str
+    kind: str  # "whole", "small" and "large" check; "ours" and "peers" time.
     rehearse: bool
     part: int = 0
     parts: int = 1
 
     @property
+    def is_timing(self) -> bool:
+        return self.kind in ("ours", "peers")
+
+    @property
     def implementation(self) -> str | None:
-        return None if self.backend == DEFAULT else self.backend
+        return None if self.kind == "whole" else "mosaic"
 
     def batches(self) -> list[checks.Batch]:
-        if self.kind == "large":
-            return checks.large(self.rehearse)
-        if self.backend == DEFAULT:
-            return checks.whole_steps(self.rehearse)[self.part :: self.parts]
-        return checks.small(self.backend, self.rehearse)[self.part :: self.parts]
+        batches = {"whole": checks.whole_steps, "small": checks.small, "large": checks.large}
+        return batches[self.kind](self.rehearse)[self.part :: self.parts]
 
     def contestants(self) -> list[speed.Contestant]:
-        return speed.contestants(self.backend, self.rehearse)
+        return (speed.ours if self.kind == "ours" else speed.peers)(self.rehearse)
 
     def names(self) -> list[str]:
         """Of all that it should report."""
-        if self.kind == "timing":
+        if self.is_timing:
             return [f"timing {x.work}: {x.name}" for x in self.contestants()]
-        return [f"{self.backend} {check.name}" for batch in self.batches() for check in batch]
+        return [check.name for batch in self.batches() for check in batch]
 
     def run(self) -> Iterator[dict[str, Any]]:
-        if self.kind != "timing":
+        if not self.is_timing:
             for batch in self.batches():
                 outcomes = checks.outcomes(batch, self.implementation, not self.rehearse)
                 for name, outcome in outcomes.items():
-                    yield {"name": f"{self.backend} {name}", "outcome": outcome}
+                    yield {"name": name, "outcome": outcome}
             return
         for name, contestant in zip(self.names(), self.contestants(), strict=True):
             try:
@@ -64,30 +61,26 @@ class Job(NamedTuple):
                 yield {"name": str(self), "outcome": checks.described(error)}
 
     def _lowerings(self) -> Iterator[Callable[[], Any]]:
-        if self.kind == "timing":
+        if self.is_timing:
             for step in (x.step for x in self.contestants() if x.step):
-                yield lambda step=step: cards.lower(
-                    "H100", step.fn, *jax.eval_shape(step.arguments)
-                )
+                yield lambda step=step: cards.lower(step.fn, *jax.eval_shape(step.arguments))
             return
         for batch in self.batches():
             for fn in checks.programs(batch, self.implementation):
                 anchor = jax.ShapeDtypeStruct((), "float32")  # An argument, which names the card.
-                yield lambda fn=fn, x=anchor: cards.lower("H100", lambda *x: (x, fn()), x, x)
+                yield lambda fn=fn, x=anchor: cards.lower(lambda *x: (x, fn()), x, x)
 
 
 def main(action: str, job: str) -> None:
     """Prints a line of JSON for each result, at once."""
     if action == "device":
         device = jax.devices()[0]
-        capability = float(getattr(device, "compute_capability", 9))
-        print(json.dumps([device.platform, device.device_kind, capability]))
+        print(json.dumps([device.platform, device.device_kind]))
         return
     warnings.filterwarnings("error", "jaxopt_ext does without")  # Or a trial would fail unseen.
-    start = time.monotonic()
     for line in getattr(Job(*json.loads(job)), action)():
         print(json.dumps(line), flush=True)
-    print(json.dumps({"took": time.monotonic() - start}))
+    print(json.dumps({"done": True}))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What is timed: Adam on each implementation beside Optax and PyTorch, and whole steps."""
+"""What is timed: Adam on the kernels beside XLA, Optax and PyTorch, and whole steps."""
 
 import functools
 import gc
@@ -23,7 +23,7 @@ class Work(NamedTuple):
     name: str
     shapes: list[tuple[int, ...]]
     ids: np.ndarray | None = None
-    ranks: str | None = None  # The row of the choice table that it decides.
+    ranks: str | None = None  # The kind of work for which its times decide the default.
     lazy: bool = True
 
 
@@ -69,18 +69,14 @@ class Contestant(NamedTuple):
         return seconds
 
 
-def contestants(backend: str, rehearse: bool) -> list[Contestant]:
-    """Those of one process: a backend, the default, or all the peers."""
-    if backend == "peers":
-        return _peers(rehearse)
-    if backend == "default":
-        return [Contestant(name, backend, _whole(x, None)) for name, x in models(rehearse).items()]
-    # Mosaic has a launch for each leaf, and 500 compile too slowly.
-    own = (x for x in works(rehearse) if (backend, x.ranks) != ("mosaic", "small"))
-    return [Contestant(work.name, backend, _ours(work, backend)) for work in own]
+def ours(rehearse: bool) -> list[Contestant]:
+    """Whole steps get the kernels by default, and then for their sums too."""
+    steps = [Contestant(work.name, "mosaic", _ours(work, "mosaic")) for work in works(rehearse)]
+    whole = [Contestant(name, "mosaic", _whole(x, None)) for name, x in models(rehearse).items()]
+    return steps + whole
 
 
-def _peers(rehearse: bool) -> list[Contestant]:
+def peers(rehearse: bool) -> list[Contestant]:
     found = []
     for work in works(rehearse):
         found.append(Contestant(work.name, "xla", _ours(work, "xla")))
@@ -153,13 +149,16 @@ def _torch_step(work: Work, device: str) -> Callable[[], None]:
     return step
 
 
-def ranking(seconds: dict[str, dict[str, float]], names: list[str]) -> dict[str, list[str]]:
-    """For each row of the choice table, the implementations that were timed, fastest first."""
+def ranking(seconds: dict[str, dict[str, float]], is_right: bool) -> dict[str, list[str]]:
+    """For each kind of work, the implementations that can be trusted, fastest first."""
     timed = {x.ranks: seconds.get(x.name, {}) for x in works(rehearse=True) if x.ranks}
-    return {row: sorted(set(names) & set(own), key=own.get) for row, own in timed.items()}
+    if not is_right:
+        return {work: ["xla"] for work in timed}
+    names = {"xla", "mosaic"}
+    return {work: sorted(own.keys() & names, key=own.get) for work, own in timed.items()}
 
 
-def report(seconds: dict[str, dict[str, float]], backends: list[str]) -> None:
+def report(seconds: dict[str, dict[str, float]]) -> None:
     """Prints each ratio that was measured beside its target."""
     targets = [
         ("dense", "copy", 0.9),
@@ -170,14 +169,13 @@ def report(seconds: dict[str, dict[str, float]], backends: list[str]) -> None:
         *((work, "xla", None) for work in ("standard", *models(tiny=True))),
     ]
     print("| work | ratio | target | theirs / ours |\n|---|---|---|---|")
-    for backend in backends:
-        for work, rival, target in targets:
-            if {backend, rival} <= seconds.get(work, {}).keys():
-                theirs, ours = seconds[work][rival], seconds[work][backend]
-                ratio = theirs / ours * (ADAM_PASSES / 2 if rival == "copy" else 1)
-                detail = timing.milliseconds(theirs, ours)
-                timing.report(f"{work}: {backend} against {rival}", ratio, detail, at_least=target)
-        if all(backend in seconds.get(work, ()) for work in ("equal ids", "uniform ids")):
-            pair = seconds["equal ids"][backend], seconds["uniform ids"][backend]
-            work = f"{backend}: time on equal ids over uniform"
-            timing.report(work, pair[0] / pair[1], timing.milliseconds(*pair), at_most=2)
+    for work, rival, target in targets:
+        if {"mosaic", rival} <= seconds.get(work, {}).keys():
+            theirs, own = seconds[work][rival], seconds[work]["mosaic"]
+            ratio = theirs / own * (ADAM_PASSES / 2 if rival == "copy" else 1)
+            detail = timing.milliseconds(theirs, own)
+            timing.report(f"{work}: against {rival}", ratio, detail, at_least=target)
+    if all("mosaic" in seconds.get(work, ()) for work in ("equal ids", "uniform ids")):
+        pair = seconds["equal ids"]["mosaic"], seconds["uniform ids"]["mosaic"]
+        work = "time on equal ids over uniform"
+        timing.report(work, pair[0] / pair[1], timing.milliseconds(*pair), at_most=2)

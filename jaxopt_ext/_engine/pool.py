@@ -28,23 +28,15 @@ def pool(plain: Array, bags: Bags, axis: int) -> Array:
     return pool_p.bind(plain, *operands, tree=tree, axis=axis)
 
 
-def squared_norm(plain: Array, bags: Bags) -> Array:
-    """`plain`, which is the sum of the squares of all that `bags` hold."""
-    operands, tree = jax.tree.flatten(bags)
-    return pool_p.bind(plain, *operands, tree=tree, axis=None)  # No axis of sums is left.
-
-
 def _lower(
-    platform: str, ctx: mlir.LoweringRuleContext, *operands: Any, tree: Any, axis: int | None
+    platform: str, ctx: mlir.LoweringRuleContext, *operands: Any, tree: Any, axis: int
 ) -> Any:
     target = lowering.target_of(platform, ctx)
 
     def run(plain: Array, *operands: Array) -> list[Array]:
-        result = backends.pool(target, tree.unflatten(operands), plain.dtype, squared=axis is None)
+        result = backends.pool(target, tree.unflatten(operands), plain.dtype)
         if result is None:
             return [plain]
-        if axis is None:
-            return [result]
         return [jnp.moveaxis(result.reshape(jnp.moveaxis(plain, axis, -1).shape), -1, axis)]
 
     return lowering.lower(run, target, ctx, operands)

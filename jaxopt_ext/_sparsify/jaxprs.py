@@ -10,6 +10,7 @@ from jax.extend.core import JaxprEqn, Literal, jaxpr_as_fun, jaxprs_in_params
 from jax.interpreters import partial_eval
 
 from jaxopt_ext._compat import scan_sizes
+from jaxopt_ext._engine.norms import norms_p
 from jaxopt_ext._engine.pool import pool_p
 from jaxopt_ext._row_aware import ROW_AWARE
 from jaxopt_ext._sparsify.graph import Body, Node, Variable, Wire
@@ -75,8 +76,8 @@ def _body(closed: Any, inputs: list[Variable], caller: Site) -> Body:
     nodes: list[Node] = []
     for eqn in jaxpr.eqns:
         operands, site = [read(var) for var in eqn.invars], caller.of(eqn)
-        if eqn.primitive is pool_p:  # From an earlier rewrite. This one will find it again.
-            outputs = operands[:1]
+        if eqn.primitive in (pool_p, norms_p):  # From an earlier rewrite. This one finds it again.
+            outputs = operands[: len(eqn.outvars)]
         elif _can_be_inlined(eqn):
             outputs = _inline(eqn, operands, site, nodes)
         else:

@@ -17,6 +17,7 @@ from jaxopt_ext._sparsify.primitives import TABLE, Role
 from jaxopt_ext._sparsify.reports import Report, Reporter
 from jaxopt_ext._sparsify.rows import Rows, is_sparse
 from jaxopt_ext._sparsify.scope import Scope
+from jaxopt_ext._sparsify.shared_norms import with_shared_norms
 from jaxopt_ext._sparsify.steps import asks_for_xla
 from jaxopt_ext._sparsify.survey import Survey
 from jaxopt_ext._sparsify.survey.lookups import READS
@@ -63,7 +64,7 @@ def rewrite(jaxpr: Any, names: Sequence[str], inputs: Sequence[Any], options: Op
         sums.without_kernels(sums.without_kernels.value or any(map(asks_for_xla, program.walk()))),
     ):
         sparse, shapes = jax.make_jaxpr(run, return_shape=True)(*inputs)
-    sparse = jaxprs.without_dead_code(sparse)
+    sparse = with_shared_norms(jaxprs.without_dead_code(sparse))
     reporter = Reporter(survey, findings, options.definition)
     reports = {x.table: reporter.report(x) for x in audit.losses(survey, findings, sparse)}
     if findings.changed_anything or options.tags_tables:

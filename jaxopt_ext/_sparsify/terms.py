@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxopt_ext import _pooled
-from jaxopt_ext._engine import pool, sums
+from jaxopt_ext._engine import norms, sums
 from jaxopt_ext._engine.bags import Bags
 from jaxopt_ext._mesh import mesh_of, vary_alike
 from jaxopt_ext._rows import exceeds
@@ -77,7 +77,7 @@ def _squared_norm(plain: Array, terms: Terms, num_rows: int) -> Array:
         count=num_rows,
         width=math.prod(pooled.shape[1:]),
     )
-    return plain if sums.without_kernels.value else pool.squared_norm(plain, bags)
+    return plain if sums.without_kernels.value else norms.squared_norm(plain, bags)
 
 
 def _squared_norm_at_home(plain: Array, terms: Terms, num_rows: int) -> Array:

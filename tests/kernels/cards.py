@@ -22,20 +22,24 @@ CARDS = {
     "unheard of": ("GRID Z99D-40C", (8, 9), 58, 100),
 }
 TARGETS = ("A100", "H100", "B200")
+CARD = os.environ.get("COMPILE_FOR", "H100")
 FULL = bool(os.environ.get("FULL_COMPILE_MATRIX"))
 
 
-def environment(dump_to):
-    """For a process that compiles with the ptxas and libdevice of the wheels, and dumps its PTX."""
+def environment(dump_to, card="H100"):
+    """For a process that compiles with the ptxas and libdevice of the wheels, and dumps its PTX.
+
+    Mosaic GPU keeps the first target that it is given, so a process compiles for one card.
+    """
     roots = importlib.util.find_spec("nvidia").submodule_search_locations
     cuda = next(path.parents[1] for root in roots for path in Path(root).glob("*/bin/ptxas"))
     flags = f"--xla_gpu_cuda_data_dir={cuda} --xla_dump_to={dump_to} --xla_dump_emitter_re=ptx"
     own = {"JAX_PLATFORMS": "cpu", "CUDA_ROOT": str(cuda), "XLA_FLAGS": flags}
-    own |= {"MOSAIC_GPU_DUMP_TO": str(dump_to), "MOSAIC_GPU_DUMP_PTX": "1"}
+    own |= {"MOSAIC_GPU_DUMP_TO": str(dump_to), "MOSAIC_GPU_DUMP_PTX": "1", "COMPILE_FOR": card}
     return os.environ | own | {"JAX_ENABLE_COMPILATION_CACHE": "0"}
 
 
-def devices(card, count=1):
+def devices(count=1, card=CARD):
     name, (major, minor), cores, shared_kib = CARDS[card]
     limits = {
         "threads_per_warp": 32,
@@ -67,9 +71,9 @@ def devices(card, count=1):
     return topologies.get_topology_desc(name, "cuda", target_config=config, topology=layout).devices
 
 
-def lower(card, fn, *args):
+def lower(fn, *args, card=CARD):
     """`fn` lowered for one card, with its first two arguments donated. Only shapes matter."""
-    sharding = make_single_device_sharding(devices(card)[0])
+    sharding = make_single_device_sharding(devices(1, card)[0])
     args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
     return jax.jit(fn, donate_argnums=(0, 1)).lower(*args)
 
@@ -101,12 +105,11 @@ def usage(ptx):
 
 
 def run_checks(checks):
-    """For a process that may have some of their names as its arguments."""
+    """Those that the process's arguments name. It prints the names of those that pass."""
     for check in checks:
-        if check.__name__ in (sys.argv[1:] or [check.__name__]):
+        if check.__name__ in sys.argv[1:]:
             try:
-                import time; t=time.time()
                 check()
-                print(check.__name__, flush=True); print(check.__name__, round(time.time()-t), file=sys.stderr)
+                print(check.__name__, flush=True)
             except Exception:
                 traceback.print_exc()

@@ -1,15 +1,14 @@
 """Compiles the kernels for GPUs that are not here. A failure can abort, so this is a process.
 
-Usage: `python -m tests.kernels.machine_code DUMP_FOLDER`, in `cards.environment(DUMP_FOLDER)`.
-It prints one line for each check that passes.
+Usage: `python -m tests.kernels.machine_code CHECK ...`, in `cards.environment`. It prints the name
+of each check that passes.
 """
 
 import itertools
 import math
-import os
 import re
 import sys
-from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -18,12 +17,17 @@ import optax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import jaxopt_ext as jx
-import pallas_kernels
-from benchmarks.ids import CLICK_BATCH, CLICK_HIDDEN, CLICK_TABLES, CLICK_WIDTH, DLRM_LENGTHS
-from tests.kernels import cards
+from benchmarks.ids import CLICK_BATCH, CLICK_TABLES, CLICK_WIDTH
+from jaxopt_ext._engine import backends
+from jaxopt_ext._engine.backends.pallas import trials
+from pallas_kernels import runs
+from tests.kernels import cards, programs
 from tests.kernels.models import readme_loss, readme_optimizer
 from tests.kernels.programs import (
+    IDS,
     OPTIMIZERS,
+    ROWS,
+    WholeStep,
     largest_collective,
     largest_result,
     launches,
@@ -35,79 +39,82 @@ from tests.kernels.programs import (
 from tests.sparsify.bags import POOLINGS, Batch
 from tests.sparsify.common import training_step
 
-ROWS, IDS = 2**19, 48
-WIDTHS = (1, 10, 64, 128, 1000)
-KINDS = ("dense", "rows", "standard")
-DTYPES = ("float32", "bfloat16", "float16")
-BACKENDS = [name for name in pallas_kernels.BACKENDS if pallas_kernels.backend(name)]
-FULL = bool(os.environ.get("FULL_COMPILE_MATRIX"))
 
-
-def in_place(lowered, backend, tables, devices=1):
-    """Compiles, and checks that the kernel is there, and that tables are aliased, not copied."""
-    compiled = lowered.compile()
-    text, tables = compiled.as_text(), [x for x in jax.tree.leaves(tables) if x.size > 2]
-    assert set(launches(text)) == {backend} - {"xla"}, launches(text)
+def in_place(compiled, tables, devices=1):
+    """Checks that tables are aliased, and not copied."""
+    tables = [x for x in jax.tree.leaves(tables) if x.size > 2]
     held = sum(x.size * x.dtype.itemsize for x in tables) // devices
     assert compiled.memory_analysis().alias_size_in_bytes >= held
-    assert largest_result(text, "copy") < min(x.size for x in tables) // devices
+    assert largest_result(compiled.as_text(), "copy") < min(x.size for x in tables) // devices
     return compiled
 
 
-def cell(backend, card, name, kind, dtypes, widths):
-    """One program, with a table for each pair of dtype and width. 16 bits are rounded."""
-    print(backend, card, name, kind, dtypes, widths, file=sys.stderr, flush=True)
-    lazy, num_ids = kind != "standard", None if kind == "dense" else IDS
-    tx = OPTIMIZERS[name](implementation=backend, lazy=lazy, stochastic_rounding=True)
-    fn, params, _, ids, values = program(tx, [(ROWS, w) for w in widths], num_ids=num_ids)
-    cast = lambda xs: [jax.ShapeDtypeStruct(x.shape, d) for x, d in zip(xs, dtypes, strict=True)]
-    tables = cast(params), jax.eval_shape(tx.init, cast(params))
-    compiled = in_place(cards.lower(card, fn, *tables, ids, cast(values)), backend, tables)
-    assert len(launches(compiled.as_text())) == len(widths)
-    row_map = 4 * ROWS * len(widths) * (kind == "standard")
-    assert compiled.memory_analysis().temp_size_in_bytes < row_map + ROWS
+def with_kernels(fn, *args):
+    """The compiled program, which has a kernel, and the PTX of the kernels that are new."""
+    compiled, texts = cards.with_ptx(lambda: cards.lower(fn, *args).compile())
+    assert launches(compiled.as_text())
+    kernels = [x for x in texts if re.search(r"\.entry \w*_mosaic_gpu_kernel", x)]
+    assert not any(re.search(r"\b(atom|red)\.", ptx) for ptx in kernels)
+    return compiled, kernels
 
 
-def matrix():
-    """Every optimizer, kernel and dtype; in turn the widths and cards, or all of them if FULL."""
-    for i, (name, kind) in enumerate(itertools.product(OPTIMIZERS, KINDS)):
-        if FULL:
-            for card, dtype in itertools.product(cards.CARDS, DTYPES):
-                cell("triton", card, name, kind, [dtype] * len(WIDTHS), WIDTHS)
-        elif "mosaic" in BACKENDS or i % 3 == i // 3 % 3:  # The oldest JAX gets a third.
-            widths = [WIDTHS[(3 * i + k) % len(WIDTHS)] for k in range(len(DTYPES))]
-            cell("triton", list(cards.CARDS)[i % 2], name, kind, DTYPES, widths)
-        if "mosaic" in BACKENDS and (FULL or i % 3 == i // 3 % 3):
-            dtypes = DTYPES if FULL else [DTYPES[(i // 3 + i // 9) % 3]]
-            cell("mosaic", "H100", name, kind, dtypes, [128, 1024, 256][: len(dtypes)])
+def step_kernel(tx, *arguments, **keywords):
+    """The compiled program, and the PTX of its step, which must be new."""
+    fn, *args = program(tx, *arguments, **keywords)
+    compiled, kernels = with_kernels(fn, *args)
+    (ptx,) = (x for x in kernels if re.search(r"\.entry \w+_step", x))
+    return in_place(compiled, args[:2]), ptx
 
 
-def compiled_with_ptx(lowered):
-    return cards.with_ptx(Path(sys.argv[1]), lowered)
+def this_cards_share(cases):
+    """The cards take turns, unless `cards.FULL`."""
+    turn = cards.TARGETS.index(cards.CARD)
+    return [x for i, x in enumerate(cases) if cards.FULL or (i + i // 3) % 3 == turn]
 
 
-def kernels_among(texts):
-    return [x for x in texts if re.search(r"\.entry \w*(_step|sum_repeats|squared_norm)", x)]
+def every_optimizer():
+    """Each is in place, and spills no register."""
+    for cell in this_cards_share(programs.matrix(cards.FULL)):
+        print(cell, file=sys.stderr, flush=True)
+        fn, *args = cell.program()
+        compiled, kernels = with_kernels(fn, *args)
+        in_place(compiled, args[:2])
+        steps = [x for x in operations(compiled.as_text()) if "_step/" in x]
+        assert launches("".join(steps)) == len(cell.widths)
+        assert kernels and not any(cards.usage(x).spilled_bytes for x in kernels)
+        row_map = 4 * ROWS * len(cell.widths) * (cell.kind == "standard")
+        assert compiled.memory_analysis().temp_size_in_bytes < row_map + ROWS
 
 
-def ptx_of(backend, *arguments, **keywords):
-    fn, *args = program(jx.adam(0.1, implementation=backend), *arguments, **keywords)
-    lowered = cards.lower("H100", fn, *args)
-    _, texts = compiled_with_ptx(lowered)
-    return in_place(lowered, backend, args[:2]), "".join(kernels_among(texts))
+def a_card_is_chosen_by_its_capability():
+    """Not by its name. Mosaic must be told of a card before the H100, or picks what it lacks."""
+    fn, *args = program(jx.adam(0.1), [(ROWS, 64)], num_ids=8)
+    assert ".target sm_89" in with_kernels(fn, *args)[1][0]
+    with backends.recording() as record:
+        assert not launches(cards.lower(fn, *args, card="T4").compile().as_text())
+    assert "the Tesla T4 has 7.5" in str(record)
 
 
-def registers_suffice():
-    """No kernel of the default spills, and Adam's rows keep at least half of the warps busy."""
-    cases = [(jx.adam(0.1, catch_up=x), width, 4096) for x in (False, True) for width in (64, 128)]
-    widest = [OPTIMIZERS[name]() for name in ("adamw", "group_ftrl")]
-    for tx, width, ids in cases + [(tx, 4096, ids) for tx in widest for ids in (None, IDS)]:
-        _, texts = compiled_with_ptx(
-            cards.lower("H100", *program(tx, [(4096, width)], num_ids=ids))
-        )
-        usages = [cards.usage(text) for text in kernels_among(texts)]
-        assert usages and not any(x.spilled_bytes for x in usages), usages
-        assert width > 128 or min(x.occupancy for x in usages) >= 0.5, usages
+def adam_keeps_half_of_the_warps_busy():
+    cases = [(jx.adam(0.1), [(4096, width)]) for width in (1, 10, 64, 100, 128)]
+    cases += [(jx.adam(0.1, catch_up=True), [(4096, width)]) for width in (64, 128)]
+    cases += [(jx.adam(0.1), [(4096 + i, 64) for i in range(26)])]
+    for tx, shapes in cases:
+        usage = cards.usage(step_kernel(tx, shapes, num_ids=4096)[1])
+        print(shapes[0], len(shapes), usage, file=sys.stderr)
+        assert usage.occupancy >= 0.5 and not usage.spilled_bytes, (shapes, usage)
+
+
+def the_widest_rows_spill_nothing():
+    rounded = {"stochastic_rounding": True, "state_dtype": jnp.float16}
+    heaviest = [
+        jx.rowwise_adam(0.1, **rounded),
+        jx.adamw(0.1, catch_up=True, **rounded),
+        jx.group_ftrl(0.1, l1=0.1, warm_start=True, **rounded),
+    ]
+    for tx, ids in itertools.product(heaviest, (None, IDS)):
+        _, ptx = step_kernel(tx, [(4096, 4096)], jnp.bfloat16, ids)
+        assert not cards.usage(ptx).spilled_bytes
 
 
 def readme_step_with_clipping():
@@ -115,17 +122,16 @@ def readme_step_with_clipping():
     params, ids = {"items": table, "head": jnp.ones(64)}, jax.ShapeDtypeStruct((2**16,), jnp.int32)
     tx = readme_optimizer()
     step = jx.sparsify(training_step(readme_loss, tx))
-    compiled, texts = compiled_with_ptx(
-        cards.lower("H100", step, params, jax.eval_shape(tx.init, params), ids)
-    )
-    assert passes(compiled.as_text(), ids.size * 64) <= 11, passes(
-        compiled.as_text(), ids.size * 64
-    )
+    given = params, jax.eval_shape(tx.init, params), ids
+    compiled, texts = cards.with_ptx(lambda: cards.lower(step, *given).compile())
+    count = passes(compiled.as_text(), ids.size * 64)
+    print(count, "passes", file=sys.stderr)
+    assert count <= 11, count
     assert not has_float_atomics(texts)
 
 
 def has_float_atomics(texts):
-    """Under jax 0.10, XLA adds floats in a loop of compare-and-swap."""
+    """XLA may also add floats in a loop of compare-and-swap."""
     return any(re.search(r"\b(atom|red)\.\S*(f32|cas)", text) for text in texts)
 
 
@@ -137,7 +143,7 @@ def replicas_sum_in_one_order():
         (AxisType.Auto, optax.clip, None),
         (AxisType.Auto, optax.clip_by_global_norm, "xla"),
     ]:
-        mesh = Mesh(np.array(cards.devices("H100", 2)), ("x",), axis_types=(kind,))
+        mesh = Mesh(np.array(cards.devices(2)), ("x",), axis_types=(kind,))
         whole, split = (NamedSharding(mesh, spec) for spec in (PartitionSpec(), PartitionSpec("x")))
         out = split if kind == AxisType.Explicit else None
         tx = optax.chain(clip(1.0), jx.adam(0.1, implementation=implementation))
@@ -149,54 +155,53 @@ def replicas_sum_in_one_order():
         tables = jax.tree.map(placed, (table, jax.eval_shape(tx.init, table)))
         ids = jax.ShapeDtypeStruct((IDS,), jnp.int32, sharding=split)
         traced = jax.jit(jx.sparsify(step), donate_argnums=(0, 1)).trace(*tables, ids)
-        _, texts = compiled_with_ptx(traced.lower(lowering_platforms=("cuda",)))
+        _, texts = cards.with_ptx(lambda traced=traced: traced.lower().compile())
         assert has_float_atomics(texts) == (implementation == "xla"), (kind, clip, implementation)
 
 
+def has_vectors(ptx, words):
+    return all(f"{access}.global.v4.{words}" in ptx for access in ("ld", "st"))
+
+
 def dense_vectors_beyond_int32():
-    _, ptx = ptx_of("triton", [(2**32 + 5,)], jnp.bfloat16)
-    assert re.search(r"ld\.global\S*\.v4", ptx) and re.search(r"st\.global\S*\.v4", ptx)
-    assert re.search(r"setp\.\w+\.[su]64", ptx)  # The last tile's mask.
+    _, ptx = step_kernel(jx.adam(0.1), [(2**32 + 5,)], jnp.bfloat16)
+    assert has_vectors(ptx, "b16") and has_vectors(ptx, "b32")
+    assert re.search(r"(mul|mad)\.wide\.u32 [^;]*, 512\b|shl\.b64 [^;]*, 9;", ptx)
+    assert re.search(r"setp\.\w+\.[su]64", ptx)  # The ragged end's mask.
 
 
-def rows_beyond_int32_without_atomics():
-    compiled, ptx = ptx_of("triton", [(2**25, 128)], num_ids=4096)
-    assert len(launches(compiled.as_text())) == 3
-    assert re.search(r"ld\.global\S*\.v4", ptx) and "bar.sync" in ptx
-    assert re.search(r"(mul|mad)\.wide\.[su]32 [^;]*, (128|512)\b|shl\.b64 [^;]*, [79];", ptx)
-    assert not re.search(r"\b(atom|red)\.", ptx)
+def row_vectors_beyond_int32():
+    compiled, ptx = step_kernel(jx.adam(0.1), [(2**25, 128)], num_ids=4096)
+    assert launches(compiled.as_text()) == 3 and has_vectors(ptx, "b32")
+    assert re.search(r"(mul|mad)\.wide\.u32 [^;]*, (128|512)\b|shl\.b64 [^;]*, [79];", ptx)
     assert compiled.memory_analysis().temp_size_in_bytes < 4096 * 128 * 4
 
 
-def mosaic_vectors_beyond_int32():
-    if "mosaic" in BACKENDS:
-        _, ptx = ptx_of("mosaic", [(2**32 + 1024,)], jnp.bfloat16)  # Too long for uint32.
-        assert re.search(r"ld\.global\S*\.v[24]", ptx)
-        assert re.search(
-            r"(mul|mad)\.wide\.[su]32 [^;]*, (1024|4096)\b|shl\.b64 [^;]*, 1[02];", ptx
-        )
-
-
 def other_shapes():
-    for backend in BACKENDS:
-        tx = jx.adam(0.1, implementation=backend, state_dtype=jnp.float16)
-        for fn, *args in (
-            program(tx, [(2**20 + 3,)]),
-            program(tx, [(ROWS, 128)], "float32", 64, False),
-        ):
-            compiled = in_place(cards.lower("H100", fn, *args), backend, args[:2])
-            assert compiled.memory_analysis().temp_size_in_bytes < ROWS
-        fn, *args = program(jx.adagrad(0.1, implementation=backend), [(64, 128)], num_ids=8)
-        args = jax.tree.map(lambda x: jax.ShapeDtypeStruct((3, *x.shape), x.dtype), args)
-        assert launches(cards.lower("H100", jax.vmap(fn), *args).compile().as_text()) == [backend]
+    tx = jx.adam(0.1, implementation="mosaic", state_dtype=jnp.float16)
+    for fn, *args in (
+        program(tx, [(2**20 + 3,)]),
+        program(tx, [(ROWS, 128)], "float32", 64, False),
+    ):
+        compiled = in_place(with_kernels(fn, *args)[0], args[:2])
+        assert compiled.memory_analysis().temp_size_in_bytes < ROWS
     fn, *args = program(jx.group_ftrl(0.1, axis=0), [(5, 3), (7,), (300, 500)])
-    assert launches(in_place(cards.lower("A100", fn, *args), "triton", args[:2]).as_text()) == [
-        "triton"
-    ]
+    in_place(with_kernels(fn, *args)[0], args[:2])
+    fn, *args = program(jx.adam(0.1), [(1024,)] * 500)
+    assert launches(with_kernels(fn, *args)[0].as_text()) == 16
+
+
+def a_batch_of_tables_is_one_launch_in_place():
+    fn, *args = program(jx.adagrad(0.1), [(ROWS, 128)], num_ids=8)
+    args = jax.tree.map(lambda x: jax.ShapeDtypeStruct((3, *x.shape), x.dtype), args)
+    compiled, _ = with_kernels(jax.vmap(fn), *args)
+    in_place(compiled, jax.tree.map(lambda x: x if x.ndim == 3 else None, args[:2]))
+    assert launches(compiled.as_text()) == 1 and " while(" not in compiled.as_text()
+    assert compiled.memory_analysis().temp_size_in_bytes < ROWS
 
 
 def stacked_table_under_a_guard():
-    tx = jx.adam(0.1, implementation="triton")
+    tx = jx.adam(0.1, implementation="mosaic")
 
     @jx.sparsify
     def step(table, state, ids):
@@ -207,53 +212,74 @@ def stacked_table_under_a_guard():
 
     table = jax.ShapeDtypeStruct((4, ROWS, 64), jnp.float32)
     tables, ids = (table, jax.eval_shape(tx.init, table)), jax.ShapeDtypeStruct((4, IDS), jnp.int32)
-    compiled = in_place(cards.lower("H100", step, *tables, ids), "triton", tables)
+    compiled = in_place(with_kernels(step, *tables, ids)[0], tables)
     assert compiled.memory_analysis().temp_size_in_bytes < ROWS
 
 
-def click_model(tx, lengths, wrap=jx.sparsify):
-    """A step of 26 tables and a network, and its arguments. A bag of one is a plain lookup."""
-
-    def loss(params, ids):
-        pairs = zip(params["tables"], ids, strict=True)
-        x = jnp.concatenate([table[i].sum(1) for table, i in pairs], axis=1)
-        for weights, bias in params["layers"]:
-            x = jax.nn.relu(x) @ weights + bias
-        return optax.sigmoid_binary_cross_entropy(x[:, 0], ids[0][:, 0] % 2).mean()
-
-    floats = lambda *shape: jax.ShapeDtypeStruct(shape, jnp.float32)
-    widths = itertools.pairwise([26 * CLICK_WIDTH, *CLICK_HIDDEN, 1])
-    params = {
-        "tables": [floats(rows, CLICK_WIDTH) for rows in CLICK_TABLES],
-        "layers": [(floats(m, n), floats(n)) for m, n in widths],
-    }
-    ids = [jax.ShapeDtypeStruct((CLICK_BATCH, n), jnp.int32) for n in lengths]
-    return wrap(training_step(loss, tx)), params, jax.eval_shape(tx.init, params), ids
+def whole_steps():
+    """Every table gets a kernel by default."""
+    for whole in this_cards_share(programs.WHOLE_STEPS):
+        step, params, state, ids = whole.program()
+        text = with_kernels(step, params, state, ids)[0].as_text()
+        print(whole, len(operations(text)), "operations", file=sys.stderr, flush=True)
+        steps = [x for x in operations(text) if "rows_step" in x and launches(x)]
+        norms = [x for x in operations(text) if "squared_norm/" in x and launches(x)]
+        assert len(steps) == len(whole.widths) and len(norms) == len(steps) * whole.clips
+        assert all("f32[{},{}]".format(*x.shape) in "".join(steps) for x in params["tables"])
+        assert not {x.shape for x in params["tables"]} & set(result_shapes(text, "copy"))
 
 
-def many_tables():
-    step, params, state, ids = click_model(jx.adam(0.1), DLRM_LENGTHS)
-    compiled = cards.lower("H100", step, params, state, ids).compile()
-    text = compiled.as_text()
-    pooled = CLICK_BATCH * len(CLICK_TABLES) * CLICK_WIDTH  # Less than the rows of one long bag.
-    stored = result_shapes("\n".join(operations(text)), "fusion")
-    assert max(map(math.prod, stored)) <= pooled
-    # Only the gradients of tables that share a launch may have more rows than there are bags.
-    row_counts = [math.prod(shape[:-1]) for shape in stored if shape[-1:] == (CLICK_WIDTH,)]
-    assert sum(n for n in row_counts if n > CLICK_BATCH) * CLICK_WIDTH <= pooled, row_counts
-    assert launches(text) and len(operations(text)) <= 100, "\n".join(operations(text))
+def twenty_six_tables_take_few_launches_and_store_no_row_for_each_id():
+    text = with_kernels(*WholeStep(26, (CLICK_WIDTH,), has_bags=True).program())[0].as_text()
+    print(len(operations(text)), "operations", file=sys.stderr)
+    assert len(operations(text)) <= 100, "\n".join(operations(text))
     assert largest_result(text, "copy") < CLICK_TABLES[0] * CLICK_WIDTH
+    pooled = CLICK_BATCH * len(CLICK_TABLES) * CLICK_WIDTH  # Less than the rows of one long bag.
+    made = "\n".join(operations(text))
+    assert largest_result(made, "fusion") <= pooled
+    # Only the gradients of tables that share a launch may have more rows than there are bags.
+    stored = result_shapes(made, "fusion", dtype="f32")
+    row_counts = [math.prod(shape[:-1]) for shape in stored if shape[-1:] == (CLICK_WIDTH,)]
+    assert 0 < sum(n for n in row_counts if n > CLICK_BATCH) * CLICK_WIDTH <= pooled, row_counts
 
 
-def tables_share_the_code_that_sums():
-    """Triton's time to compile grows faster than the number of loads."""
+def given_rows(count):
+    """The default step on tables of one width, each with ids of its own."""
+    tx = jx.adam(0.1)
+    _, tables, state, _, rows = program(
+        tx, [(10_000 + 777 * i, 32) for i in range(count)], num_ids=1024
+    )
 
+    def step(tables, state, ids, rows):
+        return jx.step(tx, list(map(jx.RowSparse, ids, rows, map(len, tables))), state, tables)
+
+    return step, tables, state, [jax.ShapeDtypeStruct((1024,), jnp.int32)] * count, rows
+
+
+def twenty_tables_of_one_width():
+    text = with_kernels(*given_rows(20))[0].as_text()
+    print(len(operations(text)), "operations", file=sys.stderr)
+    assert len(operations(text)) <= 60, "\n".join(operations(text))
+
+
+def a_launch_that_xla_cannot_compile_is_left_to_xla():
+    """The control: without its barrier, the sort of two tables fails, and that of one does not."""
+    with mock.patch.object(runs, "_running_count", lambda flags: jnp.cumsum(flags, dtype="int32")):
+        with backends.recording() as record:
+            assert not launches(cards.lower(*given_rows(2)).compile().as_text())
+        assert "its launch did not compile" in str(record)
+        with_kernels(*given_rows(1))
+    jax.clear_caches()
+    trials._failure_to_compile.cache_clear()
+    with_kernels(*given_rows(2))
+
+
+def tables_share_all_the_code():
     def loads(tables):
-        _, ptx = ptx_of("triton", [(ROWS, 64)] * tables, num_ids=4096)
+        _, ptx = step_kernel(jx.adam(0.1), [(ROWS, 64)] * tables, num_ids=2048)
         return ptx.count("ld.global")
 
-    # A table adds the loads of its weights and two moments. One alone sums in smaller tiles.
-    assert loads(5) - loads(2) <= 3 * 3
+    assert loads(2) == loads(3)
 
 
 def bags_store_no_row_for_each_id():
@@ -265,44 +291,47 @@ def bags_store_no_row_for_each_id():
         return sum(jnp.sin(pooling(table, batch)).sum() for pooling in poolings)
 
     step, tables = jx.sparsify(training_step(loss, tx)), (table, jax.eval_shape(tx.init, table))
-    compiled = in_place(cards.lower("H100", step, *tables, batch), "triton", tables)
+    compiled = in_place(with_kernels(step, *tables, batch)[0], tables)
     assert compiled.memory_analysis().temp_size_in_bytes < batch.ids.size * 64 * 4
 
 
 def two_cards():
-    mesh = Mesh(np.array(cards.devices("H100", 2)), ("x",), axis_types=(AxisType.Explicit,))
+    mesh = Mesh(np.array(cards.devices(2)), ("x",), axis_types=(AxisType.Explicit,))
 
     def by_rows(x):
         sharding = NamedSharding(mesh, PartitionSpec("x") if x.size > 2 else PartitionSpec())
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
 
-    names = OPTIMIZERS if FULL else ["rowwise_adam"]
-    for name, backend in itertools.product(names, ["xla", *BACKENDS]):
+    names = OPTIMIZERS if cards.FULL else ["rowwise_adam"]
+    for name, backend in itertools.product(names, ["xla", "mosaic", None]):
         fn, *args = program(OPTIMIZERS[name](implementation=backend), [(ROWS, 128)], num_ids=IDS)
         args = jax.tree.map(by_rows, args)
-        traced = jax.jit(fn, donate_argnums=(0, 1)).trace(*args)
-        lowered = traced.lower(lowering_platforms=("cuda",))
-        compiled = in_place(lowered, backend, args[:2], devices=2)
+        compiled = jax.jit(fn, donate_argnums=(0, 1)).lower(*args).compile()
+        in_place(compiled, args[:2], devices=2)
+        assert bool(launches(compiled.as_text())) == (backend != "xla")
         moved = largest_collective(compiled.as_text())
         assert 0 < moved <= IDS * 128, (name, backend, moved)
         assert compiled.memory_analysis().temp_size_in_bytes < ROWS
 
 
-CHECKS = [
+ON_EVERY_CARD = [whole_steps, every_optimizer]
+ON_AN_H100 = [
     dense_vectors_beyond_int32,
-    rows_beyond_int32_without_atomics,
-    mosaic_vectors_beyond_int32,
+    row_vectors_beyond_int32,
     other_shapes,
+    a_batch_of_tables_is_one_launch_in_place,
     stacked_table_under_a_guard,
-    many_tables,
-    tables_share_the_code_that_sums,
+    twenty_tables_of_one_width,
+    twenty_six_tables_take_few_launches_and_store_no_row_for_each_id,
+    a_launch_that_xla_cannot_compile_is_left_to_xla,
+    tables_share_all_the_code,
     bags_store_no_row_for_each_id,
     two_cards,
-    registers_suffice,
+    adam_keeps_half_of_the_warps_busy,
+    the_widest_rows_spill_nothing,
     readme_step_with_clipping,
     replicas_sum_in_one_order,
-    matrix,
 ]
 
 if __name__ == "__main__":
-    cards.run_checks(CHECKS)
+    cards.run_checks([*ON_AN_H100, *ON_EVERY_CARD, a_card_is_chosen_by_its_capability])

@@ -1,122 +1,48 @@
 import json
-import subprocess
-import sys
-from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from jax.sharding import AbstractDevice, AbstractMesh
 
 import jaxopt_ext as jx
 import pallas_kernels
-from jaxopt_ext._engine import backends
-from jaxopt_ext._engine.backends.pallas import cards, trials
-from jaxopt_ext._engine.backends.pallas.cards import RESULTS_VARIABLE
+from jaxopt_ext._engine import backends, lowering
+from jaxopt_ext._engine.backends import pallas
+from jaxopt_ext._engine.backends.pallas import trials
+from jaxopt_ext._engine.backends.pallas.measurements import RESULTS_VARIABLE
 from tests.kernels.programs import launches, program
+from tests.kernels.test_lowering import needs_mosaic_gpu
 from tests.sparsify.common import training_step
 
-H100, A100 = "NVIDIA H100 80GB HBM3", "NVIDIA A100-SXM4-80GB"
-TABLE = [(4096, 128)]
-needs_mosaic = pytest.mark.skipif(not pallas_kernels.backend("mosaic"), reason="needs jax 0.11")
+TABLE = [(4096, 64)]
 
 
-def on_a(card):
-    device = AbstractDevice(device_kind=card, num_cores=None, platform="gpu")
-    return jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=device))
+class Card(NamedTuple):
+    device_kind: str
+    compute_capability: str
 
 
-def lowered_for(card, jitted, *args, platform="cuda"):
+H100, A100, V100 = Card("H100", "9.0"), Card("A100", "8.0"), Card("V100", "7.0")
+
+
+def lowered(jitted, *args, platform="cuda"):
+    """The number of its kernels."""
     jax.clear_caches()
-    with on_a(card):
-        return launches(jitted.trace(*args).lower(lowering_platforms=(platform,)).as_text())
+    return launches(jitted.trace(*args).lower(lowering_platforms=(platform,)).as_text())
 
 
-def chosen(tx, shapes=TABLE, card=H100, platform="cuda", **keywords):
+def chosen(tx, shapes=TABLE, platform="cuda", **keywords):
     fn, *args = program(tx, shapes, **keywords)
-    return lowered_for(card, jax.jit(fn), *args, platform=platform)
+    return lowered(jax.jit(fn), *args, platform=platform)
 
 
-@pytest.mark.filterwarnings("error:The Pallas Triton backend")
-@pytest.mark.parametrize(
-    ("tx", "keywords", "expected"),
-    [
-        (jx.adam(0.1), {}, ["triton"]),
-        (jx.adam(0.1), {"num_ids": 8, "applies": False, "card": A100}, ["triton"]),
-        (jx.adam(0.1, lazy=False), {"num_ids": 8}, ["triton"]),
-        (jx.adam(0.1), {"applies": False}, []),
-        (jx.adam(0.1, lazy=False), {"num_ids": 8, "applies": False}, []),
-        (jx.sgd(0.1), {"num_ids": 8}, ["triton"]),
-        (jx.group_ftrl(0.1), {"shapes": [(2, 20_000)]}, []),
-        (jx.adam(0.1), {"card": "Tesla V100"}, []),
-        (jx.adam(0.1), {"platform": "tpu"}, []),
-        (jx.adam(0.1), {"platform": "cpu"}, []),
-        (jx.adam(0.1, implementation="xla"), {}, []),
-        (jx.adam(0.1, implementation="triton"), {"applies": False}, ["triton"]),
-    ],
-)
-def test_choice(tx, keywords, expected):
-    assert chosen(tx, **keywords) == expected
-
-
-@pytest.mark.parametrize(
-    ("name", "keywords", "reason"),
-    [
-        ("triton", {"shapes": [(2, 20_000)]}, "hold 20000 elements"),
-        ("triton", {"platform": "tpu"}, "NVIDIA GPU"),
-        pytest.param("mosaic", {"card": A100}, "compute capability 9", marks=needs_mosaic),
-        pytest.param("mosaic", {"shapes": [(10**5, 64)]}, "multiple of 128", marks=needs_mosaic),
-        pytest.param("mosaic", {"shapes": [(9, 5000)]}, "5000", marks=needs_mosaic),
-    ],
-)
-def test_a_named_kernel_raises_where_it_cannot_serve(name, keywords, reason):
-    with pytest.raises(ValueError, match=f'implementation="{name}".*{reason}.*optax.partition'):
-        chosen(jx.group_ftrl(0.1, implementation=name), **keywords)
-
-
-@needs_mosaic
-def test_a_card_that_pallas_does_not_know_gets_xla():
-    assert chosen(jx.sgd(0.1), card="GRID A100D-40C") == []
-
-
-def test_a_measurement_of_this_card_overrules_the_choice(tmp_path, monkeypatch):
-    path = tmp_path / "results.json"
-    monkeypatch.setenv(RESULTS_VARIABLE, str(path))
-    with pytest.raises(ValueError, match=RESULTS_VARIABLE):
-        chosen(jx.sgd(0.1))
-    path.write_text(json.dumps({"device": H100, "ranking": {"dense": ["xla", "triton"]}}))
-    assert chosen(jx.sgd(0.1)) == []
-    assert chosen(jx.sgd(0.1), card=A100) == ["triton"]
-    assert chosen(jx.adagrad(0.1), num_ids=8) == ["triton"]
-
-
-def test_a_kernel_that_failed_its_check_does_not_even_sum(tmp_path, monkeypatch):
-    path = tmp_path / "results.json"
-    monkeypatch.setenv(RESULTS_VARIABLE, str(path))
-    for ranking, sums in [(["xla", "triton"], True), (["xla"], False)]:
-        path.write_text(json.dumps({"device": H100, "ranking": {"rows": ranking}}))
-        assert bool(lowered_for(H100, *clipped_step(None))) == sums
-
-
-def test_training_goes_on_without_triton():
-    script = """
-import sys
-sys.modules["jax.experimental.pallas.triton"] = None
-import jaxopt_ext as jx, pallas_kernels, pytest
-from tests.kernels.test_choice import A100, chosen
-assert chosen(jx.sgd(0.1)) == ["mosaic"] * bool(pallas_kernels.backend("mosaic"))
-assert chosen(jx.sgd(0.1), card=A100) == chosen(jx.sgd(0.1), [(9, 10)]) == []
-with pytest.raises(ValueError, match="does not have what that backend needs.*jax<0.12.2"):
-    chosen(jx.sgd(0.1, implementation="triton"))
-"""
-    subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[2])
-
-
-def test_rows_that_would_spill_registers_get_a_kernel_only_by_name():
-    shapes = [(4, 8192)]
-    assert "triton" not in chosen(jx.group_ftrl(0.1), shapes)
-    assert chosen(jx.group_ftrl(0.1, implementation="triton"), shapes) == ["triton"]
+def reasons(tx, **keywords):
+    """Why it gets no kernel, as `explain` gives it."""
+    with backends.recording() as record:
+        assert not chosen(tx, **keywords)
+    return " ".join(choice.reason for choices in record.values() for choice in choices)
 
 
 def clipped_step(implementation, clip=optax.clip_by_global_norm):
@@ -126,93 +52,185 @@ def clipped_step(implementation, clip=optax.clip_by_global_norm):
     return jax.jit(step), table, jax.eval_shape(tx.init, table), jax.ShapeDtypeStruct((8,), "int32")
 
 
-@pytest.mark.filterwarnings("error:The Pallas Triton backend")
+@pytest.fixture
+def use_card(monkeypatch):
+    """Lowers for a card that is only a name and a capability, and so has no trials."""
+    real_settings = lowering.settings
+    monkeypatch.setattr(lowering, "settings", lambda card: real_settings(None))
+    monkeypatch.setattr(trials, "failure", lambda *_: None)
+    return lambda card: monkeypatch.setattr(lowering, "_card", lambda ctx: card)
+
+
+@needs_mosaic_gpu
+@pytest.mark.parametrize(
+    ("tx", "keywords", "expected"),
+    [
+        (jx.adam(0.1), {}, 1),
+        (jx.adam(0.1), {"num_ids": 8, "applies": False}, 2),  # The second adds it to the table.
+        (jx.adam(0.1, lazy=False), {"num_ids": 8}, 1),
+        (jx.adam(0.1), {"applies": False}, 0),
+        (jx.adam(0.1, lazy=False), {"num_ids": 8, "applies": False}, 0),
+        (jx.sgd(0.1), {"num_ids": 8}, 1),
+        (jx.group_ftrl(0.1), {"shapes": [(2, 20_000)]}, 0),
+        (jx.group_ftrl(0.1), {"shapes": [(2, 20_000)], "num_ids": 2}, 1),
+        (jx.group_ftrl(0.1, implementation="mosaic"), {"shapes": [(2, 20_000)]}, 1),
+        (jx.adam(0.1), {"platform": "tpu"}, 0),
+        (jx.adam(0.1), {"platform": "cpu"}, 0),
+        (jx.adam(0.1, implementation="xla"), {}, 0),
+        (jx.adam(0.1, implementation="mosaic"), {"applies": False}, 1),
+    ],
+)
+def test_which_steps_get_a_kernel(tx, keywords, expected):
+    assert chosen(tx, **keywords) == expected
+
+
+@needs_mosaic_gpu
+@pytest.mark.parametrize(
+    ("keywords", "reason"),
+    [
+        ({"shapes": [(2, 2**24)]}, "rows or groups hold more than"),
+        ({"shapes": [(2**31, 2)]}, "more than .* ids, rows or groups"),
+        ({"dtype": jnp.float8_e4m3fn}, "does not take float8_e4m3fn"),
+        ({"platform": "tpu"}, "NVIDIA GPU"),
+    ],
+)
+def test_a_kernel_that_is_asked_for_raises_where_it_cannot_serve(keywords, reason):
+    with pytest.raises(ValueError, match=f'implementation="mosaic".*{reason}.*optax.partition'):
+        chosen(jx.group_ftrl(0.1, implementation="mosaic"), **keywords)
+
+
+def test_asking_for_triton_names_mosaic():
+    with pytest.raises(ValueError, match='"triton".*Pass "mosaic"'):
+        jx.adam(0.1, implementation="triton")
+
+
+@needs_mosaic_gpu
+def test_a_card_before_the_a100_gets_xla(use_card):
+    use_card(A100)
+    assert chosen(jx.sgd(0.1)) == 1
+    use_card(V100)
+    assert "need compute capability 8.0, and the V100 has 7.0" in reasons(jx.sgd(0.1))
+
+
+def test_jax_0_10_gets_xla_and_is_told_why(monkeypatch):
+    monkeypatch.setattr(pallas, "JAX_VERSION", min(pallas.JAX_VERSION, (0, 10)))
+    assert "need jax 0.11 or later" in reasons(jx.adam(0.1), num_ids=8)
+    assert lowered(*clipped_step(None)) == 0
+    with pytest.raises(ValueError, match=r"need jax 0\.11 or later"):
+        chosen(jx.adam(0.1, implementation="mosaic"))
+
+
+@needs_mosaic_gpu
+def test_a_measurement_of_this_card_overrules_the_choice(tmp_path, monkeypatch, use_card):
+    path = tmp_path / "results.json"
+    monkeypatch.setenv(RESULTS_VARIABLE, str(path))
+    use_card(H100)
+    with pytest.raises(ValueError, match=RESULTS_VARIABLE):
+        chosen(jx.sgd(0.1))
+    ranking = {"small": ["xla", "mosaic"], "dense": ["mosaic", "xla"]}
+    path.write_text(json.dumps({"device": H100.device_kind, "ranking": ranking}))
+    assert "measured to be faster" in reasons(jx.sgd(0.1))
+    assert chosen(jx.sgd(0.1), [(4096, 128)]) == chosen(jx.adagrad(0.1), num_ids=8) == 1
+    use_card(A100)
+    assert chosen(jx.sgd(0.1)) == 1
+
+
+@needs_mosaic_gpu
+def test_a_kernel_that_failed_its_check_does_not_even_sum(tmp_path, monkeypatch, use_card):
+    path = tmp_path / "results.json"
+    monkeypatch.setenv(RESULTS_VARIABLE, str(path))
+    use_card(H100)
+    for ranking, sums in [(["xla", "mosaic"], True), (["xla"], False)]:
+        path.write_text(json.dumps({"device": H100.device_kind, "ranking": {"rows": ranking}}))
+        assert bool(lowered(*clipped_step(None))) == sums
+
+
+@needs_mosaic_gpu
 @pytest.mark.parametrize("clip", [optax.clip_by_global_norm, optax.clip])
 def test_repeats_are_summed_by_a_kernel_unless_xla_is_asked_for(clip):
-    assert lowered_for(H100, *clipped_step(None, clip)).count("triton") >= 2
-    assert lowered_for(H100, *clipped_step("xla", clip)) == []
+    assert lowered(*clipped_step(None, clip)) >= 2
+    assert lowered(*clipped_step("xla", clip)) == 0
 
 
 def test_an_exported_step_has_no_kernel():
     step, *args = clipped_step(None)
-    with on_a(H100):
-        exported = jax.export.export(step, platforms=["cuda"])(*args)
-    assert launches(exported.mlir_module()) == []
+    assert launches(jax.export.export(step, platforms=["cuda"])(*args).mlir_module()) == 0
 
 
 @pytest.fixture
 def rehearsal(monkeypatch):
-    """The CPU stands in for a real card, and the interpreter for its compiler."""
-    monkeypatch.setattr(cards, "real_device", lambda tree: jax.devices()[0])
-    monkeypatch.setattr(cards, "card_of", lambda tree: cards.Card(H100, 9))
-    monkeypatch.setattr(trials, "_mismatches", [])
-    triton, seen = pallas_kernels.backend("triton"), []
-    real = triton.run
+    """In trials the CPU stands in for a real card, and the interpreter for its compiler."""
+    real_failure, real_run, tried = trials.failure, pallas_kernels.run, []
 
-    def on_the_card(alter=lambda task, result: result):
-        def run(tasks, scalars, interpret):
-            results = real(tasks, scalars, interpret)
-            if interpret:
-                seen.append(tasks[0].plan)
-                return list(map(alter, tasks, results))
-            return results
+    def failure(launch, job, target, *arguments):
+        return real_failure(launch, job, target._replace(card=jax.devices()[0]), *arguments)
 
-        monkeypatch.setattr(triton, "run", run)
-        return seen
+    monkeypatch.setattr(trials, "failure", failure)
+    monkeypatch.setattr(trials, "_is_in_this_machine", lambda card: True)
+
+    def on_the_card(alter=lambda tasks, results: results):
+        def run(rule, scalars, tasks, interpret):
+            results = real_run(rule, scalars, tasks, interpret)
+            if not interpret:
+                return results
+            tried.append([task.plan.shape for task in tasks])
+            return alter(tasks, results)
+
+        monkeypatch.setattr(pallas_kernels, "run", run)
+        return tried
 
     yield on_the_card
-    trials._checked.cache_clear()
-    trials._compiled.cache_clear()
+    trials._failure_of_tiny_step.cache_clear()
+    trials._failure_to_compile.cache_clear()
     jax.clear_caches()
 
 
-def reasons(tx, **keywords):
-    """As `explain` gives them."""
-    with backends.recording() as record:
-        assert "triton" not in chosen(tx, **keywords)
-    return " ".join(choice.reason for choices in record.values() for choice in choices)
-
-
+@needs_mosaic_gpu
 @pytest.mark.filterwarnings("error:jaxopt_ext does without")
-def test_a_card_that_agrees_is_checked_once_and_gets_the_kernel(rehearsal):
-    seen = rehearsal()
-    for rows in (4096, 512):
-        assert chosen(jx.adam(0.1), [(rows, 16)], num_ids=8) == ["triton"]
-    assert [plan.shape for plan in seen] == [(8, 128), (8, 16)]  # The tiny step, and one trial.
+def test_a_card_that_agrees_is_checked_once_and_each_launch_is_tried_whole(rehearsal):
+    tried, shapes = rehearsal(), [(512, 16), (4096, 16)]
+    for _ in range(2):
+        assert chosen(jx.adam(0.1), shapes, num_ids=8) == 1
+    assert tried == [[(8, 136)], shapes]
 
 
+@needs_mosaic_gpu
 def test_a_card_that_disagrees_warns_once_and_gets_xla(rehearsal):
-    rehearsal(lambda task, result: (result[0].at[7, 127].add(0.01), result[1]))
+    rehearsal(lambda _, results: [x._replace(out=x.out.at[7, -1].add(0.01)) for x in results])
     with pytest.warns(UserWarning, match="does without GPU") as caught:
-        assert chosen(jx.adam(0.1)) == []
+        assert chosen(jx.adam(0.1)) == 0
         assert "did not agree with XLA" in reasons(jx.sgd(0.1), num_ids=8)
     assert sum("does without GPU" in str(x.message) for x in caught) == 1
 
 
-def test_a_kernel_that_does_not_compile_gets_xla(rehearsal):
-    def fail_on_dense(task, result):
-        if task.plan.kind == "dense":
+@needs_mosaic_gpu
+def test_a_launch_that_fails_only_with_two_tables_gets_xla(rehearsal):
+    def fail_on_two(tasks, results):
+        if len(tasks) == 2:
             raise RuntimeError("ptxas gave up\nat length")
-        return result
+        return results
 
-    rehearsal(fail_on_dense)
-    assert "did not compile: RuntimeError: ptxas gave up" in reasons(jx.adam(0.1), shapes=[(9, 9)])
-    assert chosen(jx.adam(0.1), num_ids=8) == ["triton"]
+    rehearsal(fail_on_two)
+    found = reasons(jx.adam(0.1), shapes=TABLE * 2, num_ids=8)
+    assert found.endswith("did not compile: RuntimeError: ptxas gave up")
+    assert chosen(jx.adam(0.1), [*TABLE * 2, (9, 9)], num_ids=8) == 1
 
 
+@needs_mosaic_gpu
 def test_a_tiny_step_that_raises_warns_and_gets_xla(rehearsal):
-    def fail(task, result):
+    def fail(tasks, results):
         raise RuntimeError("an illegal instruction")
 
     rehearsal(fail)
-    with pytest.warns(UserWarning, match="tiny triton step failed.*an illegal instruction"):
-        assert chosen(jx.adam(0.1), [(9, 9)]) == []
+    with pytest.warns(UserWarning, match="tiny step failed.*an illegal instruction"):
+        assert chosen(jx.adam(0.1), [(9, 9)]) == 0
 
 
+@needs_mosaic_gpu
 def test_a_norm_whose_kernel_does_not_compile_is_left_to_other_operations(rehearsal, monkeypatch):
     def fail(*arguments):
         raise RuntimeError("ptxas gave up")
 
     rehearsal()
-    monkeypatch.setattr(pallas_kernels.backend("triton"), "squared_norm", fail)
-    assert "triton" in lowered_for(H100, *clipped_step(None))
+    monkeypatch.setattr(pallas_kernels, "squared_norms", fail)
+    assert lowered(*clipped_step(None))

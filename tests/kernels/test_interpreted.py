@@ -1,113 +1,139 @@
-import functools
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from jax.experimental import pallas as pl
 
 import jaxopt_ext as jx
-import pallas_kernels
-from pallas_kernels import tree
-from tests.kernels.edges import EDGES, FEW, assert_agree, make_leaf, train
-
-BACKENDS = [name for name in pallas_kernels.BACKENDS if pallas_kernels.backend(name)]
-
-
-@functools.cache
-def on_xla(name):
-    return train(EDGES[name], "xla")
+from jaxopt_ext._engine import lowering
+from pallas_kernels import gpu, interpreter, sums
+from tests.kernels import edges
+from tests.kernels.edges import EDGES, FEW, Edge, assert_agree, make_leaf, train
+from tests.kernels.programs import OPTIMIZERS
+from tests.kernels.test_lowering import needs_mosaic_gpu
+from tests.sparsify.common import training_step
 
 
-@pytest.mark.parametrize(
-    ("name", "backend"),
-    [(n, b) for n, edge in EDGES.items() for b in BACKENDS if b in edge.backends],
-)
-def test_kernel_agrees_with_xla(name, backend):
-    assert_agree(train(EDGES[name], backend), on_xla(name))
+@pytest.fixture
+def launched(monkeypatch):
+    """The name and the number of programs of each launch that is traced."""
+    launches, real_call = [], interpreter.call
+
+    def call(name, kernel, programs, *arrays):
+        launches.append((name, programs))
+        return real_call(name, kernel, programs, *arrays)
+
+    monkeypatch.setattr(interpreter, "call", call)
+    jax.clear_caches()
+    yield launches
+    jax.clear_caches()
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_vmap_and_grad_go_through_a_kernel(backend):
+@pytest.mark.parametrize("name", EDGES)
+def test_the_kernel_agrees_with_xla(name):
+    assert_agree(train(EDGES[name], "mosaic"), train(EDGES[name], "xla"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("seed", "name"), list(enumerate(OPTIMIZERS)))
+def test_the_kernel_agrees_with_xla_on_random_leaves(seed, name):
+    rng = np.random.default_rng(seed)
+    row_shape = tuple(rng.choice([1, 2, 3, 5, 12, 66], rng.integers(1, 3)).tolist())
+    leaves = [((int(rng.integers(1, 9)), *row_shape), None)]
+    for rows in rng.integers(8, 40, 2).tolist():
+        leaves.append(((rows, *row_shape), rng.zipf(1.3, rng.integers(1, 80)) % (rows + 1) - 1))
+    edge = Edge(OPTIMIZERS[name], leaves, mode=("step", "update")[seed % 2])
+    assert_agree(train(edge, "mosaic"), train(edge, "xla"))
+
+
+def test_a_batch_of_tables_is_one_launch(launched):
+    run = jax.jit(edges.batched, static_argnums=0)
+    assert_agree(run("mosaic"), run("xla"))
+    assert ("rows_step", 6) in launched
+
+
+def test_a_derivative_goes_through_a_kernel():
     table, rows = make_leaf(np.random.default_rng(0), (8, 4), FEW)
 
-    def run(implementation):
-        def step(rate, ids):
+    def slope(implementation):
+        def size(rate):
             tx = jx.adagrad(rate, implementation=implementation)
-            return jx.step(tx, jx.RowSparse(ids, rows, 8), tx.init(table), table)[0]
+            return (jx.step(tx, jx.RowSparse(FEW, rows, 8), tx.init(table), table)[0] ** 2).sum()
 
-        batched = lambda: jax.vmap(step)(np.float32([0.1, 0.2]), np.stack([FEW, FEW[::-1]]))
-        slope = lambda: jax.grad(lambda rate: (step(rate, FEW) ** 2).sum())(0.1)
-        return jax.jit(lambda: (batched(), slope()))()
+        return jax.jit(jax.grad(size))(0.1)
 
-    assert_agree(run(backend), run("xla"))
+    assert_agree(slope("mosaic"), slope("xla"))
 
 
-def test_small_leaves_share_launches_and_keep_their_order(monkeypatch):
-    launches, pallas_call = [], pl.pallas_call
-    monkeypatch.setattr(
-        pl, "pallas_call", lambda *a, **k: launches.append(k) or pallas_call(*a, **k)
-    )
-    params = [np.full(3 - i % 3, i, np.float32) for i in range(18)]
-    tx = jx.sgd(0.25, implementation="triton")
+def test_small_leaves_of_one_dtype_share_launches_and_keep_their_order(launched):
+    params = [np.full(3 - i % 3, i, np.float32) for i in range(34)] + [np.ones(2, np.float16)]
+    tx = jx.sgd(0.25, implementation="mosaic")
     new, _ = jax.jit(lambda p: jx.step(tx, p, tx.init(p), p))(params)
-    assert_agree(new, [0.75 * x for x in params])
-    assert [launch["grid"] for launch in launches] == [(16,), (2,)]
+    assert_agree(new, [x - x / 4 for x in params])
+    assert [programs for _, programs in launched] == [32, 2, 1]
 
 
 def test_no_run_needs_a_long_loop():
-    grown = tree.Tree([None] * 4, None, None)
+    tree = sums.Tree([None] * 5, None, None)
     start = np.random.default_rng(0).integers(0, 900_000, 1000, np.int32)
-    counts = jax.jit(lambda x: jnp.stack([e.length for e in tree.edges(grown, x, x + 100_000)]))(
-        start
-    )
-    assert counts.max() < 2 * tree.FAN_IN
-    np.testing.assert_array_equal(tree.FAN_IN ** np.arange(4) @ np.asarray(counts), 100_000)
+    counts = np.stack([x.length for x in sums.edges(tree, start, start + 100_000)])
+    assert counts.max() < 2 * sums.FAN_IN
+    np.testing.assert_array_equal(sums.FAN_IN ** np.arange(5) @ counts, 100_000)
 
 
-@pytest.mark.skipif("mosaic" not in BACKENDS, reason="Mosaic GPU needs jax 0.11")
-def test_mosaic_has_no_race_unless_ids_are_wrongly_called_distinct():
-    from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, params
-
-    from jaxopt_ext._engine.backends.pallas import tasks
-    from jaxopt_ext._engine.backends.shards import Shard
-    from jaxopt_ext._engine.backends.xla import whole
-    from jaxopt_ext._engine.formula import Formula, Scalars
-    from jaxopt_ext._engine.leaf import Job, Leaf
-    from jaxopt_ext._optimizers.adagrad import Hyperparameters, RowwiseAdagrad
-
-    job = Job(Formula(RowwiseAdagrad(), applies=True), lazy=True, implementation="mosaic")
-    scalars = Scalars(Hyperparameters(jnp.float32(0.1), jnp.float32(1e-8), None))
-    quietly = {"on_race": "warn"} if hasattr(params.InterpretGPUParams, "on_race") else {}
-    kernel = tasks.Kernel("mosaic", params.InterpretGPUParams(detect_races=True, **quietly))
-
-    def run(ids, merged=False):
-        table, grad = make_leaf(np.random.default_rng(0), (8, 128), ids)
-        slots = {"sum_of_squares": np.ones((8, 1), np.float32)}
-        leaf = Leaf(grad, ids, table, slots, None, (8, 128), merged)
-        step = lambda leaf: tasks.step(job, kernel, scalars, [leaf], [Shard((8, 128), {})])
-        (result,) = jax.block_until_ready(jax.jit(step)(leaf))
-        return leaf, result, gpu_callbacks.get_races().races_found
-
-    for ids in (None, FEW.astype(np.int32)):
-        leaf, result, raced = run(ids)
-        assert not raced
-        assert_agree(result, jax.jit(lambda leaf: whole.step(job, scalars, leaf))(leaf))
-    assert run(np.int32([3, 3]), merged=True)[2]
-
-
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_ids_that_sparsify_has_merged(backend):
+def test_ids_that_sparsify_has_merged():
     table, rows = make_leaf(np.random.default_rng(0), (8, 4), FEW)
 
     def run(implementation):
         tx = jx.adam(0.1, implementation=implementation)
 
-        def step(table):
-            grad = jax.grad(lambda table: (table[np.abs(FEW)] * rows).sum())(table)
-            return jx.step(tx, optax.clip(0.5).update(grad, None)[0], tx.init(table), table)
+        def step(tables):
+            grad = jax.grad(lambda x: sum((table[np.abs(FEW)] * rows).sum() for table in x))(tables)
+            return jx.step(tx, optax.clip(0.5).update(grad, None)[0], tx.init(tables), tables)
 
-        return jax.jit(jx.sparsify(step, strict=True))(table)
+        return jax.jit(jx.sparsify(step, strict=True))([table, np.tile(table, (2, 1))])
 
-    assert_agree(run(backend), run("xla"))
+    assert_agree(run("mosaic"), run("xla"))
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch, launched):
+    """The default takes a GPU's path, with the interpreter in the place of the card."""
+    real_target = lowering.target_of
+    monkeypatch.setattr(lowering, "target_of", lambda _, ctx: real_target("cuda", ctx))
+    monkeypatch.setattr(gpu, "call", interpreter.call)
+    return launched
+
+
+def pooled_loss(params, ids):
+    return sum(jnp.sin(x[ids % len(x)].sum(1)).sum() for x in params)
+
+
+@needs_mosaic_gpu
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda step: step,
+        lambda step: lambda *x: jax.lax.fori_loop(0, 1, lambda _, y: step(*y, x[2])[:2], x[:2]),
+    ],
+    ids=["alone", "in a loop"],
+)
+def test_the_norms_of_tables_of_one_width_are_one_launch(wrap, as_on_a_gpu):
+    rng = np.random.default_rng(0)
+    params = [make_leaf(rng, shape, None)[0] for shape in [(50, 4), (70, 6), (9, 4), (300, 4)]]
+    given = rng.integers(0, 40, (8, 3), np.int32)
+
+    def stepped(transform, sgd):
+        tx = optax.chain(optax.clip_by_block_rms(0.01), optax.clip_by_global_norm(0.1), sgd(1.0))
+        step = transform(wrap(training_step(pooled_loss, tx)))
+        return jax.jit(step)(params, tx.init(params), given)[0]
+
+    found = stepped(partial(jx.sparsify, strict=True), jx.sgd)
+    assert_agree(found, stepped(lambda step: step, optax.sgd))
+    # Two widths. The second clip's norms depend on the first's, but have their shapes.
+    assert sorted(x for x in as_on_a_gpu if x[0] == "squared_norm") == [
+        ("squared_norm", 1),
+        ("squared_norm", 3),
+    ]

@@ -7,27 +7,36 @@ import pytest
 from tests.kernels import cards, machine_code
 from tests.kernels.ptx import checks
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="CUDA's compiler needs Linux")
+pytestmark = pytest.mark.cuda_compiler
 
 
-def assert_all_pass(module, tmp_path):
+def assert_pass(module, wanted, tmp_path, card="H100"):
+    names = [check.__name__ for check in wanted]
     process = subprocess.run(
-        [sys.executable, "-m", module.__spec__.name, str(tmp_path)],
-        env=cards.environment(tmp_path),
+        [sys.executable, "-m", module.__spec__.name, *names],
+        env=cards.environment(tmp_path, card),
         cwd=Path(__file__).parents[2],
         capture_output=True,
         text=True,
-        timeout=3600,
+        timeout=7200,
     )
-    passed = process.stdout.split()
-    assert passed == [check.__name__ for check in module.CHECKS], process.stderr
+    print(process.stderr)
+    assert sorted(process.stdout.split()) == sorted(names)
 
 
-@pytest.mark.slow
-def test_kernels_compile_in_place_for_h100_and_a100(tmp_path):
-    assert_all_pass(machine_code, tmp_path)
+def test_the_code_for_an_h100_is_lean_and_works_in_place(tmp_path):
+    assert_pass(machine_code, machine_code.ON_AN_H100, tmp_path)
 
 
-@pytest.mark.slow
 def test_the_ptx_for_an_h100_gives_the_right_numbers_on_the_cpu(tmp_path):
-    assert_all_pass(checks, tmp_path)
+    assert_pass(checks, checks.CHECKS, tmp_path)
+
+
+@pytest.mark.parametrize("card", cards.TARGETS)
+def test_every_optimizer_and_whole_steps_compile(card, tmp_path):
+    assert_pass(machine_code, machine_code.ON_EVERY_CARD, tmp_path, card)
+
+
+def test_a_card_is_chosen_by_its_capability(tmp_path):
+    wanted = [machine_code.a_card_is_chosen_by_its_capability]
+    assert_pass(machine_code, wanted, tmp_path, "unheard of")

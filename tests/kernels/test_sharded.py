@@ -8,11 +8,10 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxopt_ext as jx
-import pallas_kernels
 from tests.kernels.edges import as_gradient, assert_agree, make_leaf
 from tests.kernels.programs import OPTIMIZERS, largest_collective
 
-BACKENDS = ["native", *filter(pallas_kernels.backend, pallas_kernels.BACKENDS)]
+BACKENDS = ["native", "mosaic"]
 IDS = np.int32([255, -1, 0, 255, 128, 127, 64, 3])
 
 
@@ -92,9 +91,9 @@ def test_a_kernel_runs_inside_shard_map(backend):
 
 def test_a_kernel_refuses_shardings_that_it_would_have_to_gather():
     with pytest.raises(ValueError, match="automatic mesh axes"):
-        compare(partial(jx.sgd, 0.1), "triton", ["x"], AxisType.Auto, ids=None)
+        compare(partial(jx.sgd, 0.1), "mosaic", ["x"], AxisType.Auto, ids=None)
     with pytest.raises(ValueError, match="groups are split over devices"):
-        compare(partial(jx.group_ftrl, 0.1), "triton", [None, "x"])
+        compare(partial(jx.group_ftrl, 0.1), "mosaic", [None, "x"])
 
 
 @pytest.mark.parametrize("spec", [("x", "y"), ("x",), (None, "y")])
@@ -114,4 +113,4 @@ def test_sharded_tables_under_vmap(spec):
         assert_agree(stepped(None, *given), expected)
         if spec[0]:
             with pytest.raises(ValueError, match="vmap runs over a mesh axis"):
-                stepped("triton", *given)
+                stepped("mosaic", *given)

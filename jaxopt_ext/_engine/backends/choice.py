@@ -1,7 +1,7 @@
 """Which backend runs each leaf. docs/backends.md has the same as a table."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from functools import partial
 from typing import NamedTuple
@@ -107,12 +107,20 @@ def _run(job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]) -> list
     return [results[i] for i in range(len(leaves))]
 
 
-def pool(target: Target, bags: Bags, dtype: DTypeLike, squared: bool) -> Array | None:
+def pool(target: Target, bags: Bags, dtype: DTypeLike, squared: bool = False) -> Array | None:
     """The sums of `bags`, or the sum of their squares. None leaves it to the user's operations."""
-    if squared and target.platform == MOSAIC.platform:
-        return MOSAIC.squared_norm(target, bags, dtype)
     if target.partitioned or target.exported:
         return None
     if target.platform == NATIVE.platform:
         return NATIVE.pool(bags, dtype, squared)
     return xla_pool.sums(bags, dtype)
+
+
+def squared_norms(
+    target: Target, bags: Sequence[Bags], dtypes: Sequence[DTypeLike]
+) -> list[Array | None]:
+    """For each, the sum of the squares of its sums. None leaves it to the user's operations."""
+    if target.platform != MOSAIC.platform:
+        return list(map(partial(pool, target, squared=True), bags, dtypes))
+    norms = MOSAIC.squared_norms(target, bags)
+    return [x if x is None else x.astype(dtype) for x, dtype in zip(norms, dtypes, strict=True)]

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 from jax import Array, lax
@@ -18,10 +18,12 @@ from jaxopt_ext._pooled import Pooled
 Split = tuple[tuple[str, ...], ...]  # For each axis of a leaf, the mesh axes that split it.
 
 
-class Shard(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Shard:
     """The part of a leaf that one device holds."""
 
-    shape: tuple[int, ...]
+    shape: tuple[int, ...] = field(metadata={"static": True})
     origin: dict[int, Array]  # Where it starts, on the axes that are split.
 
 

@@ -1,6 +1,6 @@
 """The kernels' machine code against XLA, and against other frameworks' recordings.
 
-Usage: `python -m tests.kernels.ptx.checks [CHECK ...]`, in `cards.environment`. It prints the name
+Usage: `python -m tests.kernels.ptx.checks CHECK ...`, in `cards.environment`. It prints the name
 of each check that passes.
 """
 
@@ -153,7 +153,7 @@ def the_demo_on_real_batches():
 
     tx, step = demo.sparse_training(len(batches))
     given = params, tx.init(params), batches[0]
-    compiled, texts = cards.with_ptx(lambda: cards.lower("H100", step, *given).compile())
+    compiled, texts = cards.with_ptx(lambda: cards.lower(step, *given).compile())
     table = "f32[{},{}]".format(*params["concepts"].shape)
     assert any(table in x for x in operations(compiled.as_text()) if "mosaic_gpu" in x)
 

@@ -85,7 +85,7 @@ def _compiled(x64, name, kernel, programs, reads, updated, new):
         return _real_call(f"emulated_{name}", watched, programs, reads, updated, new)
 
     with jax.enable_x64(x64):
-        lowered = cards.lower("H100", launch, _types(updated), (), _types(reads))
+        lowered = cards.lower(launch, _types(updated), (), _types(reads))
     key = re.search(r'kernel_hash = "(.*?)", ', lowered.as_text())[1]
     if key not in _ptx_by_hash:
         _, texts = cards.with_ptx(lowered.compile)
@@ -99,4 +99,6 @@ def _types(arrays):
 
 def _unwritten(like):
     """All ones is NaN, so a value that is read before it is written shows."""
-    return np.full(like.size * like.dtype.itemsize, 255, np.uint8).view(like.dtype).reshape(like.shape)
+    return (
+        np.full(like.size * like.dtype.itemsize, 255, np.uint8).view(like.dtype).reshape(like.shape)
+    )

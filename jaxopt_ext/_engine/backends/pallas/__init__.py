@@ -1,10 +1,10 @@
 """The kernels of `pallas_kernels`, on an NVIDIA GPU or in their interpreter on a CPU."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import jax
 from jax import Array
-from jax.typing import DTypeLike
 
 import pallas_kernels
 from jaxopt_ext._compat import JAX_VERSION
@@ -31,43 +31,52 @@ class Mosaic:
         return _refusals_by_default(tasks.step, job, target, scalars, leaves)
 
     def run(self, job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]) -> list[Result]:
+        step = partial(tasks.step, job, target.platform == "cpu")
         results: dict[int, Result] = {}
-        for group in launches.groups(job, scalars, leaves):
-            outputs = _launch(job, target.platform == "cpu", scalars, [leaves[i] for i in group])
+        for group in launches.groups(job, scalars, leaves, among=range(len(leaves))):
+            outputs = shards.step(job, step, scalars, [leaves[i] for i in group])
             results.update(zip(group, outputs, strict=True))
         return [results[i] for i in range(len(leaves))]
 
-    def squared_norm(self, target: Target, bags: Bags, dtype: DTypeLike) -> Array | None:
-        """Of the sums of `bags`, which name their owners. None if this cannot take it."""
-        rows = Pooled(bags.table.reshape(-1, bags.width), bags.ids, bags.weights)
-        leaf = Leaf(rows, bags.owners, None, {}, None, (bags.count, bags.width))
-        # It runs where merging the same rows would.
-        job, scalars = Job(Formula(Sum(), False), lazy=True, implementation=None), Scalars(None)
-
-        def on_every_device(leaf: Leaf) -> Array | None:
-            if 0 in (*rows.shape, bags.count):
-                return None
-            if any(_refusals_by_default(_norm_on_trial, job, target, scalars, [leaf])):
-                return None
-            return shards.on_every_device(partial(tasks.squared_norm, False), leaf).astype(dtype)
-
+    def squared_norms(self, target: Target, bags: Sequence[Bags]) -> list[Array | None]:
+        """Of the sums of each, which name their owners. None where this cannot take it."""
+        leaves = [_as_gradient(x) for x in bags]
+        norms = partial(_squared_norms, target)
         if target.placement:
-            return target.placement.explicitly(on_every_device, (shards.everywhere(leaf),), leaf)
-        return on_every_device(leaf)
+            return target.placement.explicitly(norms, (shards.everywhere(leaves),), leaves)
+        return norms(leaves)
 
 
 MOSAIC = Mosaic()
 
 
-@partial(jax.jit, static_argnums=(0, 1))
-def _launch(job: Job, interpret: bool, scalars: Scalars, leaves: list[Leaf]) -> list[Result]:
-    return shards.step(job, partial(tasks.step, job, interpret), scalars, leaves)
+def _as_gradient(bags: Bags) -> Leaf:
+    rows = Pooled(bags.table.reshape(-1, bags.width), bags.ids, bags.weights)
+    return Leaf(rows, bags.owners, None, {}, None, (bags.count, bags.width))
 
 
-def _norm_on_trial(
+def _squared_norms(target: Target, leaves: list[Leaf]) -> list[Array | None]:
+    # They run where merging the same rows would.
+    job, scalars = Job(Formula(Sum(), False), lazy=True, implementation=None), Scalars(None)
+    norms: list[Array | None] = [None] * len(leaves)
+    filled = [i for i, leaf in enumerate(leaves) if 0 not in (*leaf.grad.shape, *leaf.shape)]
+    refusals = _refusals_by_default(
+        _norms_on_trial, job, target, scalars, [leaves[i] for i in filled]
+    )
+    served = [i for i, refusal in zip(filled, refusals, strict=True) if refusal is None]
+    for group in launches.groups(job, scalars, leaves, among=served):
+        found = shards.on_every_device(
+            partial(tasks.squared_norms, False), [leaves[i] for i in group]
+        )
+        for position, i in enumerate(group):
+            norms[i] = found[position]
+    return norms
+
+
+def _norms_on_trial(
     job: Job, interpret: bool, scalars: Scalars, leaves: list[Leaf], _: list[shards.Shard]
 ) -> Array:
-    return tasks.squared_norm(interpret, *leaves)
+    return tasks.squared_norms(interpret, leaves)
 
 
 def _refusals_by_default(
@@ -79,10 +88,9 @@ def _refusals_by_default(
         for leaf in leaves
     ]
     passed = [i for i, reason in enumerate(reasons) if reason is None]
-    for group in launches.groups(job, scalars, [leaves[i] for i in passed]):
-        own = [passed[i] for i in group]
-        failure = trials.failure(launch, job, target, scalars, [leaves[i] for i in own])
-        for i in own:
+    for group in launches.groups(job, scalars, leaves, among=passed):
+        failure = trials.failure(launch, job, target, scalars, [leaves[i] for i in group])
+        for i in group:
             reasons[i] = failure
     return reasons
 

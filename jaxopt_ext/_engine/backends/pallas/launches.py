@@ -1,7 +1,7 @@
 """Which leaves share a launch. They share all its code, so they must be alike but for length."""
 
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 
 import jax
 
@@ -16,11 +16,11 @@ SMALL_LEAF = 2**18  # Elements up to which a launch takes longer than the work i
 LEAVES_PER_LAUNCH = 32  # Their addresses must fit in the 4 KiB of a kernel's parameters.
 
 
-def groups(job: Job, scalars: Scalars, leaves: list[Leaf]) -> list[list[int]]:
-    """The positions of the leaves of each launch."""
+def groups(job: Job, scalars: Scalars, leaves: list[Leaf], among: Iterable[int]) -> list[list[int]]:
+    """The positions of the leaves of each launch, `among` those given."""
     kinds: dict[Hashable, list[int]] = {}
-    for i, leaf in enumerate(leaves):
-        kinds.setdefault(_kind(job, scalars, leaf) or i, []).append(i)
+    for i in among:
+        kinds.setdefault(_kind(job, scalars, leaves[i]) or i, []).append(i)
     return [group for alike in kinds.values() for group in _filled(alike, leaves)]
 
 

@@ -45,6 +45,8 @@ def plan(job: Job, scalars: Scalars, leaf: Leaf, shape: tuple[int, ...]) -> Plan
     )
 
 
+# Launches that are alike, and a launch and its trial, are traced once, and so compiled once.
+@partial(jax.jit, static_argnums=(0, 1))
 def step(
     job: Job, interpret: bool, scalars: Scalars, leaves: Sequence[Leaf], shards: Sequence[Shard]
 ) -> list[Result]:
@@ -60,11 +62,13 @@ def step(
     ]
 
 
-def squared_norm(interpret: bool, leaf: Leaf) -> Array:
-    """Of its gradient, with repeats summed."""
-    ((grad, runs, _),) = sorting.gradients([leaf], keeps_size=False)
+@partial(jax.jit, static_argnums=0)
+def squared_norms(interpret: bool, leaves: Sequence[Leaf]) -> Array:
+    """Of the gradients of the leaves of one launch, with repeats summed."""
+    gradients = sorting.gradients(leaves, keeps_size=False)
+    grad, runs, _ = gradients[0]
     assert runs is not None
-    return pallas_kernels.squared_norm(grad, runs, interpret)
+    return pallas_kernels.squared_norms(grad, runs, [x.window for x in gradients], interpret)
 
 
 def _task(job: Job, scalars: Scalars, leaf: Leaf, shard: Shard, gradient: sorting.Gradient) -> Task:
@@ -100,7 +104,9 @@ def _rule(
 
 
 def _start_of(shard: Shard, whole: tuple[int, ...]) -> Position:
-    offsets = {axis: x.astype(jnp.uint32) * _stride(whole, axis) for axis, x in shard.origin.items()}
+    offsets = {
+        axis: x.astype(jnp.uint32) * _stride(whole, axis) for axis, x in shard.origin.items()
+    }
     zero = jnp.uint32(0)
     return Position(offsets.get(0, zero), sum(offsets.values(), zero))
 

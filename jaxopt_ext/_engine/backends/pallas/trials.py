@@ -19,11 +19,13 @@ from jaxopt_ext._engine.backends.shards import Shard
 from jaxopt_ext._engine.backends.xla import whole
 from jaxopt_ext._engine.formula import Formula, Scalars
 from jaxopt_ext._engine.leaf import Card, Job, Leaf, Target
-from jaxopt_ext._engine.rule import Rule, Setting, Slot, Slots, row_mean
+from jaxopt_ext._engine.rule import Rule, Setting, Slot, Slots, Sum, row_mean
 from jaxopt_ext._pooled import Pooled
 
 T = TypeVar("T")
 Launch = Callable[[Job, bool, Scalars, list[Leaf], list[Shard]], Any]  # As `tasks.step`.
+
+_USUAL_LENGTH = 1024  # Of the rows, and of the ids: enough for two levels of sums.
 
 
 def failure(
@@ -37,7 +39,12 @@ def failure(
         return reason
     # The whole launch, at its real sizes: XLA's part of it can fail for some sizes and not others.
     shapes = tuple(shards.shard_shape(job, leaf) for leaf in leaves)
-    types, structure = jax.tree.flatten((_types(scalars), list(map(_local, leaves, shapes))))
+    local = list(map(_local, leaves, shapes))
+    if isinstance(job.formula.rule, Sum) and len(leaves) == 1:
+        # A step has one such sum for each table, and most are dead code. Those alike share a trial.
+        local = [_of_usual_length(local[0], shapes[0])]
+        shapes = (local[0].shape,)
+    types, structure = jax.tree.flatten((_types(scalars), local))
     trial = _Trial(launch, job, structure, tuple(types), shapes, target.batched)
     return _failure_to_compile(trial, card, jax.config.jax_enable_x64)
 
@@ -74,7 +81,9 @@ def _failure_of_tiny_step(card: Card) -> str | None:
     """Whether it agrees with XLA. It is checked once in a process."""
     shape, rng = (8, 136), np.random.default_rng(0)
     ids = rng.permutation(np.repeat(np.array([5, 0, -1, 7], np.int32), [70, 1, 2, 3]))
-    table, average, grad = (rng.standard_normal((n, shape[1]), np.float32) for n in (8, 8, ids.size))
+    table, average, grad = (
+        rng.standard_normal((n, shape[1]), np.float32) for n in (8, 8, ids.size)
+    )
     slots: Any = {"average": average, "size": np.ones((8, 1), np.float32)}
     given = Scalars(np.float32(0.5)), Leaf(grad, ids, table, slots, None, shape)  # type: ignore[arg-type]
     job = Job(Formula(_Probe(), applies=True), lazy=True, implementation=None)
@@ -124,7 +133,7 @@ def _failure_to_compile(trial: _Trial, card: Card, x64: bool) -> str | None:
     def compile_launch() -> None:
         batch, sharding = (2,) * trial.is_batched, jax.sharding.make_single_device_sharding(card)
         types = jax.ShapeDtypeStruct((), jnp.int32), *trial.types
-        given = (jax.ShapeDtypeStruct(batch + x.shape, x.dtype, sharding=sharding) for x in types)
+        given = (x.update(shape=batch + x.shape, sharding=sharding) for x in types)
         with jax.enable_x64(x64):
             jax.jit(jax.vmap(launch) if batch else launch).lower(*given).compile()
 
@@ -150,8 +159,19 @@ def _local(leaf: Leaf, shape: tuple[int, ...]) -> Leaf:
     return replace(_types(leaf), grad=grad, param=param, slots=slots)
 
 
+def _of_usual_length(leaf: Leaf, shape: tuple[int, ...]) -> Leaf:
+    def resized(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((_USUAL_LENGTH, *x.shape[1:]), x.dtype)
+
+    return replace(
+        jax.tree.map(resized, leaf), shape=(_USUAL_LENGTH, *shape[1:]), stored_shape=None
+    )
+
+
 def _types(tree: Any) -> Any:
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)
+    return jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type), tree
+    )
 
 
 def _apart(card: Card, work: Callable[[], T]) -> T:
