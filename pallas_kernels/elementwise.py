@@ -23,7 +23,8 @@ class Elementwise:
         with jax.disable_jit():  # `jnp` would hide operations in calls.
             trace = jax.make_jaxpr(lambda *given: fn(*given, _sum_p.bind), return_shape=True)
             traced, results = trace(*scalars)
-        self._jaxpr, self._consts = traced.jaxpr, traced.consts
+        self._jaxpr: Any = traced.jaxpr
+        self._consts = traced.consts
         self._structure = jax.tree.structure(results)
         self._sums = [i for i, eqn in enumerate(self._jaxpr.eqns) if eqn.primitive is _sum_p]
 
@@ -33,7 +34,7 @@ class Elementwise:
 
     def __call__(self, arguments: Any, group_sum: Callable[[Array], Array]) -> Any:
         results = self._evaluate(self._jaxpr.eqns, self._jaxpr.outvars, arguments, group_sum)
-        return self._structure.unflatten(results)
+        return jax.tree.unflatten(self._structure, results)
 
     def summand(self, index: int, arguments: Any, group_sum: Callable[[Array], Array]) -> Array:
         """What the sum of that number adds up. `group_sum` is asked only for those before it."""
@@ -52,7 +53,8 @@ class Elementwise:
         replacements = _REPLACEMENTS | {_sum_p: group_sum}
 
         def read(var: Any) -> Array:
-            return jnp.asarray(var.val, var.aval.dtype) if isinstance(var, Literal) else values[var]
+            dtype = var.aval.dtype
+            return jnp.asarray(var.val, dtype) if isinstance(var, Literal) else values[var]
 
         for eqn in eqns:
             operation = replacements.get(eqn.primitive, eqn.primitive.bind)

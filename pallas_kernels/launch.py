@@ -51,7 +51,7 @@ def launch(name: str, body: Body, parts: Sequence[Part], interpret: bool) -> lis
 
     def as_writes(arrays: Sequence[Any]) -> list[Any]:
         by_position = dict(zip(updated + new, arrays, strict=True))
-        return structure.unflatten(by_position[i] for i in range(len(writes)))
+        return jax.tree.unflatten(structure, [by_position[i] for i in range(len(writes))])
 
     def call(batch: tuple[int, ...], given: list[Array], held: list[Array]) -> list[Array]:
         batch_size = math.prod(batch)

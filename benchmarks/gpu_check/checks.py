@@ -12,7 +12,7 @@ import numpy as np
 import jaxopt_ext as jx
 from tests import reference
 from tests.kernels import edges
-from tests.kernels.models import models
+from tests.kernels.models import models, scattered
 from tests.kernels.programs import launches
 from tests.training import MODES
 
@@ -64,10 +64,9 @@ def whole_steps(rehearse: bool) -> list[Batch]:
 
 def _large_table(rows: int, count: int, implementation: str | None) -> jax.Array:
     """Its bytes are too many to count in 32 bits. In eighths, sums are exact in any order."""
-    keys = jax.random.split(jax.random.key(0), 3)
-    table = jax.random.uniform(keys[0], (rows, 128))
-    ids = jax.random.randint(keys[1], (count,), 0, rows).at[: count // 4].set(rows - 1)
-    grad = jx.RowSparse(ids, jax.random.randint(keys[2], (count, 128), -8, 9) / 8, rows)
+    table = scattered(0, (rows, 128))
+    ids = (scattered(1, (count,)) * (rows - 1)).astype(jnp.int32).at[: count // 4].set(rows - 1)
+    grad = jx.RowSparse(ids, jnp.round(scattered(2, (count, 128)) * 16 - 8) / 8, rows)
     tx = jx.adam(0.1, implementation=implementation)
     return jx.step(tx, grad, tx.init(table), table)[0]
 

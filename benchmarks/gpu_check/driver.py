@@ -6,7 +6,6 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -103,8 +102,7 @@ def count_compile_time() -> int:
     """Its jobs run as they would on a card, but only compile."""
 
     def failures(job: Job) -> list[str]:
-        with tempfile.TemporaryDirectory() as dump:
-            lines, ending = in_a_process("compile_only", job, cards.environment(dump), 3600)
+        lines, ending = in_a_process("compile_only", job, cards.environment(), 3600)
         outcomes = [line["outcome"] for line in lines if "outcome" in line]
         return outcomes if {"done": True} in lines else [*outcomes, ending]
 

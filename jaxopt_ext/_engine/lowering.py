@@ -51,9 +51,9 @@ def _placement(ctx: mlir.LoweringRuleContext) -> Placement | None:
 
 def lower(
     run: Callable[..., list[Array]],
-    target: Target,
     ctx: mlir.LoweringRuleContext,
     operands: Sequence[Any],
+    card: Card | None = None,
 ) -> Any:
     """`run` must not communicate over a manual axis, so it need not know what varies over one."""
 
@@ -61,7 +61,7 @@ def lower(
         return [x.update(manual_axis_type=jax.sharding.ManualAxisType()) for x in avals]
 
     ctx = ctx.replace(avals_in=invariant(ctx.avals_in), avals_out=invariant(ctx.avals_out))
-    with settings(target.card):
+    with settings(card):
         return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)
 
 

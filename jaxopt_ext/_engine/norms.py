@@ -1,6 +1,6 @@
 """The primitive that lets a backend take the norms of gradients without storing their rows.
 
-As in `pool`, its first operands are its meaning: the results as the user's own operations give them.
+As in `pool`, its first operands are its meaning: the results of the user's own operations.
 """
 
 from collections.abc import Sequence
@@ -45,11 +45,11 @@ def _lower(
 
     def run(*operands: Array) -> list[Array]:
         plains = _plains(*operands, trees=trees)
-        bags = jax.tree_util.treedef_tuple(trees).unflatten(operands[len(trees) :])
+        bags = jax.tree.unflatten(jax.tree_util.treedef_tuple(trees), operands[len(trees) :])
         norms = backends.squared_norms(target, bags, [x.dtype for x in plains])
         return [plain if x is None else x for x, plain in zip(norms, plains, strict=True)]
 
-    return lowering.lower(run, target, ctx, operands)
+    return lowering.lower(run, ctx, operands, target.card)
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, trees: Sequence[Any]) -> Any:

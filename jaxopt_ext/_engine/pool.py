@@ -39,7 +39,7 @@ def _lower(
             return [plain]
         return [jnp.moveaxis(result.reshape(jnp.moveaxis(plain, axis, -1).shape), -1, axis)]
 
-    return lowering.lower(run, target, ctx, operands)
+    return lowering.lower(run, ctx, operands, target.card)
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tuple[Array, Any]:

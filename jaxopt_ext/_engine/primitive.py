@@ -81,7 +81,7 @@ def _eager(*operands: Array, call: Call) -> Sequence[Array]:
 
 def _lower(platform: str, ctx: mlir.LoweringRuleContext, *operands: Any, call: Call) -> Any:
     target = lowering.target_of(platform, ctx)
-    return lowering.lower(_implementation(call, target), target, ctx, operands)
+    return lowering.lower(_implementation(call, target), ctx, operands, target.card)
 
 
 mlir.register_lowering(step_p, partial(_lower, "other"))

@@ -26,17 +26,19 @@ CARD = os.environ.get("COMPILE_FOR", "H100")
 FULL = bool(os.environ.get("FULL_COMPILE_MATRIX"))
 
 
-def environment(dump_to, card="H100"):
-    """For a process that compiles with the ptxas and libdevice of the wheels, and dumps its PTX.
+def environment(card="H100", dump_to=None):
+    """For a process that compiles with the ptxas and libdevice of the wheels, and may dump its PTX.
 
     Mosaic GPU keeps the first target that it is given, so a process compiles for one card.
     """
     roots = importlib.util.find_spec("nvidia").submodule_search_locations
     cuda = next(path.parents[1] for root in roots for path in Path(root).glob("*/bin/ptxas"))
-    flags = f"--xla_gpu_cuda_data_dir={cuda} --xla_dump_to={dump_to} --xla_dump_emitter_re=ptx"
-    own = {"JAX_PLATFORMS": "cpu", "CUDA_ROOT": str(cuda), "XLA_FLAGS": flags}
-    own |= {"MOSAIC_GPU_DUMP_TO": str(dump_to), "MOSAIC_GPU_DUMP_PTX": "1", "COMPILE_FOR": card}
-    return os.environ | own | {"JAX_ENABLE_COMPILATION_CACHE": "0"}
+    own = {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_COMPILATION_CACHE": "0", "COMPILE_FOR": card}
+    own |= {"CUDA_ROOT": str(cuda), "XLA_FLAGS": f"--xla_gpu_cuda_data_dir={cuda}"}
+    if dump_to is not None:
+        own["XLA_FLAGS"] += f" --xla_dump_to={dump_to} --xla_dump_emitter_re=ptx"
+        own |= {"MOSAIC_GPU_DUMP_TO": str(dump_to), "MOSAIC_GPU_DUMP_PTX": "1"}
+    return os.environ | own
 
 
 def devices(count=1, card=CARD):

@@ -1,6 +1,7 @@
 """Whole training steps, on which a GPU's default must agree with XLA. `gpu_check` times them."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -11,7 +12,14 @@ import optax
 
 import jaxopt_ext as jx
 from benchmarks.ids import CLICK_TABLES, DLRM_LENGTHS
+from jaxopt_ext._engine import rounding
 from tests.sparsify.common import training_step
+
+
+def scattered(seed, shape):
+    """Numbers all over [0, 1). `jax.random` takes a second to compile for each shape."""
+    index = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
+    return (rounding.scramble(rounding.advance(index, seed + 1)) >> 8) / 2**24
 
 
 class Model(NamedTuple):
@@ -21,10 +29,7 @@ class Model(NamedTuple):
     ids: dict  # For each table.
 
     def start(self, tx):
-        def draw(seed, shape):
-            return jax.random.uniform(jax.random.key(seed), shape, minval=-0.5, maxval=0.5)
-
-        params = {name: draw(i, shape) for i, (name, shape) in enumerate(self.shapes.items())}
+        params = {name: scattered(i, x) - 0.5 for i, (name, x) in enumerate(self.shapes.items())}
         return params, tx.init(params)
 
     def step(self, tx):

@@ -14,7 +14,7 @@ def assert_pass(module, wanted, tmp_path, card="H100"):
     names = [check.__name__ for check in wanted]
     process = subprocess.run(
         [sys.executable, "-m", module.__spec__.name, *names],
-        env=cards.environment(tmp_path, card),
+        env=cards.environment(card, dump_to=tmp_path),
         cwd=Path(__file__).parents[2],
         capture_output=True,
         text=True,

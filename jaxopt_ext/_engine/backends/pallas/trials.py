@@ -96,7 +96,7 @@ def _failure_of_tiny_step(card: Card) -> str | None:
         results = _apart(card, lambda: jax.device_get(jax.jit(both)(*jax.device_put(given, card))))
     except Exception as error:
         return _warned(f"a tiny step failed on this card: {_first_line(error)}")
-    if all(np.allclose(*pair, rtol=1e-3, atol=1e-3) for pair in zip(*results, strict=True)):
+    if all(np.allclose(x, y, rtol=1e-3, atol=1e-3) for x, y in zip(*results, strict=True)):
         return None
     return _warned("a tiny step did not agree with XLA on this card")
 
