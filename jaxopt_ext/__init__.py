@@ -16,7 +16,7 @@ from jaxopt_ext._sparsify.transformations import chain, lazy
 from jaxopt_ext._upkeep.rows import reset_rows, resize
 from jaxopt_ext._upkeep.settle import settle
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "HostAggregator",

@@ -5,6 +5,7 @@ of each check that passes.
 """
 
 import re
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -97,7 +98,9 @@ def zipf_ids_make_a_short_chain_of_loads():
     table, values = edges.make_leaf(rng, (rows, 16), ids)
     found, launches = soundly(lambda: one_step(jx.adam(0.1), table, ids, values))
     edges.assert_agree(found, one_step(jx.adam(0.1, implementation="xla"), table, ids, values))
-    assert 10 < sum(launch.chain for launch in launches) <= 40, launches
+    chain = sum(launch.chain for launch in launches)
+    print(chain, "dependent loads", file=sys.stderr)
+    assert 10 < chain <= 40, launches
 
 
 def batches_of_tables_and_of_ragged_leaves():
