@@ -9,6 +9,7 @@ from jax import Array, lax
 
 PADDING = -1
 MOST_KEYS = 2**31  # In one sort. A table takes one for each row, and one for its padding.
+_TABLES_IN_A_FUSION = 12
 
 
 class Runs(NamedTuple):
@@ -51,7 +52,7 @@ def find_runs(tables: Sequence[Listing]) -> tuple[Runs, list[range]]:
     ]
     positions = lax.iota(jnp.int32, first_entries[-1])
     # Stable, so that sums are always taken in one order. XLA's radix sort takes unsigned keys.
-    unsigned = jnp.concatenate(keys).astype(jnp.uint32)
+    unsigned = _concatenated(keys).astype(jnp.uint32)
     unsigned, order = lax.sort((unsigned, positions), num_keys=1, is_stable=True)
     ordered = unsigned.astype(jnp.int32)
 
@@ -75,6 +76,15 @@ def run_of_each_row(ids: Array, num_rows: int) -> Array:
     """The inverse of the runs' `ids`, less those out of range. Unlisted rows get padding."""
     unlisted = jnp.full(num_rows, PADDING, jnp.int32)
     return _put(unlisted, ids, lax.iota(jnp.int32, ids.size))
+
+
+def _concatenated(keys: list[Array]) -> Array:
+    """XLA limits the operands of a fusion, and beyond that launches several for each table."""
+    if len(keys) <= _TABLES_IN_A_FUSION:
+        return jnp.concatenate(keys)
+    starts = range(0, len(keys), _TABLES_IN_A_FUSION)
+    pieces = [jnp.concatenate(keys[start : start + _TABLES_IN_A_FUSION]) for start in starts]
+    return jnp.concatenate(lax.optimization_barrier(pieces))
 
 
 def _running_count(flags: Array) -> Array:

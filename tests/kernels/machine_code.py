@@ -226,6 +226,7 @@ def whole_steps():
         norms = [x for x in operations(text) if "squared_norm/" in x and launches(x)]
         assert len(steps) == len(whole.widths) and len(norms) == len(steps) * whole.clips
         assert all("f32[{},{}]".format(*x.shape) in "".join(steps) for x in params["tables"])
+        assert len(whole.widths) > 1 or len(operations(text)) <= 100, "\n".join(operations(text))
         assert not {x.shape for x in params["tables"]} & set(result_shapes(text, "copy"))
 
 

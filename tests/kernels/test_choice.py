@@ -66,7 +66,7 @@ def use_card(monkeypatch):
     ("tx", "keywords", "expected"),
     [
         (jx.adam(0.1), {}, 1),
-        (jx.adam(0.1), {"num_ids": 8, "applies": False}, 2),  # The second adds it to the table.
+        (jx.adam(0.1), {"num_ids": 8, "applies": False}, 1),
         (jx.adam(0.1, lazy=False), {"num_ids": 8}, 1),
         (jx.adam(0.1), {"applies": False}, 0),
         (jx.adam(0.1, lazy=False), {"num_ids": 8, "applies": False}, 0),

@@ -4,6 +4,7 @@ Usage: `python -m tests.kernels.ptx.checks CHECK ...`, in `cards.environment`. I
 of each check that passes.
 """
 
+import itertools
 import re
 import sys
 
@@ -23,6 +24,7 @@ from tests.kernels.models import models
 from tests.kernels.programs import operations
 from tests.kernels.ptx.gpu import emulated
 from tests.kernels.ptx.parser import parse
+from tests.training import MODES
 
 
 def on_the_card(work, edit=lambda ptx: ptx):
@@ -43,14 +45,10 @@ def edge_cases():
         edges.assert_agree(found, edges.train(edge, "xla"))
 
 
-def a_trajectory_of_each_family():
-    families = {}
-    for case in sorted(reference.CASES, key=lambda case: case.sparse):
-        state = jax.eval_shape(reference.optimizer_for(case).init, np.ones((1, 1), np.float32))
-        families[type(state)] = case
-    assert len(families) >= 9
-    for case in reference.CASES if cards.FULL else families.values():
-        soundly(lambda case=case: reference.check_case(case, "mosaic", "step"))
+def the_recorded_trajectories():
+    """Through `update` and through `step` in turn."""
+    for case, mode in zip(reference.CASES, itertools.cycle(MODES)):
+        soundly(lambda case=case, mode=mode: reference.check_case(case, "mosaic", mode))
 
 
 def clipping_bags_and_shared_launches():
@@ -217,7 +215,7 @@ def a_maximum_that_drops_nan_gives_another_result():
 
 CHECKS = [
     edge_cases,
-    a_trajectory_of_each_family,
+    the_recorded_trajectories,
     clipping_bags_and_shared_launches,
     repeats_are_merged_for_a_chain,
     nan_passes_through_every_maximum,
