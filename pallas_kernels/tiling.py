@@ -21,7 +21,7 @@ DTYPES = frozenset(map(jnp.dtype, ["bfloat16", "float16", "float32", "float64", 
 LONGEST_VECTOR = 4  # Elements. More would cost registers, and with them warps in flight.
 LONGEST_LOAD = 16  # Bytes.
 SECTOR = 8  # Elements of float32 in the shortest read from memory.
-LONGEST_WALK = 4096  # Elements of a dense leaf's line. With longer ones too few warps have work.
+LONGEST_WALK = 4096  # Elements of a line. With longer ones, too few warps may have work.
 # Within these, all that is counted in 32 bits fits. Only addresses have 64.
 LONGEST_ROW = 2**24 - 1
 MOST_LINES = 2**31 - 2 * THREADS
@@ -132,6 +132,7 @@ def refusal(plan: Plan, id_count: int) -> str | None:
 def drawback(plan: Plan) -> str | None:
     """Why a kernel had better not serve `plan`, though it can."""
     tiling = for_plan(plan)
-    if plan.kind == "dense" and tiling.chunks > 1 and tiling.width > LONGEST_WALK:
+    may_have_few_lines = plan.kind == "dense" or tiling.crosses_rows
+    if may_have_few_lines and tiling.chunks > 1 and tiling.width > LONGEST_WALK:
         return f"one warp would walk all {tiling.width:,} elements of a row or group"
     return None

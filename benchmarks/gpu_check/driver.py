@@ -71,7 +71,16 @@ class Run:
             if outcome != "passed":
                 print(f"{name}: {outcome}", flush=True)
         self.results["checks"] |= outcomes
+        if not self.results["rehearsal"]:
+            self.results["ranking"] = self._ranking()
         self.save()
+
+    def _ranking(self) -> dict[str, list[str]]:
+        """After a failure only XLA is in it. Running out of time shows nothing wrong."""
+        ranking = speed.ranking(self.results["seconds"])
+        checks = (x for name, x in self.results["checks"].items() if not name.startswith("timing"))
+        has_failed = any(outcome.startswith("failed") for outcome in checks)
+        return {work: ["xla"] for work in ranking} if has_failed else ranking
 
     def verdict(self) -> bool:
         """Prints how all has gone so far."""
@@ -91,9 +100,6 @@ def check(run: Run, rehearse: bool) -> int:
     if is_right:
         run.do([Job("ours", rehearse), Job("peers", rehearse)])
         speed.report(run.results["seconds"])
-    if not rehearse:
-        run.results["ranking"] = speed.ranking(run.results["seconds"], is_right)
-        run.save()
     print(f"Wrote {run.output}.", "A rehearsal's times mean nothing." * rehearse)
     return 0 if is_right and run.verdict() else 1
 

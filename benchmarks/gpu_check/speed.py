@@ -149,11 +149,9 @@ def _torch_step(work: Work, device: str) -> Callable[[], None]:
     return step
 
 
-def ranking(seconds: dict[str, dict[str, float]], is_right: bool) -> dict[str, list[str]]:
-    """For each kind of work, the implementations that can be trusted, fastest first."""
+def ranking(seconds: dict[str, dict[str, float]]) -> dict[str, list[str]]:
+    """For each kind of work, the implementations that were timed, fastest first."""
     timed = {x.ranks: seconds.get(x.name, {}) for x in works(rehearse=True) if x.ranks}
-    if not is_right:
-        return {work: ["xla"] for work in timed}
     names = {"xla", "mosaic"}
     return {work: sorted(own.keys() & names, key=own.get) for work, own in timed.items()}
 

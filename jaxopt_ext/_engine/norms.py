@@ -1,6 +1,6 @@
 """The primitive that lets a backend take the norms of gradients without storing their rows.
 
-As in `pool`, its first operands are its meaning: the results of the user's own operations.
+It is a `shortcut` with several results: its first operands are its meaning.
 """
 
 from collections.abc import Sequence

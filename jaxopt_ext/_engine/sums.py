@@ -8,10 +8,14 @@ from jaxopt_ext import _rows
 from jaxopt_ext._engine import primitive
 from jaxopt_ext._engine.backends import DEFINITION
 from jaxopt_ext._engine.formula import Formula, Scalars
-from jaxopt_ext._engine.leaf import Job, Leaf, Result
+from jaxopt_ext._engine.leaf import Job, Leaf, Result, Target
 from jaxopt_ext._engine.rule import Sum
+from jaxopt_ext._engine.shortcut import shortcut
 from jaxopt_ext._mesh import replicate
 from jaxopt_ext._pooled import Pooled, is_at_home
+
+# Up to so many additions, letting each row pick its terms from all is one fusion, not ten launches.
+_WORK_OF_A_SORT = 2**28
 
 # Within a step whose optimizer has asked for XLA by name.
 without_kernels = jax.make_user_context(False)
@@ -36,6 +40,26 @@ def add(
     if not is_at_home(rows):
         ids, rows = replicate((ids, rows))
     return _step(Leaf(rows, ids, table, {}, None, table.shape, merged, stored_shape)).out
+
+
+def in_fixed_order(plain: Array, table: Array, ids: Array, rows: Array) -> Array:
+    """`plain`, which is `table` with `rows` scattered into it. On a GPU that would take atomics."""
+    return plain if without_kernels.value else fixed_order_p.bind(plain, table, ids, rows)
+
+
+def _without_atomics(
+    target: Target, plain: Array, table: Array, ids: Array, rows: Array
+) -> Array | None:
+    if target.platform != "cuda" or target.partitioned or target.exported:
+        return None
+    if len(table) * rows.size > _WORK_OF_A_SORT:
+        return add(table, ids, rows, merged=False).astype(plain.dtype)
+    is_own = jnp.arange(len(table))[:, None] == ids
+    terms = jnp.where(jnp.expand_dims(is_own, range(2, rows.ndim + 1)), rows.astype(table.dtype), 0)
+    return (table + terms.sum(1)).astype(plain.dtype)
+
+
+fixed_order_p = shortcut("in_fixed_order", _without_atomics)
 
 
 def _step(leaf: Leaf) -> Result:

@@ -12,6 +12,7 @@ from jax.interpreters import partial_eval
 from jaxopt_ext._compat import scan_sizes
 from jaxopt_ext._engine.norms import norms_p
 from jaxopt_ext._engine.pool import pool_p
+from jaxopt_ext._engine.sums import fixed_order_p
 from jaxopt_ext._row_aware import ROW_AWARE
 from jaxopt_ext._sparsify.graph import Body, Node, Variable, Wire
 from jaxopt_ext._sparsify.sites import Site
@@ -76,7 +77,7 @@ def _body(closed: Any, inputs: list[Variable], caller: Site) -> Body:
     nodes: list[Node] = []
     for eqn in jaxpr.eqns:
         operands, site = [read(var) for var in eqn.invars], caller.of(eqn)
-        if eqn.primitive in (pool_p, norms_p):  # From an earlier rewrite. This one finds it again.
+        if eqn.primitive in (pool_p, norms_p, fixed_order_p):  # An earlier rewrite's shortcuts.
             outputs = operands[: len(eqn.outvars)]
         elif _can_be_inlined(eqn):
             outputs = _inline(eqn, operands, site, nodes)

@@ -279,5 +279,6 @@ def totals(addends: Sequence[Rows]) -> tuple[Array, Array]:
             total = sums.add(total, *addend.for_engine(layout, keeps_size=False))
             listed = _rows.flag(listed, ids)
         else:
-            total, listed = _rows.add_in_bounds(total, ids, values), _rows.flag(listed, ids)
+            total = sums.in_fixed_order(_rows.add_in_bounds(total, ids, values), total, ids, values)
+            listed = _rows.flag(listed, ids)
     return total, listed

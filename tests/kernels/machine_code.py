@@ -135,6 +135,22 @@ def has_float_atomics(texts):
     return any(re.search(r"\b(atom|red)\.\S*(f32|cas)", text) for text in texts)
 
 
+def short_tables_are_summed_without_atomics():
+    """Their gradients are held whole. XLA's own sums are the control."""
+    tables = [jax.ShapeDtypeStruct((rows, 64), jnp.float32) for rows in (10, 200, 2000)]
+    ids = jax.ShapeDtypeStruct((4096,), jnp.int32)
+
+    def loss(tables, ids):
+        return sum(jnp.sin(table[ids]).sum() + jnp.cos(table[ids[:150]]).sum() for table in tables)
+
+    for implementation in (None, "xla"):
+        tx = optax.chain(optax.clip(1.0), jx.adam(0.1, implementation=implementation))
+        given = tables, jax.eval_shape(tx.init, tables), ids
+        lowered = cards.lower(jx.sparsify(training_step(loss, tx)), *given)
+        scatters_floats = result_shapes(lowered.compile().as_text(), "scatter", dtype="f32")
+        assert bool(scatters_floats) == (implementation == "xla")
+
+
 def replicas_sum_in_one_order():
     """With the batch split over two cards, and a table on both. XLA's own sums are the control."""
     for kind, clip, implementation in [
@@ -331,6 +347,7 @@ ON_AN_H100 = [
     adam_keeps_half_of_the_warps_busy,
     the_widest_rows_spill_nothing,
     readme_step_with_clipping,
+    short_tables_are_summed_without_atomics,
     replicas_sum_in_one_order,
 ]
 

@@ -74,6 +74,7 @@ def use_card(monkeypatch):
         (jx.group_ftrl(0.1), {"shapes": [(2, 20_000)]}, 0),
         (jx.group_ftrl(0.1), {"shapes": [(2, 20_000)], "num_ids": 2}, 1),
         (jx.group_ftrl(0.1, implementation="mosaic"), {"shapes": [(2, 20_000)]}, 1),
+        (jx.group_ftrl(0.1, axis=0, lazy=False), {"shapes": [(20_000, 2)], "num_ids": 2}, 0),
         (jx.adam(0.1), {"platform": "tpu"}, 0),
         (jx.adam(0.1), {"platform": "cpu"}, 0),
         (jx.adam(0.1, implementation="xla"), {}, 0),

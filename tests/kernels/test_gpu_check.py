@@ -31,19 +31,22 @@ def test_a_check_that_is_skipped_fails_the_run(tmp_path):
     assert code == 1 and set(results["checks"].values()) == {"skipped: out of time"}
 
 
-def test_after_a_process_dies_nothing_is_timed_and_only_xla_is_ranked(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("ending", "ranked"), [("failed: it crashed", ["xla"]), ("skipped: out of time", [])]
+)
+def test_after_a_process_ends_early_nothing_is_timed(ending, ranked, tmp_path, monkeypatch):
     kinds = []
 
     def in_a_process(action, job, environment, seconds):
         kinds.append(job.kind)
         names = job.names()[job.kind == "large" :]
-        return [{"name": name, "outcome": "passed"} for name in names], "failed: it crashed"
+        return [{"name": name, "outcome": "passed"} for name in names], ending
 
     monkeypatch.setattr(driver, "in_a_process", in_a_process)
     run = driver.Run(tmp_path / "results.json", False, "a card", 60)
     assert driver.check(run, rehearse=False) == 1
     assert set(kinds) == {"whole", "small", "large"}
-    assert json.loads(run.output.read_text())["ranking"]["rows"] == ["xla"]
+    assert json.loads(run.output.read_text())["ranking"]["rows"] == ranked
 
 
 @pytest.mark.parametrize("wrong", [1.001, jnp.nan])
@@ -76,7 +79,7 @@ def test_the_parts_hold_every_check_once():
 
 def test_the_fastest_is_ranked_first():
     seconds = {"uniform ids": {"xla": 2.0, "torch": 0.5, "mosaic": 1.0}}
-    assert speed.ranking(seconds, is_right=True)["rows"] == ["mosaic", "xla"]
+    assert speed.ranking(seconds)["rows"] == ["mosaic", "xla"]
 
 
 def test_without_a_gpu_it_says_so(capsys):

@@ -8,6 +8,7 @@ import pytest
 
 import jaxopt_ext as jx
 from jaxopt_ext._engine import lowering
+from jaxopt_ext._engine import sums as engine_sums
 from pallas_kernels import gpu, interpreter, sums
 from tests.kernels import edges
 from tests.kernels.edges import EDGES, FEW, Edge, assert_agree, make_leaf, train
@@ -137,3 +138,25 @@ def test_the_norms_of_tables_of_one_width_are_one_launch(wrap, as_on_a_gpu):
         ("squared_norm", 1),
         ("squared_norm", 3),
     ]
+
+
+@needs_mosaic_gpu
+@pytest.mark.parametrize("work_of_a_sort", [0, 2**28])
+def test_short_tables_get_the_sums_of_the_plain_step(work_of_a_sort, as_on_a_gpu, monkeypatch):
+    monkeypatch.setattr(engine_sums, "_WORK_OF_A_SORT", work_of_a_sort)
+    rng = np.random.default_rng(0)
+    params = [make_leaf(rng, shape, None)[0] for shape in [(3,), (9, 2, 3)]]
+    given = rng.integers(-12, 12, 200, np.int32)
+
+    def loss(params, ids):
+        lookups = [
+            x.at[ids[:n]].get(mode="fill", fill_value=0) for x in params for n in (5, 6, 200)
+        ]
+        return sum(jnp.sin(rows).sum() for rows in lookups) / 100
+
+    def stepped(transform, sgd):
+        tx = optax.chain(optax.clip(0.1), sgd(1.0))
+        return jax.jit(transform(training_step(loss, tx)))(params, tx.init(params), given)[0]
+
+    assert_agree(stepped(jx.sparsify, jx.sgd), stepped(lambda step: step, optax.sgd))
+    assert any(name == "sum_repeats" for name, _ in as_on_a_gpu) == (work_of_a_sort == 0)

@@ -14,7 +14,7 @@ def kernels_in(fn, *args):
     return [x for x in lowered.as_text().splitlines() if programs.launches(x)]
 
 
-@pytest.mark.parametrize("cell", programs.matrix(full=False), ids=lambda x: f"{x.name}-{x.kind}")
+@pytest.mark.parametrize("cell", [*programs.matrix(full=False)], ids=lambda x: f"{x.name}-{x.kind}")
 def test_every_optimizer_lowers_to_kernels_that_work_in_place(cell):
     in_place = [x for x in kernels_in(*cell.program()) if "output_operand_alias<" in x]
     assert len(in_place) == len(cell.widths)

@@ -93,13 +93,17 @@ def gradient(scope: Scope, node: Node) -> list[Value] | None:
     # Devices sum a short table's gradient as in the plain step, unless each holds only a part.
     is_summed = is_spread(indices) and not any(aval.sharding.spec)
     terms = None if is_summed else _pooled_terms(scope, node, picks)
+    zeros = jnp.zeros((layout.count, *layout.row_shape), _rows.at_least_float32(aval.dtype))
     if terms:
-        zeros = jnp.zeros((layout.count, *layout.row_shape), _rows.at_least_float32(aval.dtype))
         totals = sums.add(zeros, *terms, merged=False)
     else:
         (dense,) = node.bind([scope.whole(x, node) for x in node.inputs])
         totals = layout.flattened(replicate(dense))
-        terms = None if is_summed else _few_terms(scope, node, picks)
+        if not is_summed:
+            ids, values = _row_for_each_pick(scope, node, picks)
+            terms = _few_terms(node, layout, ids, values)
+            if node.name == "scatter-add":
+                totals = sums.in_fixed_order(totals, zeros, ids, values)
     listed = _listed_by_all(scope, node, picks) if is_summed else _listed(picks, indices, totals)
     return [Rows.from_totals(aval, layout, totals, listed).with_terms(terms)]
 
@@ -128,11 +132,10 @@ def _pooled_terms(scope: Scope, node: Node, picks: Picks) -> Terms | None:
     return terms.typed_like(node.outputs[0].aval)
 
 
-def _few_terms(scope: Scope, node: Node, picks: Picks) -> Terms | None:
+def _few_terms(node: Node, layout: Layout, ids: Array, rows: Array) -> Terms | None:
     """A short table's, so that it can share a step with long ones, unless sorting costs more."""
-    if exceeds(picks.rows_in(picks.layout), IDS_WORTH_SORTING * picks.layout.count):
-        return None
-    return _plain_terms(node, *_row_for_each_pick(scope, node, picks))
+    is_worth_sorting = not exceeds(ids.size, IDS_WORTH_SORTING * layout.count)
+    return _plain_terms(node, ids, rows) if is_worth_sorting else None
 
 
 def _plain_terms(node: Node, ids: Array, rows: Array) -> Terms | None:

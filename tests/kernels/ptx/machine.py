@@ -34,7 +34,7 @@ class _Machine:
     def run(self):
         waiting = {0: np.ones(self.size, bool)}
         while waiting:
-            position = min(waiting)
+            position = self._next(waiting)
             active = waiting.pop(position)
             instruction = self.kernel.instructions[position]
             taken = active
@@ -50,6 +50,17 @@ class _Machine:
                 if threads.any():
                     waiting[position] = waiting.get(position, False) | threads
         return int(self.clock.max())
+
+    def _next(self, waiting):
+        """The earliest place at which no thread waits for others that are elsewhere."""
+        for position in sorted(waiting):
+            instruction = self.kernel.instructions[position]
+            if instruction.name not in ("bar", "shfl", "vote"):
+                return position
+            warps = waiting[position].reshape(-1, WARP)
+            if (warps.any(1) == warps.all(1)).all():
+                return position
+        raise Fault("only some threads reach a barrier")
 
     def jumps(self, instruction, active):
         """Each place that it leads to, with the threads that go there."""

@@ -128,7 +128,7 @@ def _drawback(job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> str | N
     if not order:
         return None
     if Mosaic.name not in order:
-        return "it has no measurement on this card"
+        return "make gpu-check did not find it right on this card"
     # XLA's sums differ from run to run, however fast they are.
     if not is_sum and "xla" in order[: order.index(Mosaic.name)]:
         return "xla was measured to be faster on this card"
