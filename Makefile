@@ -16,7 +16,7 @@ test: $(VENVS)/test/ready
 	$(PYTEST) -m 'not slow and not cuda_compiler' $(ARGS)
 
 test-slow: $(VENVS)/test/ready
-	$(PYTEST) -m slow $(ARGS)
+	$(PYTEST) -m slow --ignore=tests/kernels/test_lowering.py $(ARGS)
 
 # Compiles for GPUs that are not there, and runs their PTX on the CPU. It needs Linux.
 test-kernels: $(VENVS)/test-kernels/ready

@@ -79,10 +79,8 @@ def _locate(threads: Threads, firsts: list[int], batch_size: int) -> tuple[Progr
     """A thread's program, and its member of the batch. `firsts` ends with their number in each."""
     member, number = jnp.int32(0), threads.program
     if batch_size > 1:
-        member, number = (
-            lax.div(number, jnp.int32(firsts[-1])),
-            lax.rem(number, jnp.int32(firsts[-1])),
-        )
+        member = lax.div(number, jnp.int32(firsts[-1]))
+        number = lax.rem(number, jnp.int32(firsts[-1]))
     task = jnp.int32(0)
     for i, first in enumerate(firsts[1:-1], 1):
         task = jnp.where(number >= first, jnp.int32(i), task)
