@@ -13,10 +13,11 @@ from jaxopt_ext._row_sparse import RowSparse
 from jaxopt_ext._sparsify.explain import explain
 from jaxopt_ext._sparsify.transform import grad, sparsify, value_and_grad
 from jaxopt_ext._sparsify.transformations import chain, lazy
+from jaxopt_ext._upkeep.migrate import migrate
 from jaxopt_ext._upkeep.rows import reset_rows, resize
 from jaxopt_ext._upkeep.settle import settle
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "HostAggregator",
@@ -33,6 +34,7 @@ __all__ = [
     "grad",
     "group_ftrl",
     "lazy",
+    "migrate",
     "multi_steps",
     "reset_rows",
     "resize",

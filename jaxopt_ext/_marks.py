@@ -10,8 +10,15 @@ from jax.interpreters import ad, batching, mlir
 # On the gradient of a lazy step whose primitive was replaced by its derivative.
 DIFFERENTIATED_STEP = "differentiated step"
 
-# While an update is traced only to be read, and so needs no workers around it.
-only_traced = jax.make_user_context(False)
+# On the factor of a step's update, into which `sparsify` folds a scale that is chained after it.
+UPDATE_SCALE = "update scale"
+
+# On a table where it is meant as it is stored, and not at its position.
+AS_STORED = "as stored"
+
+# While an update is traced only to find the optimizers in it, and so needs no workers around it:
+# what each gives for its updates, from the optimizer, the gradients, its state and the parameters.
+instead_of_step = jax.make_user_context(None)
 
 mark_p = Primitive("mark")
 mark_p.def_impl(lambda x, note: x)

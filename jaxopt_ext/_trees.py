@@ -10,6 +10,15 @@ T = TypeVar("T")
 Path = tuple[Any, ...]
 
 
+def names_of(path: Path) -> tuple[str, ...]:
+    """The same for an attribute, an index and a key, as which a checkpoint restores them all."""
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
+
+
+def is_nnx_variable(x: Any) -> bool:
+    return hasattr(type(x), "get_metadata")  # Flax is optional.
+
+
 def nodes_of_type(tree: Any, kind: type[T]) -> list[T]:
     """Each named tuple of that kind, also inside another."""
     outer: list[Any] = jax.tree.leaves(tree, lambda x: isinstance(x, kind))

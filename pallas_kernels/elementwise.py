@@ -5,7 +5,7 @@ computed once for a thread, and not for each of its elements.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,15 +14,25 @@ from jax.extend.core import JaxprEqn, Literal, Primitive
 
 _sum_p = Primitive("group_sum")
 _sum_p.def_abstract_eval(lambda x: x)
+_look_up_p = Primitive("look_up")
+_look_up_p.def_abstract_eval(lambda index, dtype: index.update(dtype=dtype))
+
+
+class Arguments(NamedTuple):
+    values: tuple[Any, ...]
+    look_up: Callable[[Array], Array]
 
 
 class Elementwise:
-    def __init__(self, fn: Callable[..., Any], *arguments: Any) -> None:
-        """`fn` takes `arguments`, of which only the dtypes matter, and then a sum over a group."""
-        scalars = jax.tree.map(lambda x: jax.ShapeDtypeStruct((), x.dtype), arguments)
+    def __init__(self, fn: Callable[..., Any], values: tuple[Any, ...], table: Any) -> None:
+        """`fn` takes `values`, a sum over a group, and a lookup in `table`. Only dtypes matter."""
+
+        def on_one_element(*given: Any) -> Any:
+            return fn(*given, _sum_p.bind, lambda index: _look_up_p.bind(index, dtype=table.dtype))
+
+        scalars = jax.tree.map(lambda x: jax.ShapeDtypeStruct((), x.dtype), values)
         with jax.disable_jit():  # `jnp` would hide operations in calls.
-            trace = jax.make_jaxpr(lambda *given: fn(*given, _sum_p.bind), return_shape=True)
-            traced, results = trace(*scalars)
+            traced, results = jax.make_jaxpr(on_one_element, return_shape=True)(*scalars)
         self._jaxpr: Any = traced.jaxpr
         self._consts = traced.consts
         self._structure = jax.tree.structure(results)
@@ -32,11 +42,13 @@ class Elementwise:
     def sum_dtypes(self) -> list[jnp.dtype]:
         return [self._jaxpr.eqns[i].outvars[0].aval.dtype for i in self._sums]
 
-    def __call__(self, arguments: Any, group_sum: Callable[[Array], Array]) -> Any:
+    def __call__(self, arguments: Arguments, group_sum: Callable[[Array], Array]) -> Any:
         results = self._evaluate(self._jaxpr.eqns, self._jaxpr.outvars, arguments, group_sum)
         return jax.tree.unflatten(self._structure, results)
 
-    def summand(self, index: int, arguments: Any, group_sum: Callable[[Array], Array]) -> Array:
+    def summand(
+        self, index: int, arguments: Arguments, group_sum: Callable[[Array], Array]
+    ) -> Array:
         """What the sum of that number adds up. `group_sum` is asked only for those before it."""
         eqns, end = self._jaxpr.eqns, self._sums[index]
         return self._evaluate(eqns[:end], eqns[end].invars, arguments, group_sum)[0]
@@ -45,12 +57,15 @@ class Elementwise:
         self,
         eqns: Sequence[JaxprEqn],
         wanted: Sequence[Any],
-        arguments: Any,
+        arguments: Arguments,
         group_sum: Callable[[Array], Array],
     ) -> list[Array]:
         values = dict(zip(self._jaxpr.constvars, self._consts, strict=True))
-        values.update(zip(self._jaxpr.invars, jax.tree.leaves(arguments), strict=True))
-        replacements = _REPLACEMENTS | {_sum_p: group_sum}
+        values.update(zip(self._jaxpr.invars, jax.tree.leaves(arguments.values), strict=True))
+        replacements = _REPLACEMENTS | {
+            _sum_p: group_sum,
+            _look_up_p: lambda index, dtype: arguments.look_up(index),
+        }
 
         def read(var: Any) -> Array:
             dtype = var.aval.dtype

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels import sums
-from pallas_kernels.elementwise import Elementwise
+from pallas_kernels.elementwise import Arguments, Elementwise
 from pallas_kernels.launch import Part, Program, launch
 from pallas_kernels.runs import run_of_each_row
 from pallas_kernels.scalars import Packed, pack
@@ -26,6 +26,7 @@ class Reads(NamedTuple):
     scalars: Packed
     task_scalars: Packed
     first_row: Packed
+    table: Any  # That the rule looks up, if any.
     grad: Any  # Dense, or a `sums.Tree`.
     lookup: Any  # For the kind "rows" the id of each run; for "standard" the run of each row.
     param: Any  # None if it is written too.
@@ -36,7 +37,9 @@ class Writes(NamedTuple):
     slots: dict[str, Any]
 
 
-def run(rule: Rule, scalars: Any, tasks: Sequence[Task], interpret: bool) -> list[Writes]:
+def run(
+    rule: Rule, scalars: Any, table: Array | None, tasks: Sequence[Task], interpret: bool
+) -> list[Writes]:
     """The results of `tasks`, from one launch."""
     plan, tiling = tasks[0].plan, for_plan(tasks[0].plan)
     packed = pack([scalars]), pack([x.scalars for x in tasks]), pack([x.first_row for x in tasks])
@@ -46,10 +49,10 @@ def run(rule: Rule, scalars: Any, tasks: Sequence[Task], interpret: bool) -> lis
     def part(task: Task) -> Part:
         grad, lookup = trees.get(id(task.runs), (task.grad, None))
         param, out = (None, task.param) if task.new_out is None else (task.param, task.new_out)
-        reads = Reads(*packed, grad, lookup, param)
+        reads = Reads(*packed, table, grad, lookup, param)
         return Part(tiling.programs(task.rows), reads, Writes(out, task.slots))
 
-    body = partial(_program, _traced(rule, scalars, tasks[0]), tasks, tiling)
+    body = partial(_program, _traced(rule, scalars, table, tasks[0]), tasks, tiling)
     return launch(f"{plan.kind}_step", body, [part(task) for task in tasks], interpret)
 
 
@@ -61,13 +64,13 @@ def _tree_and_lookup(task: Task, interpret: bool) -> tuple[sums.Tree, Array]:
     return tree, run_of_each_row(ids if task.first_row is None else ids - task.first_row, task.rows)
 
 
-def _traced(rule: Rule, scalars: Any, task: Task) -> Elementwise:
+def _traced(rule: Rule, scalars: Any, table: Array | None, task: Task) -> Elementwise:
     grad = task.grad
     if task.runs is not None and task.runs.order is not None:
         grad = jax.ShapeDtypeStruct((), sums.dtype_for(grad))  # type: ignore[assignment]
     index = jnp.uint32(0)
     element = Element(grad, task.param, task.slots, index, index)
-    return Elementwise(rule, scalars, task.scalars, element)
+    return Elementwise(rule, (scalars, task.scalars, element), table)
 
 
 class _Listed(NamedTuple):
@@ -128,7 +131,7 @@ class _Memory:
     writes: Writes
     listed: _Listed | None
 
-    def read(self, visited: Place) -> tuple[Any, Any, Element]:
+    def read(self, visited: Place) -> Arguments:
         # The gradient comes first, or the rest would hold registers while it is summed.
         grad, place = self._gradient(visited), self._in_leaf(visited)
         load = self.program.threads.load
@@ -141,11 +144,16 @@ class _Memory:
         # No lane writes a row slot before all have read it. This also keeps the compiler from
         # putting these loads off, one after another, until each is needed.
         self.program.threads.sync_warp()
-        return (
+        values = (
             self.reads.scalars.load(self.program),
             self.reads.task_scalars.load(self.program),
             Element(grad, param, slots, *self._row_and_column(place)),
         )
+
+        def look_up(index: Array) -> Array:
+            return load(self.reads.table, at(index.astype(jnp.int32), place.mask))
+
+        return Arguments(values, look_up)
 
     def write(self, chunk: Chunk, results: tuple[Array, Slots]) -> None:
         threads, (out, slots) = self.program.threads, results

@@ -10,18 +10,19 @@ import jaxopt_ext as jx
 
 MODES = ("update", "step")
 
-# Every rule, with rates and penalties large enough to show in a few steps.
+# Every rule, with rates and penalties large enough to show in a few steps. Each leaves the rows
+# that are not listed as they are.
 OPTIMIZERS = {
     "sgd": partial(jx.sgd, 0.1),
-    "momentum": partial(jx.sgd, 0.1, 0.9, weight_decay=0.1),
-    "adam": partial(jx.adam, 0.1),
-    "adamw": partial(jx.adamw, 0.1, weight_decay=0.1),
-    "adadelta": partial(jx.adadelta, 1.0, eps=0.01),
+    "momentum": partial(jx.sgd, 0.1, 0.9, weight_decay=0.1, catch_up=False),
+    "adam": partial(jx.adam, 0.1, catch_up=False),
+    "adamw": partial(jx.adamw, 0.1, weight_decay=0.1, catch_up=False),
+    "adadelta": partial(jx.adadelta, 1.0, eps=0.01, catch_up=False),
     "adagrad": partial(jx.adagrad, 0.1),
-    "ftrl": partial(jx.ftrl, 0.5, l1=0.2, l2=0.1),
-    "group_ftrl": partial(jx.group_ftrl, 0.5, l1=0.2, warm_start=True),
+    "ftrl": partial(jx.ftrl, 0.5, l1=0.2, l2=0.1, warm_start=False),
+    "group_ftrl": partial(jx.group_ftrl, 0.5, l1=0.2),
     "rowwise_adagrad": partial(jx.rowwise_adagrad, 0.1),
-    "rowwise_adam": partial(jx.rowwise_adam, 0.1),
+    "rowwise_adam": partial(jx.rowwise_adam, 0.1, catch_up=False),
 }
 CATCHING_UP = {
     f"{name}_catch_up": partial(OPTIMIZERS[name], catch_up=True) for name in ("momentum", "adamw")

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_ext._aggregate import buckets, checks
 from jaxopt_ext._aggregate.buckets import Exchange
-from jaxopt_ext._marks import only_traced
+from jaxopt_ext._marks import instead_of_step
 from jaxopt_ext._mesh import vary_alike
 from jaxopt_ext._row_aware import call_row_aware
 
@@ -80,7 +80,7 @@ def aggregate(
     def update(
         updates: Any, state: Any, params: Any = None, *, num_samples: Any = None, **extra_args: Any
     ) -> tuple[Any, Any]:
-        if only_traced.value:
+        if instead_of_step.value is not None:
             return updates, state
         return all_mean(updates, axis_name, num_samples=num_samples, **options._asdict()), state
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
+from jaxopt_ext._engine.catch_up.reading import Reading
 from jaxopt_ext._rows import at_least_float32
 
 
@@ -21,6 +22,7 @@ class Bags:
     owners: Array | None  # The bag of each id, or -1. If None, each owns the next equal share.
     count: int = field(metadata={"static": True})
     width: int = field(metadata={"static": True})
+    reading: Reading | None = None  # If the rows are wanted at their position.
     # The dtypes through which each row is taken as it is read.
     casts: tuple[jnp.dtype, ...] = field(default=(), metadata={"static": True})
 

@@ -6,12 +6,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxopt_ext._engine.catch_up import History
 from jaxopt_ext._engine.leaf import Job
 from jaxopt_ext._engine.rounding import is_16_bit
 from jaxopt_ext._engine.rule import Rule
 from jaxopt_ext._row_sparse import RowSparse
+from jaxopt_ext._rows import row_axes, row_shape
 
 _REINIT = "Make the state with this optimizer's init, on these parameters."
+_MIGRATE = (
+    "If it was saved by an earlier release, by Optax or with other options, convert it with "
+    "params, state = jx.migrate(tx, state, params). Otherwise make it with this optimizer's init."
+)
 
 
 def leaves_like(grads: Any, tree: Any, name: str) -> list[Any]:
@@ -36,7 +42,7 @@ def check_state_type(optimizer: str, state: Any, expected: type) -> None:
     if type(state) is not expected:
         raise TypeError(
             f"{optimizer} needs its own {expected.__name__}, but state is a "
-            f"{type(state).__name__}. {_REINIT}"
+            f"{type(state).__name__}. {_MIGRATE}"
         )
 
 
@@ -44,7 +50,22 @@ def check_field(optimizer: str, name: str, value: Any, kept: bool) -> None:
     if kept == (value is None):
         raise ValueError(
             f"state.{name} is {'missing' if kept else 'present'}: the state was made by "
-            f"{optimizer} with other options. {_REINIT}"
+            f"{optimizer} with other options. {_MIGRATE}"
+        )
+
+
+def check_history(optimizer: str, found: Any, entries_shape: tuple[int, ...]) -> None:
+    if type(found) is not History or np.shape(found.entries) != entries_shape:
+        raise ValueError(
+            f"state.ledger is not the history that {optimizer} keeps with these options. {_MIGRATE}"
+        )
+    check_integers("ledger.clock", found.clock)
+    check_integers("ledger.seen_at", found.seen_at)
+    floats = jax.tree.leaves((found.entries, found.paid))
+    if any(hasattr(x, "dtype") and is_16_bit(x.dtype) for x in floats):
+        raise TypeError(
+            "state.ledger has 16 bits, too few for what it holds. Leave the ledger out when you "
+            "cast a state."
         )
 
 
@@ -67,14 +88,6 @@ def check_integers(name: str, tree: Any) -> None:
             )
 
 
-def check_accounts(tree: Any) -> None:
-    if any(hasattr(x, "dtype") and is_16_bit(x.dtype) for x in jax.tree.leaves(tree)):
-        raise TypeError(
-            "state.ledger.account has 16 bits, too few for what it holds. Leave the ledger out "
-            "when you cast a state."
-        )
-
-
 def check_leaf(path: str, job: Job, grad: Any, param: Any, slots: dict[str, Any]) -> None:
     rule = job.formula.rule
     check_real(f"grads{path}", grad)
@@ -86,8 +99,9 @@ def check_leaf(path: str, job: Job, grad: Any, param: Any, slots: dict[str, Any]
         if np.shape(param) != shape:
             raise ValueError(_mismatch(path, grad, f"params{path}", np.shape(param)))
     for name, slot in slots.items():
-        expected = row_shape(shape) if name in rule.row_slots else shape
-        found = getattr(slot, "shape", None)
+        expected, found = rule.slots[name].shape(shape), getattr(slot, "shape", None)
+        if found and rule.slots[name].stacks:  # A shard's longest axis need not be the table's.
+            expected = row_shape(shape, row_axes(found))
         if found != expected:
             raise ValueError(
                 f"state.{name}{path} has shape {found}, but grads{path}, of shape {shape}, "
@@ -110,8 +124,15 @@ def _check_groups(path: str, rule: Rule, shape: tuple[int, ...], lazy_rows: bool
         )
 
 
-def row_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return shape[:1] + (1,) * (len(shape) - 1)
+def check_hyperparameters(path: str, rule: Rule, h: Any, shape: tuple[int, ...]) -> None:
+    """One that is an array must fit every leaf."""
+    for place, x in jax.tree.leaves_with_path(h):
+        fits = x.ndim <= len(shape) and all(
+            own in (1, length) for own, length in zip(x.shape[::-1], shape[::-1], strict=False)
+        )
+        if x.ndim and (not fits or rule.group_axes(len(shape))):
+            allowed = "be one number" if fits else f"broadcast to grads{path}, of shape {shape}"
+            raise ValueError(f"{place[-1].name} has shape {x.shape}. It must {allowed}.")
 
 
 def _mismatch(path: str, grad: Any, other: str, shape: tuple[int, ...]) -> str:

@@ -13,7 +13,7 @@ from jaxopt_ext._engine.rule import Rule, Setting, Slot, Slots
 
 class Dependence(NamedTuple):
     reads_param: bool
-    mixes_slots: bool  # The new value of some slot depends on another slot.
+    mixes_slots: bool  # The new value of some slot depends on another, which is no row slot.
 
 
 def dependence(rule: Rule, h: Any) -> Dependence:
@@ -27,11 +27,14 @@ def _traced(rule: Rule, structure: Any, dtypes: tuple[jnp.dtype, ...]) -> Depend
     number = jax.ShapeDtypeStruct((), jnp.float32)
     names = sorted(rule.slots)
 
+    def look_up(index: Array) -> Array:
+        return index.astype(jnp.float32)
+
     def outputs(param: Array, slots: Slots, grad: Array, h: Any) -> list[Array]:
         """The update and each slot, summed over a lazy step and one that is not."""
         steps = []
         for lazy in (False, True):
-            update, changed = rule(h, grad, param, slots, Setting(lambda x: x, 1, lazy))
+            update, changed = rule(h, grad, param, slots, Setting(lambda x: x, 1, lazy, look_up))
             steps.append([update, *((slots | changed)[name] for name in names)])
         return [x + y for x, y in zip(*steps, strict=True)]
 
@@ -45,9 +48,10 @@ def _traced(rule: Rule, structure: Any, dtypes: tuple[jnp.dtype, ...]) -> Depend
         return {i for i in range(len(wanted)) if used[i]}
 
     found = [sources(output) for output in range(len(jaxpr.outvars))]
+    small = {i for i, name in enumerate(names, 1) if name in rule.row_slots}
     return Dependence(
         reads_param=any(0 in inputs for inputs in found),
-        mixes_slots=any(inputs - {0, own} for own, inputs in enumerate(found[1:], 1)),
+        mixes_slots=any(inputs - {0, own} - small for own, inputs in enumerate(found[1:], 1)),
     )
 
 

@@ -21,6 +21,13 @@ class Scalars(NamedTuple):
     rescale_grad: Array | None = None
     clip_gradient: Array | None = None
     noise_key: Array | None = None
+    history: Array | None = None  # The entries that the rule looks up: the only array for kernels.
+    sweep: Any = None  # What the sweep after the step needs. Backends are not given it.
+
+    @property
+    def has_arrays(self) -> bool:
+        """Whether a hyperparameter is an array, to be broadcast against each leaf."""
+        return any(x.shape for x in jax.tree.leaves(self.rule))
 
 
 class Position(NamedTuple):
@@ -67,6 +74,8 @@ class Formula:
 
         scalars, grad, slots = jax.tree.map(widen, (scalars, block.grad, block.slots))
         param = jnp.zeros_like(grad) if block.param is None else widen(block.param)
+        look_up = setting.look_up
+        setting = setting._replace(look_up=lambda index: widen(look_up(index)))
         if scalars.rescale_grad is not None:
             grad = grad * scalars.rescale_grad
         if scalars.clip_gradient is not None:

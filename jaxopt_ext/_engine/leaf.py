@@ -14,6 +14,7 @@ from jaxopt_ext._engine.formula import Block, Formula, Scalars
 from jaxopt_ext._engine.placement import Placement
 from jaxopt_ext._engine.rule import Setting, Slots
 from jaxopt_ext._pooled import Pooled
+from jaxopt_ext._rows import row_axes
 
 
 @jax.tree_util.register_dataclass
@@ -62,6 +63,7 @@ class Job:
     formula: Formula
     lazy: bool
     implementation: str | None
+    why_dense: str | None = None  # If it was to be lazy, but could not then train as it should.
 
     def skips_rows(self, scalars: Scalars, leaf: Leaf) -> bool:
         """Whether only the listed rows are touched."""
@@ -87,14 +89,15 @@ class Job:
         leaf: Leaf,
         block: Block,
         group_sum: Callable[[Array], Array],
+        look_up: Callable[[Array], Array],
         group_size: Array | None = None,  # For code that serves leaves of many shapes.
     ) -> tuple[Array, Slots]:
         """The formula on one block of `leaf`."""
         if leaf.salt is not None and scalars.noise_key is not None:
             scalars = scalars._replace(noise_key=rounding.scramble(scalars.noise_key ^ leaf.salt))
         size = self.group_size(leaf) if group_size is None else group_size
-        setting = Setting(group_sum, size, self.skips_rows(scalars, leaf))
-        return self.formula(scalars, block, setting, self.output_dtype(leaf))
+        setting = Setting(group_sum, size, self.skips_rows(scalars, leaf), look_up)
+        return self.formula(scalars._replace(history=None), block, setting, self.output_dtype(leaf))
 
     def result_like(self, scalars: Scalars, leaf: Leaf) -> Result:
         """For each output, the input that has its sharding and, unless it is pooled, its shape."""
@@ -103,6 +106,10 @@ class Job:
         if leaf.ids is None and not self.formula.applies:
             return Result(leaf.grad, None, leaf.slots)
         return Result(self.tables(leaf)[0], None, leaf.slots)
+
+    def row_axes(self, leaf: Leaf) -> int:
+        """How many axes number the rows of its row slots: more than one in a stack of tables."""
+        return max((row_axes(leaf.slots[x].shape) for x in self.formula.rule.row_slots), default=1)
 
     def tables(self, leaf: Leaf) -> list[Array]:
         """The parameter, if it is given, and the slots of its shape."""

@@ -1,25 +1,32 @@
 """From a rule to an Optax transformation."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxopt_ext._engine import rounding, walk
-from jaxopt_ext._engine.catch_up.outlook import Outlook, advance
+from jaxopt_ext._engine.catch_up import ENTRIES_FIELD, History, history, sweep
+from jaxopt_ext._engine.catch_up.rule import CatchUp, CatchUpScalars, Now
+from jaxopt_ext._engine.dependence import dependence
 from jaxopt_ext._engine.formula import Formula, Scalars
 from jaxopt_ext._engine.leaf import Job
 from jaxopt_ext._engine.options import Options
 from jaxopt_ext._engine.rule import Rule
-from jaxopt_ext._engine.scalars import evaluate
+from jaxopt_ext._engine.scalars import as_float, evaluate, is_narrow
 from jaxopt_ext._engine.state import Layout
+from jaxopt_ext._marks import UPDATE_SCALE, instead_of_step, mark
+from jaxopt_ext._row_sparse import is_row_sparse
+
+_ARRAYS = "A hyperparameter is an array, so each element has a history of its own."
 
 
 class FusedUpdate:
@@ -41,10 +48,11 @@ class Optimizer(FusedUpdate):
     options: Options
     initial_value: ArrayLike = 0.0  # Of the slots that have one.
     decay_mask: walk.Mask | None = None
-    outlook: Callable[[Array], Outlook] | None = None  # For `CatchUp`, from the count.
+    # The most steps for which the rule's closed form holds: a power of two, which may be traced.
+    longest_gap: int | Array = history.LENGTH
 
     def transformation(self) -> optax.GradientTransformationExtraArgs:
-        return optax.GradientTransformationExtraArgs(self._layout.init, self)
+        return optax.GradientTransformationExtraArgs(self.layout.init, self)
 
     def __call__(
         self,
@@ -61,45 +69,113 @@ class Optimizer(FusedUpdate):
         return self._run(grads, state, params, applies=True)
 
     @cached_property
-    def _layout(self) -> Layout:
-        return Layout(self.state_type, self.rule, self.options, self.initial_value)
+    def layout(self) -> Layout:
+        rule, options = self.rule, self.options
+        lags = rule.blank_entry is not None and (rule.moves_idle_rows or rule.slots)
+        if lags and options.catch_up and options.lazy:
+            is_static = isinstance(self.longest_gap, int)
+            rule = CatchUp(rule, int(self.longest_gap) if is_static else history.LENGTH)
+        has_mask = self.decay_mask is not None
+        return Layout(self.state_type, rule, options, self.initial_value, has_mask)
 
     def _run(
         self, grads: optax.Updates, state: Any, params: optax.Params | None, applies: bool
     ) -> tuple[chex.ArrayTree, optax.OptState]:
+        if instead_of_step.value is not None:
+            return instead_of_step.value(self, grads, state, params), state
         if not jax.tree.leaves((grads, params)):
             return grads, state._replace(count=optax.safe_increment(state.count))
-        layout, options = self._layout, self.options
+        layout = self.layout
         layout.check(self.name, state)
-        state, scalars = self._advance(state)
-        formula = Formula(self.rule, applies, options.stochastic_rounding, layout.rounded_slots)
-        if params is None and (formula.reads_param(scalars) or self._needs_shape(scalars)):
+        plans = self.plans(state, grads, params, applies)
+        self._check_params_are_given(plans[True], params)
+        state = self._advanced(state)
+        if isinstance(layout.rule, CatchUp):
+            state, plans = _with_history(layout.rule, self.longest_gap, state, plans)
+        out, trees = walk.step(plans, grads, params, layout.trees(state), self.decay_mask)
+        return out, layout.with_trees(state, trees)
+
+    def plans(self, state: Any, grads: Any, params: Any, applies: bool) -> dict[bool, walk.Plan]:
+        """The next step of the rule itself, by whether the decay mask leaves a leaf in."""
+        count, options = state.count, self.options
+        given: Any = self.hyperparameters(count), options.rescale_grad, options.clip_gradient
+        scalars = evaluate(Scalars(*given), count)
+        rounds_param = options.stochastic_rounding
+        if rounds_param is None:
+            rounds_param = _has_16_bits(grads if params is None else params)
+        if rounds_param or self.layout.has_noise_key:
+            scalars = scalars._replace(noise_key=self.layout.noise_key(state))
+        formula = Formula(self.rule, applies, bool(rounds_param), self.layout.rounded_slots)
+        job = Job(formula, options.lazy, options.implementation)
+        plans = {True: walk.Plan(job, scalars)}
+        if self.decay_mask is not None:
+            undecayed = self.rule.without_decay(scalars.rule)
+            plans[False] = walk.Plan(job, scalars._replace(rule=undecayed))
+        return plans
+
+    def settling_plans(
+        self, state: Any, ledger: History, grads: Any, params: Any
+    ) -> dict[bool, walk.Plan]:
+        """As `plans`, to take every row to the position that `ledger` gives it."""
+        rule, plans = self.rule, self.plans(state, grads, params, applies=False)
+        fields = len(jax.tree.leaves(rule.blank_entry))
+        is_masked = ledger.undecayed_entries is not None
+        if len(ledger.entries) != fields or (is_masked and False not in plans):
+            raise ValueError(
+                f"The state's ledger is not one that {self.name} keeps. Pass the tx that made it, "
+                "with its decay mask."
+            )
+        now = Now(jnp.asarray(ledger.clock), None)
+        for decays, (job, scalars) in plans.items():
+            entries = jnp.asarray(getattr(ledger, ENTRIES_FIELD[decays or not is_masked]))
+            plans[decays] = walk.Plan(*sweep.settling(job, scalars, entries, now))
+        return plans
+
+    def _check_params_are_given(self, plan: walk.Plan, params: optax.Params | None) -> None:
+        if params is not None:
+            return
+        h, options = plan.scalars.rule, self.options
+        # A dense update takes its shape and sharding from the parameter or a slot like it.
+        is_dense = not (options.lazy or self.rule.rests(h))
+        needs_shape = is_dense and all(slot.per_row for slot in self.rule.slots.values())
+        if needs_shape or options.stochastic_rounding or dependence(self.rule, h).reads_param:
             raise ValueError(
                 f"{self.name} reads the parameters with these options, but params is None. "
                 "Call update(grads, state, params)."
             )
-        job = Job(formula, options.lazy, options.implementation)
-        out, trees = walk.step(job, scalars, grads, params, layout.trees(state), self.decay_mask)
-        return out, layout.with_trees(state, trees)
 
-    def _needs_shape(self, scalars: Scalars) -> bool:
-        """A dense update takes its shape and sharding from the parameter or a slot like it."""
-        if self.options.lazy or self.rule.rests(scalars.rule):
-            return False
-        return all(slot.per_row for slot in self.rule.slots.values())
+    def _advanced(self, state: Any) -> Any:
+        state = state._replace(count=optax.safe_increment(state.count))
+        if self.layout.has_noise_key:
+            state = state._replace(noise_key=rounding.advance(jnp.asarray(state.noise_key)))
+        return state
 
-    def _advance(self, state: Any) -> tuple[Any, Scalars]:
-        """The state with its own scalars moved on, and this step's scalars."""
-        count, options = state.count, self.options
-        given: Any = self.hyperparameters(count), options.rescale_grad, options.clip_gradient
-        scalars = evaluate(Scalars(*given), count)
-        state = state._replace(count=optax.safe_increment(count))
-        if self._layout.has_noise_key:
-            key = jnp.asarray(state.noise_key)
-            scalars = scalars._replace(noise_key=key)
-            state = state._replace(noise_key=rounding.advance(key))
-        if self.outlook is not None:
-            outlook = evaluate(self.outlook(count), count)
-            ledger, own = advance(state.ledger, scalars.rule, outlook)
-            state, scalars = state._replace(ledger=ledger), scalars._replace(rule=own)
-        return state, scalars
+
+def _has_16_bits(tree: Any) -> bool:
+    return any(is_narrow(x) for x in jax.tree.leaves(tree, is_row_sparse))
+
+
+def _with_history(
+    rule: CatchUp, longest_gap: int | Array, state: Any, plans: dict[bool, walk.Plan]
+) -> tuple[Any, dict[bool, walk.Plan]]:
+    """The state with this step in its history, and `plans` for the rule that catches up."""
+    ledger, catching_up = state.ledger, {}
+    start = jnp.asarray(ledger.clock)
+    clock = start + np.uint32(1)
+    gap = None if isinstance(longest_gap, int) else longest_gap
+    for decays, (job, scalars) in plans.items():
+        field = ENTRIES_FIELD[decays]
+        h, before = scalars.rule, jnp.asarray(getattr(ledger, field))
+        scale = mark(jnp.ones((), before.dtype), UPDATE_SCALE)
+        why_dense = _ARRAYS if scalars.has_arrays else rule.inner.why_no_closed_form(h)
+        if why_dense:  # No row will lag, so only the newest entry will be read.
+            newest, after = None, history.blank(rule.inner, before.dtype)
+        else:
+            newest = jax.tree.map(as_float, rule.inner.newest_entry(h, scale))
+            after = history.advanced(rule.inner, before, h, scale, clock)
+        own = CatchUpScalars(h, scale, Now(clock, newest))
+        scalars = scalars._replace(rule=own, history=before, sweep=sweep.Sweep(start, after, gap))
+        job = Job(replace(job.formula, rule=rule), not why_dense, job.implementation, why_dense)
+        catching_up[decays] = walk.Plan(job, scalars)
+        ledger = ledger._replace(**{field: after})
+    return state._replace(ledger=ledger._replace(clock=clock)), catching_up

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ParamSpec, TypedDict, TypeVar
@@ -24,10 +23,11 @@ _STATIC_CURE = "Under optax.inject_hyperparams, name it in static_args."
 class Keywords(TypedDict, total=False):
     rescale_grad: ArrayLike | None
     clip_gradient: ArrayLike | None
+    catch_up: bool
     lazy: bool
     implementation: str | None
     state_dtype: DTypeLike | None
-    stochastic_rounding: bool
+    stochastic_rounding: bool | None
     seed: ArrayLike | None
 
 
@@ -37,27 +37,34 @@ class Options:
     Every optimizer also takes:
         rescale_grad, clip_gradient: The rule sees `clip(rescale_grad * g, ±clip_gradient)`,
             after repeated ids are summed and before weight decay.
-        lazy: Whether rows that a `RowSparse` gradient does not list keep their weights and
-            state. If False, they are updated as with a gradient of zero.
+        catch_up: Whether rows that a gradient does not list still train as in the dense
+            optimizer, at no cost until they are used. If False, they keep their weights and
+            state, as in PyTorch's `SparseAdam`.
+        lazy: Whether a step skips those rows. If False, it passes over the whole table.
         implementation: "xla", "native", "mosaic", or None for the best that fits.
             A kernel asked for by name raises where it cannot serve.
         state_dtype: The dtype of the state, by default at least float32. 16-bit state is
             rounded stochastically, since a slow average would otherwise never move.
-        stochastic_rounding: Whether 16-bit parameters are rounded without bias.
+        stochastic_rounding: Whether 16-bit parameters are rounded without bias, as they are by
+            default. True also rounds so a `mu_dtype` or `accumulator_dtype` of 16 bits.
         seed: The seed of that rounding; 0 by default.
     """
 
     rescale_grad: ArrayLike | None = None
     clip_gradient: ArrayLike | None = None
+    catch_up: bool = True
     lazy: bool = True
     implementation: str | None = None
     state_dtype: DTypeLike | None = None
-    stochastic_rounding: bool = False
+    stochastic_rounding: bool | None = None
     seed: ArrayLike | None = None
 
     def __post_init__(self) -> None:
         require_nonnegative(rescale_grad=self.rescale_grad, clip_gradient=self.clip_gradient)
-        require_flags(lazy=self.lazy, stochastic_rounding=self.stochastic_rounding)
+        require_scalars(rescale_grad=self.rescale_grad, clip_gradient=self.clip_gradient)
+        require_flags(catch_up=self.catch_up, lazy=self.lazy)
+        if self.stochastic_rounding is not None:
+            require_flags(stochastic_rounding=self.stochastic_rounding)
         float_dtype("state_dtype", self.state_dtype)
         if self.implementation == "triton":
             raise ValueError(
@@ -92,28 +99,38 @@ def with_shared_keywords(constructor: Callable[P, T]) -> Callable[P, T]:
     return checked
 
 
+def require_numbers(**arguments: Any) -> None:
+    _require(arguments, lambda x: ~np.isnan(x), "must be a number.")
+
+
 def require_nonnegative(**arguments: Any) -> None:
-    _require(arguments, math.inf, "must be 0 or more. The optimizer supplies the sign itself.")
+    _require(arguments, lambda x: x >= 0, "must be 0 or more.")
 
 
 def require_fractions(**arguments: Any) -> None:
     _require(
         arguments,
-        1,
+        lambda x: (x >= 0) & (x < 1),
         "must be at least 0 and less than 1. If optax.inject_hyperparams rounded it to 16 bits, "
         "pass that hyperparam_dtype=jnp.float32.",
     )
 
 
-def _require(arguments: dict[str, Any], limit: float, message: str) -> None:
+def _require(arguments: dict[str, Any], is_valid: Callable[[Any], Any], message: str) -> None:
     for name, value in arguments.items():
         if value is None or (callable(value) and name in _SCHEDULABLE):
             continue
-        if np.ndim(value) != 0 or not _has_dtype(value, jnp.floating, jnp.integer):
+        if isinstance(value, list | tuple) or not _has_dtype(value, jnp.floating, jnp.integer):
             allowed = "a real number or a schedule" if name in _SCHEDULABLE else "a real number"
             raise TypeError(f"{name} must be {allowed}, not {value!r}.")
-        if is_concrete(value) and not (0 <= float(value) < limit or float(value) == limit > 1):
+        if is_concrete(value) and not np.all(is_valid(np.asarray(value, np.float64))):
             raise ValueError(f"{name} is {value}, but {message}")
+
+
+def require_scalars(**arguments: Any) -> None:
+    for name, value in arguments.items():
+        if np.ndim(value) != 0:
+            raise TypeError(f"{name} must be a real number, not {value!r}.")
 
 
 def require_given(**arguments: Any) -> None:

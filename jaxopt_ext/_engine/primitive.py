@@ -51,7 +51,8 @@ def _implementation(call: Call, target: Target) -> Callable[..., list[Array]]:
     target = target._replace(batched=bool(call.batched), batch_is_split=call.batch_is_split)
 
     def run(*operands: Array) -> list[Array]:
-        return jax.tree.leaves(backends.run(call.job, target, *call.tree.unflatten(operands)))
+        scalars, leaves = call.tree.unflatten(operands)
+        return jax.tree.leaves(backends.run(call.job, target, scalars._replace(sweep=None), leaves))
 
     for batched in call.batched:
         run = jax.vmap(run, tuple(0 if has_axis else None for has_axis in batched))

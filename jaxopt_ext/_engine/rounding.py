@@ -15,9 +15,11 @@ def scramble(x: Array) -> Array:
     return x ^ (x >> 16)
 
 
-def advance(key: Array, steps: int = 1) -> Array:
+def advance(key: Array, steps: int | Array = 1) -> Array:
     """The key `steps` further along a sequence that visits every uint32."""
-    return key + np.uint32(steps * _GOLDEN_RATIO % 2**32)
+    if isinstance(steps, int):
+        return key + np.uint32(steps * _GOLDEN_RATIO % 2**32)
+    return key + steps * np.uint32(_GOLDEN_RATIO)
 
 
 def is_16_bit(dtype: DTypeLike) -> bool:

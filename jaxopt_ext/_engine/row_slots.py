@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxopt_ext._trees import is_nnx_variable
+
 T = TypeVar("T", bound=type)
 
 _DESCRIPTIONS = PartitionSpec, NamedSharding, jax.ShapeDtypeStruct
@@ -59,15 +61,12 @@ def _describes(tree: Any) -> bool:
 def annotated_by_rows(slots: Any) -> Any:
     """For slots in the variables of Flax NNX, which shards them by what those say."""
 
-    def is_variable(x: Any) -> bool:
-        return hasattr(type(x), "get_metadata")
-
     def annotated(x: Any) -> Any:
-        given = x.get_metadata() if is_variable(x) else {}
+        given = x.get_metadata() if is_nnx_variable(x) else {}
         changed = {key: by_rows(given[key]) for key in _NNX_KEYS if key in given}
         return x if all(given[key] is changed[key] for key in changed) else x.replace(**changed)
 
-    return jax.tree.map(annotated, slots, is_leaf=is_variable)
+    return jax.tree.map(annotated, slots, is_leaf=is_nnx_variable)
 
 
 def restructured(slots: Any, like: Any, is_leaf: Callable[[Any], bool] | None = None) -> Any:

@@ -7,6 +7,8 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 import jax.numpy as jnp
 from jax import Array
 
+from jaxopt_ext._rows import longest, row_shape
+
 # A rule's scalars for one step: a `NamedTuple`, with None for each option that is off.
 H = TypeVar("H")
 
@@ -20,6 +22,14 @@ class Slot(NamedTuple):
     holds_squares: bool = False  # It divides the gradient, so must not underflow.
     has_initial_value: bool = False  # It starts at `initial_accumulator_value`, not at 0.
     dtype: jnp.dtype | None = None  # Overrules `state_dtype`.
+    # Its rows run through the longest axis before the last, as in [tables, rows, width].
+    stacks: bool = False
+
+    def shape(self, param: tuple[int, ...]) -> tuple[int, ...]:
+        if not self.per_row:
+            return param
+        last = longest(param, range(len(param) - 1)) if self.stacks and len(param) > 2 else 0
+        return row_shape(param, last + 1)
 
 
 class Setting(NamedTuple):
@@ -28,6 +38,7 @@ class Setting(NamedTuple):
     group_sum: Callable[[Array], Array]  # Sums over the rule's `group_axes`, and keeps them.
     group_size: Array | int
     lazy: bool  # Rows that the gradient does not list are skipped.
+    look_up: Callable[[Array], Array]  # Reads the step's history, at flat uint32 indices.
 
 
 @dataclass(frozen=True)
@@ -62,6 +73,49 @@ class Rule(Generic[H]):
     def row_slots(self) -> tuple[str, ...]:
         return tuple(name for name, slot in self.slots.items() if slot.per_row)
 
+    # The rest is for `catch_up`: what steps without a gradient do to a row, in closed form. An
+    # entry is a `NamedTuple` of the numbers that describe a run of them. Here they do nothing.
+
+    @property
+    def blank_entry(self) -> Any:
+        """For no steps, in Python numbers, with None for each field that is not needed."""
+        return None
+
+    @property
+    def has_tail(self) -> bool:
+        """Whether a gradient goes on moving its row. The entry's `moved` then says how far."""
+        return False
+
+    @property
+    def moves_idle_rows(self) -> bool:
+        return self.has_tail
+
+    def decays_only_listed_rows(self, h: H) -> bool:
+        return False
+
+    def why_no_closed_form(self, h: H) -> str | None:
+        return None
+
+    def newest_entry(self, h: H, scale: Array) -> Any:
+        """For the rows that are visited in this step. `scale` multiplies its update."""
+        return self.blank_entry
+
+    def coasted(self, h: H, scale: Array, entry: Any) -> Any:
+        """`entry` after one more step."""
+        return entry
+
+    def catch_up(self, entry: Any, param: Array, slots: Slots) -> tuple[Any, Slots]:
+        """How far the steps of `entry` move a row, and its slots after them."""
+        return 0, {name: slots[name] for name in self.slots}
+
+    def tail(self, entry: Any, slots: Slots, share: Array) -> Array:
+        """That share of the tail that was to be expected when `entry` was the newest."""
+        raise NotImplementedError
+
+    def tail_left(self, entry: Any) -> Array:
+        """About which share of a tail is still to come after the steps of `entry`."""
+        raise NotImplementedError
+
 
 @dataclass(frozen=True)
 class Sum(Rule[None]):
@@ -83,6 +137,16 @@ def root(squares: Array) -> Array:
 
 def with_decay(x: Array, weight_decay: Array | None, param: Array) -> Array:
     return x if weight_decay is None else x + weight_decay * param
+
+
+def decay_of(param: Array, growth: Array) -> Array:
+    """`growth * param`, but 0 with no growth: an infinite weight must not become NaN."""
+    return jnp.where(growth == 0, 0, growth * param)
+
+
+def lifetime(ratio: Array) -> Array:
+    """The sum of a series that begins with 1 and shrinks by `ratio`; a thousand at most."""
+    return 1 / jnp.maximum(1 - ratio, 1e-3)
 
 
 def row_mean(x: Array, setting: Setting) -> Array:

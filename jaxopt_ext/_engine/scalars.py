@@ -4,7 +4,6 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax import Array
 from jax.typing import ArrayLike
@@ -17,14 +16,7 @@ T = TypeVar("T", bound=tuple)
 
 def evaluate(given: T, count: Array) -> T:
     """A named tuple of numbers and schedules at the step `count`, in at least float32."""
-
-    def number(path: Any, hyperparameter: optax.ScalarOrSchedule) -> Array:
-        value = at(hyperparameter, count)
-        if np.ndim(value) != 0:
-            raise ValueError(f"{path[-1].name} has shape {np.shape(value)}. It must be one number.")
-        return as_float(value)
-
-    return jax.tree.map_with_path(number, given, is_leaf=callable)
+    return jax.tree.map(lambda x: as_float(at(x, count)), given, is_leaf=callable)
 
 
 def at(value: optax.ScalarOrSchedule, count: Array) -> Any:

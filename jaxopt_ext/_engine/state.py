@@ -12,9 +12,11 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxopt_ext._engine import catch_up, checks, rounding, row_slots
+from jaxopt_ext._engine.catch_up import history
+from jaxopt_ext._engine.catch_up.rule import CatchUp
 from jaxopt_ext._engine.options import Options, float_dtype
 from jaxopt_ext._engine.rule import Rule, Slot
-from jaxopt_ext._rows import at_least_float32
+from jaxopt_ext._rows import at_least_float32, row_axes
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +27,7 @@ class Layout:
     rule: Rule
     options: Options
     initial_value: ArrayLike
+    has_decay_mask: bool
 
     @property
     def rounded_slots(self) -> tuple[str, ...]:
@@ -38,7 +41,14 @@ class Layout:
 
     @property
     def has_noise_key(self) -> bool:
-        return self.options.stochastic_rounding or bool(self.rounded_slots)
+        return bool(self.options.stochastic_rounding or self.rounded_slots)
+
+    def noise_key(self, state: Any) -> Array:
+        """That of the next step. Whether a state has its own must not depend on the parameters."""
+        if self.has_noise_key:
+            return jnp.asarray(state.noise_key)
+        steps = state.ledger.clock if self._history_slots else state.count
+        return rounding.advance(_first_key(self.options.seed), jnp.uint32(steps))
 
     def init(self, params: optax.Params) -> Any:
         for path, param in jax.tree.leaves_with_path(params):
@@ -47,30 +57,37 @@ class Layout:
         fields["count"] = jnp.zeros((), jnp.int32)
         for name, slot in self._own_slots.items():
             value = self.initial_value if slot.has_initial_value else 0.0
-            fields[name] = _fill(params, value, self._dtype(slot), slot.per_row)
+            fields[name] = _fill(params, value, self._dtype(slot), slot)
         if self.has_noise_key:
             fields["noise_key"] = _first_key(self.options.seed)
-        if self._ledger_slots:
-            trees = dict.fromkeys(catch_up.ROW_FIELDS)
-            for name, slot in self._ledger_slots.items():
-                trees[name] = _fill(params, 0, slot.dtype, slot.per_row)
-            clock, log_decay = jnp.zeros((), jnp.uint32), jnp.zeros(2, jnp.float32)
-            fields["ledger"] = catch_up.Ledger(clock, log_decay, *trees.values())
+        if isinstance(self.rule, CatchUp):
+            fields["ledger"] = self._history(self.rule, params)
         return self.state_type(**fields)
+
+    def _history(self, rule: CatchUp, params: optax.Params) -> catch_up.History:
+        trees = dict.fromkeys(catch_up.ROW_FIELDS)
+        for name, slot in self._history_slots.items():
+            trees[name] = _fill(params, 0, slot.dtype, slot)
+        dtype = at_least_float32(*map(jnp.result_type, jax.tree.leaves(params)))
+        entries = history.blank(rule.inner, dtype)
+        undecayed = history.blank(rule.inner, dtype) if self.has_decay_mask else None
+        return catch_up.History(jnp.zeros((), jnp.uint32), entries, undecayed, *trees.values())
 
     def check(self, optimizer: str, state: Any) -> None:
         """Refuses the state of another optimizer, or of this one with other options."""
         checks.check_state_type(optimizer, state, self.state_type)
         kept = dict.fromkeys(self._own_slots, True)
-        kept |= {"count": True, "noise_key": self.has_noise_key, "ledger": bool(self._ledger_slots)}
+        kept |= {"count": True, "noise_key": self.has_noise_key}
+        kept["ledger"] = bool(self._history_slots)
         for name, value in state._asdict().items():
             checks.check_field(optimizer, name, value, kept.get(name, False))
-        if self._ledger_slots:
-            decays = "decay_high" in self._ledger_slots
-            checks.check_field(optimizer, "ledger.decay_high", state.ledger.decay_high, decays)
-            checks.check_integers("ledger.clock", state.ledger.clock)
-            checks.check_integers("ledger.seen_at", state.ledger.seen_at)
-            checks.check_accounts(state.ledger.account)
+        if isinstance(self.rule, CatchUp):
+            fields = len(jax.tree.leaves(self.rule.inner.blank_entry))
+            checks.check_history(optimizer, state.ledger, (fields, history.LENGTH))
+            undecayed = state.ledger.undecayed_entries
+            checks.check_field(
+                optimizer, "ledger.undecayed_entries", undecayed, self.has_decay_mask
+            )
         if self.has_noise_key:
             checks.check_integers("noise_key", state.noise_key)
         for name, slot in self._own_slots.items():
@@ -80,11 +97,11 @@ class Layout:
     def trees(self, state: Any) -> dict[str, chex.ArrayTree]:
         """The fields that are trees like the parameters, by the names that the rule knows."""
         trees = {name: getattr(state, name) for name in self._own_slots}
-        return trees | {name: getattr(state.ledger, name) for name in self._ledger_slots}
+        return trees | {name: getattr(state.ledger, name) for name in self._history_slots}
 
     def with_trees(self, state: Any, trees: dict[str, chex.ArrayTree]) -> Any:
-        if self._ledger_slots:
-            ledger = state.ledger._replace(**{name: trees[name] for name in self._ledger_slots})
+        if self._history_slots:
+            ledger = state.ledger._replace(**{name: trees[name] for name in self._history_slots})
             state = state._replace(ledger=ledger)
         return state._replace(**{name: trees[name] for name in self._own_slots})
 
@@ -93,7 +110,7 @@ class Layout:
         return {k: slot for k, slot in self.rule.slots.items() if k not in catch_up.ROW_FIELDS}
 
     @property
-    def _ledger_slots(self) -> dict[str, Slot]:
+    def _history_slots(self) -> dict[str, Slot]:
         return {k: slot for k, slot in self.rule.slots.items() if k in catch_up.ROW_FIELDS}
 
     def _dtype(self, slot: Slot) -> jnp.dtype | None:
@@ -109,23 +126,23 @@ def _first_key(seed: ArrayLike | None) -> Array:
 
 
 def _fill(
-    params: optax.Params, value: ArrayLike, dtype: jnp.dtype | None, per_row: bool
+    params: optax.Params, value: ArrayLike, dtype: jnp.dtype | None, slot: Slot
 ) -> chex.ArrayTree:
     def fill(param: Array) -> Array:
         own = at_least_float32(jnp.result_type(param)) if dtype is None else dtype
+        shape = slot.shape(np.shape(param))
         if isinstance(param, jax.ShapeDtypeStruct):
-            shape = checks.row_shape(param.shape) if per_row else param.shape
-            sharding = row_slots.by_rows(param.sharding) if per_row else param.sharding
+            sharding = row_slots.by_rows(param.sharding) if slot.per_row else param.sharding
             return jnp.full_like(jax.ShapeDtypeStruct(shape, own, sharding=sharding), value)
-        return _filled(param, value, own, per_row)
+        return _filled(param, value, own, row_axes(shape) if slot.per_row else None)
 
     slots = jax.tree.map(fill, params)
-    return row_slots.annotated_by_rows(slots) if per_row else slots
+    return row_slots.annotated_by_rows(slots) if slot.per_row else slots
 
 
 @jax.jit(static_argnums=(2, 3), inline=True)
-def _filled(param: Array, value: ArrayLike, dtype: jnp.dtype, per_row: bool) -> Array:
-    if per_row:
-        param = param.max(tuple(range(1, param.ndim)), keepdims=True, initial=0)
+def _filled(param: Array, value: ArrayLike, dtype: jnp.dtype, kept_axes: int | None) -> Array:
+    if kept_axes is not None:
+        param = param.max(tuple(range(kept_axes, param.ndim)), keepdims=True, initial=0)
     # Unlike `full_like`, a select keeps the sharding of the parameter under `jit`.
     return jnp.where(True, jnp.asarray(value).astype(dtype), param.astype(dtype))

@@ -1,7 +1,9 @@
 """The walk over the leaves: from trees to the primitive's operands, and back."""
 
+import warnings
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import chex
 import jax
@@ -12,17 +14,27 @@ from jax import Array
 
 from jaxopt_ext import _trees
 from jaxopt_ext._engine import checks, primitive, row_slots
+from jaxopt_ext._engine.catch_up import sweep
+from jaxopt_ext._engine.catch_up.rule import CatchUp
 from jaxopt_ext._engine.formula import Scalars
-from jaxopt_ext._engine.leaf import Job, Leaf
-from jaxopt_ext._row_sparse import flat_rows, is_row_sparse, shaped_like
+from jaxopt_ext._engine.leaf import Job, Leaf, Result
+from jaxopt_ext._row_sparse import flat_rows, from_valid_rows, is_row_sparse, shaped_like
 
 # A prefix tree of flags, or a function from the parameters to one.
 Mask = Any | Callable[[optax.Params], Any]
 
+_STACK = "Its first axis is not its longest, so the leaf is taken for a stack of tables."
+
+
+class Plan(NamedTuple):
+    """The step of some leaves."""
+
+    job: Job
+    scalars: Scalars
+
 
 def step(
-    job: Job,
-    scalars: Scalars,
+    plans: dict[bool, Plan],
     grads: optax.Updates,
     params: optax.Params | None,
     trees: dict[str, chex.ArrayTree],
@@ -30,42 +42,92 @@ def step(
 ) -> tuple[chex.ArrayTree, dict[str, chex.ArrayTree]]:
     """The updates or the new parameters, and the state's new `trees`.
 
-    A leaf whose gradient is None keeps its parameter and its state.
+    There is a plan for the leaves that decay, and one for those that `decay_mask` leaves out.
+    A leaf whose gradient is None takes no step.
     """
+    formula = plans[True].job.formula
     structure: Any
     entries, structure = jax.tree.flatten_with_path(grads, lambda x: x is None or is_row_sparse(x))
     absent = [None] * len(entries)
     weights = absent if params is None else checks.leaves_like(structure, params, "params")
-    per_row = job.formula.rule.row_slots
+    per_row = formula.rule.row_slots
     alike = trees | {k: row_slots.restructured(trees[k], grads, is_row_sparse) for k in per_row}
     slots = {k: checks.leaves_like(structure, tree, f"state.{k}") for k, tree in alike.items()}
     decayed = _decayed(decay_mask, structure, params)
 
-    groups: dict[bool, dict[int, Leaf]] = {}
+    groups: dict[tuple[bool, bool], dict[int, Leaf]] = {}
     for i, (path, grad) in enumerate(entries):
+        job, scalars = plans[decayed[i]]
+        own = {name: leaves[i] for name, leaves in slots.items()}
+        is_left_out = grad is None
+        if is_left_out:
+            grad = _stand_in(job, weights[i], own)
         if grad is not None:
-            own = {name: leaves[i] for name, leaves in slots.items()}
-            checks.check_leaf(jax.tree_util.keystr(path), job, grad, weights[i], own)
+            name = jax.tree_util.keystr(path)
+            checks.check_leaf(name, job, grad, weights[i], own)
+            checks.check_hyperparameters(name, job.formula.rule, scalars.rule, np.shape(grad))
             salt = None if scalars.noise_key is None else np.uint32(i)
-            groups.setdefault(decayed[i], {})[i] = _leaf(grad, weights[i], own, salt)
+            leaf = _leaf(name, job, grad, weights[i], own, salt)
+            groups.setdefault((decayed[i], is_left_out), {})[i] = leaf
 
-    outputs = list(weights if job.formula.applies else absent)
-    for decays, leaves in groups.items():
-        h = scalars.rule if decays else job.formula.rule.without_decay(scalars.rule)
-        results = primitive.step(job, scalars._replace(rule=h), list(leaves.values()))
-        for i, (out, ids, new_slots) in zip(leaves, results, strict=True):
-            outputs[i] = out if ids is None else shaped_like(entries[i][1], ids, out, merged=True)
-            for name, x in new_slots.items():
+    outputs = list(weights if formula.applies else absent)
+    for (decays, is_left_out), leaves in groups.items():
+        run = _sit_out if is_left_out else _take_step
+        for i, result in zip(leaves, run(*plans[decays], list(leaves.values())), strict=True):
+            outputs[i] = _output(entries[i][1], result)
+            for name, x in result.slots.items():
                 slots[name][i] = x
     new = {k: structure.unflatten(x) for k, x in slots.items()}
     new |= {k: row_slots.restructured(new[k], trees[k]) for k in per_row}
     return structure.unflatten(outputs), new
 
 
-def _leaf(grad: Any, param: Any, slots: dict[str, Any], salt: Any) -> Leaf:
-    ids, values = flat_rows(grad) if is_row_sparse(grad) else (None, grad)
-    as_array = lambda x: x if isinstance(x, Array) else jnp.asarray(x)
-    return jax.tree.map(as_array, Leaf(values, ids, param, slots, salt, np.shape(grad)))
+def _take_step(job: Job, scalars: Scalars, leaves: list[Leaf]) -> list[Result]:
+    listed = [i for i, leaf in enumerate(leaves) if leaf.ids is not None]
+    return sweep.after_step(job, scalars, leaves, primitive.step(job, scalars, leaves), listed)
+
+
+def _sit_out(job: Job, scalars: Scalars, leaves: list[Leaf]) -> list[Result]:
+    """The history moves on without these leaves, so they first take what they are owed."""
+    assert scalars.history is not None
+    now = scalars.rule.now._replace(entry=None)
+    return primitive.step(*sweep.settling(job, scalars, scalars.history, now), leaves)
+
+
+def _stand_in(job: Job, param: Any, slots: dict[str, Any]) -> Array | None:
+    """For the gradient of a leaf that is left out, if it has rows that may lag."""
+    rule = job.formula.rule
+    if not isinstance(rule, CatchUp) or not jax.tree.leaves(slots["seen_at"]):
+        return None
+    tables = (x for name, x in slots.items() if name not in rule.row_slots)
+    like = next(tables, slots["seen_at"]) if param is None else param
+    return jnp.zeros_like(like, like.dtype if jnp.issubdtype(like.dtype, jnp.floating) else float)
+
+
+def _leaf(name: str, job: Job, grad: Any, param: Any, slots: dict[str, Any], salt: Any) -> Leaf:
+    leaf = Leaf(grad, None, param, slots, salt, np.shape(grad))
+    if is_row_sparse(grad):
+        is_stack = job.row_axes(leaf) > 1
+        if reason := _STACK if is_stack else job.why_dense:
+            warnings.warn(f"grads{name} is a RowSparse. {dense_step(reason)}", stacklevel=2)
+        ids, values = (None, grad.todense()) if is_stack else flat_rows(grad)
+        leaf = replace(leaf, grad=values, ids=ids)
+    return jax.tree.map(lambda x: x if isinstance(x, Array) else jnp.asarray(x), leaf)
+
+
+def dense_step(reason: str) -> str:
+    return (
+        f"{reason} To train as the dense optimizer does, each step passes over the whole table. "
+        "For a step on the listed rows alone, which trains otherwise, pass catch_up=False."
+    )
+
+
+def _output(grad: Any, result: Result) -> Any:
+    if result.ids is None:
+        return result.out
+    if result.ids.size == grad.ids.size:
+        return shaped_like(grad, result.ids, result.out, merged=True)
+    return from_valid_rows(result.ids, result.out, grad.num_rows)  # It has the swept rows too.
 
 
 def _decayed(mask: Mask | None, structure: Any, params: optax.Params | None) -> list[bool]:

@@ -10,6 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxopt_ext._engine import options
+from jaxopt_ext._engine.catch_up import History
 from jaxopt_ext._engine.optimizer import Optimizer
 from jaxopt_ext._engine.rule import Rule, Setting, Slot, Slots, with_decay
 from jaxopt_ext._engine.scalars import as_fraction
@@ -22,12 +23,28 @@ class AdadeltaState(NamedTuple):
     noise_key: Array | None = None
 
 
+class AdadeltaHistoryState(NamedTuple):
+    """With `catch_up`. One more field in `AdadeltaState` would keep saved ones from opening."""
+
+    count: Array  # type: ignore[assignment]
+    avg_squared_grad: optax.Params
+    avg_squared_update: optax.Params
+    noise_key: Array | None
+    ledger: History
+
+
 class Hyperparameters(NamedTuple):
     learning_rate: Array
     rho: Array
     one_minus_rho: Array
     eps: Array
     weight_decay: Array | None
+
+
+class Entry(NamedTuple):
+    """Steps without a gradient leave the weight alone, and keep this much of both averages."""
+
+    kept: Any
 
 
 @dataclass(frozen=True)
@@ -47,39 +64,60 @@ class Adadelta(Rule[Hyperparameters]):
         averages = {"avg_squared_grad": squared_grad, "avg_squared_update": squared_update}
         return -h.learning_rate * delta, averages
 
+    @property
+    def blank_entry(self) -> Entry:
+        return Entry(kept=1.0)
+
+    def why_no_closed_form(self, h: Hyperparameters) -> str | None:
+        if h.weight_decay is None:
+            return None
+        return (
+            "Adadelta's weight_decay passes through its averages. Under optax.inject_hyperparams "
+            "a decay of 0 counts too, unless it is among the static_args."
+        )
+
+    def coasted(self, h: Hyperparameters, scale: Array, entry: Entry) -> Entry:
+        return Entry(h.rho * entry.kept)
+
+    def catch_up(self, entry: Entry, param: Array, slots: Slots) -> tuple[Any, Slots]:
+        return 0, {name: entry.kept * slots[name] for name in self.slots}
+
 
 @options.with_shared_keywords
 def adadelta(
-    learning_rate: optax.ScalarOrSchedule,
+    learning_rate: optax.ScalarOrSchedule | None = None,
     rho: ArrayLike = 0.9,
     eps: optax.ScalarOrSchedule = 1e-6,
     weight_decay: optax.ScalarOrSchedule = 0.0,
     weight_decay_mask: Any | Callable[[optax.Params], Any] | None = None,
     **keywords: Unpack[options.Keywords],
 ) -> optax.GradientTransformationExtraArgs:
-    """Adadelta, as `optax.adadelta`, but the rate is required: the paper's is 1.
+    """Adadelta, as `optax.adadelta`.
 
         a = rho * a + (1 - rho) * g**2;  d = g * sqrt((u + eps) / (a + eps))
         u = rho * u + (1 - rho) * d**2;  w -= learning_rate * d
 
     Args:
-        learning_rate: A number or a schedule.
+        learning_rate: A number or a schedule; the paper's is 1. As in Optax, None gives `d`
+            itself, for a later member of a chain to scale and negate.
         rho: The decay of both averages.
         eps: A number or a schedule; it sets the size of the first steps.
         weight_decay: A number or a schedule; `weight_decay * w` is added to the gradient.
         weight_decay_mask: A prefix tree of the parameters, or a function that gives one, that
             is True where weights decay.
     """
-    options.require_given(learning_rate=learning_rate, rho=rho, eps=eps)
-    options.require_nonnegative(learning_rate=learning_rate, eps=eps, weight_decay=weight_decay)
-    options.require_fractions(rho=rho)
+    options.require_given(rho=rho, eps=eps)
+    options.require_numbers(learning_rate=learning_rate, weight_decay=weight_decay)
+    options.require_nonnegative(rho=rho, eps=eps)
+    rate = -1.0 if learning_rate is None else learning_rate
     rho, decay = as_fraction(rho), options.unless_off(weight_decay)
-    values: tuple[Any, ...] = learning_rate, rho, 1 - rho, eps, decay
+    values: tuple[Any, ...] = rate, rho, 1 - rho, eps, decay
+    shared = options.Options(**keywords)
     return Optimizer(
         "adadelta",
         Adadelta(),
-        AdadeltaState,
+        AdadeltaHistoryState if shared.catch_up and shared.lazy else AdadeltaState,
         lambda count: Hyperparameters(*values),
-        options.Options(**keywords),
-        decay_mask=None if decay is None else weight_decay_mask,
+        shared,
+        decay_mask=weight_decay_mask,
     ).transformation()

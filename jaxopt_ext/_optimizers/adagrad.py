@@ -120,8 +120,8 @@ def _build(
 ) -> optax.GradientTransformationExtraArgs:
     learning_rate, initial, eps, weight_decay = values
     options.require_given(learning_rate=learning_rate, initial_accumulator_value=initial, eps=eps)
-    sizes = {"learning_rate": learning_rate, "eps": eps, "weight_decay": weight_decay}
-    options.require_nonnegative(**sizes, initial_accumulator_value=initial)
+    options.require_numbers(learning_rate=learning_rate, weight_decay=weight_decay)
+    options.require_nonnegative(eps=eps, initial_accumulator_value=initial)
     h = Hyperparameters(learning_rate, eps, options.unless_off(weight_decay))
     return Optimizer(
         name, rule, state_type, lambda count: h, options.Options(**keywords), initial

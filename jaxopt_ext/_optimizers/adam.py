@@ -2,22 +2,32 @@
 
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Unpack
 
 import jax.numpy as jnp
+import numpy as np
 import optax
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_ext._engine import options, row_slots
-from jaxopt_ext._engine.catch_up import Ledger
-from jaxopt_ext._engine.catch_up.outlook import Outlook, Reach, Tail, power, reach, recent_reach
-from jaxopt_ext._engine.catch_up.rule import CatchUp, Coasting, Earlier
+from jaxopt_ext._engine.catch_up import History, history
+from jaxopt_ext._engine.decoupled import with_decoupled_decay
 from jaxopt_ext._engine.optimizer import Optimizer
-from jaxopt_ext._engine.rule import Setting, Slot, Slots, root, row_mean, with_decay
-from jaxopt_ext._engine.scalars import as_eps, as_fraction, at
+from jaxopt_ext._engine.rule import (
+    Rule,
+    Setting,
+    Slot,
+    Slots,
+    lifetime,
+    root,
+    row_mean,
+    with_decay,
+)
+from jaxopt_ext._engine.scalars import as_eps, as_fraction
+
+_TINY = 1e-18  # It stands in for 0 in a divisor. Its square is still a normal float32.
 
 _ROUNDED_B2 = (
     "b2 is a bfloat16, which cannot tell 0.999 from 1; a 1 is taken as 0.999. If it comes from "
@@ -30,7 +40,7 @@ class AdamState(NamedTuple):
     mu: optax.Params | None
     nu: optax.Params
     noise_key: Array | None = None
-    ledger: Ledger | None = None
+    ledger: History | None = None
 
 
 class AdamWState(AdamState):
@@ -62,11 +72,25 @@ class Hyperparameters(NamedTuple):
     corrections: Corrections
 
 
+class Entry(NamedTuple):
+    """What some steps without a gradient do to a row."""
+
+    nu_kept: Any
+    mu_kept: Any = None
+    # The weight gains `moved * mu / (sqrt(nu) + eps)`. That share of `eps` is under the root.
+    moved: Any = None
+    eps: Any = None
+    root_share: Any = None
+    # What `moved` and `eps` were expected to become.
+    reach: Any = None
+    reach_eps: Any = None
+
+
 @dataclass(frozen=True)
-class Adam(Coasting[Hyperparameters]):
+class Adam(Rule[Hyperparameters]):
     mu: Slot | None
     nesterov: bool
-    decoupled_decay: bool = False
+    has_eps_root: bool
     rowwise: bool = False
 
     @property
@@ -77,8 +101,7 @@ class Adam(Coasting[Hyperparameters]):
     def __call__(
         self, h: Hyperparameters, grad: Array, param: Array, slots: Slots, setting: Setting
     ) -> tuple[Array, Slots]:
-        if not self.decoupled_decay:
-            grad = with_decay(grad, h.weight_decay, param)
+        grad = with_decay(grad, h.weight_decay, param)
         square = row_mean(grad * grad, setting) if self.rowwise else grad * grad
         moments = {"nu": h.b2 * slots["nu"] + h.one_minus_b2 * square}
         mu_hat = grad
@@ -88,36 +111,89 @@ class Adam(Coasting[Hyperparameters]):
             if self.nesterov:
                 mu_hat += grad * h.corrections.grad
         direction = mu_hat / (root(moments["nu"] * h.corrections.nu + h.eps_root) + h.eps)
-        if self.decoupled_decay:
-            direction = with_decay(direction, h.weight_decay, param)
         return -h.learning_rate * direction, moments
 
     def group_axes(self, ndim: int) -> tuple[int, ...]:
         return tuple(range(1, ndim)) if self.rowwise else ()
 
-    def coast(self, h: Hyperparameters, slots: Slots, steps: Array) -> Slots:
-        decays = {"mu": h.b1, "nu": h.b2}
-        return {name: power(decays[name], steps) * slots[name] for name in self.slots}
+    @property
+    def blank_entry(self) -> Entry:
+        if not self.has_tail:
+            return Entry(nu_kept=1.0)
+        return Entry(1.0, 1.0, 0.0, eps=1.0, root_share=0.0, reach=0.0, reach_eps=1.0)
 
-    def direction(self, h: Hyperparameters, slots: Slots, reach: Reach) -> Array:
-        scale = reach.eps_scale
-        size = root(slots["nu"] + h.eps_root * scale * scale) + h.eps * scale
-        return slots["mu"] / jnp.where(size == 0, 1, size)
+    @property
+    def has_tail(self) -> bool:
+        return self.mu is not None
 
-    def earlier(self, h: Hyperparameters, reach: Reach, steps: Array) -> Earlier:
-        """Only the bias corrections differ: `mu`'s shrinks the steps, and `nu`'s grows them."""
-        start = jnp.maximum(reach.start - steps, 1)
-        mu_change = (1 - power(h.b1, start)) / (1 - power(h.b1, reach.start))
-        bias_then, bias_now = power(h.b2, start), power(h.b2, reach.start)
+    def decays_only_listed_rows(self, h: Hyperparameters) -> bool:
+        return h.weight_decay is not None
 
-        def nu_change(lifetimes: float) -> Array:
-            """For the step that lies so many of `mu`'s lifetimes into each tail."""
-            fading = power(h.b2, lifetimes / h.one_minus_b1)
-            return jnp.sqrt((1 - bias_now * fading) / (1 - bias_then * fading))
+    def newest_entry(self, h: Hyperparameters, scale: Array) -> Entry:
+        if not self.has_tail:
+            return self.blank_entry
+        size, eps = _idle_step(h, scale, h.b1, h.b2)
+        # A step shrinks by b1/√b2 while `nu` outweighs `eps`, and then by b1.
+        ratio = h.b1 / jnp.maximum(jnp.maximum(root(h.b2), root(root(h.b1))), _TINY)
+        return self.blank_entry._replace(reach=size * lifetime(ratio), reach_eps=eps)
 
-        # The typical step of a tail lies at about half a lifetime, and never beyond two.
-        reach = reach._replace(eps_scale=reach.eps_scale / nu_change(0.5))
-        return Earlier(reach, least_growth=mu_change * nu_change(2), most_growth=nu_change(0))
+    def coasted(self, h: Hyperparameters, scale: Array, entry: Entry) -> Entry:
+        entry = entry._replace(nu_kept=h.b2 * entry.nu_kept)
+        if not self.has_tail:
+            return entry
+        mu_kept = h.b1 * entry.mu_kept
+        size, eps = _idle_step(h, scale, mu_kept, entry.nu_kept)
+        # The harmonic mean of `eps` makes the sum exact both where it is negligible and where
+        # `nu` is.
+        total = jnp.abs(entry.moved) + jnp.abs(size)
+        share = jnp.abs(size) / jnp.where(total < _TINY, 1, total)
+        return entry._replace(
+            mu_kept=mu_kept,
+            moved=entry.moved + size,
+            eps=1 / ((1 - share) / entry.eps + share / eps),
+            root_share=root(h.eps_root) / _whole_eps(h),
+        )
+
+    def catch_up(self, entry: Entry, param: Array, slots: Slots) -> tuple[Any, Slots]:
+        moments = {"nu": entry.nu_kept * slots["nu"]}
+        if not self.has_tail:
+            return 0, moments
+        divisor = root(slots["nu"]) + entry.eps
+        if self.has_eps_root:
+            inside = entry.root_share * entry.eps
+            divisor = root(slots["nu"] + inside * inside) + (entry.eps - inside)
+        moved = entry.moved * slots["mu"] / divisor
+        return moved, moments | {"mu": entry.mu_kept * slots["mu"]}
+
+    def tail(self, entry: Entry, slots: Slots, share: Array) -> Array:
+        return share * entry.reach * slots["mu"] / (root(slots["nu"]) + entry.reach_eps)
+
+    def tail_left(self, entry: Entry) -> Array:
+        return entry.mu_kept
+
+
+def _idle_step(h: Hyperparameters, scale: Array, mu_kept: Any, nu_kept: Any) -> tuple[Array, Array]:
+    """Its `size` and `eps` in `size * mu / (sqrt(nu) + eps)`, for the moments that a row stores."""
+    per_root = lax.rsqrt(jnp.maximum(nu_kept * h.corrections.nu, _TINY))
+    size = -scale * h.learning_rate * h.corrections.mu * mu_kept
+    return size * per_root, _whole_eps(h) * per_root
+
+
+def _whole_eps(h: Hyperparameters) -> Array:
+    return jnp.maximum(h.eps + root(h.eps_root), _TINY)
+
+
+def _longest_gap(b1: Any, b2: Any) -> int | Array:
+    """For which one mean of `eps` will do. As `nu` fades, `eps` weighs more in each step.
+
+    That hardly matters if the tail ends sooner. Otherwise it may grow by a factor of √e.
+    """
+    is_static = options.is_concrete(b1) and options.is_concrete(b2)
+    xp: Any = np if is_static else jnp
+    b1, b2 = (np.asarray(x, float) if is_static else lax.stop_gradient(x) for x in (b1, b2))
+    fading = xp.clip(-xp.log(xp.maximum(b2, _TINY)), 1 / history.LENGTH, 1)
+    gap = xp.where(b1 <= b2 * b2, history.LENGTH, 2 ** xp.floor(-xp.log2(fading))).min()
+    return round(gap) if is_static else jnp.round(gap).astype(jnp.uint32)
 
 
 @options.with_shared_keywords
@@ -131,7 +207,6 @@ def adam(
     *,
     nesterov: bool = False,
     weight_decay: optax.ScalarOrSchedule | None = None,
-    catch_up: bool = False,
     **keywords: Unpack[options.Keywords],
 ) -> optax.GradientTransformationExtraArgs:
     """Adam, as `optax.adam`. At step t, counted for the whole table:
@@ -147,18 +222,12 @@ def adam(
         eps_root: Added inside the square root.
         mu_dtype: The dtype of `mu`; overrules `state_dtype`.
         nesterov: Whether to use Nesterov momentum (NAdam).
-        weight_decay: A number or a schedule; `weight_decay * w` is added to the gradient.
-        catch_up: Whether a listed row takes at once the steps that dense Adam would give it
-            later. This gives dense Adam's quality at the lazy price. It needs `b1**2 < b2`.
+        weight_decay: A number or a schedule; `weight_decay * w` is added to the gradient of
+            the rows that are listed.
     """
-    if catch_up and not options.is_off(weight_decay):
-        raise ValueError(
-            "catch_up cannot make up for adam's weight_decay, which passes through the moments "
-            "on every step. Use adamw, whose missed decay is exact."
-        )
     values = learning_rate, b1, b2, eps, eps_root, weight_decay
-    rule = Adam(_mu(b1, mu_dtype), nesterov)
-    return _build("adam", rule, AdamState, values, keywords, catch_up)
+    rule = _rule(b1, eps_root, mu_dtype, nesterov)
+    return _build("adam", rule, AdamState, values, keywords).transformation()
 
 
 @options.with_shared_keywords
@@ -173,18 +242,17 @@ def adamw(
     mask: Any | Callable[[optax.Params], Any] | None = None,
     *,
     nesterov: bool = False,
-    catch_up: bool = False,
     **keywords: Unpack[options.Keywords],
 ) -> optax.GradientTransformationExtraArgs:
     """Adam with decoupled weight decay (Loshchilov and Hutter, 2019), as `optax.adamw`.
 
     The step is that of `adam`, less `learning_rate * weight_decay * w`. `mask` is a prefix tree
-    of the parameters, or a function that gives one, that is True where weights decay. With
-    `catch_up`, a listed row also takes the decay that it missed.
+    of the parameters, or a function that gives one, that is True where weights decay.
     """
-    rule = Adam(_mu(b1, mu_dtype), nesterov, decoupled_decay=True)
-    values = learning_rate, b1, b2, eps, eps_root, weight_decay
-    return _build("adamw", rule, AdamWState, values, keywords, catch_up, mask)
+    options.require_numbers(weight_decay=weight_decay)
+    values = learning_rate, b1, b2, eps, eps_root, None
+    plain = _build("adamw", _rule(b1, eps_root, mu_dtype, nesterov), AdamWState, values, keywords)
+    return with_decoupled_decay(plain, weight_decay, mask).transformation()
 
 
 @options.with_shared_keywords
@@ -202,13 +270,19 @@ def rowwise_adam(
 ) -> optax.GradientTransformationExtraArgs:
     """`adam` with one second moment a row: `nu`, shaped `[rows, 1]`, averages the row's `g**2`."""
     values = learning_rate, b1, b2, eps, eps_root, weight_decay
-    rule = Adam(_mu(b1, mu_dtype), nesterov, rowwise=True)
-    return _build("rowwise_adam", rule, RowwiseAdamState, values, keywords)
+    rule = _rule(b1, eps_root, mu_dtype, nesterov, rowwise=True)
+    return _build("rowwise_adam", rule, RowwiseAdamState, values, keywords).transformation()
 
 
-def _mu(b1: ArrayLike, mu_dtype: DTypeLike | None) -> Slot | None:
-    slot = Slot(dtype=options.float_dtype("mu_dtype", mu_dtype))
-    return None if options.is_off(b1) else slot
+def _rule(
+    b1: ArrayLike,
+    eps_root: ArrayLike,
+    mu_dtype: DTypeLike | None,
+    nesterov: bool,
+    rowwise: bool = False,
+) -> Adam:
+    mu = Slot(dtype=options.float_dtype("mu_dtype", mu_dtype))
+    return Adam(None if options.is_off(b1) else mu, nesterov, not options.is_off(eps_root), rowwise)
 
 
 def _build(
@@ -217,21 +291,14 @@ def _build(
     state_type: type,
     values: tuple[Any, ...],
     keywords: options.Keywords,
-    catch_up: bool = False,
-    mask: Any = None,
-) -> optax.GradientTransformationExtraArgs:
+) -> Optimizer:
     learning_rate, b1, b2, eps, eps_root, weight_decay = values
     betas = {"b1": b1, "b2": b2}
-    sizes = {"learning_rate": learning_rate, "eps": eps, "eps_root": eps_root}
-    options.require_given(**sizes, **betas)
-    options.require_nonnegative(**sizes, weight_decay=weight_decay)
+    options.require_given(learning_rate=learning_rate, eps=eps, eps_root=eps_root, **betas)
+    options.require_numbers(learning_rate=learning_rate, weight_decay=weight_decay)
+    options.require_nonnegative(eps=eps, eps_root=eps_root)
     options.require_fractions(**betas)
-    options.require_flags(nesterov=rule.nesterov, catch_up=catch_up)
-    if catch_up and all(map(options.is_concrete, (b1, b2))) and float(b1) ** 2 >= float(b2):
-        raise ValueError(
-            f"catch_up needs b1**2 < b2, but b1 is {b1} and b2 is {b2}: the steps after a row's "
-            "last gradient would never shrink. Lower b1 or raise b2."
-        )
+    options.require_flags(nesterov=rule.nesterov)
     if not options.is_concrete(b2) and b2.dtype == jnp.bfloat16:
         warnings.warn(_ROUNDED_B2, stacklevel=2)
     b1, b2, eps = as_fraction(b1), as_fraction(b2), as_eps(eps)
@@ -244,50 +311,11 @@ def _build(
         )
 
     shared = options.Options(**keywords)
-    mask = None if decay is None else mask
-    optimizer = Optimizer(name, rule, state_type, hyperparameters, shared, decay_mask=mask)
-    if catch_up:
-        catching_up = CatchUp(rule, callable(learning_rate), decays=decay is not None)
-        outlook = partial(_outlook, rule, learning_rate, b1, b2, decay)
-        optimizer = replace(optimizer, rule=catching_up, outlook=outlook)
-    return optimizer.transformation()
+    gap = _longest_gap(b1, b2)
+    return Optimizer(name, rule, state_type, hyperparameters, shared, longest_gap=gap)
 
 
 def _corrections(rule: Adam, b1: Array, b2: Array, count: Array) -> Corrections:
     t = count + 1.0
     mu = b1 / (1 - b1 ** (t + 1)) if rule.nesterov else 1 / (1 - b1**t)
     return Corrections(mu, grad=(1 - b1) / (1 - b1**t), nu=1 / (1 - b2**t))
-
-
-def _outlook(
-    rule: Adam,
-    learning_rate: optax.ScalarOrSchedule,
-    b1: Array,
-    b2: Array,
-    weight_decay: optax.ScalarOrSchedule | None,
-    count: Array,
-) -> Outlook:
-    """Where `nu` outweighs `eps` a step of the tail shrinks by b1/√b2; elsewhere, by b1."""
-    missed_decay = None
-    if weight_decay is not None:
-        missed_decay = at(learning_rate, count) * at(weight_decay, count)
-    if rule.mu is None:
-        return Outlook(None, missed_decay)
-    ratio = b1 / jnp.sqrt(b2)
-
-    def led_by_eps(count: Array) -> Array:
-        rate = learning_rate(count) if callable(learning_rate) else 1.0
-        return rate * _corrections(rule, b1, b2, count).mu
-
-    def led_by_nu(count: Array) -> Array:
-        return led_by_eps(count) / jnp.sqrt(_corrections(rule, b1, b2, count).nu)
-
-    def reach_from(count: Array) -> Reach:
-        by_nu, by_eps = reach(led_by_nu, ratio, count), reach(led_by_eps, b1, count)
-        has_ended = by_eps == 0  # No rate is left, but a row may still owe a part of its tail.
-        of_this_step = _corrections(rule, b1, b2, count).nu ** -0.5
-        over_the_tail = by_nu / jnp.where(has_ended, 1, by_eps)
-        return Reach(by_nu, jnp.where(has_ended, of_this_step, over_the_tail), count + 1.0)
-
-    before, after = reach_from(count), reach_from(optax.safe_increment(count))
-    return Outlook(Tail(ratio, before, after, recent_reach(led_by_nu, ratio, count)), missed_decay)

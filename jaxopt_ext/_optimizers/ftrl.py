@@ -93,17 +93,16 @@ def ftrl(
     l2: ArrayLike = 0.0,
     initial_accumulator_value: ArrayLike = 0.0,
     *,
-    warm_start: bool = False,
+    warm_start: bool = True,
     **keywords: Unpack[options.Keywords],
 ) -> optax.GradientTransformationExtraArgs:
     """Follow the regularized leader, which prunes weights to exact zeros.
 
-        n' = n + g**2;  d = (beta + sqrt(n')) / learning_rate + l2
-        z += g - w * (sqrt(n') - sqrt(n)) / learning_rate;  w = -shrink(z, l1) / d
+        n += g**2;  d = (beta + sqrt(n)) / learning_rate + l2
+        z += g - shrink(z, l1) - w * d;  w = -shrink(z, l1) / d
 
-    This textbook form forgets the initial weights at their first update, and scales the weights
-    with the rate. It suits weights that start at zero under a constant rate. For random or
-    pretrained embeddings, or a schedule, pass `warm_start=True`.
+    From zero weights at a constant rate this is the textbook's FTRL-Proximal. It acts on the
+    rows that are listed.
 
     Args:
         learning_rate: A number or a schedule. A step at rate 0 changes only the count.
@@ -111,8 +110,9 @@ def ftrl(
         l1: The soft threshold.
         l2: The ridge penalty. TensorFlow doubles its own: pass twice its value.
         initial_accumulator_value: Where `n` starts.
-        warm_start: Whether to use `z += g - shrink(z, l1) - w * d`, which starts from the
-            weights as they are. From zero weights at a constant rate it is the textbook form.
+        warm_start: Whether to start from the weights as they are. If False, `z` gains
+            `g - w * (the growth of sqrt(n)) / learning_rate`, as in the textbook, which forgets
+            the initial weights at their first update, and scales the weights with the rate.
     """
     values = learning_rate, beta, l1, l2, initial_accumulator_value
     return _build("ftrl", Ftrl(warm_start), FtrlState, values, keywords)
@@ -126,15 +126,14 @@ def group_ftrl(
     l2: ArrayLike = 0.0,
     initial_accumulator_value: ArrayLike = 0.0,
     *,
-    warm_start: bool = False,
+    warm_start: bool = True,
     axis: int | None = None,
     **keywords: Unpack[options.Keywords],
 ) -> optax.GradientTransformationExtraArgs:
     """`ftrl` with a group lasso, which prunes whole rows of a table or inputs of a layer.
 
     The soft threshold, `l1 * sqrt(shape[axis])`, acts on the norm along `axis`, by default the
-    last. Like `ftrl` it forgets the initial weights and scales them with the rate, so for random
-    or pretrained weights, or a schedule, pass `warm_start=True`.
+    last.
     """
     rule = GroupFtrl(warm_start, -1 if axis is None else options.static_integer("axis", axis))
     values = learning_rate, beta, l1, l2, initial_accumulator_value

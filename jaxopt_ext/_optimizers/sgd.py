@@ -1,7 +1,6 @@
 """Stochastic gradient descent."""
 
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Unpack
 
 import optax
@@ -9,19 +8,17 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_ext._engine import options
-from jaxopt_ext._engine.catch_up import Ledger
-from jaxopt_ext._engine.catch_up.outlook import Outlook, Reach, Tail, power, reach, recent_reach
-from jaxopt_ext._engine.catch_up.rule import CatchUp, Coasting
+from jaxopt_ext._engine.catch_up import History
 from jaxopt_ext._engine.optimizer import Optimizer
-from jaxopt_ext._engine.rule import Setting, Slot, Slots, with_decay
-from jaxopt_ext._engine.scalars import as_fraction, at
+from jaxopt_ext._engine.rule import Rule, Setting, Slot, Slots, decay_of, lifetime, with_decay
+from jaxopt_ext._engine.scalars import as_fraction
 
 
 class SgdState(NamedTuple):
     count: Array  # type: ignore[assignment]
     trace: optax.Params | None
     noise_key: Array | None = None
-    ledger: Ledger | None = None
+    ledger: History | None = None
 
 
 class Hyperparameters(NamedTuple):
@@ -30,11 +27,22 @@ class Hyperparameters(NamedTuple):
     weight_decay: Array | None
 
 
+class Entry(NamedTuple):
+    """Steps without a gradient are linear in the weight and the trace. These are their factors."""
+
+    growth: Any  # What the weight gains for each unit of itself,
+    moved: Any = None  # and of the trace.
+    trace_gained: Any = None  # What the trace becomes for each unit of the weight,
+    trace_kept: Any = None  # and of itself.
+    reach: Any = None  # What `moved` was expected to become.
+
+
 @dataclass(frozen=True)
-class Sgd(Coasting[Hyperparameters]):
+class Sgd(Rule[Hyperparameters]):
     trace: Slot | None
     nesterov: bool
     lr_in_momentum: bool
+    decays: bool
 
     @property
     def slots(self) -> dict[str, Slot]:
@@ -43,26 +51,62 @@ class Sgd(Coasting[Hyperparameters]):
     def __call__(
         self, h: Hyperparameters, grad: Array, param: Array, slots: Slots, setting: Setting
     ) -> tuple[Array, Slots]:
+        update, trace = self._step(h, grad, param, slots.get("trace"))
+        return update, {} if trace is None else {"trace": trace}
+
+    def _step(self, h: Hyperparameters, grad: Any, param: Any, trace: Any) -> tuple[Array, Any]:
         grad = with_decay(grad, h.weight_decay, param)
         if h.momentum is None:
-            return -h.learning_rate * grad, {}
+            return -h.learning_rate * grad, None
         if self.lr_in_momentum:
             grad = -h.learning_rate * grad
-        trace = grad + h.momentum * slots["trace"]
+        trace = grad + h.momentum * trace
         velocity = grad + h.momentum * trace if self.nesterov else trace
-        update = velocity if self.lr_in_momentum else -h.learning_rate * velocity
-        return update, {"trace": trace}
+        return velocity if self.lr_in_momentum else -h.learning_rate * velocity, trace
 
     def rests(self, h: Hyperparameters) -> bool:
         return h.momentum is None and h.weight_decay is None
 
-    def coast(self, h: Hyperparameters, slots: Slots, steps: Array) -> Slots:
-        if h.momentum is None:
-            return {}
-        return {"trace": power(h.momentum, steps) * slots["trace"]}
+    @property
+    def blank_entry(self) -> Entry:
+        if self.has_tail:
+            return Entry(growth=0.0, moved=0.0, trace_gained=0.0, trace_kept=1.0, reach=0.0)
+        return Entry(growth=0.0)
 
-    def direction(self, h: Hyperparameters, slots: Slots, reach: Reach) -> Array:
-        return -slots["trace"] if self.lr_in_momentum else slots["trace"]
+    @property
+    def has_tail(self) -> bool:
+        return self.trace is not None
+
+    @property
+    def moves_idle_rows(self) -> bool:
+        return self.has_tail or self.decays
+
+    def newest_entry(self, h: Hyperparameters, scale: Array) -> Any:
+        if h.momentum is None:
+            return self.blank_entry
+        first_step, _ = self._step(h, 0.0, 0.0, 1.0)
+        return Entry(0.0, 0.0, 0.0, 1.0, reach=scale * first_step * lifetime(h.momentum))
+
+    def coasted(self, h: Hyperparameters, scale: Array, entry: Entry) -> Entry:
+        update, gained = self._step(h, 0.0, 1 + entry.growth, entry.trace_gained)
+        entry = entry._replace(growth=entry.growth + scale * update, trace_gained=gained)
+        if not self.has_tail:
+            return entry
+        update, kept = self._step(h, 0.0, entry.moved, entry.trace_kept)
+        return entry._replace(moved=entry.moved + scale * update, trace_kept=kept)
+
+    def catch_up(self, entry: Entry, param: Array, slots: Slots) -> tuple[Array, Slots]:
+        if not self.has_tail:
+            return decay_of(param, entry.growth), {}
+        moved = decay_of(param, entry.growth) + entry.moved * slots["trace"]
+        trace = decay_of(param, entry.trace_gained) + entry.trace_kept * slots["trace"]
+        return moved, {"trace": trace}
+
+    def tail(self, entry: Entry, slots: Slots, share: Array) -> Array:
+        return share * entry.reach * slots["trace"]
+
+    def tail_left(self, entry: Entry) -> Array:
+        return entry.trace_kept
 
 
 @options.with_shared_keywords
@@ -74,7 +118,6 @@ def sgd(
     *,
     weight_decay: optax.ScalarOrSchedule | None = None,
     lr_in_momentum: bool = False,
-    catch_up: bool = False,
     **keywords: Unpack[options.Keywords],
 ) -> optax.GradientTransformationExtraArgs:
     """Gradient descent, with optional momentum, as `optax.sgd`.
@@ -89,41 +132,16 @@ def sgd(
         weight_decay: A number or a schedule.
         lr_in_momentum: Whether the trace sums `-learning_rate * g`, as MXNet's does. Only a
             changing rate tells the difference.
-        catch_up: Whether a listed row takes at once the momentum that dense training would
-            give it later, and the weight decay that it missed.
     """
     options.require_given(learning_rate=learning_rate)
-    options.require_nonnegative(learning_rate=learning_rate, weight_decay=weight_decay)
-    options.require_fractions(momentum=momentum)
-    options.require_flags(nesterov=nesterov, lr_in_momentum=lr_in_momentum, catch_up=catch_up)
+    options.require_numbers(
+        learning_rate=learning_rate, momentum=momentum, weight_decay=weight_decay
+    )
+    options.require_flags(nesterov=nesterov, lr_in_momentum=lr_in_momentum)
     trace = Slot(dtype=options.float_dtype("accumulator_dtype", accumulator_dtype))
-    rule = Sgd(None if momentum is None else trace, nesterov, lr_in_momentum)
-    values: tuple[Any, ...] = learning_rate, as_fraction(momentum), options.unless_off(weight_decay)
+    decay = options.unless_off(weight_decay)
+    rule = Sgd(None if momentum is None else trace, nesterov, lr_in_momentum, decay is not None)
+    values: tuple[Any, ...] = learning_rate, as_fraction(momentum), decay
     h = Hyperparameters(*values)
-    optimizer = Optimizer("sgd", rule, SgdState, lambda count: h, options.Options(**keywords))
-    if catch_up:
-        foresees_rate = callable(learning_rate) or lr_in_momentum
-        catching_up = CatchUp(rule, foresees_rate, decays=h.weight_decay is not None)
-        optimizer = replace(optimizer, rule=catching_up, outlook=partial(_outlook, rule, h))
-    return optimizer.transformation()
-
-
-def _outlook(rule: Sgd, given: Hyperparameters, count: Array) -> Outlook:
-    learning_rate, momentum, weight_decay = given
-    missed_decay = None
-    if weight_decay is not None:
-        missed_decay = at(learning_rate, count) * at(weight_decay, count)
-    if momentum is None:
-        return Outlook(None, missed_decay)
-    if missed_decay is not None:
-        missed_decay /= 1 - momentum  # Decay passes through the trace, which repeats it.
-
-    def step_size(count: Array) -> ArrayLike:
-        scheduled = callable(learning_rate) and not rule.lr_in_momentum
-        rate = at(learning_rate, count) if scheduled else 1.0
-        return rate * momentum if rule.nesterov else rate
-
-    before = Reach(reach(step_size, momentum, count))
-    after = Reach(reach(step_size, momentum, optax.safe_increment(count)))
-    recent = recent_reach(step_size, momentum, count)
-    return Outlook(Tail(momentum, before, after, recent), missed_decay)
+    shared = options.Options(**keywords)
+    return Optimizer("sgd", rule, SgdState, lambda count: h, shared).transformation()

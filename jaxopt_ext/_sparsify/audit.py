@@ -28,12 +28,14 @@ class Loss(NamedTuple):
     noticed: WholeUse
     culprit: WholeUse | None
     changes_training: bool = False
+    is_dense_step: bool = False  # The gradient stayed rows, but its step did not.
 
 
 def losses(survey: Survey, findings: Findings, program: Any) -> list[Loss]:
     """The worst for each table that has one."""
     audit, worst = _Audit(survey, findings), dict[Table, Loss]()
-    for checked in (audit.optimizers(), audit.gradients(), audit.marks(program), audit.sums()):
+    checks = audit.optimizers(), audit.gradients(), audit.marks(program), audit.sums()
+    for checked in (*checks, audit.dense_steps()):
         for loss in checked:
             earlier = worst.setdefault(loss.table, loss)
             if loss.changes_training and not earlier.changes_training:
@@ -53,6 +55,14 @@ class _Audit(NamedTuple):
                 tables = [held] if held and held.expects_rows else self.survey.tables_of(gradient)
                 for table in tables:
                     yield self._loss(table, WholeUse(gradient, node), needs_rows)
+
+    def dense_steps(self) -> Iterator[Loss]:
+        """Those that were given rows, but pass over the table to train as they should."""
+        for node, leaf in self.findings.dense_steps:
+            gradient: Any = leaf.stored_grad
+            held = leaf.param and self.survey.tables.held_in(leaf.param)  # type: ignore[arg-type]
+            for table in [held] if held else self.survey.tables_of(gradient):
+                yield Loss(table, WholeUse(gradient, node), None, is_dense_step=True)
 
     def gradients(self) -> Iterator[Loss]:
         """Those that were dense by the end of the backward pass."""

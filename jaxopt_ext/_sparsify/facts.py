@@ -1,7 +1,7 @@
 """What can be told of a variable from the operations that made it."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ from jaxopt_ext._sparsify.primitives.values import Bounds, hull
 
 MAX_DEPTH = 16  # Operations that are looked through.
 
-_COMPUTED = POINTWISE | {Role.ALONG, Role.REDUCTION, Role.PRODUCT}
+_COMPUTED = POINTWISE | {Role.ALONG, Role.REDUCTION, Role.PRODUCT, Role.POSITION}
 
 
 def storage(variable: Variable) -> Variable:
@@ -51,6 +51,16 @@ def scalar_behind(variable: Variable) -> Variable | None:
             break
         variable = node.inputs[0]
     return None if variable.shape else variable
+
+
+def expression(scalar: Variable, depth: int = 3) -> Hashable:
+    """Equal for scalars that are computed alike, as they are for each leaf of a tree."""
+    node = scalar.maker
+    if node is None and is_constant(scalar):
+        return scalar.aval.dtype, np.asarray(scalar.constant).item()
+    if node is None or not depth or role(node) not in POINTWISE:
+        return scalar
+    return node.name, str(node.params), *(expression(x, depth - 1) for x in node.inputs)
 
 
 def widens(node: Node) -> bool:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
+from jaxopt_ext._engine.leaf import Leaf
 from jaxopt_ext._sparsify.graph import Node, Variable
 
 
@@ -31,7 +32,10 @@ class Findings:
     received: set[tuple[Node, Variable]] = field(default_factory=set)  # As rows, by an optimizer.
     whole_uses: dict[object, WholeUse] = field(default_factory=dict)  # By the note of their mark.
     obstacles: dict[tuple[Node | None, Variable], Obstacle] = field(default_factory=dict)
+    has_positions: bool = False  # Or the program was changed otherwise for `catch_up`.
+    dense_steps: list[tuple[Node, Leaf]] = field(default_factory=list)  # Though given rows.
+    culprits: dict[Node, Node] = field(default_factory=dict)  # What made such a step dense.
 
     @property
     def changed_anything(self) -> bool:
-        return bool(self.sparse or self.read_by_rows or self.pooled)
+        return bool(self.sparse or self.read_by_rows or self.pooled or self.has_positions)

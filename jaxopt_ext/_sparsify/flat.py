@@ -14,8 +14,9 @@ class Flat(NamedTuple):
     layout: Layout
 
     @classmethod
-    def of(cls, rows: Rows) -> Flat | None:
-        layout, spec = rows.layout.leading, rows.aval.sharding.spec
+    def of(cls, rows: Rows, layout: Layout | None = None) -> Flat | None:
+        """In the rows of `layout`, or else in the fewest that will do."""
+        layout, spec = layout or rows.layout.leading, rows.aval.sharding.spec
         is_split = layout.axes != (0,) and any(spec[axis] for axis in range(len(spec)))
         return cls(layout) if layout.has_room_for_ids and not is_split else None
 
@@ -32,7 +33,10 @@ class Flat(NamedTuple):
         return self.layout.count, *self.layout.row_shape
 
     def flattened(self, table: Any) -> Any:
-        return table.reshape(self.shape) if self.changes_shape else table
+        """Also for a slot of one number a row."""
+        rest = table.shape[len(self.layout.axes) :]
+        return table.reshape(self.layout.count, *rest) if self.changes_shape else table
 
     def restored(self, table: Any) -> Any:
-        return table.reshape(self.layout.shape) if self.changes_shape else table
+        stack = self.layout.shape[: len(self.layout.axes)]
+        return table.reshape(*stack, *table.shape[1:]) if self.changes_shape else table

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -14,16 +14,7 @@ from jax import Array, lax
 from jaxopt_ext import _rows
 from jaxopt_ext._mesh import replicate, with_automatic_sharding
 from jaxopt_ext._row_sparse import MAX_ROWS
-from jaxopt_ext._rows import exceeds
-
-
-def longest(shape: tuple[int, ...], axes: Sequence[int]) -> int:
-    """The first of them, if several are as long."""
-    found = axes[0]
-    for axis in axes:
-        if exceeds(shape[axis], shape[found]):
-            found = axis
-    return found
+from jaxopt_ext._rows import exceeds, longest
 
 
 class Layout(NamedTuple):

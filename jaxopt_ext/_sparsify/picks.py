@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxopt_ext._rows import exceeds
+from jaxopt_ext._rows import exceeds, longest
 from jaxopt_ext._sparsify.graph import Node
-from jaxopt_ext._sparsify.layout import Layout, longest
+from jaxopt_ext._sparsify.layout import Layout
 
 Mode = lax.GatherScatterMode
 

@@ -12,6 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxopt_ext._engine.catch_up.reading import Reading
+from jaxopt_ext._marks import AS_STORED, mark
 from jaxopt_ext._mesh import typed_like
 from jaxopt_ext._rows import exceeds
 from jaxopt_ext._sparsify import facts, views
@@ -189,6 +191,21 @@ def _with_one_row_changed(request: Request) -> Array | None:
     return change.apply(request.ids, request.of(node.inputs[0], layout, request.ids))
 
 
+def _at_position(request: Request) -> Array:
+    scope, node, layout = request.scope, request.node, request.layout
+    table, entries, *slots = node.inputs
+
+    def rows_of(array: Array) -> Array:
+        own = Layout(array.shape, layout.axes)  # A row slot has no columns, which may be picked.
+        moved = {a: a for a in own.long_axes}
+        return own.take(array, layout.moved_ids(request.ids, own, moved))
+
+    stored = mark(jnp.asarray(request.whole(table)), AS_STORED)
+    state = (rows_of(jnp.asarray(request.whole(x))) for x in slots)
+    reading = Reading.of(node.params["rule"], jnp.asarray(request.whole(entries)), *state)
+    return scope.note_read(table, reading.position(rows_of(stored)))
+
+
 def _from_body(request: Request, body: Body) -> Array:
     inner = request.scope.nested()
     inner.run(body)
@@ -234,6 +251,7 @@ _RECIPES: dict[Role, tuple[Callable[[Request], Array | None], ...]] = {
     Role.JOIN: (_joined, _row_by_row),
     Role.GATHER: (_row_by_row, _cropped),
     Role.SCATTER: (_row_by_row, _with_one_row_changed),
+    Role.POSITION: (_at_position,),
     Role.CHECKPOINT: (_called,),
     Role.CUSTOM_DERIVATIVE: (_called_with_own_derivative,),
     Role.BRANCHES: (_chosen,),

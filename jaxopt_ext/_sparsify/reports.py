@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from jaxopt_ext._engine.walk import dense_step
 from jaxopt_ext._marks import DIFFERENTIATED_STEP
 from jaxopt_ext._sparsify import facts
 from jaxopt_ext._sparsify.audit import Loss
@@ -25,8 +26,9 @@ _FOR_OBSTACLES = {
     Obstacle.BATCHED_STEP: "The optimizer is under a vmap. Put jx.sparsify inside it.",
     Obstacle.GROUPS_ACROSS_ROWS: "Its groups run across the rows. Group along another axis.",
     Obstacle.NOT_FLAT: (
-        "It needs the rows along the first axis, as catch_up, row-wise state, a RowSparse and a "
-        "sharded table do. Store the table as [rows, width]."
+        "It needs the rows along the first axis, as row-wise state, a RowSparse and a sharded "
+        "table do. Store the table as [rows, width]. A table that is looked up along its last axis "
+        "needs that too, or catch_up=False."
     ),
 }
 _USED_WHOLE = (
@@ -116,6 +118,10 @@ class Reporter(NamedTuple):
 
     def _diagnosis(self, loss: Loss) -> tuple[Node | None, str]:
         noticed = loss.noticed
+        if loss.is_dense_step and (step := noticed.user):
+            return self.findings.culprits.get(step, step), dense_step(
+                step.params["call"].job.why_dense
+            )
         if obstacle := self.findings.obstacles.get((noticed.user, noticed.variable)):
             return noticed.user, _FOR_OBSTACLES[obstacle]
         if loss.culprit is None:

@@ -1,6 +1,7 @@
 """From a dense program to a sparse one: survey, passes, interpretation, audit."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -9,6 +10,8 @@ import jax
 from jaxopt_ext._engine import sums
 from jaxopt_ext._row_sparse import is_row_sparse
 from jaxopt_ext._sparsify import audit, interpreter, jaxprs
+from jaxopt_ext._sparsify.catch_up import scaling
+from jaxopt_ext._sparsify.catch_up.positions import Positions
 from jaxopt_ext._sparsify.findings import Findings, Obstacle
 from jaxopt_ext._sparsify.graph import Body, Variable
 from jaxopt_ext._sparsify.layout import Layout
@@ -24,6 +27,7 @@ from jaxopt_ext._sparsify.survey.lookups import READS
 from jaxopt_ext._sparsify.survey.tables import Table
 
 _LOOKUPS = {*READS, *(name for name, x in TABLE.items() if x.role == Role.SPARSE_PRODUCT)}
+_WORK = {*_LOOKUPS, "optimizer_step"}
 
 
 class Options(NamedTuple):
@@ -42,25 +46,24 @@ class Rewritten(NamedTuple):
 
 def rewrite(jaxpr: Any, names: Sequence[str], inputs: Sequence[Any], options: Options) -> Rewritten:
     unchanged = Rewritten(jaxpr, jax.tree.structure([0] * len(jaxpr.out_avals)))
-    has_lookups = any(eqn.primitive.name in _LOOKUPS for eqn in jaxprs.equations(jaxpr))
-    if not (has_lookups or options.accepts or any(map(is_row_sparse, inputs))):
+    has_work = any(eqn.primitive.name in _WORK for eqn in jaxprs.equations(jaxpr))
+    if not (has_work or options.accepts or any(map(is_row_sparse, inputs))):
         return unchanged
     program = jaxprs.to_graph(jaxpr)
     given = [v for v, x in zip(program.inputs, inputs, strict=True) if is_row_sparse(x)]
-    survey = _prepared(program, dict(zip(program.inputs, names, strict=True)), given, options)
-    if not survey.tables.by_variable:
+    findings, by_variable = Findings(), dict(zip(program.inputs, names, strict=True))
+    with _own_settings():
+        survey = _prepared(program, by_variable, given, options, findings)
+    if not (survey.tables.by_variable or survey.empty or findings.has_positions):
         return unchanged
-    findings = Findings()
 
     def run(*inputs: Any) -> list[Any]:
         scope = Scope(survey, findings, interpreter.evaluate, options.tags_tables)
         scope.run(program, zip(program.inputs, map(_as_value, program.inputs, inputs), strict=True))
         return [_as_result(scope, x, given, options.returns_rows) for x in program.outputs]
 
-    # The user's own code has been traced. Its stricter settings are not for the rules.
     with (
-        jax.numpy_rank_promotion("allow"),
-        jax.numpy_dtype_promotion("standard"),
+        _own_settings(),
         sums.without_kernels(sums.without_kernels.value or any(map(asks_for_xla, program.walk()))),
     ):
         sparse, shapes = jax.make_jaxpr(run, return_shape=True)(*inputs)
@@ -72,9 +75,21 @@ def rewrite(jaxpr: Any, names: Sequence[str], inputs: Sequence[Any], options: Op
     return unchanged._replace(reports=reports)
 
 
+@contextlib.contextmanager
+def _own_settings() -> Iterator[None]:
+    """The user's own code has been traced. Its stricter settings are not for the rules."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
+
+
 def _prepared(
-    program: Body, names: dict[Variable, str], given: list[Variable], options: Options
+    program: Body,
+    names: dict[Variable, str],
+    given: list[Variable],
+    options: Options,
+    findings: Findings,
 ) -> Survey:
+    scaling.fold(program)
     skipped_updates.apply_inside(program)
     one_pass.fuse(program)
     survey = Survey(program, names, given, options.accepts)
@@ -83,8 +98,11 @@ def _prepared(
         return survey.tables.held_in(variable) is not None
 
     if survey.tables.by_variable and guards.skip_instead(program, is_table):
-        return Survey(program, names, given, options.accepts)
-    return survey
+        survey = Survey(program, names, given, options.accepts)
+    positions = Positions(program, survey)
+    positions.run()
+    findings.has_positions, findings.culprits = positions.is_changed, positions.culprits
+    return Survey(program, names, given, options.accepts) if positions.is_changed else survey
 
 
 def _as_value(variable: Variable, x: Any) -> Any:

@@ -1,13 +1,16 @@
 """This package's own operations in a graph: where an optimizer receives a gradient."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 
 from jaxopt_ext._engine.backends import DEFINITION
 from jaxopt_ext._engine.catch_up.rule import CatchUp
-from jaxopt_ext._engine.leaf import Result
+from jaxopt_ext._engine.leaf import Job, Leaf, Result
+from jaxopt_ext._engine.primitive import Call
+from jaxopt_ext._engine.rule import Rule
 from jaxopt_ext._marks import DIFFERENTIATED_STEP
 from jaxopt_ext._sparsify.graph import Node, Variable
 
@@ -36,9 +39,17 @@ def asks_for_xla(node: Node) -> bool:
     return node.name == "optimizer_step" and node.params["call"].job.implementation == DEFINITION
 
 
-def catches_up(node: Node) -> bool:
-    is_step = node.name == "optimizer_step"
-    return is_step and isinstance(node.params["call"].job.formula.rule, CatchUp)
+def rule_of(node: Node) -> Rule | None:
+    return node.params["call"].job.formula.rule if node.name == "optimizer_step" else None
+
+
+def step_on(node: Node, job: Job, scalars: Any, leaves: list[tuple[Leaf, Result]]) -> list[Node]:
+    """A step like `node` that gives those results, if there are any."""
+    if not leaves:
+        return []
+    inputs, tree = jax.tree.flatten((scalars, [leaf for leaf, _ in leaves]))
+    outputs = jax.tree.leaves([result for _, result in leaves])
+    return [replace(node, inputs=inputs, outputs=outputs, params={"call": Call(job, tree)})]
 
 
 class Receipt(NamedTuple):
@@ -57,7 +68,12 @@ def receipts(node: Node) -> Iterator[Receipt]:
         job, step = node.params["call"].job, Step.of(node)
         rule = job.formula.rule
         if rule.is_optimizer:
-            needs_rows = job.lazy and not rule.rests(step.scalars.rule)
+            h = step.scalars.rule
+            skips_rows = job.lazy and not rule.rests(h)
+            if isinstance(rule, CatchUp):
+                needs_rows = skips_rows and rule.inner.decays_only_listed_rows(h.inner)
+            else:
+                needs_rows = skips_rows
             for leaf in step.leaves:
                 if leaf.ids is None:
                     yield Receipt(node, leaf.grad, leaf.param, needs_rows)

@@ -5,6 +5,7 @@ import inspect
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -22,6 +23,9 @@ T = TypeVar("T")
 # caches, so a function that was already jitted is traced again.
 explaining = jax.make_user_context(None)
 
+# While a function that the user has sparsified is traced.
+is_sparsifying = ContextVar("is_sparsifying", default=False)
+
 _OUTSIDE_JIT = (
     "jx.sparsify is outside jax.jit here, so the function runs one operation at a time and copies "
     "its tables. Put jax.jit outside jx.sparsify."
@@ -35,8 +39,8 @@ def sparsify(
 
     Decorate a whole training step, inside `jax.jit`, and donate the parameters and the state.
     Operations that keep zero rows zero act on the rows, the optimizers of this package receive
-    the rows, and anything else gets the dense array. Only a `lazy=True` optimizer can tell the
-    difference: for it, a row that was looked up is listed.
+    the rows, and anything else gets the dense array. A row that was looked up is listed. Where
+    the optimizer lets other rows lag, `fn` reads and writes them as the dense optimizer has them.
 
     A `RowSparse` argument looks to `fn` like its dense array. A result that is computed from one,
     and stays sparse, is a `RowSparse`.
@@ -89,7 +93,11 @@ def grad(
 def _sparsified(fn: Callable[P, T], rewriter: "_Rewriter") -> Callable[P, T]:
     @functools.wraps(fn, updated=())
     def sparsified(*args: P.args, **kwargs: P.kwargs) -> T:
-        return call_with_state(rewriter.run, fn, args, kwargs)
+        token = is_sparsifying.set(is_sparsifying.get() or rewriter.is_decorator)
+        try:
+            return call_with_state(rewriter.run, fn, args, kwargs)
+        finally:
+            is_sparsifying.reset(token)
 
     return sparsified
 

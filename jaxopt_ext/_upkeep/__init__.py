@@ -1,1 +1,1 @@
-"""What is done to a state between steps: settling, resizing and resetting rows."""
+"""What is done to a state between steps: settling, migrating, resizing and resetting rows."""

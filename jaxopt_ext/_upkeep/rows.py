@@ -1,6 +1,7 @@
 """Rows that come and go: `resize` and `reset_rows`. Both take fresh rows from `tx.init`."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,12 +11,11 @@ import optax
 from jax import Array
 
 from jaxopt_ext import _rows, _trees
-from jaxopt_ext._engine.catch_up import Ledger
-from jaxopt_ext._engine.checks import row_shape
-from jaxopt_ext._mesh import replicate, spec_of, vary_alike, with_automatic_sharding
+from jaxopt_ext._engine.catch_up import History
+from jaxopt_ext._mesh import spec_of, vary_alike, with_automatic_sharding
 from jaxopt_ext._multi_steps import MultiStepsState
-from jaxopt_ext._row_sparse import checked_ids
 from jaxopt_ext._trees import Path
+from jaxopt_ext._upkeep import arguments
 
 # From a leaf's path, its old value and its fresh one, to its new value.
 Renewal = Callable[[Path, Any, Any], Any]
@@ -36,6 +36,8 @@ def resize(
     >>> jx.resize(tx, state, jnp.ones(3)).sum_of_squares.tolist()
     [1.5, 1.5, 0.5]
     """
+    given = state
+    state, params = arguments.plain((state, params))
     shapes = {path: np.shape(x) for path, x in jax.tree.leaves_with_path(params)}
 
     def resized(path: Path, old: Any, fresh: Any) -> Any:
@@ -46,14 +48,14 @@ def resize(
                 f"state{jax.tree_util.keystr(path)} has shape {np.shape(old)}, but these params "
                 f"need {fresh.shape}. Only the number of rows, the first axis, may change."
             )
-        if not any(fresh.shape in (shape, row_shape(shape)) for shape in shapes.values()):
+        if not any(_has_rows_of(shape, fresh.shape) for shape in shapes.values()):
             raise ValueError(_hidden(path))
         return _with_first_rows(fresh, old)
 
     def is_gone(table: Path, ids: Array) -> Array:
         return ids >= shapes[table][0]
 
-    return _renewed(tx, state, params, resized, is_gone)
+    return arguments.as_given(_renewed(tx, state, params, resized, is_gone), given)
 
 
 def reset_rows(
@@ -72,19 +74,17 @@ def reset_rows(
 
     Args:
         tx: One of our optimizers, or any chain or wrapper that holds some.
-        state: The state of `tx`.
+        state: The state of `tx`, or the `opt_state` of an `nnx.Optimizer`.
         params: The parameters that it trains.
         ids: A prefix tree of `params`, with an array of ids for each table, and None for what
             stays as it is. Ids may repeat, and negative ones are padding. One beyond its table is
             an error; under `jit` it is ignored, and `checkify` reports it.
     """
-    given = _trees.spread(ids, params, "ids, with an array and not a list for each table,")
-    tables = dict(jax.tree.leaves_with_path(params))
-    chosen = {
-        path: _checked(path, table, own)
-        for (path, table), own in zip(tables.items(), given, strict=True)
-        if own is not None
-    }
+    if params is None:
+        raise ValueError("params is None. Pass the parameters that tx trains.")
+    given = state
+    state, params = arguments.plain((state, params))
+    tables, chosen = dict(jax.tree.leaves_with_path(params)), arguments.ids_by_table(ids, params)
 
     def reset(path: Path, old: Any, fresh: Any) -> Any:
         if np.shape(old) != fresh.shape:
@@ -96,7 +96,7 @@ def reset_rows(
         if table is not None and table not in chosen:
             return old
         shape = () if table is None else np.shape(tables[table])
-        if table is None or fresh.shape not in (shape, row_shape(shape)):
+        if table is None or not _has_rows_of(shape, fresh.shape):
             if fresh.ndim and any(fresh.size >= len(tables[x]) for x in chosen):
                 raise ValueError(_hidden(path))
             return old
@@ -106,15 +106,7 @@ def reset_rows(
     def is_reset(table: Path, held: Array) -> Any:
         return table in chosen and jnp.isin(held, chosen[table], method="sort")
 
-    return _renewed(tx, state, params, reset, is_reset)
-
-
-def _checked(path: Path, table: Any, ids: Any) -> Array:
-    if np.ndim(table) == 0:
-        raise ValueError(
-            f"params{jax.tree_util.keystr(path)} is a scalar, and has no rows. Give it None in ids."
-        )
-    return replicate(checked_ids(ids, len(table))).reshape(-1)
+    return arguments.as_given(_renewed(tx, state, params, reset, is_reset), given)
 
 
 def _hidden(path: Path) -> str:
@@ -134,10 +126,11 @@ def _renewed(tx: Any, state: Any, params: Any, renew: Renewal, is_stale: Stalene
         return old.without(lambda path, ids: is_stale(_trees.owner(path, tables), ids), room=fresh)
 
     state = _trees.map_nodes(weeded, MultiStepsState, state, initial)
-    fresh = _trees.map_nodes(_as_of, Ledger, initial, state)
+    fresh = _trees.map_nodes(_as_of, History, initial, state)
     # Arrays whose first axis does not number a table's rows.
     others = [x for own in _trees.nodes_of_type(state, MultiStepsState) for x in own.held()]
-    others += [ledger.log_decay for ledger in _trees.nodes_of_type(state, Ledger)]
+    for history in _trees.nodes_of_type(state, History):
+        others += [history.entries, history.undecayed_entries]
 
     def renewed(path: Path, old: Any, fresh: Any) -> Any:
         return old if any(old is x for x in others) else renew(path, old, jnp.asarray(fresh))
@@ -153,19 +146,32 @@ def _in_structure_of(initial: Any, state: Any) -> Any:
     if type(state) is not type(initial) or list(found) != [path for path, _ in expected]:
         raise ValueError(
             "state differs in structure from tx.init(params). Pass the tx that made it, and "
-            f"params with the same leaves. {jax.tree.structure(state)} is not {structure}"
+            "params with the same leaves; convert one of another format with jx.migrate. "
+            f"{jax.tree.structure(state)} is not {structure}"
         )
     return structure.unflatten(found.values())
 
 
-def _as_of(fresh: Ledger, now: Ledger) -> Ledger:
-    """With rows that have missed nothing."""
-    high, low = jnp.asarray(now.log_decay)
+def _as_of(fresh: History, now: History) -> History:
+    """With rows that have missed nothing, and that expect to be rare.
+
+    They have no tail, so the share of it that they have paid may be any.
+    """
+
+    def filled(like: Array, old: Any, value: Any) -> Array:
+        if like.shape[1:] != np.shape(old)[1:] and np.ndim(old) == like.ndim:
+            # Another axis has become the longest, but a stack keeps the rows that it had.
+            like = jnp.zeros((len(like), *np.shape(old)[1:]), like.dtype)
+        return like + value
+
     return fresh._replace(
-        seen_at=jax.tree.map(lambda zeros: zeros + now.clock, fresh.seen_at),
-        decay_high=jax.tree.map(lambda zeros: zeros + high, fresh.decay_high),
-        decay_low=jax.tree.map(lambda zeros: zeros + low, fresh.decay_low),
+        seen_at=jax.tree.map(partial(filled, value=now.clock), fresh.seen_at, now.seen_at),
+        paid=jax.tree.map(partial(filled, value=1), fresh.paid, now.paid),
     )
+
+
+def _has_rows_of(table: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+    return shape in (table, _rows.row_shape(table, _rows.row_axes(shape)))
 
 
 def _with_first_rows(fresh: Array, old: Any) -> Array:

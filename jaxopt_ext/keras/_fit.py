@@ -1,18 +1,25 @@
 """`jx.sparsify` on the step that `model.fit` takes."""
 
 import functools
-import inspect
 from collections import Counter
-from collections.abc import Callable
-from contextvars import ContextVar
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
+from keras.src.backend.common.stateless_scope import in_stateless_scope
 
 from jaxopt_ext._sparsify import transform
+from jaxopt_ext.keras._optimizer import Optimizer
 
-# While such a step is traced.
-is_sparsified = ContextVar("is_sparsified", default=False)
+# Keras calls the first at the end of each epoch, before it validates and before any callback; and
+# the next two whenever it evaluates or predicts.
+_NEED_SETTLED_ROWS = (
+    "get_metrics_result",
+    "make_test_function",
+    "make_predict_function",
+    "get_weights",
+    "set_weights",
+)
 
 
 def sparsify(
@@ -31,7 +38,7 @@ def sparsify(
             "With NNX enabled, Keras takes train_step from the model's class. Decorate it there "
             "with jx.sparsify."
         )
-    plain = getattr(model.train_step, "plain", model.train_step)
+    plain = _plain(model.train_step)
 
     def by_path(weights: dict[str, Any], state: tuple[Any, ...], data: Any) -> Any:
         return plain(([weights[name] for name in _names(model)], *state), data)
@@ -39,58 +46,41 @@ def sparsify(
     sparse = transform.sparsify(by_path, strict=strict, tables=tables)
 
     def train_step(state: tuple[Any, ...], data: Any) -> Any:
-        token = is_sparsified.set(True)
-        try:
-            return sparse(dict(zip(_names(model), state[0], strict=True)), tuple(state[1:]), data)
-        finally:
-            is_sparsified.reset(token)
+        return sparse(dict(zip(_names(model), state[0], strict=True)), tuple(state[1:]), data)
 
     train_step.plain = plain  # type: ignore[attr-defined]
     model.train_step, model.train_function = train_step, None
-    model.fit = _with_settling(getattr(model.fit, "plain", model.fit))
+    for name in _NEED_SETTLED_ROWS:
+        setattr(model, name, _after_settling(model, _plain(getattr(model, name))))
     return model
 
 
-class _Settling(keras.callbacks.Callback):
-    """So that validation, and callbacks that keep weights, see settled rows."""
-
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._is_due = True
-
-    def on_test_begin(self, logs: Any = None) -> None:
-        self._settle()
-
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self._settle()
-
-    def _settle(self) -> None:
-        optimizer = getattr(self.model.optimizer, "inner_optimizer", self.model.optimizer)
-        # To Keras's own optimizers that call means something else: to end an average of weights.
-        if self._is_due and getattr(optimizer, "_catches_up", False):
-            optimizer.finalize_variable_values(self.model.trainable_weights)
-        self._is_due = False
+def _plain(method: Callable[..., Any]) -> Callable[..., Any]:
+    """As it was before an earlier call of `sparsify`."""
+    return getattr(method, "plain", method)
 
 
-def _with_settling(plain: Callable[..., Any]) -> Callable[..., Any]:
+def _after_settling(model: keras.Model, plain: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(plain)
-    def fit(*args: Any, **kwargs: Any) -> Any:
-        given = inspect.signature(keras.Model.fit).bind_partial(None, *args).arguments
-        if "callbacks" in given:
-            position = list(given).index("callbacks") - 1
-            args = (*args[:position], _first(given["callbacks"]), *args[position + 1 :])
-        else:
-            kwargs["callbacks"] = _first(kwargs.get("callbacks"))
+    def method(*args: Any, **kwargs: Any) -> Any:
+        if not in_stateless_scope():  # Each step asks for its metrics too.
+            for optimizer in _ours(getattr(model, "optimizer", None)):
+                optimizer.finalize_variable_values(model.weights)
         return plain(*args, **kwargs)
 
-    fit.plain = plain  # type: ignore[attr-defined]
-    return fit
+    method.plain = plain  # type: ignore[attr-defined]
+    return method
 
 
-def _first(callbacks: Any) -> Any:
-    """`_Settling`, before `callbacks`. A list that Keras has already built is the user's own."""
-    if isinstance(callbacks, keras.callbacks.CallbackList):
-        return callbacks
-    return [_Settling(), *keras.tree.flatten(callbacks or [])]
+def _ours(optimizer: Any) -> Iterator[Optimizer]:
+    """Also inside Keras's wrappers, such as for loss scaling."""
+    if isinstance(optimizer, Optimizer):
+        yield optimizer
+    elif hasattr(optimizer, "inner_optimizer"):
+        yield from _ours(optimizer.inner_optimizer)
+    else:
+        for inner in getattr(optimizer, "optimizers", ()):
+            yield from _ours(inner)
 
 
 def _names(model: keras.Model) -> list[str]:

@@ -11,9 +11,14 @@ import numpy as np
 import optax
 from jax import Array
 from keras.optimizers.schedules import LearningRateSchedule
+from keras.src.utils.naming import auto_name
 
 import jaxopt_ext as jx
-from jaxopt_ext.keras._fit import is_sparsified
+from jaxopt_ext._engine.catch_up import History
+from jaxopt_ext._engine.decoupled import with_decoupled_decay
+from jaxopt_ext._engine.options import require_numbers
+from jaxopt_ext._sparsify.transform import is_sparsifying
+from jaxopt_ext.keras import _saved
 
 _CONSTRUCTORS: dict[str, Callable[..., optax.GradientTransformationExtraArgs]] = {
     constructor.__name__: constructor
@@ -29,7 +34,6 @@ _CONSTRUCTORS: dict[str, Callable[..., optax.GradientTransformationExtraArgs]] =
         jx.rowwise_adam,
     )
 }
-_DECAY_MASKS = {"adamw": "mask", "adadelta": "weight_decay_mask"}
 
 _LEFT_TO_KERAS = "clipnorm", "clipvalue", "global_clipnorm", "loss_scale_factor"
 _AVERAGES = "an average of the weights would pass over every table on every step"
@@ -38,12 +42,18 @@ _REFUSED = {
     "ema_momentum": _AVERAGES,
     "ema_overwrite_frequency": _AVERAGES,
     "gradient_accumulation_steps": "Keras would sum dense gradients. Use a larger batch",
-    **dict.fromkeys(_DECAY_MASKS.values(), "call exclude_from_weight_decay instead"),
+    **dict.fromkeys(["mask", "weight_decay_mask"], "call exclude_from_weight_decay instead"),
 }
+_ADAMW_DECAY = 1e-4  # As in `jx.adamw`.
+_LARGE_TABLE = 2**20  # Elements.
 
 _NO_LONGER_SPARSE = (
-    "This optimizer was saved from a sparse model, but now gets dense gradients: every row moves, "
-    "and a step costs the whole table. Call jaxopt_ext.keras.sparsify(model) after load_model."
+    "This optimizer was saved from a sparse model, but now gets dense gradients, so a step costs "
+    "the whole table. Call jaxopt_ext.keras.sparsify(model) after load_model."
+)
+_NEVER_SPARSE = (
+    "This optimizer gets a dense gradient for {}, so a step costs the whole table. Call "
+    "jaxopt_ext.keras.sparsify(model) before fit."
 )
 
 
@@ -51,37 +61,43 @@ _NO_LONGER_SPARSE = (
 class Optimizer(keras.optimizers.Optimizer):
     """One of our optimizers, by name, for `model.compile`. See also `sparsify`.
 
-    With `catch_up`, `finalize_variable_values` settles every row, and a sparse `fit` calls it.
+    `finalize_variable_values` settles every row, and a sparse model calls it when that is needed.
 
     Args:
         name: That of one of our optimizers, such as "adam" or "rowwise_adagrad".
         learning_rate: A number, which callbacks may change, or a Keras schedule.
-        **options: The other arguments of that optimizer, among them its own `weight_decay`; and
-            Keras's `clipnorm`, `clipvalue`, `global_clipnorm` and `loss_scale_factor`.
+        weight_decay: As in Keras, each step takes `learning_rate * weight_decay * w` from a weight.
+        **options: The other arguments of that optimizer, with `coupled_weight_decay` for the
+            decay that it adds to the gradient; and Keras's `clipnorm`, `clipvalue`,
+            `global_clipnorm` and `loss_scale_factor`.
     """
 
-    def __init__(self, name: str, learning_rate: Any, **options: Any) -> None:
+    def __init__(
+        self, name: str, learning_rate: Any, weight_decay: Any = None, **options: Any
+    ) -> None:
         if name not in _CONSTRUCTORS:
             raise ValueError(f"name is {name!r}. Pass one of {', '.join(_CONSTRUCTORS)}.")
         for option, reason in _REFUSED.items():
             if options.pop(option, None):
                 raise ValueError(f"{option} cannot be honoured: {reason}.")
+        if weight_decay is None and name == "adamw":
+            weight_decay = _ADAMW_DECAY
+        require_numbers(weight_decay=weight_decay)
         theirs = {key: options.pop(key) for key in _LEFT_TO_KERAS if key in options}
-        _CONSTRUCTORS[name](learning_rate, **options)  # It checks them now, and not in `fit`.
-        super().__init__(_as_keras_takes_it(learning_rate), name=name, **theirs)
+        rate, decay = _as_keras_takes_it(learning_rate), _plain("weight_decay", weight_decay)
+        super().__init__(rate, decay, name=auto_name(name), **theirs)
         self._options = {key: _plain(key, value) for key, value in options.items()}
         self._kind, self._has_been_sparse = name, False
         self._saved_decays: list[bool] | None = None
+        self._keeps_decay = decay is not None  # The state depends on it, so `build` fixes it.
+        self._transformation(learning_rate)  # It checks the options now, and not in `fit`.
         self._settled = jax.jit(self._settle, static_argnums=0, donate_argnums=(1, 2))
-
-    @property
-    def _catches_up(self) -> bool:
-        return bool(self._options.get("catch_up"))
 
     def build(self, variables: Sequence[keras.Variable]) -> None:
         if self.built:
             return
         super().build(variables)
+        self._keeps_decay |= self.weight_decay is not None
         state = self._transformation(1.0).init([variable.value for variable in variables])
         self._structure: Any
         entries, self._structure = jax.tree.flatten_with_path(state)
@@ -98,37 +114,45 @@ class Optimizer(keras.optimizers.Optimizer):
         )
 
     def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
-        if self._kind not in _DECAY_MASKS:
-            raise ValueError(f"{self._kind} decays all weights or none. Use adamw.")
+        if "coupled_weight_decay" in self._options and self._kind != "adadelta":
+            raise ValueError("coupled_weight_decay acts on all weights. Use weight_decay.")
         super().exclude_from_weight_decay(var_list, var_names)
         self._saved_decays = None
+
+    def _apply_weight_decay(self, variables: Sequence[keras.Variable]) -> None:
+        """The step takes it, row by row."""
 
     def _backend_update_step(
         self, grads: Sequence[Array], trainable_variables: Sequence[Any], learning_rate: Any
     ) -> None:
-        if self._has_been_sparse and not is_sparsified.get():
-            warnings.warn(_NO_LONGER_SPARSE, stacklevel=2)
-        self._has_been_sparse = is_sparsified.get()
+        self._warn_unless_sparse(trainable_variables)
         given: list[Array | None] = [None] * len(self._trainable_variables)
         for grad, variable in zip(grads, trainable_variables, strict=True):
             given[self._get_variable_index(variable)] = keras.ops.convert_to_tensor(grad)
         params, state = self._values()
-        tx = self._as_of_now(self._schedule(), state, *self._progress())
+        tx = self._transformation(keras.ops.convert_to_tensor(learning_rate))
         self._assign(*jx.step(tx, given, state, params))
 
+    def _warn_unless_sparse(self, variables: Sequence[keras.Variable]) -> None:
+        was_sparse, self._has_been_sparse = self._has_been_sparse, is_sparsifying.get()
+        if self._has_been_sparse:
+            return
+        tables = [x for x in variables if "embedding" in x.name and x.value.size >= _LARGE_TABLE]
+        if was_sparse:
+            warnings.warn(_NO_LONGER_SPARSE, stacklevel=2)
+        elif tables:
+            warnings.warn(_NEVER_SPARSE.format(tables[0].path), stacklevel=2)
+
     def finalize_variable_values(self, var_list: Sequence[keras.Variable]) -> None:
-        if not (self.built and self._catches_up):
+        history = getattr(self._values()[1], "ledger", None) if self.built else None
+        if history is None or not _lags(history):
             return
         given = {id(variable) for variable in var_list}
         chosen = tuple(id(variable) in given for variable in self._trainable_variables)
-        self._assign(*self._settled((self._schedule(), chosen), *self._values(), *self._progress()))
-        for variable in var_list:
-            if variable.constraint is not None:
-                variable.assign(variable.constraint(variable))
+        self._assign(*self._settled(chosen, *self._values()))
 
-    def _settle(self, static: Any, params: Any, state: Any, rate: Array, iterations: Array) -> Any:
-        schedule, chosen = static
-        settled = jx.settle(self._as_of_now(schedule, state, rate, iterations), state, params)
+    def _settle(self, chosen: tuple[bool, ...], params: Any, state: Any) -> Any:
+        settled = jx.settle(self._transformation(1.0), state, params)
 
         def pick(path: Any, old: Array, new: Array) -> Array:
             """What belongs to a variable stands in a list, at that variable's index."""
@@ -136,24 +160,24 @@ class Optimizer(keras.optimizers.Optimizer):
 
         return jax.tree.map_with_path(pick, (params, state), settled)
 
-    def _schedule(self) -> LearningRateSchedule | None:
-        rate = self._learning_rate
-        return rate if isinstance(rate, LearningRateSchedule) else None
-
-    def _progress(self) -> tuple[Array, Array]:
-        return keras.ops.convert_to_tensor(self.learning_rate), self.iterations.value
-
-    def _as_of_now(self, schedule: Any, state: Any, rate: Array, iterations: Array) -> Any:
-        """A schedule is handed over whole, since `catch_up` reads it ahead."""
-        if schedule is None:
-            return self._transformation(rate)
-        return self._transformation(lambda count: schedule(count - state.count + iterations))
-
     def _transformation(self, learning_rate: Any) -> optax.GradientTransformationExtraArgs:
-        options = dict(self._options)
-        if self._kind in _DECAY_MASKS:
-            options[_DECAY_MASKS[self._kind]] = self._decays()
-        return _CONSTRUCTORS[self._kind](learning_rate, **options)
+        options, kind = dict(self._options), self._kind
+        decays = self._decays() if self.built else []
+        mask = None if all(decays) else decays
+        if self.weight_decay and not self._keeps_decay:
+            raise ValueError(
+                "weight_decay was set after the optimizer was built without one. Give it a "
+                "weight_decay when you make it, which may be 0 until you change it."
+            )
+        if "coupled_weight_decay" in options:
+            if self._keeps_decay:
+                raise ValueError("Pass weight_decay or coupled_weight_decay, but not both.")
+            options["weight_decay"] = options.pop("coupled_weight_decay")
+            options |= {"weight_decay_mask": mask} if kind == "adadelta" else {}
+        tx: Any = _CONSTRUCTORS["adam" if kind == "adamw" else kind](learning_rate, **options)
+        if not self._keeps_decay:
+            return tx
+        return with_decoupled_decay(tx.update, self.weight_decay, mask).transformation()
 
     def _decays(self) -> list[bool]:
         """For each variable. Keras itself forgets the exclusions when it saves a model."""
@@ -170,20 +194,46 @@ class Optimizer(keras.optimizers.Optimizer):
         for variable, value in zip(variables, jax.tree.leaves((params, state)), strict=True):
             variable.assign(value)
 
+    def load_own_variables(self, store: Any) -> None:
+        """A state of an earlier format, or of the other `catch_up`, is migrated."""
+        saved = [np.asarray(store[str(i)]) for i in range(len(store.keys()))]
+        if not self.built or [x.shape for x in saved] == [x.shape for x in self.variables]:
+            return super().load_own_variables(store)
+        (params, state), theirs = self._values(), self.variables[: -len(self._slots)]
+        old = _saved.state_from(saved[len(theirs) :], state, len(params))
+        if old is None:
+            return super().load_own_variables(store)
+        for variable, value in zip(theirs, saved, strict=False):
+            variable.assign(value)
+        schedule, skipped = self._learning_rate, self.iterations.value - old["count"]
+        is_schedule = isinstance(schedule, LearningRateSchedule)
+        rate = (lambda count: schedule(count + skipped)) if is_schedule else schedule.value
+        return self._assign(*jx.migrate(self._transformation(rate), old, params))
+
     def get_config(self) -> dict[str, Any]:
         theirs = super().get_config()
         config = {key: theirs[key] for key in ("learning_rate", *_LEFT_TO_KERAS)}
-        config |= keras.saving.serialize_keras_object(dict(self._options))
+        decay = (self.weight_decay or 0.0) if self._keeps_decay else self.weight_decay
+        config |= keras.saving.serialize_keras_object({**self._options, "weight_decay": decay})
         config["decays"] = self._decays() if self.built else None
-        return config | {"name": self._kind, "has_been_sparse": self._has_been_sparse}
+        config["has_been_sparse"] = self._has_been_sparse
+        return config | {"name": self._kind, "format": _saved.FORMAT}
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "Optimizer":
         options = keras.saving.deserialize_keras_object(dict(config), custom_objects)
+        if options.pop("format", None) is None:
+            options = _saved.with_earlier_defaults(options)
         has_been_sparse, decays = options.pop("has_been_sparse"), options.pop("decays")
         optimizer = cls(**options)
         optimizer._has_been_sparse, optimizer._saved_decays = has_been_sparse, decays
         return optimizer
+
+
+@jax.jit
+def _lags(history: History) -> Array:
+    is_behind = ((x != history.clock).any() for x in history.seen_at)
+    return jnp.array([*is_behind, *(x.any() for x in history.paid or ())]).any()
 
 
 def _as_keras_takes_it(learning_rate: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from jax import Array
 from jax.typing import DTypeLike
 
+from jaxopt_ext._engine import stacks
 from jaxopt_ext._engine.backends import shards
 from jaxopt_ext._engine.backends.interface import Backend
 from jaxopt_ext._engine.backends.native import NATIVE
@@ -92,11 +93,12 @@ def run(job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]) -> list[
     return [results[i] for i in range(len(leaves))]
 
 
-def _run(job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]) -> list[Result]:
+def _run(job: Job, target: Target, scalars: Scalars, given: list[Leaf]) -> list[Result]:
     """Hands each backend all of its leaves at once."""
+    leaves = [stacks.flattened(job, target, scalars, leaf) for leaf in given]
     choices = choose(job, target, scalars, leaves)
     if (record := _record.get()) is not None:
-        for leaf, choice in zip(leaves, choices, strict=True):
+        for leaf, choice in zip(given, choices, strict=True):
             record.setdefault(job.summary(leaf), []).append(choice)
     chosen = [choice.backend for choice in choices]
     results: dict[int, Result] = {}
@@ -104,7 +106,7 @@ def _run(job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]) -> list
         own = [i for i, x in enumerate(chosen) if x is backend]
         outputs = backend.run(job, target, scalars, [leaves[i] for i in own])
         results.update(zip(own, outputs, strict=True))
-    return [results[i] for i in range(len(leaves))]
+    return [stacks.restored(results[i], leaves[i], given[i]) for i in range(len(leaves))]
 
 
 def pool(target: Target, bags: Bags, dtype: DTypeLike, squared: bool = False) -> Array | None:

@@ -31,8 +31,12 @@ class Shard:
 LocalStep = Callable[[Scalars, list[Leaf], list[Shard]], list[Result]]
 
 
-def refusal(job: Job, target: Target, leaf: Leaf) -> str | None:
+def refusal(job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> str | None:
     """Why no kernel can run on the shards of `leaf`, if none can."""
+    if scalars.has_arrays:
+        return "a hyperparameter is an array"
+    if job.row_axes(leaf) > 1:
+        return "it is a stack of tables, which is split over devices or not listed by rows"
     mesh = mesh_of(leaf)
     hidden = any(mesh.shape[name] > 1 for name in mesh.auto_axes)
     if target.partitioned and (hidden or not mesh.explicit_axes):

@@ -1,9 +1,8 @@
-"""The step of a row under `catch_up`, and its settlement.
+"""A row under `catch_up`: its step, and its settling.
 
-After its last gradient a dense optimizer keeps moving a row, by a total that is a reach times a
-direction: its tail. A listed row expects its next gap to be like its last ones, and takes at once
-the share of the tail that falls into such a gap. When it is listed again it is settled: it takes or
-gives back the difference from what the dense optimizer has spent, and takes the decay it missed.
+The movement that a dense optimizer gives a row after its last gradient is the row's tail. A row
+that is visited takes in advance the share of its tail that it expects to fall into its next gap.
+That changes nothing for its position, but keeps the stored table close to the dense one.
 """
 
 from dataclasses import dataclass
@@ -12,178 +11,95 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_ext._engine.catch_up import account
-from jaxopt_ext._engine.catch_up.outlook import CatchUpScalars, Reach, Tail, power
-from jaxopt_ext._engine.rule import H, Rule, Setting, Slot, Slots
+from jaxopt_ext._engine.catch_up import history
+from jaxopt_ext._engine.rule import Rule, Setting, Slot, Slots
+
+_MEMORY = 0.7  # How much a row that is listed on every step keeps of the share that it paid.
 
 
-class Earlier(NamedTuple):
-    reach: Reach  # As far as `direction` reads it.
-    # The factor by which the reach has grown since lies between these, if the rate is constant.
-    least_growth: Any
-    most_growth: Any
+class Now(NamedTuple):
+    """What a row that is visited has to know of the present."""
+
+    clock: Array
+    entry: Any  # That of the history at `clock`. None if the row is to pay nothing in advance.
 
 
-@dataclass(frozen=True)
-class Coasting(Rule[H]):
-    """A rule that knows in closed form what it does with gradients of zero."""
-
-    def coast(self, h: H, slots: Slots, steps: Array) -> Slots:
-        """The slots after so many steps without a gradient."""
-        raise NotImplementedError
-
-    def direction(self, h: H, slots: Slots, reach: Reach) -> Array:
-        """What `reach` multiplies."""
-        raise NotImplementedError
-
-    def earlier(self, h: H, reach: Reach, steps: Array) -> Earlier:
-        """What is known of the tail that began so many steps before that of `reach`."""
-        return Earlier(reach, least_growth=1, most_growth=1)
-
-
-class Settled(NamedTuple):
-    """A row as the dense optimizer has it before this step."""
-
-    shift: Any  # From where the row stands.
-    slots: Slots  # Those of the inner rule.
-    missed: Array
+class CatchUpScalars(NamedTuple):
+    inner: Any
+    scale: Array  # By which a chain multiplies the update, where that has been folded in.
+    now: Now
 
 
 @dataclass(frozen=True)
-class CatchUp(Rule[CatchUpScalars]):
-    inner: Coasting
-    # The reach already holds the rates to come, so the rate at which a row paid is not needed.
-    foresees_rate: bool
-    decays: bool
+class _WithHistory(Rule[Any]):
+    inner: Rule
 
     @property
     def slots(self) -> dict[str, Slot]:
-        ledger = {
-            "seen_at": Slot(per_row=True, dtype=jnp.dtype(jnp.uint32)),
-            "account": Slot(per_row=True),
-        }
-        if self.decays:
-            part = Slot(per_row=True, dtype=jnp.dtype(jnp.float32))
-            ledger |= {"decay_high": part, "decay_low": part}
-        return self.inner.slots | ledger
+        # All row slots of a leaf have one shape, and the rule's own are by the first axis.
+        stacks = not self.inner.row_slots
+        own = {"seen_at": Slot(per_row=True, stacks=stacks, dtype=jnp.dtype(jnp.uint32))}
+        if self.inner.has_tail:
+            own["paid"] = Slot(per_row=True, stacks=stacks, dtype=jnp.dtype(jnp.float32))
+        return self.inner.slots | own
 
-    def without_decay(self, h: CatchUpScalars) -> CatchUpScalars:
-        inner = self.inner.without_decay(h.inner)
-        return h._replace(inner=inner, decay_before=None, decay_after=None)
+    def entry(self, slots: Slots, setting: Setting) -> Any:
+        return history.entry_at(self.inner, setting.look_up, slots["seen_at"])
+
+    def leaving(self, now: Now, slots: Slots, share: Array | None) -> tuple[Any, Slots]:
+        """What a row with these `slots` pays in advance, and the row slots that say so."""
+        if not self.inner.has_tail:
+            return 0, {"seen_at": now.clock}
+        if share is None or now.entry is None:
+            return 0, {"seen_at": now.clock, "paid": jnp.zeros((), jnp.float32)}
+        return self.inner.tail(now.entry, slots, share), {"seen_at": now.clock, "paid": share}
+
+
+@dataclass(frozen=True)
+class CatchUp(_WithHistory):
+    """Takes a row to its position, and from there the step of the inner rule."""
+
+    longest_gap: int = history.LENGTH  # Between two visits, for the closed form to hold.
+
+    def group_axes(self, ndim: int) -> tuple[int, ...]:
+        return self.inner.group_axes(ndim)
 
     def __call__(
         self, h: CatchUpScalars, grad: Array, param: Array, slots: Slots, setting: Setting
     ) -> tuple[Array, Slots]:
-        settled = self.settled(h, param, slots)
-        update, new = self.inner(h.inner, grad, param + settled.shift, settled.slots, setting)
-        changed = {"seen_at": h.clock + 1}
-        if h.decay_after:
-            changed |= {"decay_high": h.decay_after.high, "decay_low": h.decay_after.low}
-        if h.tail:
-            rate = h.inner.learning_rate
-            reach = self.at_rate(h.tail.after, rate)
-            changed["account"] = account.unpaid(reach)
-            if setting.lazy:
-                expected = _expected_share(h.tail, account.read(slots["account"]), settled.missed)
-                share, changed["account"] = account.pay(expected, reach, rate, h.clock)
-                update -= share * reach * self.inner.direction(h.inner, new, h.tail.after)
-        return settled.shift + update, changed | new
-
-    def settled(self, h: CatchUpScalars, param: Array, slots: Slots) -> Settled:
-        missed = (h.clock - slots["seen_at"]).astype(param.dtype)
-        coasted = self.inner.coast(h.inner, slots, missed)
-        shift = self._refund(h, slots, coasted, missed)
-        if h.decay_before:
-            high, low = h.decay_before
-            behind = (high - slots["decay_high"]) + (low - slots["decay_low"])
-            shift += (param + shift) * (jnp.exp(behind) - 1)
-        return Settled(shift, coasted, missed)
-
-    def at_rate(self, reach: Reach, rate: Array) -> Array:
-        return reach.size if self.foresees_rate else reach.size * rate
-
-    def _refund(self, h: CatchUpScalars, then: Slots, now: Slots, missed: Array) -> Any:
-        """What a row has paid, less what the dense optimizer has spent on it since."""
-        if h.tail is None:
-            return 0
-        own = account.read(then["account"])
-        earlier = self.inner.earlier(h.inner, h.tail.before, missed)
-        left = power(h.tail.ratio, missed)
-        if self.foresees_rate:
-            gap = _gap_under_a_schedule(h.tail, own.reach, left)
-        else:
-            gap = _gap_at_one_rate(
-                h.tail.before.size * h.inner.learning_rate, own.reach, left, earlier
-            )
-        overpaid = own.share * own.reach - jnp.where(missed == 0, 0, gap.spent)
-
-        # As all that is ahead, less what the row owes of it: with a large `eps`, Adam's direction
-        # changes during a gap.
-        ahead = jnp.where(own.is_whole, self.at_rate(h.tail.before, own.rate), gap.ahead)
-        owed = jnp.where(own.is_whole, 0, gap.ahead * left - overpaid)
-        refund = ahead * self.inner.direction(h.inner, now, h.tail.before)
-        refund -= owed * self.inner.direction(h.inner, then, earlier.reach)
-        return jnp.where(own.is_whole | (overpaid != 0), refund, 0)
-
-
-class Gap(NamedTuple):
-    """A gap has spent the reach that was ahead before it, less what is left of that after it.
-
-    So a new rate would count as spent over the whole tail, and kick the row, if nothing held it.
-    """
-
-    ahead: Array
-    spent: Array
-
-
-def _gap_under_a_schedule(tail: Tail, reach_then: Array, left: Array) -> Gap:
-    most = jnp.maximum(2 * reach_then, tail.recent) * (1 - left)
-    return Gap(tail.before.size, _within(reach_then - tail.before.size * left, 0, most))
-
-
-def _gap_at_one_rate(reach_now: Array, reach_then: Array, left: Array, earlier: Earlier) -> Gap:
-    least, most = reach_then * earlier.least_growth, reach_then * earlier.most_growth
-    ahead = _within(reach_now, least, most)
-    return Gap(ahead, reach_then - ahead * left)
-
-
-def _expected_share(tail: Tail, own: account.Account, missed: Array) -> Array:
-    """That of the last gap. A short one says little, so it is averaged with those before it."""
-    left = power(tail.ratio, missed)
-    memory = 0.7 * left
-    return memory * own.share + (1 - memory) * (1 - left)
-
-
-def _within(x: Array, least: Any, most: Array) -> Array:
-    return jnp.minimum(jnp.maximum(x, least), most)
-
-
-class SettleScalars(NamedTuple):
-    step: CatchUpScalars  # Of the step that would come next.
-    scale: Array  # By which a chain multiplies that step's update.
+        entry = self.entry(slots, setting)
+        shift, current = caught_up(self.inner, entry, param, slots)
+        update, new = self.inner(h.inner, grad, param + shift, current, setting)
+        share = None
+        if setting.lazy and self.inner.has_tail:
+            share = _expected_share(self.inner.tail_left(entry), slots["paid"])
+        advance, own = self.leaving(h.now, new, share)
+        return shift + h.scale * update + advance, new | own
 
 
 @dataclass(frozen=True)
-class Settle(Rule[SettleScalars]):
-    """Takes a row to where the dense optimizer has it, and takes no step."""
-
-    catch_up: CatchUp
+class Settle(_WithHistory):
+    """Takes a row to its position, and takes no step."""
 
     is_optimizer = False
 
-    @property
-    def slots(self) -> dict[str, Slot]:
-        return self.catch_up.slots
-
     def __call__(
-        self, h: SettleScalars, grad: Array, param: Array, slots: Slots, setting: Setting
+        self, now: Now, grad: Array, param: Array, slots: Slots, setting: Setting
     ) -> tuple[Array, Slots]:
-        step = h.step
-        settled = self.catch_up.settled(step, param, slots)
-        changed = {"seen_at": step.clock}
-        if step.decay_before:
-            changed |= {"decay_high": step.decay_before.high, "decay_low": step.decay_before.low}
-        if step.tail:
-            reach = self.catch_up.at_rate(step.tail.before, step.inner.learning_rate)
-            changed["account"] = account.unpaid(reach)
-        return h.scale * settled.shift + jnp.zeros_like(param), changed | settled.slots
+        shift, current = caught_up(self.inner, self.entry(slots, setting), param, slots)
+        advance, own = self.leaving(now, current, slots.get("paid") if setting.lazy else None)
+        return shift + advance + jnp.zeros_like(grad), current | own
+
+
+def caught_up(rule: Rule, entry: Any, param: Array, slots: Slots) -> tuple[Any, Slots]:
+    """How far a stored row is from its position, and the slots of `rule` as they are now."""
+    refund = -rule.tail(entry, slots, slots["paid"]) if rule.has_tail else 0
+    moved, current = rule.catch_up(entry, param + refund, slots)
+    return refund + moved, current
+
+
+def _expected_share(left: Array, paid: Array) -> Array:
+    """That of the last gap. A short one says little, so it is averaged with those before it."""
+    left = jnp.minimum(jnp.abs(left), 1)
+    memory = _MEMORY * left
+    return memory * paid + (1 - memory) * (1 - left)

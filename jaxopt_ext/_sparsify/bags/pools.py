@@ -10,7 +10,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxopt_ext._engine.bags import Bags
+from jaxopt_ext._engine.catch_up.reading import Reading
+from jaxopt_ext._marks import AS_STORED, mark
 from jaxopt_ext._mesh import replicate
+from jaxopt_ext._rows import exceeds
 from jaxopt_ext._sparsify import facts
 from jaxopt_ext._sparsify.bags import stages
 from jaxopt_ext._sparsify.bags.chains import MOST_STAGES, Chain
@@ -23,6 +26,7 @@ from jaxopt_ext._sparsify.primitives import Role, role
 
 # Elements from which a kernel beats XLA at a lookup that is not pooled.
 LARGE_TABLE, LARGE_LOOKUP = 2**20, 2**15
+LARGE_READING = 2**12  # And at one that goes through a position.
 
 
 class Stored(NamedTuple):
@@ -30,6 +34,12 @@ class Stored(NamedTuple):
 
     table: Variable
     casts: tuple[Any, ...]
+    position: Node | None = None  # That its rows are read through, before the casts.
+
+    def reading(self, read: Read) -> Reading | None:
+        if self.position is None:
+            return None
+        return Reading.of(self.position.params["rule"], *map(read, self.position.inputs[1:]))
 
 
 class Pool(NamedTuple):
@@ -54,7 +64,9 @@ class Pool(NamedTuple):
         ids, weights = factors.map(jnp.ravel)
         casts = (*self.stored.casts, *self.chain.casts)
         count, width = node.outputs[0].size // self.rows.length, self.rows.length
-        return Bags(read(self.stored.table), ids, weights, owners, count, width, casts)
+        table, reading = read(self.stored.table), self.stored.reading(read)
+        table = table if reading is None else mark(table, AS_STORED)
+        return Bags(table, ids, weights, owners, count, width, reading, casts)
 
     def _of_product(self, factors: Factors, read: Read) -> Factors:
         """With the axes of the batch first, as in the result, and the summed ones last."""
@@ -82,7 +94,7 @@ def _beginning_at(flow: Flow, lookup: Node) -> Pool | None:
     gathered = Gathered.of(lookup)
     if gathered is None or _has_explicit_axes(lookup):
         return None
-    stored = _stored_behind(gathered.source)
+    stored = _stored_behind(gathered.source, gathered.result.variable.size)
     if stored is None:
         return None
     chain: Chain | None = Chain(gathered)
@@ -99,6 +111,7 @@ def _beginning_at(flow: Flow, lookup: Node) -> Pool | None:
     rows = gathered.result
     held, read = stored.table.size, rows.variable.size
     is_large = held >= LARGE_TABLE and LARGE_LOOKUP <= read < held
+    is_large |= stored.position is not None and read >= LARGE_READING
     return Pool(lookup, stored, gathered, Chain(gathered), rows, rows.number) if is_large else None
 
 
@@ -108,18 +121,27 @@ def _has_explicit_axes(node: Node) -> bool:
     return any(x.aval.sharding.mesh.explicit_axes for x in arrays)
 
 
-def _stored_behind(width: Axis) -> Stored | None:
+def _stored_behind(width: Axis, elements_read: int) -> Stored | None:
     """If the rows of an array lie one after another in an argument, or in a step's result."""
     variable, casts = width.variable, list[Any]()
     if math.prod(variable.shape[width.number :]) != width.length:
         return None
     while (node := variable.maker) and role(node) not in (Role.OPTIMIZER, Role.OPAQUE):
+        if role(node) == Role.POSITION:
+            if exceeds(elements_read, variable.size):  # Then it is less work to take it whole.
+                break
+            is_by_these_rows = all(_is_row_or_number(x, variable, width) for x in node.inputs[2:])
+            return Stored(node.inputs[0], tuple(casts), node) if is_by_these_rows else None
         if not facts.is_free(node):
             if role(node) != Role.CAST or not stages.is_ordinary(node.inputs[0]):
                 return None
             casts.insert(0, variable.aval.dtype)
         variable = node.inputs[0]
     return Stored(variable, tuple(casts))
+
+
+def _is_row_or_number(slot: Variable, table: Variable, width: Axis) -> bool:
+    return slot.size in (table.size, table.size // width.length)
 
 
 def _only_user(flow: Flow, variable: Variable) -> Node | None:

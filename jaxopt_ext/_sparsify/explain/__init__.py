@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from jaxopt_ext._sparsify.explain import advice, implementations, operations
+from jaxopt_ext._sparsify.explain import implementations, operations
 from jaxopt_ext._sparsify.explain.extent import Extent
 from jaxopt_ext._sparsify.rewrite import Rewritten
 from jaxopt_ext._sparsify.survey.tables import Table
@@ -20,7 +20,6 @@ class _Listener:
     untrained: list[Table] = field(default_factory=list)
     passed_on: list[Table] = field(default_factory=list)  # As a `RowSparse`, to `jx.chain`.
     stepped: set[Table] = field(default_factory=set)  # By an optimizer of ours.
-    notes: dict[Table, str] = field(default_factory=dict)
     named_by_user: set[Table] = field(default_factory=set)
     is_decorated: bool = False
 
@@ -42,7 +41,6 @@ class _Listener:
         for receipt in survey.updates.receipts:
             if receipt.node.name == "optimizer_step":
                 self.stepped.update(survey.tables_of(receipt.gradient))
-        self.notes.update(advice.on_scaling(survey))
         if is_decorator:
             self.named_by_user.update(survey.tables)
 
@@ -97,9 +95,6 @@ def _lines(traced: Traced, heard: _Listener) -> Iterator[str]:
             by_name[extent.titles[table]] = verdict
     yield "Tables:"
     yield from (f"  {title}: {verdict}" for title, verdict in by_name.items())
-    if notes := {extent.names[x]: note for x, note in heard.notes.items() if x in extent.names}:
-        yield "Unlike dense training:"
-        yield from (f"  {name}: {note}" for name, note in notes.items())
     yield from implementations.lines(traced, extent, [x for x in verdicts if x in heard.stepped])
     yield from operations.lines(extent)
     yield from _donation(traced, extent)

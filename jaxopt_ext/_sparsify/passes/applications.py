@@ -29,18 +29,18 @@ class Uses:
 
     def application(self, update: Variable, step: Node) -> Application | None:
         """The array to which `update` is added, if that is its only use."""
-        term, update_cast = update, self._only_use(update, _CAST)
+        term, update_cast = update, self.only_use(update, _CAST)
         if update_cast and facts.widens(update_cast):
             term = update_cast.outputs[0]
-        add = self._only_use(term, "add")
+        add = self.only_use(term, "add")
         if add is None:
             return None
         (param,) = (x for x in add.inputs if x is not term)
         new, nodes = add.outputs[0], {update_cast, add}
 
         # A narrow parameter is widened for the sum, which is then cast back.
-        param_cast, cast_back = param.maker, self._only_use(new, _CAST)
-        is_copy = param_cast in self.positions and self._only_use(param, "add")
+        param_cast, cast_back = param.maker, self.only_use(new, _CAST)
+        is_copy = param_cast in self.positions and self.only_use(param, "add")
         if is_copy and param_cast and facts.widens(param_cast):
             param, nodes = param_cast.inputs[0], nodes | {param_cast, cast_back}
             new = cast_back.outputs[0] if cast_back else new
@@ -53,11 +53,12 @@ class Uses:
             return None
         return Application(param, new, frozenset(filter(None, nodes)))
 
-    def _only_use(self, variable: Variable, primitive: str) -> Node | None:
+    def only_use(self, variable: Variable, primitive: str | None = None) -> Node | None:
         users = self.users[variable]
         if len(users) != 1 or users[0] == len(self.nodes):
             return None
-        return self.nodes[users[0]] if self.nodes[users[0]].name == primitive else None
+        node = self.nodes[users[0]]
+        return node if primitive in (None, node.name) else None
 
 
 def _is_successor(new: Variable, param: Variable, update: Variable) -> bool:

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Collection, Hashable
 
-import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
 
 from jaxopt_ext._sparsify import facts
 from jaxopt_ext._sparsify.graph import Body, Node, Variable, Wire
-from jaxopt_ext._sparsify.primitives import POINTWISE, Role, role
+from jaxopt_ext._sparsify.primitives import Role, role
 
 # As `cond`. It is never bound: the rule for branches always takes it.
 guard_p = Primitive("guard")
@@ -53,16 +52,7 @@ def _flag(node: Node) -> Variable | None:
 def _condition(node: Node) -> Hashable:
     """Equal for choices whose flags are, as when `~is_bad` is computed for each leaf."""
     flag = _flag(node)
-    return flag and _expression(flag)
-
-
-def _expression(scalar: Variable, depth: int = 3) -> Hashable:
-    node = scalar.maker
-    if node is None and facts.is_constant(scalar):
-        return scalar.aval.dtype, np.asarray(scalar.constant).item()
-    if node is None or not depth or role(node) not in POINTWISE:
-        return scalar
-    return node.name, str(node.params), *(_expression(x, depth - 1) for x in node.inputs)
+    return flag and facts.expression(flag)
 
 
 def _branch(body: Body, choices: list[Node]) -> bool:

@@ -1,17 +1,12 @@
 """Turns `tx.update` and the sum that applies it into the step that writes the parameter itself."""
 
-from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
-import jax
-
-from jaxopt_ext._engine.leaf import Leaf, Result
-from jaxopt_ext._engine.primitive import Call
+from jaxopt_ext._engine.leaf import Leaf
 from jaxopt_ext._sparsify.graph import Body, Node, Variable
 from jaxopt_ext._sparsify.passes.applications import Uses
 from jaxopt_ext._sparsify.primitives import Role, role
-from jaxopt_ext._sparsify.steps import Step
+from jaxopt_ext._sparsify.steps import Step, step_on
 
 
 def fuse(body: Body) -> None:
@@ -33,8 +28,9 @@ def fuse(body: Body) -> None:
                 applying.append((replace(leaf, param=found.param), result._replace(out=found.new)))
             else:
                 updating.append((leaf, result))
-        nodes += _step_on(node, scalars, updating, applies=False)
-        nodes += _step_on(node, scalars, applying, applies=True)
+        fused = replace(call.job, formula=replace(call.job.formula, applies=True))
+        nodes += step_on(node, call.job, scalars, updating)
+        nodes += step_on(node, fused, scalars, applying)
     body.nodes = [node for node in nodes if node not in absorbed]
 
 
@@ -43,14 +39,3 @@ def _may_write(param: Variable, leaf: Leaf, step: Node, uses: Uses) -> bool:
     if leaf.param is None:
         return uses.is_stored_before(param, step)
     return leaf.param is param
-
-
-def _step_on(
-    node: Node, scalars: Any, leaves: list[tuple[Leaf, Result]], applies: bool
-) -> Iterator[Node]:
-    if leaves:
-        job = node.params["call"].job
-        job = replace(job, formula=replace(job.formula, applies=applies))
-        inputs, tree = jax.tree.flatten((scalars, [leaf for leaf, _ in leaves]))
-        outputs = jax.tree.leaves([result for _, result in leaves])
-        yield replace(node, inputs=inputs, outputs=outputs, params={"call": Call(job, tree)})

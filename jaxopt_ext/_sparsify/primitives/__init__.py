@@ -38,6 +38,7 @@ class Role(Enum):
     SCATTER = auto()
     SPARSE_PRODUCT = auto()
     OPTIMIZER = auto()
+    POSITION = auto()  # A stored table as the dense optimizer has it.
     LISTED_ROWS = auto()
     LISTED_MASK = auto()
     HOLD = auto()
@@ -256,6 +257,7 @@ TABLE: dict[str, Known] = {
     "device_put": Known(Role.OPAQUE, "devices srcs copy_semantics", axes.side_by_side),
     "optimization_barrier": Known(Role.OPAQUE, "", axes.side_by_side),
     "optimizer_step": Known(Role.OPTIMIZER, "call", axes.optimizer_step),
+    "position": Known(Role.POSITION, "rule", axes.position),
     "on_listed_rows": Known(Role.LISTED_ROWS, "", axes.listed_rows),
     "is_listed": Known(Role.LISTED_MASK, "", axes.side_by_side),
     "hold_rows": Known(Role.HOLD, "name", axes.side_by_side),

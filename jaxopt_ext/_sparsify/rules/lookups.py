@@ -97,8 +97,7 @@ def gradient(scope: Scope, node: Node) -> list[Value] | None:
     if terms:
         totals = sums.add(zeros, *terms, merged=False)
     else:
-        (dense,) = node.bind([scope.whole(x, node) for x in node.inputs])
-        totals = layout.flattened(replicate(dense))
+        totals = layout.flattened(replicate(_summed_in(zeros.dtype, scope, node)))
         if not is_summed:
             ids, values = _row_for_each_pick(scope, node, picks)
             terms = _few_terms(node, layout, ids, values)
@@ -106,6 +105,18 @@ def gradient(scope: Scope, node: Node) -> list[Value] | None:
                 totals = sums.in_fixed_order(totals, zeros, ids, values)
     listed = _listed_by_all(scope, node, picks) if is_summed else _listed(picks, indices, totals)
     return [Rows.from_totals(aval, layout, totals, listed).with_terms(terms)]
+
+
+def _summed_in(dtype: jnp.dtype, scope: Scope, node: Node) -> Array:
+    """The dense gradient. In 16 bits, the sum for a frequent id would soon stop growing."""
+    operands = [scope.whole(x, node) for x in node.inputs]
+    if node.name != "scatter-add" or node.outputs[0].aval.dtype == dtype:
+        return node.bind(operands)[0]
+    zeros, indices, updates = map(jnp.asarray, operands)
+    addition = jax.make_jaxpr(lax.add)(*[jax.ShapeDtypeStruct((), dtype)] * 2).jaxpr
+    return node.bind([zeros.astype(dtype), indices, updates.astype(dtype)], update_jaxpr=addition)[
+        0
+    ]
 
 
 def _row_for_each_pick(scope: Scope, node: Node, picks: Picks) -> tuple[Array, Array]:

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxopt_ext._engine import primitive
+from jaxopt_ext._engine.catch_up import sweep
+from jaxopt_ext._engine.catch_up.rule import CatchUp
 from jaxopt_ext._engine.leaf import Job, Leaf, Result
 from jaxopt_ext._sparsify import fills
 from jaxopt_ext._sparsify.findings import Obstacle
@@ -49,7 +51,14 @@ def step(scope: Scope, node: Node) -> list[Value] | None:
             _with_rows(call.job, arrays, gradient, partial(scope.after_reads, leaf.param))
         )
 
-    results = primitive.step(call.job, whole(given.scalars), leaves)
+    scalars = whole(given.scalars)
+    results = primitive.step(call.job, scalars, leaves)
+    # A step that was given its rows is already followed by its sweep.
+    found = [i for i, gradient in enumerate(gradients) if gradient]
+    results = sweep.after_step(call.job, scalars, leaves, results, among=found)
+    if call.job.why_dense:
+        listed = (x for i, x in enumerate(given.leaves) if i in found or x.ids is not None)
+        scope.findings.dense_steps += [(node, leaf) for leaf in listed]
     for i, gradient in enumerate(gradients):
         if gradient:
             results[i] = _restored(call.job, results[i], gradient, given.results[i].out)
@@ -60,28 +69,38 @@ def _gradient(scope: Scope, node: Node, leaf: Any) -> _Gradient | None:
     if leaf.ids is not None or not is_sparse(rows := scope[leaf.grad]):
         return None
     call = node.params["call"]
-    found = Obstacle.BATCHED_STEP if call.batched else _as_the_rule_needs(call.job, rows)
+    found = Obstacle.BATCHED_STEP if call.batched else _as_the_rule_needs(call.job, leaf, rows)
     if isinstance(found, Obstacle):
         scope.findings.obstacles[node, leaf.grad] = found
         return None
     return found
 
 
-def _as_the_rule_needs(job: Job, rows: Rows) -> _Gradient | Obstacle:
+def _as_the_rule_needs(job: Job, leaf: Leaf, rows: Rows) -> _Gradient | Obstacle:
     rule, shape = job.formula.rule, rows.layout.shape
+    if rule.row_slots:
+        return _in_rows_of(Layout.of(shape, range(job.row_axes(leaf))), rows)
     groups = rule.group_axes(len(shape))
-    if job.lazy and rows.layout.longest_axis in groups and not rule.row_slots:
+    if job.lazy and rows.layout.longest_axis in groups:
         return Obstacle.GROUPS_ACROSS_ROWS
     if (flat := Flat.of(rows)) is None:
         return Obstacle.NOT_FLAT
     merged_axes = len(shape) - len(flat.shape)
     keeps_groups = rule.group_axes(len(flat.shape)) == tuple(a - merged_axes for a in groups)
-    if not flat.changes_shape or (keeps_groups and not rule.row_slots and 0 not in groups):
+    if not flat.changes_shape or (keeps_groups and 0 not in groups):
         return _Gradient(rows, flat)
-    # What the rule calls a row is larger than what was looked up.
-    first = Layout.of(shape, [0])
-    whole_rows = rows.layout.longest_axis == 0 and rows.coarsened(first)
-    return _Gradient(whole_rows, Flat(first)) if whole_rows else Obstacle.NOT_FLAT
+    return _in_rows_of(Layout.of(shape, [0]), rows)
+
+
+def _in_rows_of(layout: Layout, rows: Rows) -> _Gradient | Obstacle:
+    """What the rule calls a row may be larger than what was looked up."""
+    flat, own = Flat.of(rows, layout), rows.layout
+    if flat is None or own.longest_axis not in layout.axes:
+        return Obstacle.NOT_FLAT
+    if set(own.axes) <= set(layout.axes):
+        return _Gradient(rows, flat)
+    coarse = rows.coarsened(Layout.of(own.shape, set(own.axes) & set(layout.axes)))
+    return _Gradient(coarse, flat) if coarse else Obstacle.NOT_FLAT
 
 
 def _with_rows(
@@ -106,7 +125,8 @@ def _restored(job: Job, result: Result, gradient: _Gradient, variable: Variable)
     is_amiss = not (job.lazy or job.formula.applies) and rows.zero != Zero.EXACT
     fill = fills.nan_unless_zero(rows.fill).astype(variable.aval.dtype)
     if ids is not None:
-        out = Rows.of(variable.aval, flat.layout, ids, out, Order.MERGED)
+        is_swept = isinstance(job.formula.rule, CatchUp)
+        out = Rows.of(variable.aval, flat.layout, ids, out, Order.ANY if is_swept else Order.MERGED)
         if is_amiss:
             fill = fill if flat.layout == rows.layout else out.fill + fill.sum()
             out = replace(out, fill=fill, zero=Zero.EXPECTED)

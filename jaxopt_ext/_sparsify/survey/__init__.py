@@ -34,7 +34,7 @@ class Survey:
         self.updates = Updates(self.flow, self.tables, given_as_rows)
         # Each as it leaves the backward pass, or arrives as an argument.
         self.gradients: dict[Variable, Table] = {}
-        # Those of them that are zero, since the table is frozen or unused.
+        # Those that are zero, since the table is frozen or unused, and those of idle leaves.
         self.empty: set[Variable] = set()
         # The operations that write a lookup's gradient into zeros, and along which axes.
         self.beginnings: dict[Node, list[int]] = {}
@@ -45,6 +45,8 @@ class Survey:
         if self.tables.by_variable:
             self._name_by_use()
             self._find_slices(self._find_lookups())
+        if accepts is None:
+            self._find_idle_leaves()
 
         # By the operation that takes their sums.
         found = pools.find(self.flow, self.tables.lookups)
@@ -54,7 +56,8 @@ class Survey:
     def involves(self, node: Node) -> bool:
         """Whether it has to be rewritten even if it is given no rows."""
         begins = node in self.beginnings or not self.empty.isdisjoint(node.outputs)
-        return begins or node in self.tables.lookups or node.name == "guard"
+        is_edited = node.name in ("guard", "position") or role(node) == Role.OPTIMIZER
+        return begins or is_edited or node in self.tables.lookups
 
     def tables_of(self, variable: Variable) -> list[Table]:
         """The tables whose gradient `variable` goes into, or is computed from."""
@@ -78,12 +81,19 @@ class Survey:
         """A gradient is that of the table which it updates."""
         for use in self.updates.uses:
             table = use.table
-            dense, zeros = self.updates.sources(use)
+            dense, zeros = self.updates.sources(use.node, use.change, table.is_declared)
             if dense and (table.expects_rows or table.is_rejected):
                 self.gradients = dict.fromkeys(dense, table) | self.gradients
             elif zeros and not dense and not table.is_rejected:
                 self.gradients = dict.fromkeys(zeros, table) | self.gradients
                 self.empty.update(zeros)
+
+    def _find_idle_leaves(self) -> None:
+        """One that the loss does not use may be a table, so it lists no rows."""
+        for node, gradient, _, _ in self.updates.receipts:
+            if gradient.shape and role(node) == Role.OPTIMIZER and node.params["call"].job.lazy:
+                dense, zeros = self.updates.sources(node, gradient)
+                self.empty.update(() if dense else zeros)
 
     def _find_lookups(self) -> set[Axis]:
         """Notes the beginnings that come from lookups, and returns the axes where they end."""

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from jaxopt_ext._rows import exceeds
+from jaxopt_ext._rows import exceeds, longest
 from jaxopt_ext._sparsify.flow import Axis, Flow, Link, axes_of
 from jaxopt_ext._sparsify.graph import Node, Variable
-from jaxopt_ext._sparsify.layout import longest
 from jaxopt_ext._sparsify.primitives import MOVES, Role, role
 from jaxopt_ext._sparsify.primitives.axes import Kind
 from jaxopt_ext._sparsify.steps import applies
@@ -150,7 +149,8 @@ def _holds(link: Link) -> bool:
     node = link.node
     if link.kind == Kind.PICKED or node.site.backward:
         return False
-    passes_on = role(node) in {*MOVES, Role.CAST, Role.SUM} or node.name in ("get", "select_n")
+    passes_on = role(node) in {*MOVES, Role.CAST, Role.SUM, Role.POSITION}
+    passes_on |= node.name in ("get", "select_n")
     if node.name == "optimizer_step":
         passes_on = applies(node)
     return passes_on or bool(node.bodies)

@@ -51,16 +51,18 @@ class Updates:
 
         return self.flow.upstream(axes_of(change), follows)
 
-    def sources(self, use: Use) -> tuple[list[Variable], list[Variable]]:
+    def sources(
+        self, user: Node, change: Variable, is_declared: bool = False
+    ) -> tuple[list[Variable], list[Variable]]:
         """The gradients behind it that the backward pass computes, and those that are zero."""
-        links = list(self.behind(use.change))
-        found = dict.fromkeys([use.change, *(link.source.variable for link in links)])
-        alike = [x for x in found if x.shape == use.change.shape]
+        links = list(self.behind(change))
+        found = dict.fromkeys([change, *(link.source.variable for link in links)])
+        alike = [x for x in found if x.shape == change.shape]
         zeros = [x for x in alike if x.maker and facts.is_zero(x)]
         dense = [x for x in alike if x not in zeros and self.flow.is_backward(x)]
         # To a stock optimizer a frozen table is an ordinary leaf, unless the user says otherwise.
-        is_ours = any(node in self.received for node in (use.node, *(x.node for x in links)))
-        return dense, zeros if is_ours or use.table.is_declared else []
+        is_ours = any(node in self.received for node in (user, *(x.node for x in links)))
+        return dense, zeros if is_ours or is_declared else []
 
 
 def _sum_into_table(node: Node, tables: Tables) -> list[Use]:

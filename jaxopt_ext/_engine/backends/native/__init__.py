@@ -37,7 +37,7 @@ class Native:
     def _refusal(self, job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> str | None:
         if job.implementation is None and (reason := _drawback(job, target, scalars, leaf)):
             return reason
-        if reason := _obstacle(job, target, leaf):
+        if reason := _obstacle(job, target, scalars, leaf):
             return reason
         command = compiler.find()
         if command is None:
@@ -94,12 +94,12 @@ def _drawback(job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> str | N
     return None
 
 
-def _obstacle(job: Job, target: Target, leaf: Leaf) -> str | None:
+def _obstacle(job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> str | None:
     if target.platform != "cpu":
         return "it runs only on a CPU"
     if target.exported:
         return "an exported program cannot carry its library"
-    if reason := shards.refusal(job, target, leaf):
+    if reason := shards.refusal(job, target, scalars, leaf):
         return reason
     ndim = len(leaf.shape)
     if job.formula.rule.group_axes(ndim) not in ((), call.line_axes(job, ndim)):

@@ -43,10 +43,13 @@ def step(
     shards: list[Shard],
 ) -> list[Result]:
     """One call for all of `leaves`, which updates their tables in place."""
-    numbers = jax.tree.leaves(scalars)
+    numbers = jax.tree.leaves(scalars._replace(history=None))
     operands = [
         _vector([x.astype(program.real) for x in numbers if is_float(x)], program.real),
         _vector([x for x in numbers if not is_float(x)], jnp.uint32),
+        _vector([], program.real)
+        if scalars.history is None
+        else scalars.history.astype(program.real),
         _vector([0 if leaf.salt is None else leaf.salt for leaf in leaves], jnp.uint32),
         _vector([shard.origin.get(0, 0) for shard in shards], jnp.uint32),
     ]
@@ -56,7 +59,7 @@ def step(
         operands += jax.tree.leaves((leaf.grad, leaf.ids))
         returns_rows = job.returns_rows(scalars, leaf)
         arrays: dict[str, Any] = {"param": leaf.param, **leaf.slots}
-        if leaf.ids is not None:
+        if leaf.ids is not None or leaf.stored_shape:
             arrays = {name: _as_stored(leaf, x) for name, x in arrays.items() if x is not None}
         for name, dtype, _, read, written in program.operands:
             shape = leaf.grad.shape if returns_rows else shard.shape
@@ -89,11 +92,21 @@ def _as_stored(leaf: Leaf, table: Array) -> Array:
 
     A reshape of ours is undone. Against any other, such as `pmap`'s, a barrier helps from jax 0.11.
     """
-    return lax.optimization_barrier(table.reshape(leaf.stored_shape or table.shape))
+    if leaf.stored_shape:
+        table = table.reshape(_stack_axes(leaf) + table.shape[1:])
+    return lax.optimization_barrier(table)
 
 
 def _as_given(leaf: Leaf, result: Array) -> Array:
-    return result.reshape(leaf.shape) if result.shape == leaf.stored_shape else result
+    if leaf.stored_shape is None or result.ndim != len(leaf.stored_shape):
+        return result
+    return result.reshape(leaf.shape[0], *result.shape[len(_stack_axes(leaf)) :])
+
+
+def _stack_axes(leaf: Leaf) -> tuple[int, ...]:
+    """The lengths of the axes that were merged into its first."""
+    assert leaf.stored_shape
+    return leaf.stored_shape[: len(leaf.stored_shape) - len(leaf.shape) + 1]
 
 
 def _vector(numbers: list[Any], dtype: Any) -> Array:

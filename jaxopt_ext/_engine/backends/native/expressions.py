@@ -14,6 +14,10 @@ from jax.extend.core import JaxprEqn, Literal, Primitive
 group_sum_p = Primitive("group_sum")
 group_sum_p.def_abstract_eval(lambda x: x)
 
+# And for `Setting.look_up`.
+look_up_p = Primitive("look_up")
+look_up_p.def_abstract_eval(lambda index, dtype: index.update(dtype=dtype))
+
 # The names that runtime/arithmetic.h gives to dtypes.
 C_TYPES = {
     "float32": "f32",
@@ -150,6 +154,8 @@ def _text(eqn: JaxprEqn, operands: list[str], result: str) -> str | None:
     name = eqn.primitive.name
     if name in _IDENTITIES:
         return "{0}"
+    if eqn.primitive is look_up_p:
+        return "history[{0}]"
     if name == "convert_element_type":
         return conversion(operands[0], result)
     if name == "bitcast_convert_type" and {operands[0], result} in ({"f32", "u32"}, {"f64", "u64"}):

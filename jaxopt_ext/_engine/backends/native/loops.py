@@ -52,7 +52,9 @@ def stage_function(number: int, summands: dict[int, Expression], stores: list[St
         own = [f"{x.place} = {names[x.value]};" for x in stores if x.level == level]
         return _definitions(names, level) + own
 
-    body = ["const Pointers at = tile->at;", *statements(Level.STEP)]  # A copy fits in registers.
+    # Copies fit in registers.
+    body = ["const Pointers at = tile->at;", "const real *const history = tile->history;"]
+    body += ["(void)history;", *statements(Level.STEP)]
     if on_lines := statements(Level.LINE) + handed:
         body += _block("EACH_STEP(first, tile->lines) EACH_LANE(i, first) ", on_lines)
     if shared:
@@ -66,6 +68,14 @@ def stage_function(number: int, summands: dict[int, Expression], stores: list[St
     text = "\n".join(_block(f"static void stage_{number}(Tile *tile) ", body))
     reads_positions = any("element_position" in x.text for x in names)
     return Stage(text, of_elements + len(shared), reads_positions)
+
+
+def row_function(head: str, place: str, value: Expression) -> str:
+    """A function that stores `value` for each column `i` of one row."""
+    names = _named_in_order([value])
+    on_columns = [*_definitions(names, Level.ELEMENT), f"{place} = {names[value]};"]
+    body = [*_definitions(names, Level.STEP), *_definitions(names, Level.LINE)]
+    return "\n".join(_block(head, [*body, *_block("EACH_COLUMN(i, count) ", on_columns)]))
 
 
 def _shared_by_lines(names: Names, stores: list[Store]) -> list[Expression]:

@@ -17,6 +17,7 @@ from jaxopt_ext._engine.backends.native.expressions import (
     c_type,
     conversion,
     group_sum_p,
+    look_up_p,
 )
 from jaxopt_ext._engine.backends.native.loops import Store, prepare_function, stage_function
 from jaxopt_ext._engine.formula import Block, Position, Scalars
@@ -77,7 +78,7 @@ class Program(NamedTuple):
 def program_for(job: Job, scalars: Scalars, leaf: Leaf) -> Program:
     """It depends on dtypes and options, but on no shape."""
     shapeless = replace(leaf, grad=leaf.stored_grad, shape=(), merged=False, stored_shape=None)
-    numbers = jax.tree.map(lambda x: x.dtype, (scalars, shapeless))
+    numbers = jax.tree.map(lambda x: x.dtype, (scalars._replace(history=None), shapeless))
     dtypes, structure = jax.tree.flatten(numbers)
     return _program(job, structure, tuple(dtypes))
 
@@ -126,7 +127,7 @@ def _program(job: Job, structure: Any, dtypes: tuple[jnp.dtype, ...]) -> Program
         summed_term=c_type(summed),
         widen_term=str(conversion(stored_term, c_type(summed))).format("(x)"),
         constants=", ".join(f"{name} = {int(value)}" for name, value in constants.items()),
-        arrays=", ".join(map(_describe, operands)),
+        arrays=", ".join(map(describe, operands)),
         prepare=prepare_function(translator.prepared),
         stages="\n\n".join(stage.text for stage in stages),
         calls="\n".join(f"  if (stage == {i}) stage_{i}(tile);" for i in range(len(stages))),
@@ -147,7 +148,7 @@ def _operands(job: Job, scalars: Scalars, leaf: Leaf) -> tuple[Operand, ...]:
     return tuple(operands)
 
 
-def _describe(operand: Operand) -> str:
+def describe(operand: Operand) -> str:
     fields = operand.dtype.itemsize, operand.per_row, operand.read, operand.written
     return "{" + ", ".join(str(int(x)) for x in fields) + "}"
 
@@ -179,7 +180,8 @@ def _outputs(
 
     def step(scalars: Scalars, block: Block, salt: Array | None, group_size: Array) -> Any:
         own = replace(leaf, salt=salt)
-        out, slots = job.compute(scalars, own, block, group_sum_p.bind, group_size)
+        look_up = functools.partial(look_up_p.bind, dtype=real)
+        out, slots = job.compute(scalars, own, block, group_sum_p.bind, look_up, group_size)
         return {operands[0].name: out} | slots
 
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct((), x.dtype), inputs)

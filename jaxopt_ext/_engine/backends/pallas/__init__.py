@@ -106,7 +106,7 @@ def _obstacle(job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> str | N
             f"its kernels need compute capability {OLDEST_CARD}, and the "
             f"{target.card.device_kind} has {target.card.compute_capability}"
         )
-    if reason := shards.refusal(job, target, leaf):
+    if reason := shards.refusal(job, target, scalars, leaf):
         return reason
     plan = tasks.plan(job, scalars, leaf, shards.shard_shape(job, leaf))
     return pallas_kernels.refusal(plan, id_count=0 if leaf.ids is None else leaf.ids.size)

@@ -31,6 +31,8 @@ def plan(job: Job, scalars: Scalars, leaf: Leaf, shape: tuple[int, ...]) -> Plan
     """How a kernel sees a shard of `shape`: as a vector, if nothing tells its rows apart."""
     rule = job.formula.rule
     group_axes = rule.group_axes(len(shape))
+    if scalars.history is not None and len(shape) < 2:  # A thread looks up one entry at a time.
+        shape = (math.prod(shape), 1)
     row_slots = rule.row_slots if len(shape) > 1 else ()  # In a vector they are like any other.
     noise_skips_columns = leaf.salt is not None and shape[1:] != leaf.shape[1:]
     if leaf.ids is None and not (group_axes or row_slots or noise_skips_columns):
@@ -55,7 +57,9 @@ def step(
     gradients = sorting.gradients(leaves, keeps_size=returns_rows)
     tasks = list(map(partial(_task, job, scalars), leaves, shards, gradients))
     rule = partial(_rule, job, leaves[0], tasks[0].plan)
-    outputs = pallas_kernels.run(rule, scalars, tasks, interpret)
+    outputs = pallas_kernels.run(
+        rule, scalars._replace(history=None), scalars.history, tasks, interpret
+    )
     return [
         Result(out, gradient.ids if returns_rows else None, slots)
         for gradient, (out, slots) in zip(gradients, outputs, strict=True)
@@ -94,13 +98,14 @@ def _rule(
     noise: Noise | None,
     element: Element,
     group_sum: Callable[[Array], Array],
+    look_up: Callable[[Array], Array],
 ) -> tuple[Array, Slots]:
     position = None
     if noise is not None:
         leaf = replace(leaf, salt=noise.salt)
         position = _position(element, noise.start, plan.shape, leaf.shape)
     block = Block(element.grad, element.param, element.slots, position)
-    return job.compute(scalars, leaf, block, group_sum if plan.group_axes else lambda x: x)
+    return job.compute(scalars, leaf, block, group_sum if plan.group_axes else lambda x: x, look_up)
 
 
 def _start_of(shard: Shard, whole: tuple[int, ...]) -> Position:

@@ -30,7 +30,11 @@ XLA = Xla()
 @partial(jax.jit, static_argnums=(0, 1))  # Leaves of one shape are traced once.
 def _step(job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> Result:
     is_split = leaf.ids is not None and shards.shard_shape(job, leaf)[0] != leaf.shape[0]
-    if is_split and job.skips_rows(scalars, leaf) and not shards.refusal(job, target, leaf):
+    if (
+        is_split
+        and job.skips_rows(scalars, leaf)
+        and not shards.refusal(job, target, scalars, leaf)
+    ):
         return shards.step(job, partial(owned.step, job), scalars, [leaf])[0]
     axis = blocks.axis_to_cut(job, target, scalars, leaf)
     step = whole.step if axis is None else partial(blocks.step, axis)

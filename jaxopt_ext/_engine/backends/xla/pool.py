@@ -1,10 +1,13 @@
 """Pooled lookups on a GPU, in a form for which XLA stores no rows."""
 
+from dataclasses import replace
+
+import jax
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from jaxopt_ext import _rows
 from jaxopt_ext._engine.bags import Bags
-from jaxopt_ext._pooled import Pooled, expanded
 
 # From a warp's length on, XLA may store the rows transposed in order to sum them. Beyond the
 # end, one thread for each sum would be too few.
@@ -17,8 +20,21 @@ def sums(bags: Bags, dtype: DTypeLike) -> Array | None:
     if bags.owners is not None or length not in LENGTHS:
         return None
     weights = bags.weights.astype(bags.summed_dtype(dtype))
-    rows = expanded(Pooled(bags.table.reshape(-1, bags.width), bags.ids, weights), bags.casts)
+    rows = _rows.without_padding(bags.ids, _read(bags))
+    for cast in (*bags.casts, weights.dtype):
+        rows = rows.astype(cast)
+    rows *= weights[:, None]
     window = length, 1
     return lax.reduce_window(rows, rows.dtype.type(0), lax.add, window, window, "VALID").astype(
         dtype
     )
+
+
+def _read(bags: Bags) -> Array:
+    def rows_of(array: Array) -> Array:
+        return _rows.take(array.reshape(bags.table.size // bags.width, -1), bags.ids)
+
+    if bags.reading is None:
+        return rows_of(bags.table)
+    reading = replace(bags.reading, slots=jax.tree.map(rows_of, bags.reading.slots))
+    return reading.position(rows_of(bags.table))

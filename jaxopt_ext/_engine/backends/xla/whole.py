@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from jaxopt_ext import _rows
 from jaxopt_ext._engine.backends.xla.packed import Packed, call_on_packed, pack
+from jaxopt_ext._engine.catch_up.history import look_up_in
 from jaxopt_ext._engine.formula import Block, Position, Scalars
 from jaxopt_ext._engine.leaf import Job, Leaf, Result
 from jaxopt_ext._engine.rule import Slots
@@ -29,7 +30,7 @@ def step(job: Job, scalars: Scalars, leaf: Leaf) -> Result:
         out, slots = everywhere(leaf.stored_grad)
     else:
         out, slots = call_on_packed(everywhere, packed(leaf))
-    # A ledger's new values may depend on no array, and a select keeps the sharding of the old.
+    # A row slot's new values may depend on no array, and a select keeps the sharding of the old.
     slots |= {k: jnp.where(True, slots[k], leaf.slots[k]) for k in job.formula.rule.row_slots}
     return Result(out, None, slots)
 
@@ -52,7 +53,7 @@ def at_places(
     updating = replace(job, formula=replace(job.formula, applies=False))
     adds = job.formula.applies and _needs_no_weights(updating, scalars, leaf)
     out, rows = compute(updating if adds else job, scalars, leaf, grad, read, origin)
-    # A new row need not depend on the old one (the ledger's do not), so the ids are made to.
+    # A new row need not depend on the old one (`seen_at` does not), so the ids are made to.
     slots = {k: _rows.put(x, _rows.after(ids, [read(x)]), rows[k]) for k, x in leaf.slots.items()}
     if not job.formula.applies:
         return Result(_rows.without_padding(ids, out), ids, slots)
@@ -100,7 +101,13 @@ def compute(
     position = None if leaf.salt is None else _position(grad, origin, leaf.shape)
     block = Block(grad, jax.tree.map(read, param), jax.tree.map(read, leaf.slots), position)
     group_sum = partial(jnp.sum, axis=job.formula.rule.group_axes(grad.ndim), keepdims=True)
-    return job.compute(scalars, leaf, block, group_sum)
+
+    def in_block(hyperparameter: Array) -> Array:
+        is_array = hyperparameter.ndim > 0
+        return read(jnp.broadcast_to(hyperparameter, leaf.shape)) if is_array else hyperparameter
+
+    scalars = scalars._replace(rule=jax.tree.map(in_block, scalars.rule))
+    return job.compute(scalars, leaf, block, group_sum, look_up_in(scalars.history))
 
 
 def _position(block: Array, origin: list[Array | int], shape: tuple[int, ...]) -> Position:

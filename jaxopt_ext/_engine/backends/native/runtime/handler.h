@@ -8,16 +8,16 @@
 #include "walk.h"
 
 typedef struct {
-  const real *floats;
-  const u32 *integers;
+  Scalars scalars;
   int64_t leaf_count;
   Leaf leaves[];
 } Step;
 
 static void read_operands(Step *step, const XLA_FFI_CallFrame *frame, const Geometry *geometries) {
   void **operands = frame->args.args, **results = frame->rets.rets;
-  step->floats = take(&operands);
-  step->integers = take(&operands);
+  step->scalars.floats = take(&operands);
+  step->scalars.integers = take(&operands);
+  step->scalars.history = take(&operands);
   const u32 *salts = take(&operands), *first_rows = take(&operands);
   for (int64_t i = 0; i < step->leaf_count; i++) {
     Leaf *leaf = &step->leaves[i];
@@ -62,7 +62,7 @@ static void do_task(void *context, int64_t task) {
   const int64_t chunk = task - step->leaf_count;
   const Leaf *leaf = leaf_of_chunk(step, chunk);
   while (!leaf->is_prepared) sched_yield();
-  update_chunk(leaf, step->floats, step->integers, chunk - leaf->first_chunk);
+  update_chunk(leaf, step->scalars, chunk - leaf->first_chunk);
 }
 
 // False, with nothing written, if memory runs out.

@@ -2,13 +2,13 @@
 // squares alone. pool.py lays out its operands.
 #include "ffi.h"
 #include "runs.h"
-#include "terms.h"
 #include "threads.h"
 
 enum {
   BYTES_AHEAD = 4096,     // Of rows that are prefetched,
   MOST_ROWS_AHEAD = 32,   // or this many narrow ones.
   COLUMNS_AT_ONCE = 512,  // Their sums stay in the fastest cache.
+  READS_POSITION = ARRAYS > 1,
 };
 
 // As `Sizes` in pool.py.
@@ -18,7 +18,8 @@ typedef struct {
 
 typedef struct {
   Sizes is;
-  const stored_term *table;
+  const char *arrays[ARRAYS];  // The table, and any slots that its position takes.
+  const real *history;
   const i32 *ids;
   const summed_term *weights;
   stored_sum *sums;
@@ -38,19 +39,42 @@ INLINE int64_t start_of(const Pool *pool, int64_t run, int64_t length) {
   return pool->is.is_jagged ? pool->runs.starts[run] : run * length;
 }
 
-INLINE Term term_of(const Pool *pool, int64_t entry) {
-  const int64_t i = pool->is.is_jagged ? pool->runs.entries[entry].position : entry;
-  return term_at(pool->table, pool->is.rows, pool->is.width, pool->ids[i], pool->weights[i]);
+INLINE int64_t place_of(const Pool *pool, int64_t entry) {
+  return pool->is.is_jagged ? pool->runs.entries[entry].position : entry;
+}
+
+INLINE void prefetch_row(const Pool *pool, int64_t entry, int64_t column, int64_t count) {
+  const int64_t row = pool->ids[place_of(pool, entry)];
+  if (row < 0 || row >= pool->is.rows) return;
+#pragma GCC unroll 16
+  for (int k = 0; k < ARRAYS; k++) {
+    const int64_t size = ARRAY[k].size;
+    if (ARRAY[k].per_row) prefetch_far(pool->arrays[k] + row * size);
+    else prefetch(pool->arrays[k] + (row * pool->is.width + column) * size, count * size);
+  }
+}
+
+// `count` columns of an entry. If they have to be computed, that is into `buffer`.
+INLINE Term term_of(const Pool *pool, int64_t entry, int64_t column, int64_t count,
+                    stored_term *buffer) {
+  const int64_t i = place_of(pool, entry), row = pool->ids[i], width = pool->is.width;
+  Term term = term_at((const void *)pool->arrays[0], pool->is.rows, width, row, pool->weights[i]);
+  term.row += column;
+  if (!READS_POSITION || term.is_zero) return term;
+  read_position(pool->arrays, pool->history, row, row * width + column, count, buffer);
+  term.row = buffer;
+  return term;
 }
 
 // Sums `count` columns of the entries from `start` to `end`, and prefetches up to the entry `last`.
 INLINE void sum_bag(const Pool *pool, summed_term *sum, int64_t start, int64_t end, int64_t last,
                     int64_t column, int64_t count) {
+  stored_term buffer[COLUMNS_AT_ONCE] __attribute__((aligned(CACHE_LINE)));
   for (int64_t entry = start; entry < end; entry++) {
-    const Term next = term_of(pool, least(entry + pool->ahead, last));
-    prefetch(next.row + column, count * sizeof(stored_term));
-    if (entry == start) begin_sum(sum, term_of(pool, entry), column, count);
-    else add_to_sum(sum, term_of(pool, entry), column, count);
+    prefetch_row(pool, least(entry + pool->ahead, last), column, count);
+    const Term term = term_of(pool, entry, column, count, buffer);
+    if (entry == start) begin_sum(sum, term, 0, count);
+    else add_to_sum(sum, term, 0, count);
   }
 }
 
@@ -85,7 +109,8 @@ XLA_FFI_Error *handler(XLA_FFI_CallFrame *frame) {
   double squares[MOST_CHUNKS];
   const Sizes is = *(const Sizes *)attribute(frame)->data;
   Pool pool = {.is = is, .sums = take(&results), .squares = squares};
-  pool.table = take(&operands);
+  for (int k = 0; k < ARRAYS; k++) pool.arrays[k] = take(&operands);
+  if (READS_POSITION) pool.history = take(&operands);
   pool.ids = take(&operands);
   pool.weights = take(&operands);
   if (is.is_jagged) {
@@ -95,7 +120,7 @@ XLA_FFI_Error *handler(XLA_FFI_CallFrame *frame) {
     const bool has_empty_bags = !SQUARED && pool.runs.count < is.bags;
     if (has_empty_bags) memset(pool.sums, 0, is.bags * is.width * sizeof(stored_sum));
   }
-  const int64_t cost = is.ids * (is.width + COST_OF_ROW);
+  const int64_t cost = is.ids * (is.width + COST_OF_ROW) * (READS_POSITION ? 3 : 1);
   pool.ahead = least(divide_up(BYTES_AHEAD, is.width * sizeof(stored_term)), MOST_ROWS_AHEAD);
   pool.chunks = chunks_for(cost);
   share(frame, cost / COST_OF_CHUNK, pool.chunks, sum_chunk, &pool);

@@ -30,6 +30,7 @@ typedef struct {
   bool prefetches_lines;  // The next tile's, and not the next part of its own.
   const real *floats;  // The step's scalars.
   const u32 *integers;
+  const real *history;
   u32 salt;
   real group_size;  // The elements of a whole line; `depth` may be only a part of them.
   double prepared[PREPARED + 1];  // What is too slow to compute from them for each tile.

@@ -11,6 +11,13 @@ typedef struct {
   Segment segments[TILE];
 } Workspace;
 
+// What all the leaves of a step share.
+typedef struct {
+  const real *floats;
+  const u32 *integers;
+  const real *history;
+} Scalars;
+
 #define EACH_SEGMENT(segment, space) \
   for (const Segment *segment = space->segments; segment < space->segments_end; segment++)
 
@@ -197,11 +204,12 @@ static void update_lines(const Leaf *leaf, Workspace *space, int64_t index) {
   if (HAS_ROW_SLOTS) scatter_row_slots(leaf, space, outer);
 }
 
-static void update_chunk(const Leaf *leaf, const real *floats, const u32 *integers, int64_t chunk) {
+static void update_chunk(const Leaf *leaf, Scalars scalars, int64_t chunk) {
   Workspace space;
   memset(&space, 0, offsetof(Workspace, new));  // Loops read the slack of their buffers.
-  space.tile.floats = floats;
-  space.tile.integers = integers;
+  space.tile.floats = scalars.floats;
+  space.tile.integers = scalars.integers;
+  space.tile.history = scalars.history;
   space.tile.salt = leaf->salt;
   space.tile.prefetches_lines = prefetches_lines(leaf);
   space.tile.group_size = (real)leaf->is.length;

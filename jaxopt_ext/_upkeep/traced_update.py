@@ -1,0 +1,126 @@
+"""Optax wrappers hide what they hold, so our optimizers are found by tracing `tx.update`."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from jaxopt_ext._engine.formula import Scalars
+from jaxopt_ext._engine.leaf import Job, Leaf
+from jaxopt_ext._engine.rule import Slots
+from jaxopt_ext._marks import instead_of_step
+from jaxopt_ext._sparsify import facts, jaxprs
+from jaxopt_ext._sparsify.catch_up.scaling import factor_of
+from jaxopt_ext._sparsify.graph import Node, Variable
+from jaxopt_ext._sparsify.primitives import Role, role
+from jaxopt_ext._sparsify.steps import Step
+from jaxopt_ext._trees import Path
+
+
+class Found(NamedTuple):
+    """One leaf of a step, with the values that the step would be given."""
+
+    path: Path  # Of its parameter.
+    job: Job
+    scalars: Scalars
+    leaf: Leaf  # Its gradient is any array of the right shape.
+    update: Variable
+    places: tuple[Variable, dict[str, Variable]]  # Of the parameter and the slots.
+
+
+class TracedUpdate:
+    """The graph of `tx.update`, and the values of the parameters and the state that it takes.
+
+    Each of our optimizers calls `visit(optimizer, grads, state, params)` for its updates.
+    """
+
+    def __init__(
+        self,
+        tx: Any,
+        state: Any,
+        params: Any,
+        extra_args: dict[str, Any],
+        visit: Callable[..., Any],
+    ) -> None:
+        # No loss is better, so a schedule that waits for a plateau keeps its scale.
+        extra_args = {"value": jnp.float32(-jnp.inf)} | extra_args
+        update = optax.with_extra_args_support(tx).update
+
+        def updates(params: Any, state: Any) -> Any:
+            return update(optax.tree.zeros_like(params), state, params, **extra_args)[0]
+
+        with instead_of_step(visit):
+            self._program = jaxprs.to_graph(jax.make_jaxpr(updates)(params, state))
+        leaves, self._structure = jax.tree.flatten((params, state))
+        self._given = dict(zip(self._program.inputs, leaves, strict=True))
+        self._computed, self._current = dict(self._given), dict(self._given)
+        paths = (path for path, _ in jax.tree.leaves_with_path(params))
+        self._paths = dict(zip(self._program.inputs, paths, strict=False))
+
+    def leaves(self, rules: Any) -> Iterator[Found]:
+        """Those of the steps whose rule is an instance of `rules`."""
+        for node in self._program.walk():
+            job = node.params["call"].job if role(node) == Role.OPTIMIZER else None
+            if job is None or not isinstance(job.formula.rule, rules):
+                continue
+            step = Step.of(node)
+            for leaf, result in zip(step.leaves, step.results, strict=True):
+                places = jax.tree.map(facts.storage, (leaf.param, leaf.slots))
+                self._check_are_given(places)
+                param, slots = jax.tree.map(lambda x: jnp.asarray(self._current[x]), places)
+                scalars, salt = jax.tree.map(self._value, (step.scalars, leaf.salt))
+                own = Leaf(param, None, param, slots, salt, param.shape)
+                yield Found(self._paths[places[0]], job, scalars, own, result.out, places)
+
+    def write(self, found: Found, param: Array, slots: Slots) -> None:
+        values = jax.tree.leaves((param, slots))
+        self._current.update(zip(jax.tree.leaves(found.places), values, strict=True))
+
+    def current(self) -> tuple[Any, Any]:
+        """The parameters and the state, with all that has been written."""
+        return jax.tree.unflatten(self._structure, self._current.values())
+
+    def scale_of(self, found: Found) -> Array:
+        """The product of the numbers by which the rest of the chain multiplies its update."""
+        scale, update = jnp.float32(1), found.update
+        for node in self._program.walk():
+            if update in node.inputs and not node.bodies:
+                factor = factor_of(node, update)
+                # `optax.MultiSteps` skips steps by a product.
+                if factor and not node.site.is_inside("MultiSteps"):
+                    value = jnp.asarray(self._value(factor.scalar), jnp.float32)
+                    scale = scale / value if factor.divides else scale * value
+                if factor or role(node) in (Role.CAST, Role.IDENTITY):
+                    (update,) = node.outputs
+            update = self._outside(node, update)
+        return scale
+
+    def _outside(self, maker: Node, variable: Variable) -> Variable:
+        """What a result of a branch is called after it."""
+        if variable.maker is maker:
+            for node in self._program.walk():
+                for wire in node.exits:
+                    if wire.source is variable:
+                        return self._outside(node, wire.target)
+        return variable
+
+    def _check_are_given(self, places: tuple[Variable, dict[str, Variable]]) -> None:
+        if places[0] not in self._paths or any(x not in self._given for x in places[1].values()):
+            raise ValueError(
+                "A wrapper in tx changes the parameters or the state before a catch_up "
+                "optimizer sees them, so they cannot be settled from outside it."
+            )
+
+    def _value(self, variable: Variable) -> Any:
+        if variable.constant is not None:
+            return variable.constant
+        if variable not in self._computed:
+            node = variable.maker
+            if node is None:
+                raise ValueError("tx takes its steps in a loop or a map of its own. Settle inside.")
+            results = node.bind([self._value(x) for x in node.inputs])
+            self._computed.update(zip(node.outputs, results, strict=True))
+        return self._computed[variable]
