@@ -6,7 +6,10 @@ import platform
 
 import jax
 
-SUITES = ("rows", "scaling", "dense", "models", "bags", "rewrite", "upkeep", "keras", "workers")
+SUITES = (
+    *("catch_up", "distance", "rows", "scaling", "dense", "models", "bags"),
+    *("rewrite", "upkeep", "keras", "workers"),
+)
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("suites", nargs="*", metavar="suite", help=f"any of {', '.join(SUITES)}")

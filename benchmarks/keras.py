@@ -59,10 +59,10 @@ def main() -> None:
     ours = jaxopt_ext.keras.Optimizer
     contestants = {
         "Keras": fitting(keras.optimizers.Adam(1e-3)),
-        "lazy": fitting(ours("adam", 1e-3)),
-        "catch_up": fitting(ours("adam", 1e-3, catch_up=True)),
+        "lazy": fitting(ours("adam", 1e-3, catch_up=False)),
+        "by default": fitting(ours("adam", 1e-3)),
     }
     seconds = race(contestants, seconds=0.0)
-    for name in ("lazy", "catch_up"):
+    for name in ("by default", "lazy"):
         work = f"a step of fit, {ROWS:,} rows: Keras's Adam / ours, {name}"
         compare(work, seconds["Keras"], seconds[name], at_least=20)

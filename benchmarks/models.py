@@ -72,7 +72,7 @@ def contestant(module: nn.Module, tx: Any, step: Any, batches: list[Any]) -> Jit
 def one_table() -> None:
     batches = [(i, i[:, 0] % 2) for i in shared.draw_ids("uniform").reshape(16, -1, 8)]
     clip, sparse = optax.clip_by_global_norm(1.0), jx.sparsify(train_step, strict=True)
-    adam = jx.adam(SCHEDULE, catch_up=True)
+    adam = jx.adam(SCHEDULE)
     ours, dense = optax.chain(clip, adam), optax.chain(clip, optax.adam(SCHEDULE))
     runs = {
         "ours": contestant(Bags(), ours, sparse, batches),
@@ -111,7 +111,7 @@ def wordnet() -> None:
     cycle = itertools.cycle(batches)
     seconds = race(
         {
-            "ours": training(jx.adam(rate, catch_up=True), jx.sparsify),
+            "ours": training(jx.adam(rate), jx.sparsify),
             "optax": training(optax.adam(rate), lambda step: step),
             "model": lambda: jax.block_until_ready(passes(params, next(cycle))),
         },

@@ -31,44 +31,20 @@ class Recipe(NamedTuple):
     optimizer: Callable[..., optax.GradientTransformation]
     dtype: Any = jnp.float32
     batch_factor: int = 1
-    limits_norms: bool = False  # By a projection of the listed rows, after each step.
-    scales_after: bool = False  # The schedule, with a warm-up, is chained after the optimizer.
 
 
 RECIPES = {
     "dense `optax.adam`": Recipe(optax.adam),
     "dense `optax.adam`, 8x the batch": Recipe(optax.adam, batch_factor=8),
-    "lazy `adam`": Recipe(jx.adam),
-    "lazy `adam`, `b1=0`": Recipe(partial(jx.adam, b1=0)),
-    "`adam`, `catch_up`": Recipe(partial(jx.adam, catch_up=True)),
+    "`adam`": Recipe(jx.adam),
+    "lazy `adam`": Recipe(partial(jx.adam, catch_up=False)),
+    "lazy `adam`, `b1=0`": Recipe(partial(jx.adam, b1=0, catch_up=False)),
     "`rowwise_adagrad`": Recipe(jx.rowwise_adagrad),
     "`rowwise_adagrad`, bfloat16": Recipe(jx.rowwise_adagrad, jnp.bfloat16),
-    "`rowwise_adagrad`, bfloat16, stochastic": Recipe(
-        partial(jx.rowwise_adagrad, stochastic_rounding=True), jnp.bfloat16
+    "`rowwise_adagrad`, bfloat16, to nearest": Recipe(
+        partial(jx.rowwise_adagrad, stochastic_rounding=False), jnp.bfloat16
     ),
 }
-DENSE, CATCHING_UP = "dense `optax.adam`", "`adam`, `catch_up`"
-# What may follow the optimizer. Both of those get each, at dense Adam's rate.
-SEQUELS = {
-    "nothing": {},
-    "a limit on each row's norm": {"limits_norms": True},
-    "the schedule, with a warm-up": {"scales_after": True},
-}
-
-
-def optimizer(recipe: Recipe, rate: float, steps: int) -> optax.GradientTransformation:
-    if not recipe.scales_after:
-        return recipe.optimizer(optax.linear_schedule(rate, 0, steps))
-    schedule = optax.warmup_cosine_decay_schedule(0, 1, steps // 10, steps)
-    return optax.chain(recipe.optimizer(rate), optax.scale_by_schedule(schedule))
-
-
-def limited(params: Any, listed: dict[str, Any], limit: float) -> Any:
-    def project(table: jax.Array, ids: Any) -> jax.Array:
-        norms = jnp.linalg.norm(table[ids], axis=-1, keepdims=True)
-        return table.at[ids].set(table[ids] * jnp.minimum(1, limit / norms))
-
-    return params | {name: project(params[name], ids) for name, ids in listed.items()}
 
 
 class Run(NamedTuple):
@@ -80,16 +56,12 @@ class Run(NamedTuple):
 
 def prepare(task: tasks.Task, recipe: Recipe, rate: float, seed: int) -> Run:
     batches = task.batches(task.batch * recipe.batch_factor, seed)
-    tx, is_dense = optimizer(recipe, rate, len(batches[0])), recipe.optimizer is optax.adam
+    tx = recipe.optimizer(optax.linear_schedule(rate, 0, len(batches[0])))
     step = training_step(tx, task.loss)
-    step = step if is_dense else jx.sparsify(step, strict=True)
+    step = step if recipe.optimizer is optax.adam else jx.sparsify(step, strict=True)
 
     def advance(carry: tuple[Any, Any], batch: Any) -> tuple[tuple[Any, Any], None]:
         params, state, _ = step(*carry, batch)
-        if recipe.limits_norms:
-            listed = task.listed(batch)
-            moved = dict.fromkeys(listed, np.s_[:]) if is_dense else listed
-            params = limited(params, moved, task.norm_limit)
         return (params, state), None
 
     def train(params: Any, state: Any, batches: Any) -> Any:
@@ -119,10 +91,10 @@ def compare(name: str, log: Path, timed: bool) -> None:
     task = TASKS[name]()
     done = json.loads(log.read_text()) if log.exists() else {}
 
-    def result(label: str, rate: float, seed: int = 0, **sequel: Any) -> dict[str, float]:
-        key = ", ".join([name, label, *sequel, str(rate), str(seed)])
+    def result(label: str, rate: float, seed: int = 0) -> dict[str, float]:
+        key = ", ".join([name, label, str(rate), str(seed)])
         if key not in done:
-            done[key] = trained(task, RECIPES[label]._replace(**sequel), rate, seed)
+            done[key] = trained(task, RECIPES[label], rate, seed)
             log.write_text(json.dumps(done, indent=1))
         return done[key]
 
@@ -131,11 +103,6 @@ def compare(name: str, log: Path, timed: bool) -> None:
         score = lambda rate, label=label: task.sign * result(label, rate)["validation"]
         rates[label] = tune(score, FIRST_GUESS[name]["adagrad" in label])
         scores[label] = [result(label, rates[label], seed)["test"] for seed in SEEDS]
-    followed = {
-        (title, label): [result(label, rates[DENSE], seed, **sequel)["test"] for seed in SEEDS]
-        for title, sequel in SEQUELS.items()
-        for label in (DENSE, CATCHING_UP)
-    }
     if not timed:
         return
 
@@ -156,10 +123,6 @@ def compare(name: str, log: Path, timed: bool) -> None:
         time = seconds[label] * scale[label]
         cells = label, rates[label], spread(scores[label]), f"{time:.1f}", f"{sizes[label]:.1f}"
         print("|", " | ".join(map(str, cells)), "|")
-    print(f"\n| after the optimizer, at rate {rates[DENSE]} | dense | `catch_up` |\n|---|---|---|")
-    for title in SEQUELS:
-        dense, ours = (spread(followed[title, label]) for label in (DENSE, CATCHING_UP))
-        print(f"| {title} | {dense} | {ours} |")
 
 
 if __name__ == "__main__":

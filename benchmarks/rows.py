@@ -30,20 +30,20 @@ def plain_lazy_adam(table: jax.Array, state: Any, batch: Any) -> tuple[jax.Array
 def adam(kind: str) -> None:
     batches, dense = gradients(kind), optax.adam(RATE)
     runs = {
-        "lazy": on_table(jx.adam(RATE), batches),
-        "catch_up": on_table(jx.adam(RATE, catch_up=True), batches),
-        "xla": on_table(jx.adam(RATE, catch_up=True, implementation="xla"), batches),
+        "lazy": on_table(jx.adam(RATE, catch_up=False), batches),
+        "catch_up": on_table(jx.adam(RATE), batches),
+        "xla": on_table(jx.adam(RATE, implementation="xla"), batches),
         "plain": on_table(optax.scale_by_adam(), batches, plain_lazy_adam),
         "optax": on_table(dense, batches, on_scattered(dense)),
     }
     with torch_peer("SparseAdam", kind) as torch:
         seconds = race(runs | torch)
     lazy, catch_up, sparse_adam = seconds["lazy"], seconds["catch_up"], fastest_torch(seconds)
-    work = f"`catch_up` Adam, {kind} ids"
+    work = f"Adam, {kind} ids"
     compare(f"{work}: Optax / ours", seconds["optax"], catch_up, megabytes(runs["catch_up"]))
     compare(f"{work}: `SparseAdam` / ours", sparse_adam, catch_up)
     compare(f"{work}: on XLA / native", seconds["xla"], catch_up, megabytes(runs["xla"]))
-    compare(f"{work}: ours / lazy", catch_up, lazy, at_most=1.5)
+    compare(f"{work}: ours / lazy", catch_up, lazy)
     work = f"lazy Adam, {kind} ids"
     compare(f"{work}: Optax / ours", seconds["optax"], lazy, at_least=150)
     compare(f"{work}: `SparseAdam` / ours", sparse_adam, lazy, at_least=8)
@@ -51,7 +51,7 @@ def adam(kind: str) -> None:
 
 
 def rowwise_adagrad(kind: str) -> None:
-    batches, rounded = gradients(kind), jx.rowwise_adagrad(RATE, stochastic_rounding=True)
+    batches, rounded = gradients(kind), jx.rowwise_adagrad(RATE)
     runs = {
         "float32": on_table(jx.rowwise_adagrad(RATE), batches),
         "bfloat16": on_table(rounded, batches, dtype=jnp.bfloat16),

@@ -1,4 +1,4 @@
-"""The two real tasks on which optimizers are compared."""
+"""The real tasks on which optimizers are compared."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -21,6 +21,16 @@ class Task(NamedTuple):
     quality: Callable[[Any, str], float]  # On "validation" or "test".
     listed: Callable[[Any], dict[str, Array]]  # From a batch to the ids of each large table.
     norm_limit: float  # One that often binds.
+
+
+def limited(params: Any, listed: dict[str, Any], limit: float) -> Any:
+    """With the `listed` rows of each table projected onto a ball."""
+
+    def project(table: Array, ids: Any) -> Array:
+        norms = jnp.linalg.norm(table[ids], axis=-1, keepdims=True)
+        return table.at[ids].set(table[ids] * jnp.minimum(1, limit / norms))
+
+    return params | {name: project(params[name], ids) for name, ids in listed.items()}
 
 
 def wordnet() -> Task:
@@ -73,3 +83,26 @@ def movielens(width: int = 128, epochs: int = 8, penalty: float = 0.08) -> Task:
     quality = lambda params, split: float(errors(params, splits[split])[0].mean() ** 0.5)
     listed = lambda batch: {"users": batch[0], "movies": batch[1]}
     return Task("RMSE", -1, 64, init, loss, batches, quality, listed, 0.6)
+
+
+def movielens_bags(width: int = 16) -> Task:
+    """The next film that a user rates, from a pooled bag of the last ones."""
+    from examples import movielens as example
+
+    data = example.load()
+
+    def init(seed: int, dtype: Any) -> dict[str, Array]:
+        tables = 0.01 * jax.random.normal(jax.random.key(seed), (2, data.num_films, width), dtype)
+        return {"rated": tables[0], "next": tables[1]}
+
+    def batches(size: int, seed: int) -> Any:
+        rng = np.random.default_rng(seed)
+        drawn = data.train[rng.integers(len(data.train), size=(1500, size + example.NEGATIVES))]
+        return drawn[:, :size], drawn[:, size:, -1]
+
+    def quality(params: Any, split: str) -> float:
+        return example.recall(data, example.taste(params, data.test[:, :-1]) @ params["next"].T)
+
+    loss = lambda params, batch: example.loss(params, *batch)
+    listed = lambda batch: {"next": batch[0][:, -1]}
+    return Task("recall", 1, example.BATCH, init, loss, batches, quality, listed, 1.0)

@@ -36,7 +36,7 @@ def looked_up(table: jax.Array, ids: jax.Array) -> jax.Array:
 
 
 def moved(devices: int, spec: jax.P, pool: Callable[..., jax.Array], is_ours: bool) -> int:
-    tx = jx.adam(0.1, catch_up=True) if is_ours else optax.adam(0.1)
+    tx = jx.adam(0.1) if is_ours else optax.adam(0.1)
 
     def step(table: jax.Array, state: Any, ids: jax.Array) -> tuple[Any, Any]:
         grad = jax.grad(lambda table: jnp.tanh(pool(table, ids)).mean())(table)

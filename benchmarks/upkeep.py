@@ -56,5 +56,5 @@ def between_steps(tx: optax.GradientTransformation) -> None:
 
 
 def main() -> None:
-    accumulating(jx.adam(0.01, catch_up=True))
-    between_steps(jx.adam(0.01, catch_up=True))
+    accumulating(jx.adam(0.01))
+    between_steps(jx.adam(0.01))

@@ -15,7 +15,7 @@ def main() -> float:
     model = keras.Sequential(
         [layers.Embedding(ITEMS, 16), layers.GlobalAveragePooling1D(), layers.Dense(1)]
     )
-    optimizer = jxk.Optimizer("adam", 0.03, catch_up=True, global_clipnorm=1.0)
+    optimizer = jxk.Optimizer("adam", 0.03, global_clipnorm=1.0)
     model.compile(optimizer, keras.losses.BinaryCrossentropy(from_logits=True))
     jxk.sparsify(model)
     model.fit(histories, clicked, batch_size=256, verbose=2)

@@ -26,7 +26,7 @@ def logits(params: dict, images: jax.Array) -> jax.Array:
 @jax.jit
 def train(l1: float, allowed: jax.Array, images: jax.Array, labels: jax.Array) -> dict:
     # A row of `pixels` holds all the weights of one input, and is one group.
-    pruning = jx.group_ftrl(0.3, beta=0.1, l1=l1, warm_start=True)
+    pruning = jx.group_ftrl(0.3, beta=0.1, l1=l1)
     labels_of_leaves = {"pixels": "prune", "bias": "rest", "classes": "rest"}
     tx = optax.partition({"prune": pruning, "rest": jx.adam(0.01)}, labels_of_leaves)
     keys = jax.random.split(jax.random.key(0), 3)

@@ -19,7 +19,7 @@ from jax import P
 import jaxopt_ext as jx
 from examples.clicks import ITEMS, batches
 
-TX = optax.chain(optax.clip_by_global_norm(1.0), jx.adam(0.03, catch_up=True))
+TX = optax.chain(optax.clip_by_global_norm(1.0), jx.adam(0.03))
 
 
 def own_sums(own_rows: jax.Array, own_bags: jax.Array) -> jax.Array:

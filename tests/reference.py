@@ -85,7 +85,7 @@ def _mxnet(optimizer, h, rate, **keywords):
         case "adadelta":
             return decayed(jx.adadelta(1.0, h["rho"], h["epsilon"], **scaled), wd)
         case "ftrl":
-            return jx.ftrl(rate, h["beta"], h["lamda1"], wd, **scaled)
+            return jx.ftrl(rate, h["beta"], h["lamda1"], wd, warm_start=False, **scaled)
 
 
 def _paddle(optimizer, h, rate, **keywords):
@@ -100,9 +100,13 @@ def _paddle(optimizer, h, rate, **keywords):
 def _caffe2(optimizer, h, rate, **keywords):
     match optimizer:
         case "Ftrl" | "SparseFtrl":
-            return jx.ftrl(rate, h["beta"], h["lambda1"], h["lambda2"], **keywords)
+            return jx.ftrl(
+                rate, h["beta"], h["lambda1"], h["lambda2"], warm_start=False, **keywords
+            )
         case "GFtrl":
-            return jx.group_ftrl(rate, h["beta"], h["lambda1"], h["lambda2"], axis=0, **keywords)
+            return jx.group_ftrl(
+                rate, h["beta"], h["lambda1"], h["lambda2"], warm_start=False, axis=0, **keywords
+            )
         case "Adadelta" | "SparseAdadelta":
             return jx.adadelta(rate, h["decay"], h["epsilon"], **keywords)
         case "RowWiseSparseAdagrad":
@@ -137,7 +141,7 @@ def optimizer_for(case, implementation=None):
         rate = lambda count: jnp.asarray(rates)[count]
     build = {"mxnet": _mxnet, "paddle": _paddle, "caffe2": _caffe2, "pytorch": _pytorch}
     return build[case.framework](
-        case.recording["optimizer"], h, rate, implementation=implementation
+        case.recording["optimizer"], h, rate, implementation=implementation, catch_up=False
     )
 
 

@@ -5,6 +5,7 @@
 
 import functools
 import json
+import re
 from pathlib import Path
 
 import jax
@@ -12,21 +13,32 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxopt_ext as jx
-from tests.training import EVERY, advance
+from jaxopt_ext._engine.catch_up.history import LENGTH
+from tests.training import CATCHING_UP, OPTIMIZERS, advance
 
 FILE = Path(__file__).parent / "data" / "states" / "saved.json"
 
-SAVED = {name: (make(), jnp.float32) for name, make in EVERY.items()} | {
-    "adam_without_mu": (jx.adam(0.1, 0), jnp.float32),
-    "adam_catch_up": (jx.adam(0.1, nesterov=True, catch_up=True), jnp.float32),
+LAZY, NEAREST = {"catch_up": False}, {"stochastic_rounding": False}
+# Those of format 2 that a step no longer takes as they are.
+WITH_LEDGERS = {name: make() for name, make in CATCHING_UP.items()} | {
+    "adam_catch_up": jx.adam(0.1, nesterov=True),
+    "part_paid": jx.sgd(0.1, 0.75),
+}
+SAVED = {name: (make(), jnp.float32) for name, make in OPTIMIZERS.items()} | {
+    "adam_without_mu": (jx.adam(0.1, 0, **LAZY), jnp.float32),
     "adam_standard": (jx.adam(0.1, lazy=False, rescale_grad=2, clip_gradient=1), jnp.float32),
-    "mu_dtype": (jx.adam(0.1, mu_dtype=jnp.bfloat16), jnp.float32),
-    "lr_in_momentum": (jx.sgd(0.1, 0.5, False, jnp.float16, lr_in_momentum=True), jnp.float32),
-    "bfloat16_state": (jx.adam(0.1, state_dtype=jnp.bfloat16), jnp.float32),
-    "float16_state": (jx.ftrl(0.1, warm_start=True, state_dtype=jnp.float16), jnp.float16),
+    "mu_dtype": (jx.adam(0.1, mu_dtype=jnp.bfloat16, **LAZY), jnp.float32),
+    "lr_in_momentum": (
+        jx.sgd(0.1, 0.5, False, jnp.float16, lr_in_momentum=True, **LAZY),
+        jnp.float32,
+    ),
+    "bfloat16_state": (jx.adam(0.1, state_dtype=jnp.bfloat16, **LAZY), jnp.float32),
+    "float16_state": (jx.ftrl(0.1, state_dtype=jnp.float16, **NEAREST), jnp.float16),
     "stochastic": (jx.rowwise_adagrad(0.1, stochastic_rounding=True, seed=7), jnp.bfloat16),
-    "part_paid": (jx.sgd(0.1, 0.75, catch_up=True), jnp.float32),
-    "multi_steps": (jx.multi_steps(jx.adam(0.1), every_k=2, max_ids=2), jnp.float32),
+    "multi_steps": (jx.multi_steps(jx.adam(0.1, **LAZY), every_k=2, max_ids=2), jnp.float32),
+    "sgd_history": (jx.sgd(0.1, 0.75, weight_decay=0.1), jnp.float32),
+    "adamw_history": (jx.adamw(0.1, eps_root=0.01, weight_decay=0.1, mask=True), jnp.float32),
+    "adadelta_history": (jx.adadelta(1.0, eps=0.01), jnp.float32),
 }
 
 
@@ -60,20 +72,36 @@ def after(steps):
     return carry_on(start(), range(steps))
 
 
+def _as_list(path, x):
+    """Of a history, the entries that so short a run can read, and the one that all others equal."""
+    x = np.asarray(x, np.float64)
+    return (x.reshape(-1, LENGTH)[:, :8] if "entries" in path else x).tolist()
+
+
 def to_json(run):
-    leaves = {
-        jax.tree_util.keystr(path): [str(x.dtype), np.asarray(x, np.float64).tolist()]
-        for path, x in jax.tree.leaves_with_path(run)
-    }
+    named = ((jax.tree_util.keystr(path), x) for path, x in jax.tree.leaves_with_path(run))
+    leaves = {path: [str(x.dtype), _as_list(path, x)] for path, x in named}
     return {"type": type(run[1]).__name__, "fields": list(run[1]._fields), "leaves": leaves}
 
 
 def from_json(saved, like):
     def load(path, _):
         dtype, values = saved["leaves"][jax.tree_util.keystr(path)]
+        if "entries" in jax.tree_util.keystr(path):
+            values = np.pad(values, [(0, 0), (0, LENGTH - 8)], mode="edge").ravel()
         return np.array(values).astype(jnp.dtype(dtype))
 
     return jax.tree.map_with_path(load, like)
+
+
+def as_dicts(saved):
+    """The parameters and the state, as a checkpoint restores them with no target."""
+    run = {}
+    for path, (dtype, values) in saved["leaves"].items():
+        *names, last = re.findall(r"\w+", path)
+        inner = functools.reduce(lambda tree, name: tree.setdefault(name, {}), names, run)
+        inner[last] = np.array(values).astype(dtype)
+    return run["0"], run["1"]
 
 
 if __name__ == "__main__":

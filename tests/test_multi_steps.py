@@ -13,7 +13,7 @@ from flax import nnx
 from jax.sharding import AxisType, NamedSharding
 
 import jaxopt_ext as jx
-from tests.sparsify.common import training_step, warnings_of
+from tests.sparsify.common import temporary_bytes, training_step, warnings_of
 from tests.training import EVERY, MODES, assert_close, assert_same_bits, normal, run, train
 
 ROWS, EVERY_K = 200, 3
@@ -99,7 +99,7 @@ def test_it_costs_only_rows(name):
     params = PARAMS | {"table": jax.ShapeDtypeStruct((10**6, 4), "float32")}
     step = jax.jit(jx.sparsify(training_step(loss, tx), strict=True), donate_argnums=(0, 1))
     given = params, jax.eval_shape(tx.init, params), BATCHES[0]
-    assert step.lower(*given).compile().memory_analysis().temp_size_in_bytes < 10**5
+    assert temporary_bytes(step.lower(*given).compile()) < 10**5
     assert "Table-sized operations: none" in jx.explain(step)(*given)
 
 
@@ -113,7 +113,7 @@ def test_a_call_that_takes_no_step_stores_no_update():
 
 def test_a_table_that_a_call_does_not_look_up_lists_no_rows():
     tx, params = (
-        jx.multi_steps(jx.adamw(0.1), 1, MAX_IDS | {"other": 1}),
+        jx.multi_steps(jx.adamw(0.1, catch_up=False), 1, MAX_IDS | {"other": 1}),
         PARAMS | {"other": PARAMS["table"]},
     )
     found, _ = fitted(tx, BATCHES[:1], params)
@@ -175,7 +175,8 @@ def test_what_does_not_fit_is_refused_before_it_runs():
 
 
 def test_a_dense_sum_for_a_table_is_reported_and_the_cure_named():
-    stock, ours = optax.MultiSteps(jx.adam(0.1), 2), jx.multi_steps(jx.adam(0.1), 2, None)
+    lazy = jx.adam(0.1, catch_up=False)
+    stock, ours = optax.MultiSteps(lazy, 2), jx.multi_steps(lazy, 2, None)
     for tx, cure in [(stock, "Use jx.multi_steps"), (ours, "max_ids")]:
         _, (warning,) = warnings_of(training_step(loss, tx), PARAMS, tx.init(PARAMS), BATCHES[0])
         assert cure in warning and "training changes" in warning

@@ -14,7 +14,7 @@ import jaxopt_ext as jx
 from examples.wordnet import data, model
 
 RATE, BATCH = 0.03, 512
-OURS, DENSE = "jx.adam(catch_up=True)", "optax.adam"
+OURS, DENSE = "jx.adam", "optax.adam"
 
 
 class Run(NamedTuple):
@@ -29,7 +29,7 @@ def schedule(steps: int) -> optax.Schedule:
 
 def sparse_training(steps: int, implementation: str | None = None) -> tuple[Any, Any]:
     """Our optimizer, and its training step."""
-    tx = jx.adam(schedule(steps), catch_up=True, implementation=implementation)
+    tx = jx.adam(schedule(steps), implementation=implementation)
     return tx, jx.sparsify(model.training_step(tx))
 
 
@@ -55,8 +55,9 @@ def train(name: str, graph: data.Graph, batches: Any, evaluations: int = 0) -> R
         if done % 100 == 0:
             progress.set_postfix(loss=f"{loss:.3f}", refresh=False)
         if done in evaluate_at:
-            curve.append((sum(times), np.mean(1 / model.ranks(params, graph, graph.test))))
-    return Run(params, float(np.median(times)), curve)
+            settled, _ = jx.settle(tx, state, params)
+            curve.append((sum(times), np.mean(1 / model.ranks(settled, graph, graph.test))))
+    return Run(jx.settle(tx, state, params)[0], float(np.median(times)), curve)
 
 
 def plot(runs: dict[str, Run], path: Path) -> None:

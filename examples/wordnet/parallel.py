@@ -58,7 +58,7 @@ def main() -> None:
 
     graph = data.load()
     batches = data.batches(graph, 512, args.epochs, seed=0)
-    tx = jx.adam(optax.linear_schedule(0.03, 0, len(batches[0])), catch_up=True)
+    tx = jx.adam(optax.linear_schedule(0.03, 0, len(batches[0])))
     if args.route == "mpi":
         from mpi4py.MPI import COMM_WORLD
 
@@ -74,6 +74,7 @@ def main() -> None:
     state = tx.init(params)
     for batch in tqdm(list(zip(*batches, strict=True)), disable=not first, mininterval=1):
         params, state, loss = jax.block_until_ready(step(params, state, batch))
+    params, _ = jx.settle(tx, state, params)
     if first:
         quality = np.mean(1 / model.ranks(jax.device_get(params), graph, graph.test))
         print(f"{workers} workers: last loss {loss:.4f}, held-out MRR {quality:.3f}")

@@ -54,8 +54,8 @@ def check_field(optimizer: str, name: str, value: Any, kept: bool) -> None:
         )
 
 
-def check_history(optimizer: str, found: Any, entries_shape: tuple[int, ...]) -> None:
-    if type(found) is not History or np.shape(found.entries) != entries_shape:
+def check_history(optimizer: str, found: Any, size: int) -> None:
+    if type(found) is not History or np.shape(found.entries) != (size,):
         raise ValueError(
             f"state.ledger is not the history that {optimizer} keeps with these options. {_MIGRATE}"
         )

@@ -24,6 +24,7 @@ from jaxopt_ext._engine.rule import Rule
 from jaxopt_ext._engine.scalars import as_float, evaluate, is_narrow
 from jaxopt_ext._engine.state import Layout
 from jaxopt_ext._marks import UPDATE_SCALE, instead_of_step, mark
+from jaxopt_ext._mesh import replicate, spec_of, typed_like
 from jaxopt_ext._row_sparse import is_row_sparse
 
 _ARRAYS = "A hyperparameter is an array, so each element has a history of its own."
@@ -49,7 +50,7 @@ class Optimizer(FusedUpdate):
     initial_value: ArrayLike = 0.0  # Of the slots that have one.
     decay_mask: walk.Mask | None = None
     # The most steps for which the rule's closed form holds: a power of two, which may be traced.
-    longest_gap: int | Array = history.LENGTH
+    longest_gap: int | Array = history.LONGEST_GAP
 
     def transformation(self) -> optax.GradientTransformationExtraArgs:
         return optax.GradientTransformationExtraArgs(self.layout.init, self)
@@ -74,7 +75,7 @@ class Optimizer(FusedUpdate):
         lags = rule.blank_entry is not None and (rule.moves_idle_rows or rule.slots)
         if lags and options.catch_up and options.lazy:
             is_static = isinstance(self.longest_gap, int)
-            rule = CatchUp(rule, int(self.longest_gap) if is_static else history.LENGTH)
+            rule = CatchUp(rule, int(self.longest_gap) if is_static else history.LONGEST_GAP)
         has_mask = self.decay_mask is not None
         return Layout(self.state_type, rule, options, self.initial_value, has_mask)
 
@@ -118,16 +119,15 @@ class Optimizer(FusedUpdate):
     ) -> dict[bool, walk.Plan]:
         """As `plans`, to take every row to the position that `ledger` gives it."""
         rule, plans = self.rule, self.plans(state, grads, params, applies=False)
-        fields = len(jax.tree.leaves(rule.blank_entry))
         is_masked = ledger.undecayed_entries is not None
-        if len(ledger.entries) != fields or (is_masked and False not in plans):
+        if len(ledger.entries) != history.size(rule) or (is_masked and False not in plans):
             raise ValueError(
                 f"The state's ledger is not one that {self.name} keeps. Pass the tx that made it, "
                 "with its decay mask."
             )
         now = Now(jnp.asarray(ledger.clock), None)
         for decays, (job, scalars) in plans.items():
-            entries = jnp.asarray(getattr(ledger, ENTRIES_FIELD[decays or not is_masked]))
+            entries = _whole(getattr(ledger, ENTRIES_FIELD[decays or not is_masked]))
             plans[decays] = walk.Plan(*sweep.settling(job, scalars, entries, now))
         return plans
 
@@ -151,6 +151,12 @@ class Optimizer(FusedUpdate):
         return state
 
 
+def _whole(entries: ArrayLike) -> Array:
+    """Whoever splits every array of a state over devices splits these too."""
+    entries = jnp.asarray(entries)
+    return replicate(entries) if any(spec_of(entries)) else entries
+
+
 def _has_16_bits(tree: Any) -> bool:
     return any(is_narrow(x) for x in jax.tree.leaves(tree, is_row_sparse))
 
@@ -165,7 +171,8 @@ def _with_history(
     gap = None if isinstance(longest_gap, int) else longest_gap
     for decays, (job, scalars) in plans.items():
         field = ENTRIES_FIELD[decays]
-        h, before = scalars.rule, jnp.asarray(getattr(ledger, field))
+        h, stored = scalars.rule, jnp.asarray(getattr(ledger, field))
+        before = _whole(stored)
         scale = mark(jnp.ones((), before.dtype), UPDATE_SCALE)
         why_dense = _ARRAYS if scalars.has_arrays else rule.inner.why_no_closed_form(h)
         if why_dense:  # No row will lag, so only the newest entry will be read.
@@ -177,5 +184,8 @@ def _with_history(
         scalars = scalars._replace(rule=own, history=before, sweep=sweep.Sweep(start, after, gap))
         job = Job(replace(job.formula, rule=rule), not why_dense, job.implementation, why_dense)
         catching_up[decays] = walk.Plan(job, scalars)
-        ledger = ledger._replace(**{field: after})
+        is_split = any(spec_of(stored))
+        ledger = ledger._replace(
+            **{field: typed_like(after, jax.typeof(stored)) if is_split else after}
+        )
     return state._replace(ledger=ledger._replace(clock=clock)), catching_up

@@ -82,8 +82,7 @@ class Layout:
         for name, value in state._asdict().items():
             checks.check_field(optimizer, name, value, kept.get(name, False))
         if isinstance(self.rule, CatchUp):
-            fields = len(jax.tree.leaves(self.rule.inner.blank_entry))
-            checks.check_history(optimizer, state.ledger, (fields, history.LENGTH))
+            checks.check_history(optimizer, state.ledger, history.size(self.rule.inner))
             undecayed = state.ledger.undecayed_entries
             checks.check_field(
                 optimizer, "ledger.undecayed_entries", undecayed, self.has_decay_mask

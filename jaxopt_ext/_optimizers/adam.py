@@ -191,8 +191,8 @@ def _longest_gap(b1: Any, b2: Any) -> int | Array:
     is_static = options.is_concrete(b1) and options.is_concrete(b2)
     xp: Any = np if is_static else jnp
     b1, b2 = (np.asarray(x, float) if is_static else lax.stop_gradient(x) for x in (b1, b2))
-    fading = xp.clip(-xp.log(xp.maximum(b2, _TINY)), 1 / history.LENGTH, 1)
-    gap = xp.where(b1 <= b2 * b2, history.LENGTH, 2 ** xp.floor(-xp.log2(fading))).min()
+    fading = xp.clip(-xp.log(xp.maximum(b2, _TINY)), 1 / history.LONGEST_GAP, 1)
+    gap = xp.where(b1 <= b2 * b2, history.LONGEST_GAP, 2 ** xp.floor(-xp.log2(fading))).min()
     return round(gap) if is_static else jnp.round(gap).astype(jnp.uint32)
 
 

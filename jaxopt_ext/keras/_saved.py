@@ -38,6 +38,6 @@ def _ledger(saved: list[np.ndarray], num_variables: int) -> History | Ledger:
     trees: list[Any] = [rows[i : i + num_variables] for i in range(0, len(rows), num_variables)]
     trees += [None] * 3
     values: list[Any] = [clock, second]
-    if np.ndim(second) == 1:
+    if np.shape(second) == (2,):
         return Ledger(*values, *trees[:4])
     return History(*values, undecayed, *trees[:2])  # type: ignore[call-arg,arg-type]

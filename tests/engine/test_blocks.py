@@ -53,5 +53,5 @@ def test_blocks_of_a_table_with_lazy_false():
 def test_blocks_draw_the_noise_of_the_whole_leaf():
     # Exact arithmetic, so that any difference is one of noise.
     table = np.ones((2701, 101), jnp.bfloat16)
-    tx = jx.sgd(2**-10, stochastic_rounding=True, catch_up=True, implementation="xla")
+    tx = jx.sgd(2**-10, 0.5, implementation="xla")
     check(tx, table, lambda x: x, [(table,)] * 2)

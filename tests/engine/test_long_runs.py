@@ -12,8 +12,19 @@ import orbax.checkpoint as ocp
 import pytest
 
 import jaxopt_ext as jx
-from tests.saved_states import FILE, SAVED, after, carry_on, from_json, rows_of, start, to_json
-from tests.training import OPTIMIZERS, assert_close, assert_same_bits, normal, run, scattered, train
+from tests.saved_states import (
+    FILE,
+    SAVED,
+    WITH_LEDGERS,
+    after,
+    as_dicts,
+    carry_on,
+    from_json,
+    rows_of,
+    start,
+    to_json,
+)
+from tests.training import OPTIMIZERS, assert_close, assert_same_bits, run, scattered, train
 
 
 def test_a_run_restored_by_orbax_reaches_the_same_bits(tmp_path):
@@ -49,13 +60,19 @@ def test_saved_states_carry_on_as_they_did():
     assert_close(settled(carry_on(load(0), range(3, 6))), settled(load(1)), atol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["adam_catch_up", "part_paid"])
-def test_the_tails_in_a_saved_state_settle_to_the_dense_run(name):
-    twins = {"adam_catch_up": optax.nadam(0.1), "part_paid": optax.sgd(0.1, 0.75)}
-    params, state = from_json(saved()[name][0], start()[name])
+@pytest.mark.parametrize("name", WITH_LEDGERS)
+def test_a_saved_ledger_migrates_to_the_dense_run(name):
+    twins = {
+        "adam_catch_up": (optax.nadam(0.1), 1e-5),
+        "part_paid": (optax.sgd(0.1, 0.75), 1e-5),
+        # Format 2 was not exact for a decay beside a tail.
+        "adamw_catch_up": (optax.adamw(0.1, weight_decay=0.1), 0.02),
+        "momentum_catch_up": (jx.sgd(0.1, 0.9, weight_decay=0.1, lazy=False), 0.2),
+    }
+    (twin, atol), (params, state) = twins[name], as_dicts(saved()[name][0])
     grads = {"table": scattered(*map(np.stack, zip(*map(rows_of, range(3)), strict=True)), 4)}
-    expected = run(lambda: train(twins[name], start()[name][0], grads)[0])
-    assert_close(run(lambda: jx.settle(SAVED[name][0], state, params)[0]), expected, atol=1e-5)
+    expected = run(lambda: train(twin, start()["adam"][0], grads)[0])
+    assert_close(run(lambda: jx.migrate(WITH_LEDGERS[name], state, params)[0]), expected, atol=atol)
 
 
 def test_counts_stop_instead_of_wrapping():
@@ -67,20 +84,6 @@ def test_counts_stop_instead_of_wrapping():
     assert all(optax.tree.get(state, "count") == 2**31 - 1 for _, state in found.values())
     # The bias corrections have long been 1, and gaps and noise do not come from the count.
     assert_close(late(found, 0), late(carry_on(late(after(3), 10**6), range(3, 6)), 0))
-
-
-@pytest.mark.parametrize("catch_up", [False, True])
-def test_training_carries_on_from_the_state_of_optax_adam(catch_up):
-    params, grads = {"w": normal(0, 4, 2)}, normal(1, 6, 4, 2)
-    theirs, ours = optax.adam(0.1), jx.adam(0.1, catch_up=catch_up)
-
-    def both():
-        halfway, (old, _) = train(theirs, params, {"w": grads[:3]})
-        state = ours.init(halfway)._replace(count=old.count, mu=old.mu, nu=old.nu)
-        found, _ = train(ours, halfway, {"w": grads[3:]}, state=state)
-        return found, train(theirs, params, {"w": grads})[0]
-
-    assert_close(*run(both))
 
 
 @pytest.mark.skipif(

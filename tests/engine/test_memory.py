@@ -45,8 +45,13 @@ def test_on_xla_it_holds_the_listed_rows_of_each_array_at_once(name, mode):
 
 @on_both
 def test_temporaries_are_the_same_for_a_table_of_another_size(implementation):
-    tx = EVERY["adamw_catch_up"](implementation=implementation)
+    tx = EVERY["adamw"](implementation=implementation)
     assert temporaries(tx, "step", 100_000) == temporaries(tx, "step", 100_000_000)
+
+
+def test_a_sweep_stores_no_rows():
+    tx = EVERY["adamw_catch_up"]()
+    assert temporaries(tx, "step", 100_000_000) < ROW_BYTES / 2
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -60,8 +60,9 @@ def test_a_step_far_below_the_spacing_is_taken_on_average():
 
 
 @both_dtypes
-def test_noise_is_fresh_on_every_step(dtype):
-    tx, ones = jx.sgd(2**-13, stochastic_rounding=True), np.ones(500, dtype)
+@pytest.mark.parametrize("rounds", [None, True], ids=["by default", "with its own key"])
+def test_noise_is_fresh_on_every_step(dtype, rounds):
+    tx, ones = jx.sgd(2**-13, stochastic_rounding=rounds), np.ones(500, dtype)
     table = run(lambda g: train(tx, ones, g)[0], np.ones((1024, 500), dtype)).astype(float)
     assert table.mean() == pytest.approx(1 - 1 / 8, abs=0.004)
     assert table.std() < 0.03
@@ -114,11 +115,15 @@ def test_16_bit_tables_take_the_float32_step_rounded_once():
     table = normal(0, 4, 3, dtype=np.float16)
     values = np.r_[np.zeros((1, 3)), normal(1, 2, 3) * 1e-4].astype(np.float16)
 
+    nearest = {"stochastic_rounding": False, "catch_up": False}
+
     def both(tx):
         rows = jx.RowSparse([0, 1, 1], values, 4)
         return [advance(tx, "step", x, tx.init(x), rows) for x in (table, table.astype("f"))]
 
-    for (narrow, state), (wide, expected) in run(lambda: [both(m()) for m in EVERY.values()]):
+    for (narrow, state), (wide, expected) in run(
+        lambda: [both(m(**nearest)) for m in EVERY.values()]
+    ):
         assert np.isfinite(narrow).all()
         assert_same_bits(narrow, wide.astype(np.float16))
         assert_close(state, expected, atol=0)

@@ -17,6 +17,7 @@ from tests.kernels.test_lowering import needs_mosaic_gpu
 from tests.sparsify.common import training_step
 
 TABLE = [(4096, 64)]
+LAZY_ADAM = jx.adam(0.1, catch_up=False)
 
 
 class Card(NamedTuple):
@@ -66,7 +67,8 @@ def use_card(monkeypatch):
     ("tx", "keywords", "expected"),
     [
         (jx.adam(0.1), {}, 1),
-        (jx.adam(0.1), {"num_ids": 8, "applies": False}, 1),
+        (jx.adam(0.1), {"num_ids": 8, "applies": False}, 2),  # With the sweep.
+        (LAZY_ADAM, {"num_ids": 8, "applies": False}, 1),
         (jx.adam(0.1, lazy=False), {"num_ids": 8}, 1),
         (jx.adam(0.1), {"applies": False}, 0),
         (jx.adam(0.1, lazy=False), {"num_ids": 8, "applies": False}, 0),
@@ -170,8 +172,8 @@ def rehearsal(monkeypatch):
     monkeypatch.setattr(trials, "_is_in_this_machine", lambda card: True)
 
     def on_the_card(alter=lambda tasks, results: results):
-        def run(rule, scalars, tasks, interpret):
-            results = real_run(rule, scalars, tasks, interpret)
+        def run(rule, scalars, table, tasks, interpret):
+            results = real_run(rule, scalars, table, tasks, interpret)
             if not interpret:
                 return results
             tried.append([task.plan.shape for task in tasks])
@@ -191,7 +193,7 @@ def rehearsal(monkeypatch):
 def test_a_card_that_agrees_is_checked_once_and_each_launch_is_tried_whole(rehearsal):
     tried, shapes = rehearsal(), [(512, 16), (4096, 16)]
     for _ in range(2):
-        assert chosen(jx.adam(0.1), shapes, num_ids=8) == 1
+        assert chosen(LAZY_ADAM, shapes, num_ids=8) == 1
     assert tried == [[(8, 136)], shapes]
 
 
@@ -212,9 +214,9 @@ def test_a_launch_that_fails_only_with_two_tables_gets_xla(rehearsal):
         return results
 
     rehearsal(fail_on_two)
-    found = reasons(jx.adam(0.1), shapes=TABLE * 2, num_ids=8)
+    found = reasons(LAZY_ADAM, shapes=TABLE * 2, num_ids=8)
     assert found.endswith("did not compile: RuntimeError: ptxas gave up")
-    assert chosen(jx.adam(0.1), [*TABLE * 2, (9, 9)], num_ids=8) == 1
+    assert chosen(LAZY_ADAM, [*TABLE * 2, (9, 9)], num_ids=8) == 1
 
 
 @needs_mosaic_gpu

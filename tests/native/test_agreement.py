@@ -70,7 +70,7 @@ def test_bags_are_summed_as_in_numpy_whatever_their_ids_hold(dtype):
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_every_16_bit_value_is_read_and_every_boundary_is_rounded_as_in_numpy(dtype):
-    tx = jx.sgd(1.0, implementation="native")
+    tx = jx.sgd(1.0, stochastic_rounding=False, implementation="native")
     add = lambda param, x: run(lambda p, x: jx.step(tx, -x, tx.init(p), p)[0], param, x)
     every = np.arange(2**16, dtype=np.uint16).view(dtype)
     with np.errstate(all="ignore"):

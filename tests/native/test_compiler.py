@@ -92,7 +92,7 @@ def test_flags_in_cc_cannot_lose_nan_or_hide_the_kernel(monkeypatch):
 
 def test_one_library_and_one_call_serve_leaves_of_all_shapes(wrap_compiler):
     builds = wrap_compiler()
-    tx = jx.rowwise_adam(0.1)
+    tx = jx.rowwise_adam(0.1, catch_up=False)
     for widths in ((1, 10, 64), (7, 300)):
         params = [np.ones((5 + width, width), np.float32) for width in widths]
         grads = [params[0], *(jx.RowSparse([0], x[:1], len(x)) for x in params[1:])]

@@ -36,7 +36,7 @@ def test_padding_and_ids_beyond_the_table_move_no_row():
 
 
 def test_a_listed_zero_decays_the_moments_and_an_absent_row_does_not():
-    _, state = steps(jx.adam(0.1), [[1, 2], [1, -1]], [1, 1, 0, 0])
+    _, state = steps(jx.adam(0.1, catch_up=False), [[1, 2], [1, -1]], [1, 1, 0, 0])
     assert state.mu[1:3, 0] == pytest.approx([0.09, 0.1])
 
 

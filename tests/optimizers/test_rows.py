@@ -10,7 +10,6 @@ import pytest
 
 import jaxopt_ext as jx
 from tests.training import (
-    EVERY,
     MODES,
     OPTIMIZERS,
     advance,
@@ -26,8 +25,9 @@ from tests.training import (
 ROWS, WIDTH, IDS = 9, 3, 12
 TABLE = normal(0, ROWS, WIDTH)
 SEEDS = range(8)
-CONTESTANTS = EVERY | {
-    f"{name} on xla": functools.partial(make, implementation="xla") for name, make in EVERY.items()
+CONTESTANTS = OPTIMIZERS | {
+    f"{name} on xla": functools.partial(make, implementation="xla")
+    for name, make in OPTIMIZERS.items()
 }
 every_optimizer = pytest.mark.parametrize("name", CONTESTANTS)
 
@@ -88,7 +88,7 @@ def test_step_equals_update_and_apply_updates(name):
         assert_close(out["step"], out["update"])
 
 
-@pytest.mark.parametrize("name", [x for x in CONTESTANTS if x.split()[0] in OPTIMIZERS])
+@every_optimizer
 def test_listed_rows_take_the_dense_step_even_with_a_gradient_of_zero(name):
     for seed in SEEDS:
         ids, values = gradient(seed)
@@ -136,7 +136,7 @@ def test_a_step_without_rows_changes_only_the_count(name):
 
 
 def test_lazy_false_without_ids_is_a_step_on_zeros():
-    tx, start = EVERY["adam"](lazy=False), trained()["adam"]
+    tx, start = OPTIMIZERS["adam"](lazy=False), trained()["adam"]
     none = lambda: jx.RowSparse([], np.zeros((0, WIDTH), np.float32), ROWS)
     assert_close(*run(lambda: [advance(tx, "step", *start, g) for g in (none(), 0 * TABLE)]))
 
@@ -145,7 +145,7 @@ def test_each_leaf_of_a_mixed_tree_steps_as_if_alone():
     params = [TABLE, normal(1, 5, 2, 2), normal(2, 3, dtype=jnp.bfloat16), np.float32(2), None]
     first, second = (random_rows(3, 3, 4, x.shape) for x in params[:2])
     dense = [normal(4, 3, 3, dtype=jnp.bfloat16), normal(5, 3), None]
-    tx = jx.rowwise_adam(0.1)
+    tx = jx.rowwise_adam(0.1, stochastic_rounding=False)  # Noise depends on a leaf's place.
 
     def all_ways():
         grads = [jx.RowSparse(*first, ROWS), jx.RowSparse(*second, 5), *dense]
@@ -167,7 +167,7 @@ def test_a_leaf_without_a_gradient_is_left_alone():
 @pytest.mark.parametrize(
     ("tx", "sparse"),
     [
-        (jx.adam(0.1), True),
+        (jx.adam(0.1, catch_up=False), True),
         (jx.adam(0.1, lazy=False), False),
         (jx.sgd(0.1, lazy=False), True),
         (jx.sgd(0.1, lazy=False, weight_decay=0.1), False),

@@ -73,13 +73,16 @@ def in_float32(tx):
 # From a rate to ours, and to its twin.
 PAIRS = {
     "sgd": (jx.sgd, optax.sgd),
-    "momentum, catch_up": (lambda r: jx.sgd(r, 0.9, catch_up=True), lambda r: optax.sgd(r, 0.9)),
-    "adam": (jx.adam, optax.adam),
-    "adamw, catch_up": (lambda r: jx.adamw(r, catch_up=True), optax.adamw),
+    "momentum": (lambda r: jx.sgd(r, 0.9), lambda r: optax.sgd(r, 0.9)),
+    "lazy adam": (lambda r: jx.adam(r, catch_up=False), optax.adam),
+    "adamw": (jx.adamw, optax.adamw),
     "adadelta": (lambda r: jx.adadelta(r, eps=0.1), lambda r: optax.adadelta(r, eps=0.1)),
     "adagrad": (jx.adagrad, optax.adagrad),
-    "ftrl": (lambda r: jx.ftrl(r, l1=0.1), lambda r: ftrl(r, 0.1)),
-    "group_ftrl": (lambda r: jx.group_ftrl(r, l1=0.1), lambda r: ftrl(r, 0.1, grouped=True)),
+    "ftrl": (lambda r: jx.ftrl(r, l1=0.1, warm_start=False), lambda r: ftrl(r, 0.1)),
+    "group_ftrl": (
+        lambda r: jx.group_ftrl(r, l1=0.1, warm_start=False),
+        lambda r: ftrl(r, 0.1, grouped=True),
+    ),
     "rowwise_adagrad": (jx.rowwise_adagrad, rowwise_adagrad),
     "rowwise_adam": (jx.rowwise_adam, rowwise_adam),
     "stochastic rounding": (lambda r: jx.adagrad(r, stochastic_rounding=True), optax.adagrad),

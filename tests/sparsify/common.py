@@ -28,6 +28,13 @@ def assert_close(actual, expected, tolerance=1e-5):
         np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance)
 
 
+def temporary_bytes(compiled):
+    """Beyond a copy of each history, whose size does not depend on the tables."""
+    arguments = jax.tree.leaves_with_path(compiled.args_info)
+    histories = (x for path, x in arguments if "entries" in jax.tree_util.keystr(path))
+    return compiled.memory_analysis().temp_size_in_bytes - sum(4 * x.shape[-1] for x in histories)
+
+
 def training_step(loss, tx):
     def step(params, state, batch):
         value, grads = jax.value_and_grad(loss)(params, batch)
@@ -42,7 +49,7 @@ def assert_sparse_and_equal(step, params, state, batch, *, reference=None, in_pl
     sparse = jax.jit(jx.sparsify(step, strict=True), donate_argnums=(0, 1))
     compiled = sparse.lower(params, state, batch).compile()
     if in_place:
-        temporary = compiled.memory_analysis().temp_size_in_bytes
+        temporary = temporary_bytes(compiled)
         assert temporary < TABLE_BYTES / 4, f"{temporary} temporary bytes"
     expected = jax.jit(reference or step)(params, state, batch)
     assert_close(compiled(fresh(params), fresh(state), batch), expected, **close)

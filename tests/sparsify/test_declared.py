@@ -18,7 +18,7 @@ from tests.sparsify.common import (
 )
 
 PARAMS = {"users": normal(ROWS, WIDTH), "items": normal(ROWS, WIDTH, seed=1), "head": normal(WIDTH)}
-ADAM = optax.chain(optax.clip_by_global_norm(1.0), jx.adam(0.1))
+ADAM = optax.chain(optax.clip_by_global_norm(1.0), jx.adam(0.1, catch_up=False))
 
 
 def is_table(name):

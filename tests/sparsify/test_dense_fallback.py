@@ -54,7 +54,7 @@ def on_loss(look_up):
 
 
 def before_adam(tx):
-    return optax.chain(tx, jx.adam(0.1))
+    return optax.chain(tx, ADAM)
 
 
 def through_sparse_matrix(table, ids):
@@ -71,13 +71,15 @@ with_one_hot_gradient.defvjp(
     lambda table, ids: (table[ids], ids), lambda ids, g: (jax.nn.one_hot(ids, 8).T @ g, None)
 )
 
-ADAM = jx.adam(0.1)
+ADAM = jx.adam(0.1, catch_up=False)
 CHANGES, COSTS = "training changes", "Only the cost changes"
 
 # The loss, the optimizer, and what the warning must say.
 DENSE = {
     "tied": (tied, ADAM, "dot_general at " + line_of(tied, "@"), CHANGES, "untie"),
     "tied, resting": (tied, jx.adagrad(0.1), COSTS),
+    "tied, catching up": (tied, jx.adam(0.1), COSTS),
+    "tied, a decay of listed rows": (tied, jx.adam(0.1, weight_decay=0.1), "training changes"),
     "tied, not lazy": (tied, jx.adam(0.1, lazy=False), COSTS),
     "penalty": (penalised, ADAM, line_of(penalised, "square"), CHANGES, "a penalty on those rows"),
     "most rows": (on_loss(lambda t, i: t[i] + t[1:].sum()), ADAM, CHANGES, "uses the whole"),

@@ -9,7 +9,15 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 
 import jaxopt_ext as jx
-from tests.sparsify.common import ROWS, TABLE_BYTES, WIDTH, assert_close, normal, training_step
+from tests.sparsify.common import (
+    ROWS,
+    TABLE_BYTES,
+    WIDTH,
+    assert_close,
+    normal,
+    temporary_bytes,
+    training_step,
+)
 
 P = jax.P
 PARAMS = {"table": normal(ROWS, WIDTH), "head": normal(WIDTH)}
@@ -42,7 +50,7 @@ def assert_row_sized(step, args, expected, **options):
     )
     shapes = re.findall(r"\[([\d,]+)\]", "".join(results))
     assert 0 < max(math.prod(map(int, shape.split(","))) for shape in shapes) < ROWS / 4
-    assert compiled.memory_analysis().temp_size_in_bytes < TABLE_BYTES / 8
+    assert temporary_bytes(compiled) < TABLE_BYTES / 8
     assert_close(compiled(*args), expected)
 
 

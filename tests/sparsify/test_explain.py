@@ -66,9 +66,11 @@ def test_a_position_table_and_activations_of_a_tables_length_add_no_line():
 
 
 def test_a_larger_leaf_that_is_stepped_densely_is_listed_with_its_bytes():
-    params = {"items": PARAMS["items"], "unused": normal(2 * ROWS, WIDTH), "small": normal(9, 9)}
-    lines = operations(lambda p, i: p["items"][i].sum(), params, jx.adam(0.1))
-    assert all(line.startswith("  params['unused'], 384,000 bytes:") for line in lines)
+    params = {"items": PARAMS["items"], "whole": normal(2 * ROWS, WIDTH), "small": normal(9, 9)}
+    lines = operations(
+        lambda p, i: p["items"][i].sum() + p["whole"].sum(), params, jx.adam(0.1, catch_up=False)
+    )
+    assert all(line.startswith("  params['whole'], 384,000 bytes:") for line in lines)
     assert any("optimizer_step" in line for line in lines)
 
 
@@ -129,18 +131,3 @@ def test_it_names_the_implementation_under_vmap_and_grad():
 
 def test_a_function_with_no_lookups():
     assert jx.explain(jnp.sin)(PARAMS["items"]) == "No table is looked up."
-
-
-@pytest.mark.parametrize("chain", [optax.chain, jx.chain])
-def test_it_says_when_a_scale_after_catch_up_changes_the_training(chain):
-    def report(*members):
-        tx, table = chain(*members), np.ones((1000, 4), np.float32)
-        step = training_step(lambda table, ids: table[ids].sum(), tx)
-        return jx.explain(step)(table, jax.eval_shape(tx.init, table), np.arange(3))
-
-    decaying, plain = jx.adamw(1.0, catch_up=True), jx.adam(1.0, catch_up=True)
-    constant, schedule = optax.scale(0.1), optax.scale_by_schedule(lambda count: 0.1 * count)
-    assert "Unlike dense training:\n  params: its update is scaled" in report(decaying, constant)
-    assert "refunded at another" in report(plain, schedule)
-    for members in [(schedule, decaying), (plain, constant)]:
-        assert "Unlike dense" not in report(*members)

@@ -110,7 +110,7 @@ def test_statistics_of_the_flattened_gradient():
 
 
 def test_a_guard_that_needs_the_update_copies_the_state_and_explain_says_so():
-    tx = jx.adam(0.1)
+    tx = jx.adam(0.1, catch_up=False)
 
     def step(params, state, ids):
         updates, new_state = tx.update(jax.grad(loss)(params, ids), state, params)

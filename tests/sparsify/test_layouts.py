@@ -1,5 +1,8 @@
 """Tables that are not a plain `[rows, width]`, and what may come before their lookup."""
 
+import contextlib
+from functools import partial
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -9,6 +12,7 @@ import pytest
 from jax import lax
 
 import jaxopt_ext as jx
+from tests.catch_up.common import CLOSE, adamw, distance_from_optax, plain_step
 from tests.sparsify.common import (
     IDS,
     ROWS,
@@ -96,7 +100,18 @@ def assert_lazy(shape, look_up, rows, tx, **options):
 @pytest.mark.parametrize("name", READS)
 def test_only_the_rows_that_are_read_take_a_step(name):
     in_place = name not in ("window", "constant row") or IS_NEW_JAX
-    assert_lazy(*READS[name], jx.adam(0.1), in_place=in_place)
+    assert_lazy(*READS[name], jx.adam(0.1, catch_up=False), in_place=in_place)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", READS)
+def test_by_default_every_way_to_read_trains_as_optax_does(name):
+    shape, look_up, _ = READS[name]
+    step = partial(plain_step, loss=lambda t, i: jnp.sin(3 * look_up(t, i)).sum())
+    batches = np.stack([IDS, IDS // 2, IDS // 2, IDS] * 2)
+    is_dense = shape == BY_LAST_AXIS
+    with pytest.warns(match="catch_up=False") if is_dense else contextlib.nullcontext():
+        assert distance_from_optax(lambda x: adamw(x, 0.1), step, normal(*shape), batches) < CLOSE
 
 
 @pytest.mark.parametrize("name", ["vmap", "last axis"])
@@ -106,7 +121,7 @@ def test_only_the_rows_that_are_read_take_a_step(name):
         optax.chain(optax.clip_by_global_norm(1.0), optax.adagrad(0.1)),
         optax.chain(optax.clip_by_global_norm(1.0), jx.adagrad(0.1, lazy=False)),
         jx.lazy(optax.rmsprop(0.1, momentum=0.5)),
-        jx.adam(0.1, implementation="xla"),
+        jx.adam(0.1, catch_up=False, implementation="xla"),
     ],
     ids=["stock", "not lazy", "jx.lazy", "xla"],
 )
@@ -116,14 +131,14 @@ def test_other_optimizers_take_such_rows(name, tx):
 
 def test_a_scan_may_take_one_table_at_a_time():
     look_up = lambda t, i: lax.map(lambda x: x[0][x[1]], (t, i))
-    assert_lazy(STACKED, look_up, (LEVELS, IDS), jx.adam(0.1), in_place=False)
+    assert_lazy(STACKED, look_up, (LEVELS, IDS), jx.adam(0.1, catch_up=False), in_place=False)
 
 
 def test_groups_within_the_rows_of_a_stacked_table():
     assert_lazy(*READS["vmap"], jx.group_ftrl(0.1, l1=0.01, axis=-1))
 
 
-@pytest.mark.parametrize("tx", [jx.adam(0.1, catch_up=True), jx.rowwise_adagrad(0.1)])
+@pytest.mark.parametrize("tx", [jx.rowwise_adam(0.1), jx.rowwise_adagrad(0.1)])
 def test_state_of_one_number_a_row_asks_for_a_flat_table(tx):
     step, table = training_step(lambda t, i: t[LEVELS, i].sum(), tx), normal(*STACKED)
     _, (message,) = warnings_of(step, table, tx.init(table), IDS)
@@ -163,7 +178,8 @@ def test_a_weakly_typed_table():
 
 
 def test_a_table_under_pmap_is_not_copied():
-    tx, table = jx.adam(0.1, implementation=None if IS_NEW_JAX else "xla"), normal(*FLAT)
+    tx = jx.adam(0.1, catch_up=False, implementation=None if IS_NEW_JAX else "xla")
+    table = normal(*FLAT)
     step = jx.sparsify(training_step(lambda t, i: jnp.sin(t[i]).sum(), tx), strict=True)
     step = jax.pmap(step, donate_argnums=(0, 1))
     args = jax.tree.map(lambda x: x[None], (table, tx.init(table), IDS))

@@ -109,7 +109,7 @@ def test_the_optimizer_need_not_be_given_the_parameters():
 
 
 def test_a_step_with_clipping_sums_repeats_natively_and_sorts_nothing_in_xla():
-    tx = optax.chain(optax.clip_by_global_norm(1.0), jx.adam(0.1))
+    tx = optax.chain(optax.clip_by_global_norm(1.0), jx.adam(0.1, catch_up=False))
     lowered = jax.jit(jx.sparsify(step_with(tx, optax.apply_updates))).lower(
         PARAMS, tx.init(PARAMS)
     )
@@ -120,7 +120,7 @@ def test_a_step_with_clipping_sums_repeats_natively_and_sorts_nothing_in_xla():
 
 @pytest.mark.parametrize("pass_params", [True, False])
 def test_fusing_does_not_change_what_a_frozen_table_does(pass_params):
-    tx = jx.sgd(0.1, 0.9)
+    tx = jx.sgd(0.1, 0.9, catch_up=False)
     moving = tx.init(PARAMS)._replace(trace=PARAMS)
     frozen = lambda params: loss(params | {"table": jax.lax.stop_gradient(params["table"])})
 

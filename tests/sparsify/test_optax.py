@@ -140,7 +140,7 @@ def test_a_step_under_checkpoint_stays_sparse():
 
 
 def test_a_frozen_table_lists_no_rows():
-    tx = jx.adam(0.1)
+    tx = jx.adam(0.1, catch_up=False)
     frozen = lambda p, ids: loss(p | {"table": lax.stop_gradient(p["table"])}, ids)
     params, _, _ = jax.jit(jx.sparsify(training_step(frozen, tx)))(PARAMS, warmed(tx), IDS)
     np.testing.assert_array_equal(params["table"], PARAMS["table"])

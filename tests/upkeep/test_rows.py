@@ -37,13 +37,7 @@ def trained(tx, num_rows=8):
 
 def assert_rows(tx, found, old, params, is_fresh):
     """Fresh rows have `init`'s slots and a ledger as of now. All else is as it was."""
-    ledger = optax.tree.get(old, "ledger")
-    now = (
-        {}
-        if ledger is None
-        else dict(zip(["decay_high", "decay_low"], ledger.log_decay, strict=True))
-    )
-    now["seen_at"] = 3
+    now = {"seen_at": 3, "paid": 1}
     trees = (jax.tree.leaves(x) for x in (old, run(tx.init, params)))
     for (path, x), before, fresh in zip(jax.tree.leaves_with_path(found), *trees, strict=True):
         if path[-1] != jax.tree_util.DictKey("table"):
@@ -73,11 +67,13 @@ def test_only_new_and_reset_rows_are_fresh(name):
 
 def test_a_fresh_row_owes_no_decay():
     tx, ones = jx.adamw(0.01, weight_decay=0.1, catch_up=True), np.ones((3, 4), np.float32)
-    grads = jx.RowSparse(np.zeros((3000, 1), int), np.ones((3000, 1, 4)), 2)
+    grads = jx.RowSparse(np.zeros((3003, 1), int), np.ones((3003, 1, 4)), 2)
     _, state = run(lambda: train(tx, ones[:2], grads))
+    owed = 0.999 ** int(state.ledger.clock - state.ledger.seen_at[1, 0])
+    assert owed < 0.998
     state = jx.reset_rows(tx, jx.resize(tx, state, ones), ones, np.array([0]))
     table, _ = jx.step(tx, jx.RowSparse([0, 1, 2], 0 * ones, 3), state, ones)
-    assert table[:, 0] == pytest.approx([0.999, 0.999**3001, 0.999], rel=1e-5)
+    assert table[:, 0] == pytest.approx([0.999, 0.999 * owed, 0.999], rel=1e-5)
 
 
 def test_a_table_that_grows_trains_as_one_that_was_large_all_along():

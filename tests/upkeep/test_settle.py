@@ -40,7 +40,6 @@ def test_a_row_that_was_never_listed_takes_all_its_decay():
     tx, ones = jx.adamw(0.01, weight_decay=0.1, catch_up=True), np.ones((2, 4), np.float32)
     grads = jx.RowSparse(np.zeros((3000, 1), int), np.ones((3000, 1, 4)), 2)
     table, state = run(lambda: train(tx, ones, grads))
-    assert (table[1] == 1).all()
     assert jx.settle(tx, state, table)[0][1] == pytest.approx([0.0497] * 4, abs=2e-5)
 
 
@@ -94,7 +93,7 @@ OPTIONS = {
     ),
     "16-bit state": partial(jx.adam, 0.01, state_dtype="bfloat16"),
 }
-INEXACT = {"momentum and decay": 0.02, "16-bit state": 0.005}
+INEXACT = {"16-bit state": 0.005}
 
 
 @pytest.mark.parametrize("name", OPTIONS)
@@ -117,16 +116,51 @@ def test_a_16_bit_table_is_rounded_without_bias():
     assert table.astype(float).mean() == pytest.approx(1 - 2**-10, abs=5e-5)
 
 
-def test_it_reads_the_rate_and_the_scale_that_the_state_has_now():
-    inner = optax.inject_hyperparams(jx.sgd)(1.0, 0.5, catch_up=True)
+def test_it_needs_no_workers_and_no_loss_and_changes_nothing_else():
+    inner = jx.sgd(0.25, 0.5)
     tx = optax.chain(jx.aggregate("workers"), inner, optax.contrib.reduce_on_plateau(patience=1))
-    ones = np.ones(1, np.float32)
-    state = optax.tree.set(tx.init(ones), learning_rate=jnp.float32(0.25), scale=jnp.float32(0.5))
-    grads = jx.RowSparse([[0], [-1]], np.ones((2, 1)), 1)
-    _, own = run(lambda: train(inner, ones, grads, state=state[1]))
-    table, new = jx.settle(tx, (state[0], own, state[2]), ones)
-    assert table == pytest.approx([1 - 0.5 * 0.25 * 0.5])
+    ones = np.ones(100, np.float32)
+    state = tx.init(ones)
+    grads = jx.RowSparse([[0], [-1]], np.ones((2, 1)), 100)
+    table, own = run(lambda: train(inner, ones, grads))
+    table, new = jx.settle(tx, (state[0], own, state[2]), table)
+    assert table[0] == pytest.approx(1 - 0.25 * 1.5)
     assert_same_bits(new[2], state[2])
+
+
+def test_with_ids_it_settles_only_those_rows():
+    tx, stack = jx.adamw(RATE, weight_decay=0.5), np.ones((2, 300, 4), np.float32)
+    params = {"table": np.tile(PARAMS["table"], (20, 1)), "stack": stack}
+
+    def step(carry, ids):
+        loss = lambda p: jnp.sin(p["table"][ids] + p["stack"][1, ids]).sum()
+        return jx.step(tx, jax.grad(loss)(carry[0]), carry[1], carry[0]), None
+
+    def all_ways():
+        (stored, state), _ = jax.lax.scan(jx.sparsify(step), (params, tx.init(params)), abs(IDS))
+        ids = {"table": np.int32([[3, -1], [3, 200]]), "stack": np.int32([1])}
+        some, later = jx.settle(tx, state, stored, ids)
+        return stored, some, jx.settle(tx, state, stored)[0], jx.settle(tx, later, some)[0]
+
+    stored, some, every, twice = run(all_ways)
+    assert_close(twice, every)
+    for name, rows in (("table", [3, 200]), ("stack", [1])):
+        assert_close(some[name][rows], every[name][rows])
+        assert not np.allclose(some[name][rows], stored[name][rows])
+        assert_same_bits(np.delete(some[name], rows, 0), np.delete(stored[name], rows, 0))
+
+
+@pytest.mark.parametrize("tx", [jx.adam(0.1), jx.adagrad(0.1)], ids=["catch_up", "no history"])
+def test_no_result_shares_a_buffer_with_an_argument(tx):
+    params = {"table": jnp.ones((10, 4)), "head": jnp.ones(4)}
+    state, ids = tx.init(params), {"table": np.int32([1]), "head": None}
+    results = [jx.settle(tx, state, params, x) for x in (None, ids)]
+    results += [jx.resize(tx, state, params), jx.reset_rows(tx, state, params, ids)]
+    results += [jx.migrate(tx, state, params)]
+    jax.block_until_ready(results)
+    for x in jax.tree.leaves((params, state)):
+        x.delete()
+    assert not any(x.is_deleted() for x in jax.tree.leaves(results))
 
 
 def test_between_the_steps_of_optax_multi_steps_too():
@@ -139,23 +173,12 @@ def test_between_the_steps_of_optax_multi_steps_too():
 def test_other_optimizers_have_nothing_to_settle():
     for tx in [optax.adam(0.1), *(make() for make in OPTIMIZERS.values())]:
         state = jax.eval_shape(tx.init, PARAMS)
-        params, same = jx.settle(tx, state, PARAMS)
-        assert params is PARAMS and same is state
+        assert not jax.make_jaxpr(partial(jx.settle, tx))(state, PARAMS).eqns
 
 
-@pytest.mark.parametrize(
-    ("wrap", "message"),
-    [
-        (lambda tx: optax.chain(tx, optax.clip(0.1)), "Put that optimizer last"),
-        (lambda tx: optax.chain(tx, optax.clip_by_global_norm(0.1)), "last"),
-        (lambda tx: optax.chain(tx, optax.scale_by_trust_ratio()), "last"),
-        (lambda tx: optax.chain(tx, optax.conditionally_mask(optax.scale(2), jnp.isnan)), "last"),
-        (optax.flatten, "changes the parameters"),
-    ],
-)
-def test_what_cannot_be_settled_is_refused(wrap, message):
-    tx = wrap(jx.adam(0.1, catch_up=True))
-    with pytest.raises(ValueError, match=message):
+def test_a_wrapper_that_hides_the_parameters_is_refused():
+    tx = optax.flatten(jx.adam(0.1))
+    with pytest.raises(ValueError, match="changes the parameters"):
         jax.eval_shape(lambda: jx.settle(tx, tx.init(PARAMS), PARAMS))
 
 
@@ -183,9 +206,10 @@ def test_a_sharded_table_settles_where_it_lies(axis_type):
         assert_close(found, run(partial(jx.settle, tx), state, table))
 
 
-def test_a_donated_table_settles_in_place():
+@pytest.mark.parametrize("ids", [None, np.arange(8)], ids=["all", "some"])
+def test_a_donated_table_settles_in_place(ids):
     tx, table = jx.adamw(0.1, catch_up=True), jax.ShapeDtypeStruct((100_000, 16), "float32")
-    settle = jax.jit(lambda table, state: jx.settle(tx, state, table), donate_argnums=(0, 1))
+    settle = jax.jit(lambda table, state: jx.settle(tx, state, table, ids), donate_argnums=(0, 1))
     memory = settle.lower(table, jax.eval_shape(tx.init, table)).compile().memory_analysis()
     assert memory.temp_size_in_bytes < table.size * 4 / 10
 

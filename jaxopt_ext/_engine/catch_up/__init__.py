@@ -28,7 +28,7 @@ class History(NamedTuple):
     """What `catch_up` adds to a state."""
 
     clock: Array  # The steps taken, modulo 2**32: unlike `count` it never stops.
-    entries: Array  # A column for each of the last steps, at its clock modulo their number.
+    entries: Array  # What has happened since each of the last steps.
     undecayed_entries: Array | None  # For the leaves that a decay mask leaves out.
     seen_at: optax.Params  # For each row, the clock when it was last visited.
     paid: optax.Params | None  # For each row, the share of its tail that it took in advance.

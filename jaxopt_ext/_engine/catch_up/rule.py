@@ -59,7 +59,7 @@ class _WithHistory(Rule[Any]):
 class CatchUp(_WithHistory):
     """Takes a row to its position, and from there the step of the inner rule."""
 
-    longest_gap: int = history.LENGTH  # Between two visits, for the closed form to hold.
+    longest_gap: int = history.LONGEST_GAP  # Between two visits, for the closed form to hold.
 
     def group_axes(self, ndim: int) -> tuple[int, ...]:
         return self.inner.group_axes(ndim)

@@ -85,6 +85,8 @@ def _is_only_source(routes: Routes, move: Move) -> bool:
 
 def _moved(routes: Routes, lag: Lag, move: Move, forwards: bool) -> Lag | None:
     """The state at the other end of `move`, if it makes the same move."""
+    if move.way == Way.WRITE and not forwards:  # Their state may have been reset with them.
+        return jax.tree.map(routes.before_writes, lag)
     if move.way in (Way.VIEW, Way.WRITE):
         return lag if move.source.shape == move.target.shape else None
     if move.way == Way.WIRE and wire_of(move).shift:

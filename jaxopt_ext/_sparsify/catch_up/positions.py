@@ -94,7 +94,7 @@ class Positions:
                 self._lagging.update(found if lags else ())
                 own += found
             self._visit_of |= dict.fromkeys(own, visit)
-            self._tables_of.append((visit, own))
+            self._tables_of.append((visit, [*own, *(table for table, _, _ in ends)]))
 
     def _tables_before(self, visit: Visit) -> list[Variable]:
         leaf: Any = visit.leaf
@@ -151,12 +151,12 @@ class Positions:
     def _other_optimizer(self, visit: Visit, table: Variable) -> Node | None:
         """One that steps `table` too, with a state of its own."""
         routes = self._routes
-        for node in filter(None, [*routes.users[table], table.maker]):
+        for node in filter(None, [*routes.users[table], *(x.maker for x in routes.origins(table))]):
             rule = rule_of(node)
             if node is not visit.node and rule is not None and rule.is_optimizer:
                 _, leaves, results = Step.of(node)
                 for leaf, result in zip(leaves, results, strict=True):
-                    is_its_table = table is leaf.param or table is result.out
+                    is_its_table = table is leaf.param or result.out in routes.origins(table)
                     if is_its_table and not self._share_a_state(visit, Visit(node, leaf, result)):
                         return node
         return None
@@ -191,7 +191,9 @@ class Positions:
             own = lag and self._seen_from(node, lag)
             slots = jax.tree.leaves(own.slots) if own else []
             is_here = all(routes.body_of.get(x) is routes.body_of[node] for x in slots)
-            if not (own and is_here and _written_rows(node, own)):
+            if not (own and is_here and _written_rows(node, own)) or node in editing.upstream(
+                slots
+            ):
                 return node
         return None
 
@@ -284,7 +286,8 @@ def _read_inside(node: Node, table: Variable, lag: Lag, rule: Any) -> None:
             return body.inputs[-1]
 
         history = enter(lag.history, spec=jax.P())
-        position = _position(inner, Lag(history, None, jax.tree.map(enter, lag.slots)), rule, node)
+        own = Lag(history, None, jax.tree.map(enter, lag.slots))
+        position = _position(inner, own, rule, reader=body.nodes[0])
         for reader in body.nodes:
             editing.substitute(reader, {inner: position.outputs[0]})
         body.nodes.insert(0, position)

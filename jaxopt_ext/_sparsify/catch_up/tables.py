@@ -70,12 +70,11 @@ class Routes:
                 continue
             for variable in dict.fromkeys(node.inputs):
                 self.users[variable].append(node)
+            if _reads_as_stored(node):
+                self._ends.add(node.inputs[0])
+                continue
             for move in _moves(node):
                 self._add(move)
-            if node.params.get("note") == AS_STORED:
-                self._ends.add(node.outputs[0])
-            elif node.name == "position":
-                self._ends.add(node.inputs[0])
 
     def _enter_bodies(self, node: Node) -> None:
         for wire in (*node.entries, *node.exits):
@@ -136,6 +135,13 @@ class Routes:
         found = reach([table], lambda x: (move.source for move in self.into[x]))
         return [x for x in found if not self.into[x]]
 
+    def before_writes(self, variable: Variable) -> Variable:
+        """As it was before rows were written to it."""
+        for move in self.into[self.views(variable)[0]]:
+            if move.way == Way.WRITE:
+                return self.before_writes(move.source)
+        return variable
+
     def sees(self, body: Body, variable: Variable) -> bool:
         """Whether a node of `body` can use `variable`. None outside a `shard_map` is split."""
         while variable.constant is None and self.body_of.get(variable) is not body:
@@ -184,8 +190,13 @@ def wire_of(move: Move) -> Wire:
     return next(x for x in (*move.node.entries, *move.node.exits) if x[:2] == move[:2])
 
 
+def _reads_as_stored(node: Node) -> bool:
+    """To take its position, for this rewrite or for one inside it."""
+    return node.name == "position" or node.params.get("note") == AS_STORED
+
+
 def _takes_as_stored(node: Node, table: Variable) -> bool:
-    if node.name == "position":
+    if _reads_as_stored(node):
         return True
     is_step = role(node) == Role.OPTIMIZER
     return is_step and any(leaf.param is table for leaf in Step.of(node).leaves)

@@ -1,0 +1,373 @@
+"""Under `sparsify` a program sees the dense optimizer's tables, so its gradients are the same."""
+
+from functools import partial
+
+import equinox as eqx
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from jax.sharding import AxisType
+
+import jaxopt_ext as jx
+from tests.catch_up.common import (
+    CLOSE,
+    IDS,
+    RATE,
+    ROWS,
+    TABLE,
+    WIDTH,
+    adamw,
+    distance,
+    distance_from_optax,
+    pair_loss,
+    plain_step,
+    trained,
+)
+from tests.training import normal
+
+STRICT = partial(jx.sparsify, strict=True)
+
+
+def with_loss(loss):
+    return partial(plain_step, loss=loss)
+
+
+def of_rows(rows):
+    return jnp.sum((rows.reshape(len(rows), -1).sum(1) - 1) ** 2)
+
+
+def through_a_scan(table, ids):
+    return jax.lax.scan(lambda total, own: (total + of_rows(table[own]), None), 0.0, ids)[0]
+
+
+LOSSES = {
+    "pairs": pair_loss,
+    "bags": lambda table, ids: of_rows(jnp.tanh(table[ids].sum(1))),
+    "a cast and a scale first": lambda table, ids: of_rows((2 * table.astype("f").T).T[ids]),
+    "a slice and a lookup": lambda table, ids: of_rows(table[ids] * table[3]),
+    "single elements": lambda table, ids: of_rows(table[ids, ids % WIDTH]),
+    "a checkpoint": jax.checkpoint(pair_loss),
+    "a scan": through_a_scan,
+    "a branch": lambda t, ids: jax.lax.cond(ids[0, 0] < 50, pair_loss, through_a_scan, t, ids),
+    "a frozen read of all": lambda t, ids: pair_loss(t, ids) * jax.lax.stop_gradient(t).std(),
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_every_read_sees_the_position(name):
+    assert distance_from_optax(adamw, with_loss(LOSSES[name]), wrap=STRICT) < CLOSE
+
+
+def test_the_stored_table_would_not_do():
+    """So that the other tests can fail."""
+
+    def step(tx, table, state, ids):
+        return jx.step(tx, jx.grad(pair_loss)(table, ids), state, table)
+
+    expected = trained(adamw(optax), wrap=lambda step: step)
+    assert distance(trained(adamw(jx), step, wrap=lambda step: step), expected) > 50 * CLOSE
+    assert distance(trained(adamw(jx), step), expected) < CLOSE
+
+
+def test_rows_that_are_settled_first_need_no_sparsify():
+    def step(tx, table, state, ids):
+        table, state = jx.settle(tx, state, table, ids)
+        return jx.step(tx, jx.grad(pair_loss)(table, ids), state, table)
+
+    expected = trained(adamw(optax), wrap=lambda step: step)
+    assert distance(trained(adamw(jx), step, wrap=lambda step: step), expected) < CLOSE
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_bags_stay_pooled_and_store_no_row_for_each_id(dtype):
+    table, ids = (
+        normal(0, 4000, 32, dtype=dtype) / 8,
+        np.random.default_rng(0).integers(0, 4000, (12, 32, 32), np.int32),
+    )
+    loss = lambda table, ids: jnp.sum(jnp.tanh(table[ids].astype("f").sum(1) - 1) ** 2)
+    step, tx = with_loss(loss), adamw(jx, 0.02)
+    jitted = jax.jit(STRICT(partial(step, tx)), donate_argnums=(0, 1))
+    memory = jitted.lower(table, tx.init(table), ids[0]).compile().memory_analysis()
+    history_bytes = tx.init(table).ledger.entries.nbytes
+    assert memory.temp_size_in_bytes - history_bytes < ids[0].size * 32 * 4 / 2
+    expected = trained(adamw(optax, 0.02), step, np.float32(table), ids, lambda step: step)
+    close = CLOSE if dtype == jnp.float32 else 0.1
+    assert distance(trained(tx, step, table, ids), expected, table) < close
+
+
+def guarded(tx, params, state, ids):
+    new = plain_step(tx, params, state, ids)
+    return jax.tree.map(partial(jnp.where, ids[0, 0] % 4 != 0), new, (params, state))
+
+
+def in_a_branch(tx, params, state, ids):
+    step = partial(plain_step, tx, ids=ids)
+    return jax.lax.cond(ids[0, 0] % 4 != 0, step, lambda *x: x, params, state)
+
+
+def twice(tx, params, state, ids):
+    return plain_step(tx, *plain_step(tx, params, state, ids), ids[::-1] // 2)
+
+
+def in_a_loop(tx, params, state, ids):
+    """The weights before the loop, and after it, decide the step that follows."""
+    before = params[ids].mean()
+    params, state = jax.lax.fori_loop(
+        0, 2, lambda i, carry: plain_step(tx, *carry, ids // (i + 1)), (params, state)
+    )
+    weight = 1 + 10 * abs(params[ids + 1].mean() - before)
+    return plain_step(tx, params, state, ids, lambda t, ids: weight * pair_loss(t, ids))
+
+
+def without_params(tx, params, state, ids):
+    updates, state = tx.update(jax.grad(pair_loss)(params, ids), state)
+    return optax.apply_updates(params, updates), state
+
+
+def within(rows):
+    return rows * jnp.minimum(1, 0.9 / jnp.linalg.norm(rows, axis=-1, keepdims=True))
+
+
+def projected(step, tx, params, state, ids):
+    params, state = step(tx, params, state, ids)
+    return params.at[ids].set(within(params[ids])), state
+
+
+def sparsified_inside(tx, params, state, ids):
+    is_ours = hasattr(state, "ledger")
+    step = partial(plain_step, tx)
+    return (jx.sparsify(step) if is_ours else step)(params, state, ids)
+
+
+def written_around(tx, params, state, ids):
+    """Rows that the step does not list, before it and after it."""
+    params, state = plain_step(tx, params.at[ids[0] + 1].mul(0.5), state, ids)
+    return params.at[7].set(0.1).at[ids[1] + 2].add(0.1), state
+
+
+STEPS = {
+    "a guard": guarded,
+    "a branch": in_a_branch,
+    "two steps": twice,
+    "a loop": in_a_loop,
+    "rows projected after": partial(projected, plain_step),
+    "rows projected after a guard": partial(projected, guarded),
+    "rows projected after a sparsified step": partial(projected, sparsified_inside),
+    "rows written before and after": written_around,
+}
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_a_step_may_stand_anywhere_and_rows_may_be_written(name):
+    assert distance_from_optax(adamw, STEPS[name], wrap=STRICT) < CLOSE
+
+
+def test_an_optimizer_that_is_given_no_params_is_read_through_too():
+    assert distance_from_optax(lambda x: x.adam(RATE), without_params, wrap=STRICT) < CLOSE
+
+
+def test_a_written_row_keeps_the_trace_that_decay_gave_it():
+    ours = jx.sgd(0.02, 0.9, weight_decay=0.5)
+    theirs = optax.chain(optax.add_decayed_weights(0.5), optax.sgd(0.02, 0.9))
+    assert distance_from_optax(lambda x: ours if x is jx else theirs, written_around) < CLOSE
+
+
+def test_rows_may_be_given_to_new_items_inside_the_step():
+    def step(tx, params, state, ids):
+        new = ids[0] + 1
+        params = params.at[new].set(0.3)
+        if hasattr(state, "ledger"):
+            state = jx.reset_rows(tx, state, params, new)
+        else:
+            state = jax.tree.map(lambda x: x.at[new].set(0) if x.ndim else x, state)
+        return plain_step(tx, params, state, ids)
+
+    assert distance_from_optax(adamw, step, wrap=STRICT) < CLOSE
+
+
+WRAPPERS = {
+    "apply_if_finite": lambda x: optax.apply_if_finite(adamw(x), 3),
+    "a scale inside apply_if_finite": lambda x: optax.apply_if_finite(
+        optax.chain(adamw(x, 1.0), optax.scale_by_schedule(RATE), optax.scale(0.5)), 3
+    ),
+    "multi_steps": lambda x: (
+        jx.multi_steps(adamw(jx), 2, 8) if x is jx else optax.MultiSteps(adamw(optax), 2)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", WRAPPERS)
+def test_wrappers_that_skip_steps_are_seen_through(name):
+    assert distance_from_optax(WRAPPERS[name], wrap=STRICT) < CLOSE
+
+
+def changed_after(change):
+    def step(tx, params, state, ids):
+        params, state = plain_step(tx, params, state, ids)
+        return change(params, ids), state
+
+    return step
+
+
+def now_and_then(table, ids):
+    return jax.lax.cond(ids[0, 0] % 4 == 0, within, lambda table: table, table)
+
+
+def after(*others):
+    return lambda x: optax.chain(adamw(x), *others)
+
+
+NO_CLOSED_FORM = {
+    "clipping after": (after(optax.clip(0.02)), plain_step),
+    "norm clipping after": (after(optax.clip_by_global_norm(0.3)), plain_step),
+    "a constraint": (adamw, changed_after(lambda table, _: jnp.clip(table, -0.8, 0.8))),
+    "a constraint now and then": (adamw, changed_after(now_and_then)),
+    "a column set": (adamw, changed_after(lambda table, _: table.at[:, 0].set(0.5))),
+    "a constraint before": (adamw, lambda tx, p, *rest: plain_step(tx, within(p), *rest)),
+    "adadelta with decay": (lambda x: x.adadelta(1.0, eps=0.01, weight_decay=0.1), plain_step),
+}
+
+
+@pytest.mark.parametrize("name", NO_CLOSED_FORM)
+def test_what_has_no_closed_form_takes_a_dense_step_and_says_so(name):
+    with pytest.warns(UserWarning, match="passes over the whole table.*catch_up=False"):
+        assert distance_from_optax(*NO_CLOSED_FORM[name]) < CLOSE
+
+
+def test_two_optimizers_on_one_table_take_dense_steps():
+    def both(library):
+        txs = adamw(library), library.sgd(0.01, 0.9)
+        init = lambda table: tuple(tx.init(table) for tx in txs)
+        return optax.GradientTransformation(init, txs)
+
+    def step(txs, table, states, ids):
+        table, first = plain_step(txs[0], table, states[0], ids)
+        table, second = plain_step(txs[1], table, states[1], ids // 2)
+        return table, (first, second)
+
+    def run(library, wrap):
+        init, txs = both(library)
+        own = wrap(partial(step, txs))
+        scan = partial(jax.lax.scan, lambda carry, ids: (own(*carry, ids), None))
+        return jax.jit(scan)((TABLE, init(TABLE)), IDS)[0][0]
+
+    with pytest.warns(UserWarning, match="Two optimizers step the same table"):
+        assert distance(run(jx, jx.sparsify), run(optax, lambda step: step)) < CLOSE
+
+
+def test_a_table_that_is_scaled_otherwise_than_the_largest_takes_a_dense_step():
+    params = {"large": TABLE, "small": TABLE[:500]}
+    loss = lambda params, ids: pair_loss(params["large"], ids) + pair_loss(params["small"], ids)
+    make = after(optax.masked(optax.scale(0.5), {"large": True, "small": False}))
+    with pytest.warns(UserWarning, match=r"\['small'\].*scaled otherwise") as caught:
+        assert distance_from_optax(make, with_loss(loss), params) < CLOSE
+    assert not any("['large']" in str(x.message) for x in caught)
+
+
+@pytest.mark.parametrize("look_up", [lambda x, ids: x[np.arange(2), ids], lambda x, ids: x[1][ids]])
+def test_a_stack_of_tables_stays_sparse(look_up):
+    stack = np.stack([TABLE, TABLE[::-1]])
+    step = with_loss(lambda stack, ids: of_rows(look_up(stack, ids)))
+    assert distance_from_optax(adamw, step, stack, wrap=STRICT) < CLOSE
+
+
+def two_tasks(params, ids):
+    """Each leaves a table and a head idle, and the second reads the first's table whole."""
+    first = lambda p: of_rows(p["a"][ids] @ p["head_a"])
+    second = lambda p: of_rows(p["b"][ids] @ p["head_b"]) * jax.lax.stop_gradient(p["a"]).std()
+    return first, second
+
+
+TASKS = {"a": TABLE, "b": TABLE[::-1], "head_a": TABLE[:WIDTH], "head_b": TABLE[-WIDTH:]}
+
+
+def test_steps_for_different_tasks_may_take_turns():
+    def step(tx, params, state, ids):
+        for task in (0, 1):
+            own = partial(plain_step, tx, loss=lambda p, ids, i=task: two_tasks(p, ids)[i](p))
+            params, state = (STRICT(own) if hasattr(state, "ledger") else own)(params, state, ids)
+        return params, state
+
+    assert distance_from_optax(adamw, step, TASKS, wrap=lambda step: step) < CLOSE
+
+
+@pytest.mark.parametrize("catch_up", [True, False])
+def test_a_table_that_is_not_looked_up_costs_no_pass(catch_up):
+    tx = optax.chain(optax.clip_by_global_norm(1.0), adamw(jx, catch_up=catch_up))
+    step = jax.jit(STRICT(partial(with_loss(lambda p, ids: two_tasks(p, ids)[0](p)), tx)))
+    new, _ = step(TASKS, tx.init(TASKS), IDS[0])
+    new, _ = step(new, _, IDS[1])
+    assert (new["b"] != TASKS["b"]).any(1).sum() <= (32 if catch_up else 0)
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("split", [jax.P("x"), jax.P()], ids=["by rows", "replicated"])
+def test_a_table_is_read_through_its_position_inside_a_shard_map(split, axis_type):
+    mesh = jax.make_mesh((4,), ("x",), (axis_type,))
+
+    @partial(jax.shard_map, in_specs=(split, jax.P()), out_specs=jax.P())
+    def look_up(own, ids):
+        places = ids - jax.lax.axis_index("x") * (ROWS // 4)
+        places = jnp.where((places < 0) | (places >= ROWS // 4), ROWS, places)
+        rows = own.at[places if len(own) < ROWS else jnp.where(places < ROWS, ids, ROWS)]
+        return jax.lax.psum(rows.get(mode="fill", fill_value=0), "x")
+
+    ids = IDS * 17
+    expected = trained(adamw(optax), with_loss(lambda t, i: of_rows(t[i])), TABLE, ids, lambda f: f)
+    with jax.set_mesh(mesh):
+        table = jax.device_put(TABLE, split)
+        step = with_loss(lambda table, ids: of_rows(look_up(table, ids)))
+        assert distance(trained(adamw(jx), step, table, ids, STRICT), expected) < CLOSE
+        tx = adamw(jx)
+        report = jx.explain(jax.jit(STRICT(partial(step, tx))))(table, tx.init(table), ids[0])
+    assert "Table-sized operations: none" in report
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("split", [jax.P("x"), jax.P(None, "x")], ids=["rows", "columns"])
+def test_a_sharded_table_trains_as_a_whole_one(split, axis_type):
+    def loss(table, ids):
+        explicit = {"out_sharding": jax.P()} if axis_type == AxisType.Explicit else {}
+        return of_rows(table.at[ids].get(**explicit))
+
+    ids = IDS * 17
+    expected = trained(adamw(optax), with_loss(lambda t, i: of_rows(t[i])), TABLE, ids, lambda f: f)
+    with jax.set_mesh(jax.make_mesh((4,), ("x",), (axis_type,))):
+        found = trained(adamw(jx), with_loss(loss), jax.device_put(TABLE, split), ids, STRICT)
+    assert distance(found, expected) < CLOSE
+
+
+def test_flax_linen_and_equinox_look_up_positions():
+    linen = nn.Embed(ROWS, WIDTH)
+    models = {
+        "linen": ({"embedding": TABLE}, lambda p, ids: linen.apply({"params": p}, ids)),
+        "equinox": (eqx.nn.Embedding(weight=TABLE), lambda m, ids: jax.vmap(m)(ids.ravel())),
+    }
+    for params, look_up in models.values():
+        step = with_loss(lambda params, ids, look_up=look_up: of_rows(look_up(params, ids)))
+        assert distance_from_optax(adamw, step, params, wrap=STRICT) < CLOSE
+
+
+def test_nnx_looks_up_positions_and_its_state_is_settled_as_it_is_given():
+    def fitted(tx, wrap):
+        model = nnx.Embed(ROWS, WIDTH, embedding_init=lambda *_: TABLE, rngs=nnx.Rngs(0))
+        optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+
+        @nnx.jit
+        @wrap
+        def step(model, optimizer, ids):
+            optimizer.update(model, nnx.grad(lambda model: of_rows(model(ids)))(model))
+
+        for number, ids in enumerate(IDS[:30], 1):
+            step(model, optimizer, ids)
+            if number % 15 == 0:
+                params, state = jx.settle(tx, optimizer.opt_state, nnx.state(model, nnx.Param))
+                nnx.update(model, params)
+                optimizer.opt_state = state
+        return model.embedding[...]
+
+    assert distance(fitted(adamw(jx), STRICT), fitted(adamw(optax), lambda step: step)) < CLOSE

@@ -1,0 +1,149 @@
+"""`migrate`, on states that earlier releases and Optax really wrote."""
+
+import pickle
+import tarfile
+from pathlib import Path
+
+import jax
+import optax
+import orbax.checkpoint as ocp
+import pytest
+from flax import serialization
+
+import jaxopt_ext as jx
+from tests import released_states
+from tests.released_states import MASK, RATE, STEPS, gradients, start
+from tests.training import assert_close, assert_same_bits, run, train
+
+FOLDER = Path(__file__).parents[1] / "data" / "states"
+TWINS = {
+    "momentum, catch_up": optax.sgd(0.02, 0.8),
+    "decay, catch_up": optax.chain(optax.add_decayed_weights(0.5), optax.sgd(0.02)),
+    "adam, catch_up": optax.adam(0.02),
+    "adamw, catch_up": optax.chain(
+        optax.clip(10.0), optax.adamw(RATE, weight_decay=0.1, mask=MASK)
+    ),
+    "scaled, catch_up": optax.chain(optax.adam(1.0), optax.scale(0.02)),
+}
+
+
+def stacked(steps, dense=False):
+    grads = [gradients(step) for step in steps]
+    if dense:
+        grads = [x | {"table": x["table"].todense()} for x in grads]
+    return jax.tree.map(lambda *x: jax.numpy.stack(x), *grads)
+
+
+def carried_on(tx, params, state, steps):
+    def go(params, state, grads):
+        params, state = train(tx, params, grads, state=state)
+        return jx.settle(tx, state, params)[0]
+
+    return run(go, params, state, stacked(steps))
+
+
+def dense_run(twin, steps):
+    return run(lambda grads: train(twin, start(), grads), stacked(range(steps), dense=True))
+
+
+@pytest.fixture(scope="module", params=[1, 2], ids=["format 1", "format 2"])
+def released(request, tmp_path_factory):
+    """Its runs as they are unpickled, and as Orbax restores them with no target."""
+    folder = tmp_path_factory.mktemp("released")
+    with tarfile.open(FOLDER / f"format_{request.param}.tar.gz") as archive:
+        archive.extractall(folder, filter="data")
+    with ocp.StandardCheckpointer() as checkpointer:
+        restored = checkpointer.restore(folder / "orbax")
+    return pickle.loads((folder / "runs.pickle").read_bytes()), restored
+
+
+def migrated(tx, *runs):
+    return run(lambda runs: [jx.migrate(tx, state, params) for params, state in runs], runs)
+
+
+@pytest.mark.parametrize("name", TWINS)
+def test_a_released_ledger_is_settled_and_training_goes_on_as_with_optax(released, name):
+    tx = released_states.optimizers()[name]
+    unpickled, restored = migrated(tx, *(runs[name] for runs in released))
+    assert_same_bits(restored, unpickled)
+    expected, _ = dense_run(TWINS[name], STEPS + 10)
+    # The old format was not exact for a decay beside a tail.
+    atol = 2e-3 if "adamw" in name else 1e-5
+    assert_close(carried_on(tx, *unpickled, range(STEPS, STEPS + 10)), expected, atol=atol)
+
+
+@pytest.mark.parametrize("name", ["adam", "adadelta", "ftrl"])
+def test_a_released_lazy_state_opens_whole_with_either_catch_up(released, name):
+    params, old = released[0][name]
+    lazy, default = (released_states.optimizers(**x)[name] for x in ({"catch_up": False}, {}))
+    assert_same_bits(migrated(lazy, released[1][name])[0], (params, old))
+    jax.eval_shape(lazy.update, gradients(0), old, params)
+    new_params, new = migrated(default, released[1][name])[0]
+    fields = [field for field in old._fields if field != "ledger"]
+    assert_same_bits(
+        (new_params, [getattr(new, x) for x in fields]), (params, [getattr(old, x) for x in fields])
+    )
+
+
+def test_a_step_that_is_given_such_a_state_names_migrate(released):
+    optimizers, (unpickled, restored) = released_states.optimizers(), released
+    given = [(optimizers[name], unpickled[name]) for name in optimizers if name != "ftrl"]
+    given += [
+        (jx.adam(0.1), restored["adam"]),
+        (jx.adam(0.1), (start(), optax.adam(0.1).init(start()))),
+    ]
+    given += [(jx.adam(0.1, catch_up=False), (start(), jx.adam(0.1).init(start())))]
+    for tx, (params, state) in given:
+        with pytest.raises((TypeError, ValueError), match=r"jx\.migrate"):
+            jax.eval_shape(tx.update, gradients(0), state, params)
+    params, state = unpickled["adam, catch_up"]
+    with pytest.raises(ValueError, match=r"jx\.migrate"):
+        jx.settle(jx.adam(0.1), state, params)
+
+
+OPTAX_CHAINS = {
+    "adamw": lambda x: optax.chain(optax.clip(1.0), x.adamw(RATE, weight_decay=0.1, mask=MASK)),
+    "adam without mu": lambda x: x.adam(0.02, 0),
+    "injected": lambda x: optax.inject_hyperparams(x.sgd)(RATE, 0.9),
+    "partitioned": lambda x: optax.partition(
+        {True: x.adadelta(1.0, eps=0.01), False: x.adagrad(RATE)}, MASK
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OPTAX_CHAINS)
+def test_training_goes_on_from_the_same_chain_in_optax(name):
+    make = OPTAX_CHAINS[name]
+    params, old = dense_run(make(optax), 5)
+    as_dicts = serialization.msgpack_restore(serialization.to_bytes(old))
+    tx = jx.chain(make(jx))
+    direct, from_dicts = migrated(make(jx), (params, old), (params, as_dicts))
+    assert_same_bits(from_dicts, direct)
+    found = carried_on(tx, direct[0], (direct[1],), range(5, 15))
+    assert_close(found, dense_run(make(optax), 15)[0], atol=1e-5)
+
+
+def test_leaving_catch_up_settles_the_rows_and_a_current_state_is_kept_as_it_is():
+    make = lambda **options: jx.adamw(RATE, weight_decay=0.1, mask=MASK, **options)
+    params, state = run(lambda grads: train(make(), start(), grads), stacked(range(10)))
+    settled_params, settled = jx.settle(make(), state, params)
+    assert abs(settled_params["table"] - params["table"]).max() > 0.01
+    expected = settled_params, settled._replace(ledger=None)
+    assert_close(jx.migrate(make(catch_up=False), state, params), expected)
+    kept = jx.migrate(make(), serialization.to_state_dict(state), params)
+    assert_same_bits(kept, (params, state))
+
+
+@pytest.mark.parametrize(
+    ("tx", "maker", "message"),
+    [
+        (jx.adam(0.1), optax.adagrad(0.1), r"old_state has no \['mu'\]"),
+        (jx.adagrad(0.1), jx.ftrl(0.1), r"no place for old_state\['linear'\]"),
+        (jx.adam(0.1), optax.chain(optax.adam(0.1), optax.ema(0.9)), "no place for"),
+        (jx.adam(0.1), jx.rowwise_adam(0.1), r"\['nu'\]\['table'\] has shape \(24, 1\)"),
+        (jx.adamw(0.1), jx.adamw(0.1, mask=MASK), "with its decay mask"),
+    ],
+)
+def test_the_state_of_another_chain_is_refused(tx, maker, message):
+    with pytest.raises(ValueError, match=message):
+        jax.eval_shape(lambda params: jx.migrate(tx, maker.init(params), params), start())
