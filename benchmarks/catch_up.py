@@ -15,6 +15,8 @@ from benchmarks.workloads import megabytes, through_update
 RATE = 0.01
 WARM_UP = 300  # Steps, so that the rows of each batch have moments, and lag.
 
+Read = Callable[[jax.Array, jax.Array], jax.Array]
+
 
 def looked_up(table: jax.Array, ids: jax.Array) -> jax.Array:
     return table[ids]
@@ -24,36 +26,47 @@ def pooled(table: jax.Array, ids: jax.Array) -> jax.Array:
     return table[ids.reshape(-1, BAG_LENGTH)].sum(1)
 
 
-def training(
-    tx: Any, read: Callable[..., jax.Array], ids: Any, rows: int = ROWS, is_ours: bool = True
-) -> Jitted:
+def step_of(tx: Any, read: Read, reads_moments: bool = False) -> Callable[..., Any]:
+    """With `reads_moments` the lookup fetches what a position needs, and computes nothing."""
+
     def step(table: jax.Array, state: Any, ids: jax.Array) -> Any:
-        grad = jax.grad(lambda table: optax.l2_loss(read(table, ids) - 1).mean())(table)
+        target = 1 + read(state.mu, ids) * read(state.nu, ids) if reads_moments else 1
+        grad = jax.grad(lambda table: optax.l2_loss(read(table, ids) - target).mean())(table)
         return through_update(tx, grad, state, table)
 
+    return step
+
+
+def training(tx: Any, step: Callable[..., Any], ids: Any, rows: int = ROWS) -> Jitted:
     table = jnp.full((rows, WIDTH), 0.01)
-    step = jx.sparsify(step, strict=True) if is_ours else step
-    run = Jitted(step, (table, tx.init(table)), list(jax.device_put(ids)))
-    for _ in range(WARM_UP if is_ours else 0):
+    return Jitted(step, (table, tx.init(table)), list(jax.device_put(ids)))
+
+
+def ours(tx: Any, read: Read, ids: Any, rows: int = ROWS, **options: bool) -> Jitted:
+    run = training(tx, jx.sparsify(step_of(tx, read, **options), strict=True), ids, rows)
+    for _ in range(WARM_UP):
         run()
     return run
 
 
-def against_lazy(work: str, read: Callable[..., jax.Array], ids: Any, target: float) -> None:
+def against_lazy(work: str, read: Read, ids: Any, target: float) -> None:
+    lazy, dense = jx.adamw(RATE, catch_up=False), optax.adamw(RATE)
     runs = {
-        "default": training(jx.adamw(RATE), read, ids),
-        "lazy": training(jx.adamw(RATE, catch_up=False), read, ids),
-        "optax": training(optax.adamw(RATE), read, ids, is_ours=False),
+        "default": ours(jx.adamw(RATE), read, ids),
+        "lazy": ours(lazy, read, ids),
+        "fetching": ours(lazy, read, ids, reads_moments=True),
+        "optax": training(dense, step_of(dense, read), ids),
     }
-    ours, lazy, dense = race(runs, rounds=15).values()
-    note = megabytes(runs["default"])
-    compare(f"{work}: AdamW / `catch_up=False`", ours, lazy, note, at_most=target)
-    compare(f"{work}: `optax.adamw` / ours", dense, ours)
+    seconds, note = race(runs, rounds=15), megabytes(runs["default"])
+    default, lazy_seconds = seconds["default"], seconds["lazy"]
+    compare(f"{work}: AdamW / `catch_up=False`", default, lazy_seconds, note, at_most=target)
+    compare(f"{work}: that, also fetching the moments / not", seconds["fetching"], lazy_seconds)
+    compare(f"{work}: `optax.adamw` / ours", seconds["optax"], default)
 
 
 def ten_times_the_rows() -> None:
     ids = draw_ids("uniform")
-    runs = {rows: training(jx.adamw(RATE), looked_up, ids, rows) for rows in (10 * ROWS, ROWS)}
+    runs = {rows: ours(jx.adamw(RATE), looked_up, ids, rows) for rows in (10 * ROWS, ROWS)}
     compare("the same ids in 10M rows / 1M", *race(runs, rounds=15).values(), at_most=1.5)
 
 

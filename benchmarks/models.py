@@ -117,7 +117,7 @@ def wordnet() -> None:
         },
         rounds=15,
     )
-    work = "WordNet step, `catch_up`"
+    work = "WordNet step"
     compare(f"{work}: Optax / ours", seconds["optax"], seconds["ours"])
     compare(f"{work}: ours / the model's passes", seconds["ours"], seconds["model"], at_most=1.5)
 

@@ -20,6 +20,9 @@ AS_STORED = "as stored"
 # what each gives for its updates, from the optimizer, the gradients, its state and the parameters.
 instead_of_step = jax.make_user_context(None)
 
+# While a backend is traced for the program that is being lowered.
+is_lowering = jax.make_user_context(False)
+
 mark_p = Primitive("mark")
 mark_p.def_impl(lambda x, note: x)
 mark_p.def_abstract_eval(lambda x, note: x)

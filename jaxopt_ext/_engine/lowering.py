@@ -11,6 +11,7 @@ from jax.interpreters import mlir
 from jaxopt_ext._compat import sharded_arguments
 from jaxopt_ext._engine.leaf import Card, Target
 from jaxopt_ext._engine.placement import Placement
+from jaxopt_ext._marks import is_lowering
 
 
 def target_of(platform: str, ctx: mlir.LoweringRuleContext) -> Target:
@@ -71,6 +72,7 @@ def settings(card: Card | None) -> Iterator[None]:
     with (
         jax.numpy_rank_promotion("allow"),  # The user's stricter settings are not for the backends.
         jax.numpy_dtype_promotion("standard"),
+        is_lowering(True),
         # Mosaic GPU picks its instructions for the default device, and otherwise for an H100.
         contextlib.nullcontext() if card is None else jax.default_device(card),
     ):

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 import jax.numpy as jnp
 from jax import Array
 
+from jaxopt_ext._marks import is_lowering
 from jaxopt_ext._rows import longest, row_shape
 
 # A rule's scalars for one step: a `NamedTuple`, with None for each option that is off.
@@ -131,6 +132,8 @@ class Sum(Rule[None]):
 
 def root(squares: Array) -> Array:
     """A square root with slope 0 at 0, where an untouched row would put NaN into derivatives."""
+    if is_lowering.value:  # No derivative can follow, and each choice costs a kernel time.
+        return jnp.sqrt(squares)
     untouched = squares == 0
     return jnp.where(untouched, 0, jnp.sqrt(jnp.where(untouched, 1, squares)))
 

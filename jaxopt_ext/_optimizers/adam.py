@@ -110,7 +110,11 @@ class Adam(Rule[Hyperparameters]):
             mu_hat = moments["mu"] * h.corrections.mu
             if self.nesterov:
                 mu_hat += grad * h.corrections.grad
-        direction = mu_hat / (root(moments["nu"] * h.corrections.nu + h.eps_root) + h.eps)
+        if self.has_eps_root:
+            size = root(moments["nu"] * h.corrections.nu + h.eps_root)
+        else:  # In this form the tail can share the root.
+            size = root(moments["nu"]) * jnp.sqrt(h.corrections.nu)
+        direction = mu_hat / (size + h.eps)
         return -h.learning_rate * direction, moments
 
     def group_axes(self, ndim: int) -> tuple[int, ...]:

@@ -45,7 +45,7 @@ def stage_function(number: int, summands: dict[int, Expression], stores: list[St
     handed, received = [], []
     for i, x in enumerate(shared):
         handed.append(f"tile->spare[{of_lines + i}][i] = (real){names[x]};")
-        value = f"tile->spare[{of_elements + i}][i]" + " != 0" * (x.type == "flag")
+        value = f"tile->spare[{of_elements + i}][spread_at + (i - first)]" + " != 0" * (x.type == "flag")
         received.append(f"{x.type} {names[x]} = ({x.type})({value});")
 
     def statements(level: Level) -> list[str]:
@@ -62,7 +62,8 @@ def stage_function(number: int, summands: dict[int, Expression], stores: list[St
         body.append(f"spread(tile, {spares}, {len(shared)});")
     on_lanes = _block("EACH_LANE(i, first) ", received + statements(Level.ELEMENT))
     find_lanes = f"const Lanes lanes = next_lanes(tile, &at, first, {number});"
-    body += _block("EACH_STEP(first, tile->elements) ", [find_lanes, *on_lanes])
+    find_shared = ["const int64_t spread_at = tile->spread_at[first / LANES];"] if shared else []
+    body += _block("EACH_STEP(first, tile->elements) ", [find_lanes, *find_shared, *on_lanes])
     body += [f"add_up(tile, tile->sums[{k}], tile->spare[{i}]);" for i, k in enumerate(summands)]
 
     text = "\n".join(_block(f"static void stage_{number}(Tile *tile) ", body))

@@ -36,6 +36,7 @@ typedef struct {
   double prepared[PREPARED + 1];  // What is too slow to compute from them for each tile.
   Pointers at;
   Lanes lanes[TILE / LANES];
+  int spread_at[TILE / LANES];  // For each step, where `spread` has put the values of its lines.
   Buffer row_position, element_position, sums[SUMS + 1], spare[SPARES + 1];
 } Tile;
 
@@ -55,9 +56,15 @@ INLINE Lanes next_lanes(const Tile *tile, const Pointers *at, int64_t first, int
   return lanes;
 }
 
-// Gives each element the value of its line, in each of `count` buffers.
-INLINE void spread(const Tile *tile, Buffer *restrict elements, Buffer *restrict lines, int count) {
-  const int64_t outers = tile->outers, depth = tile->depth, columns = tile->columns;
+// Gives each element the value of its line, in each of `count` buffers. If a line is whole steps of
+// LANES they all share one, so that the buffers stay in the fastest cache.
+INLINE void spread(Tile *tile, Buffer *restrict elements, Buffer *restrict lines, int count) {
+  const int64_t outers = tile->outers, columns = tile->columns;
+  const bool shares = columns == 1 && tile->depth % LANES == 0;
+  const int64_t depth = shares ? LANES : tile->depth;
+  for (int step = 0, place = 0; step * LANES < tile->elements; place += LANES) {
+    for (int i = 0; i < (shares ? tile->depth / LANES : 1); i++) tile->spread_at[step++] = place;
+  }
   for (int64_t outer = 0; outer < outers; outer++) {
     if (columns == 1) {
       EACH_STEP(first, depth) {
