@@ -62,7 +62,7 @@ class Elementwise:
     ) -> list[Array]:
         values = dict(zip(self._jaxpr.constvars, self._consts, strict=True))
         values.update(zip(self._jaxpr.invars, jax.tree.leaves(arguments.values), strict=True))
-        replacements = _REPLACEMENTS | {
+        replacements: dict[Primitive, Callable[..., Array]] = _REPLACEMENTS | {
             _sum_p: group_sum,
             _look_up_p: lambda index, dtype: arguments.look_up(index),
         }

@@ -41,6 +41,7 @@ def optimizers(**lazy):
         "ftrl": jx.ftrl(0.5, l1=0.1),
         "momentum, catch_up": jx.sgd(0.02, 0.8, catch_up=True),
         "decay, catch_up": jx.sgd(0.02, weight_decay=0.5, catch_up=True),
+        "momentum and decay, catch_up": jx.sgd(RATE, 0.8, True, weight_decay=0.5, catch_up=True),
         "adam, catch_up": jx.adam(0.02, catch_up=True),
         "adamw, catch_up": jx.chain(
             optax.clip(10.0), jx.adamw(RATE, weight_decay=0.1, mask=MASK, catch_up=True)
@@ -60,6 +61,8 @@ def write(archive):
     runs = {
         k: trained(tx, start(), tx.init(start()), range(STEPS)) for k, tx in optimizers().items()
     }
+    if hasattr(jx, "settle"):
+        runs["settled"] = {k: jx.settle(tx, *runs[k][::-1])[0] for k, tx in optimizers().items()}
     with tempfile.TemporaryDirectory() as name, ocp.StandardCheckpointer() as checkpointer:
         folder = Path(name)
         (folder / "runs.pickle").write_bytes(pickle.dumps(jax.device_get(runs)))

@@ -1,6 +1,8 @@
 """`model.fit` with our optimizers, against Keras's own and against the same steps by hand."""
 
 import warnings
+from functools import partial
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -80,23 +82,30 @@ def test_it_trains_as_keras_does_at_the_cost_of_rows(case):
     assert is_scaled == (case == "mixed_float16")
 
 
-def test_fit_ends_with_every_row_settled():
-    """No row is looked up twice, so no gradient depends on how a tail was paid."""
-    ids = np.arange(IDS.size, dtype=np.int32).reshape(IDS.shape)
-    ours = Optimizer("adamw", COSINE, eps=1e-12, weight_decay=0.01, catch_up=True)
-    theirs = keras.optimizers.AdamW(COSINE, epsilon=1e-12, weight_decay=0.01)
-    models = []
-    for optimizer in (ours, theirs):
+NO_EPS = {"eps": 1e-12}, {"epsilon": 1e-12}  # Keras's Adam adds it before the bias correction.
+# Our name, Keras's class, and the arguments of each.
+TWINS = {
+    "adamw": (keras.optimizers.AdamW, *NO_EPS),
+    "adam": (keras.optimizers.Adam, *NO_EPS),
+    "sgd": (keras.optimizers.SGD, {"momentum": 0.9, "lr_in_momentum": True}, {"momentum": 0.9}),
+    "adagrad": (keras.optimizers.Adagrad, {}, {}),
+    "adadelta": (keras.optimizers.Adadelta, {"eps": 0.01}, {"rho": 0.9, "epsilon": 0.01}),
+}
+
+
+@pytest.mark.parametrize("name", TWINS)
+def test_fit_ends_where_it_does_with_keras_whose_weight_decay_this_is(name):
+    theirs, our_options, their_options = TWINS[name]
+    weights = []
+    for make, options in ((partial(Optimizer, name), our_options), (theirs, their_options)):
+        optimizer = make(COSINE, weight_decay=0.5, **options)
         optimizer.exclude_from_weight_decay(var_names=["bias"])
-        models.append(compiled(optimizer))
-        models[-1].fit(ids, TARGETS, BATCH, verbose=0, shuffle=False)
-    assert_close(*(model.get_weights() for model in models), atol=1e-3)
-    assert_close(*(model.get_weights()[0][100:] for model in models))
-    assert (models[0].get_weights()[0][100:] != WEIGHTS[0][100:]).all()
+        weights.append(fitted(compiled(optimizer)))
+    assert_close(*weights, atol=2e-5)
 
 
 def decaying(rate=0.1, **options):
-    return Optimizer("adamw", rate, weight_decay=1.0, catch_up=True, **options)
+    return Optimizer("adamw", rate, weight_decay=1.0, **options)
 
 
 def test_callbacks_that_keep_weights_get_settled_rows(tmp_path):
@@ -110,24 +119,115 @@ def test_callbacks_that_keep_weights_get_settled_rows(tmp_path):
         assert_close(own.get_weights()[0][-1], 0.9**3 * WEIGHTS[0][-1])
 
 
-def test_settled_rows_keep_their_constraint():
-    model = compiled(Optimizer("adam", 0.5, catch_up=True))
-    model.layers[0].embeddings.constraint = keras.constraints.NonNeg()
-    assert fitted(model, epochs=1)[0].min() == 0
+def test_a_constraint_takes_a_dense_step_and_says_so():
+    def weights(optimizer):
+        model = compiled(optimizer)
+        model.layers[0].embeddings.constraint = keras.constraints.NonNeg()
+        return fitted(sparsify(model) if isinstance(optimizer, Optimizer) else model, epochs=1)
+
+    with pytest.warns(UserWarning, match="catch_up=False"):
+        found = weights(Optimizer("adam", 0.05, eps=1e-12))
+    assert_close(found, weights(keras.optimizers.Adam(0.05, epsilon=1e-12)), atol=2e-5)
 
 
-def test_settling_follows_a_new_schedule_and_takes_only_the_given_variables():
-    variables = [keras.Variable(np.ones(1, "f")) for _ in range(3)]
-    optimizer = Optimizer(
-        "sgd", schedules.PolynomialDecay(1.0, 1, 1.0), momentum=0.5, catch_up=True
-    )
+def test_a_variable_that_is_left_out_takes_no_decay_later():
+    variables = [keras.Variable(np.ones(1, "f")) for _ in range(2)]
+    optimizer = decaying()
     optimizer.build(variables)
+    for _ in range(3):
+        optimizer.apply([np.zeros(1, "f")], variables[1:])
     optimizer.finalize_variable_values(variables)
-    optimizer.learning_rate = schedules.PolynomialDecay(0.25, 1, 0.25)
-    optimizer.apply([np.ones(1, "f")] * 3, variables)
-    optimizer.apply([np.zeros(1, "f")], variables[2:])
-    optimizer.finalize_variable_values(variables[1:])
-    assert np.ravel(variables) == pytest.approx([0.75, 0.625, 0.625])
+    assert np.ravel(variables) == pytest.approx([1, 0.9**3])
+
+
+class OwnFit(keras.Sequential):
+    def fit(self, rounds, **options):
+        return super().fit(IDS, TARGETS, BATCH, rounds, 0, shuffle=False, **options)
+
+
+@pytest.mark.skipif(not hasattr(keras.optimizers, "MultiOptimizer"), reason="an older Keras")
+def test_rows_are_settled_before_validation_under_a_fit_of_ones_own_and_in_a_multi_optimizer():
+    def losses(make, wrap):
+        keras.utils.set_random_seed(0)
+        layers = keras.layers
+        model = OwnFit([layers.Embedding(ROWS, 2, name="items"), layers.Flatten(), layers.Dense(1)])
+        by_path = keras.optimizers.OptimizerMap(make(0.01), {".*items.*": make(0.1)})
+        model.compile(keras.optimizers.MultiOptimizer(by_path), "mse")
+        log = wrap(model).fit(2, validation_data=(IDS, TARGETS))
+        assert model.get_state_tree()  # It raises if two optimizers share a path.
+        return log.history["val_loss"]
+
+    ours = losses(lambda rate: Optimizer("sgd", rate, momentum=0.9), sparsify)
+    assert_close(ours, losses(lambda rate: keras.optimizers.SGD(rate, 0.9), lambda model: model))
+
+
+def test_predictions_after_train_on_batch_see_settled_rows():
+    def predictions(optimizer):
+        model = compiled(optimizer)
+        for i in range(0, len(IDS), BATCH):
+            model.train_on_batch(IDS[i : i + BATCH], TARGETS[i : i + BATCH])
+        return model.predict(IDS, verbose=0)
+
+    ours = predictions(Optimizer("sgd", 0.02, momentum=0.9))
+    assert_close(ours, predictions(keras.optimizers.SGD(0.02, 0.9)), atol=1e-5)
+
+
+def test_no_row_moves_once_a_callback_has_set_the_rate_to_zero():
+    model, seen = compiled(Optimizer("adam", 0.05)), []
+    callbacks = [
+        keras.callbacks.LearningRateScheduler(lambda epoch: [0.05, 0.0][epoch]),
+        keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: seen.append(model.get_weights())),
+    ]
+    fitted(model, callbacks=callbacks)
+    assert_close(*seen)
+
+
+def test_the_weight_decay_attribute_is_the_decay_in_use():
+    weight, zero = keras.Variable(np.ones(1, "f")), [np.zeros(1, "f")]
+    optimizer, plain = Optimizer("adamw", 0.1, weight_decay=0.5), Optimizer("adagrad", 0.1)
+    for decay, expected in ((0.0, 1), (1.0, 0.9)):
+        optimizer.weight_decay = decay
+        optimizer.apply(zero, [weight])
+        assert weight.numpy() == pytest.approx([expected])
+    plain.build([weight])
+    plain.weight_decay = 0.5
+    with pytest.raises(ValueError, match="set after the optimizer was built"):
+        plain.apply(zero, [weight])
+
+
+def test_a_large_table_that_was_never_sparsified_says_so():
+    model = keras.Sequential([keras.layers.Embedding(2**20, 1), keras.layers.Flatten()])
+    model.compile(Optimizer("sgd", 0.1), "mse")
+    with pytest.warns(UserWarning, match=r"sparsify\(model\) before fit"):
+        model.train_on_batch(IDS[:, :1], TARGETS)
+
+
+def test_a_model_of_format_2_opens_whole():
+    """Both were saved after six steps of `train_on_batch`, on four new rows each."""
+    folder, ids = Path(__file__).parent / "data" / "states", np.arange(24).reshape(6, 4, 1)
+    lazy, migrated = (
+        keras.models.load_model(folder / f"format_2_{name}.keras") for name in ("lazy", "catch_up")
+    )
+    config = lazy.optimizer.get_config()
+    assert (config["catch_up"], config["coupled_weight_decay"]) == (False, 0.1)
+    twin = keras.Sequential([keras.layers.Embedding(40, 2, "ones"), keras.layers.Flatten()])
+    twin.compile(keras.optimizers.AdamW(0.05, 0.1, epsilon=1e-12), "mse")
+    for batch in ids:
+        twin.train_on_batch(batch, np.zeros((4, 2), "f"))
+    assert_close(migrated.get_weights(), twin.get_weights(), atol=5e-3)
+    for model in (lazy, migrated):
+        saved = {x.name: x.numpy() for x in model.optimizer.variables}
+        assert saved["count"] == 6 and saved["mu_0"][:24].all() and not saved["mu_0"][24:].any()
+
+
+def test_weights_that_were_saved_with_the_other_catch_up_are_migrated(tmp_path):
+    model, lazy = compiled(decaying()), compiled(decaying(catch_up=False))
+    model.train_on_batch(IDS[:BATCH], TARGETS[:BATCH])
+    model.save_weights(tmp_path / "saved.weights.h5")
+    lazy.optimizer.build(lazy.trainable_variables)
+    lazy.load_weights(tmp_path / "saved.weights.h5")
+    assert_close(lazy.get_weights(), model.get_weights())
+    assert lazy.optimizer.iterations == 1
 
 
 def test_a_loaded_model_keeps_its_exclusions_from_decay(tmp_path):
@@ -153,7 +253,7 @@ def test_reduce_lr_on_plateau_changes_the_rate():
 @pytest.mark.parametrize(
     ("name", "rate", "options"),
     [
-        ("adamw", COSINE, {"catch_up": True, "state_dtype": jnp.bfloat16, "global_clipnorm": 1.0}),
+        ("adamw", COSINE, {"state_dtype": jnp.bfloat16, "global_clipnorm": 1.0}),
         ("rowwise_adagrad", 0.1, {"eps": np.float32(0.5), "weight_decay": COSINE}),
     ],
 )
@@ -175,15 +275,13 @@ def test_a_loaded_model_that_is_no_longer_sparse_says_so(tmp_path):
 
 
 def test_saved_models_find_the_variables_in_their_order():
-    optimizer = Optimizer("adamw", 0.1, catch_up=True, stochastic_rounding=True)
+    optimizer = Optimizer("adamw", 0.1, stochastic_rounding=True)
     optimizer.build([keras.Variable(np.ones((3, 2), "f")), keras.Variable(np.ones(2, "f"))])
     names = [variable.name for variable in optimizer.variables]
-    ledger = [
-        f"ledger_{x}_{i}" for x in ("seen_at", "account", "decay_high", "decay_low") for i in (0, 1)
-    ]
+    ledger = [f"ledger_{x}_{i}" for x in ("seen_at", "paid") for i in (0, 1)]
     assert names == [
         *("iteration", "learning_rate", "count", "mu_0", "mu_1", "nu_0", "nu_1", "noise_key"),
-        *("ledger_clock", "ledger_log_decay", *ledger),
+        *("ledger_clock", "ledger_entries", *ledger),
     ]
 
 
@@ -210,7 +308,7 @@ def test_a_keras_rs_model_is_sparse():
 
 @pytest.mark.parametrize("axes", [("model", None), (None, "model")], ids=["rows", "columns"])
 def test_a_table_may_be_split_over_devices(axes):
-    optimizer = lambda: Optimizer("adam", 0.05, catch_up=True)
+    optimizer = lambda: Optimizer("adam", 0.05)
     mesh = keras.distribution.DeviceMesh(
         (2, 2), ["batch", "model"], keras.distribution.list_devices()
     )
@@ -242,9 +340,13 @@ def test_a_warning_names_the_variable():
         (lambda: Optimizer("adam", 0.1, gradient_accumulation_steps=2), "cannot be honoured"),
         (lambda: Optimizer("adam", 0.1, beta_1=0.5), "beta_1"),
         (lambda: Optimizer("adam", 0.1, amsgrad=True), "amsgrad"),
-        (lambda: Optimizer("adam", -0.1), "0 or more"),
+        (lambda: Optimizer("adam", 0.1, eps=-1), "0 or more"),
         (lambda: Optimizer("adam", lambda count: 0.1), "LearningRateSchedule"),
-        (lambda: Optimizer("adam", 0.1).exclude_from_weight_decay(), "Use adamw"),
+        (lambda: Optimizer("adam", 0.1, 0.1, coupled_weight_decay=0.1), "not both"),
+        (
+            lambda: Optimizer("adam", 0.1, coupled_weight_decay=0.1).exclude_from_weight_decay(),
+            "Use weight_decay",
+        ),
         (lambda: sparsify(jx.adam(0.1)), "keras.Model"),
     ],
 )

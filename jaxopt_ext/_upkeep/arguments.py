@@ -42,7 +42,7 @@ def _is_on_a_device(x: Any) -> bool:
 def ids_by_table(ids: Any, params: Any) -> dict[Path, Array]:
     """From a prefix tree, in which dicts may stand for other containers, the flat ids of each."""
     tables = dict(jax.tree.leaves_with_path(params))
-    chosen, covered = {}, set()
+    chosen, covered = dict[Path, Array](), set[Path]()
     for prefix, own in jax.tree.leaves_with_path(plain(ids), lambda x: x is None):
         below = [path for path in tables if names_of(path[: len(prefix)]) == names_of(prefix)]
         if own is not None and not below:

@@ -124,11 +124,11 @@ def _our_state(saved: dict[Names, Any], prefix: Names, fresh: Any) -> Any:
         own |= {("ledger", *names): x for names, x in ledger.items()}
     saved |= {prefix + names: x for names, x in own.items()}
 
-    def field(path: Any, x: Any) -> Any:
+    def leaf(path: Any, x: Any) -> Any:
         names = _names(path)
         return x if names[0] == "ledger" and not is_kept else _leaf(saved, prefix + names, x)
 
-    state = jax.tree.map_with_path(field, fresh)
+    state = jax.tree.map_with_path(leaf, fresh)
     return _Unsettled(state, _old_ledger(ledger)) if ledger and not is_kept else state
 
 

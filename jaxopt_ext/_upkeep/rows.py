@@ -130,7 +130,7 @@ def _renewed(tx: Any, state: Any, params: Any, renew: Renewal, is_stale: Stalene
     # Arrays whose first axis does not number a table's rows.
     others = [x for own in _trees.nodes_of_type(state, MultiStepsState) for x in own.held()]
     for history in _trees.nodes_of_type(state, History):
-        others += [history.entries, history.undecayed_entries]
+        others += jax.tree.leaves((history.entries, history.undecayed_entries))
 
     def renewed(path: Path, old: Any, fresh: Any) -> Any:
         return old if any(old is x for x in others) else renew(path, old, jnp.asarray(fresh))

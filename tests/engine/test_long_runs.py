@@ -62,17 +62,16 @@ def test_saved_states_carry_on_as_they_did():
 
 @pytest.mark.parametrize("name", WITH_LEDGERS)
 def test_a_saved_ledger_migrates_to_the_dense_run(name):
-    twins = {
-        "adam_catch_up": (optax.nadam(0.1), 1e-5),
-        "part_paid": (optax.sgd(0.1, 0.75), 1e-5),
-        # Format 2 was not exact for a decay beside a tail.
-        "adamw_catch_up": (optax.adamw(0.1, weight_decay=0.1), 0.02),
-        "momentum_catch_up": (jx.sgd(0.1, 0.9, weight_decay=0.1, lazy=False), 0.2),
-    }
-    (twin, atol), (params, state) = twins[name], as_dicts(saved()[name][0])
-    grads = {"table": scattered(*map(np.stack, zip(*map(rows_of, range(3)), strict=True)), 4)}
-    expected = run(lambda: train(twin, start()["adam"][0], grads)[0])
-    assert_close(run(lambda: jx.migrate(WITH_LEDGERS[name], state, params)[0]), expected, atol=atol)
+    """Format 2 was not exact for a decay beside a tail: see tests/upkeep/test_migrate.py."""
+    twins = {"adam_catch_up": optax.nadam(0.1), "part_paid": optax.sgd(0.1, 0.75)}
+    tx, (params, old) = WITH_LEDGERS[name], as_dicts(saved()[name][0])
+    params, state = run(lambda: jx.migrate(tx, old, params))
+    assert state.count == 3 and jax.tree.structure(state) == jax.tree.structure(tx.init(params))
+    if name in twins:
+        grads = {"table": scattered(*map(np.stack, zip(*map(rows_of, range(3)), strict=True)), 4)}
+        assert_close(
+            params, run(lambda: train(twins[name], start()["adam"][0], grads)[0]), atol=1e-5
+        )
 
 
 def test_counts_stop_instead_of_wrapping():

@@ -65,7 +65,7 @@ def test_parameters_may_be_numbers_and_have_gaps():
         grads = jax.tree.map(jnp.asarray, params)
         return advance(tx, "update", params, tx.init(params), grads)[0]
 
-    pairs = [PAIRS[name] for name in ("adamw, catch_up", "adagrad", "rowwise_adam")]
+    pairs = [PAIRS[name] for name in ("adamw", "adagrad", "rowwise_adam")]
     for found, expected in run(lambda: [[stepped(make(0.1)) for make in pair] for pair in pairs]):
         assert_close(found, expected)
 

@@ -174,7 +174,7 @@ def test_microbatches_act_as_one_joined_batch(accumulate):
 
 @pytest.mark.parametrize("loop", ["scan outside", "scan inside", "while inside"])
 def test_an_epoch_stays_sparse(loop):
-    tx = jx.adam(0.1)
+    tx = jx.adam(0.1, catch_up=False)
 
     def epoch(step):
         def run(params, state, batches):

@@ -72,6 +72,14 @@ def test_a_released_ledger_is_settled_and_training_goes_on_as_with_optax(release
     assert_close(carried_on(tx, *unpickled, range(STEPS, STEPS + 10)), expected, atol=atol)
 
 
+@pytest.mark.parametrize("name", ["momentum and decay, catch_up", "adamw, catch_up"])
+@pytest.mark.parametrize("released", [2], indirect=True)
+def test_a_ledger_that_was_not_exact_is_settled_as_its_own_release_did(released, name):
+    runs, _ = released
+    ((params, _),) = migrated(released_states.optimizers()[name], runs[name])
+    assert_close(params, runs["settled"][name])
+
+
 @pytest.mark.parametrize("name", ["adam", "adadelta", "ftrl"])
 def test_a_released_lazy_state_opens_whole_with_either_catch_up(released, name):
     params, old = released[0][name]

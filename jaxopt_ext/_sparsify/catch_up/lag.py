@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxopt_ext._engine.catch_up.rule import CatchUp
-from jaxopt_ext._engine.leaf import Job, Leaf, Result
+from jaxopt_ext._engine.leaf import Job, Result
 from jaxopt_ext._sparsify import facts
 from jaxopt_ext._sparsify.catch_up.tables import Move, Routes, Way, wire_of
 from jaxopt_ext._sparsify.graph import Node, Variable
@@ -28,7 +28,7 @@ class Visit(NamedTuple):
     """One leaf of a step, or of a settlement."""
 
     node: Node
-    leaf: Leaf
+    leaf: Any  # A `Leaf` of variables.
     result: Result
 
     @property

@@ -97,7 +97,7 @@ class Positions:
             self._tables_of.append((visit, [*own, *(table for table, _, _ in ends)]))
 
     def _tables_before(self, visit: Visit) -> list[Variable]:
-        leaf: Any = visit.leaf
+        leaf = visit.leaf
         if leaf.param is not None:
             return [leaf.param]
         if leaf.ids is not None:

@@ -45,7 +45,9 @@ def stage_function(number: int, summands: dict[int, Expression], stores: list[St
     handed, received = [], []
     for i, x in enumerate(shared):
         handed.append(f"tile->spare[{of_lines + i}][i] = (real){names[x]};")
-        value = f"tile->spare[{of_elements + i}][spread_at + (i - first)]" + " != 0" * (x.type == "flag")
+        value = f"tile->spare[{of_elements + i}][spread_at + (i - first)]" + " != 0" * (
+            x.type == "flag"
+        )
         received.append(f"{x.type} {names[x]} = ({x.type})({value});")
 
     def statements(level: Level) -> list[str]:
