@@ -172,6 +172,13 @@ def test_predictions_after_train_on_batch_see_settled_rows():
     assert_close(ours, predictions(keras.optimizers.SGD(0.02, 0.9)), atol=1e-5)
 
 
+def test_compiling_again_first_settles_the_rows():
+    model = compiled(decaying())
+    model.train_on_batch(IDS[:BATCH], TARGETS[:BATCH])
+    model.compile(decaying(), "mse")
+    assert_close(model.get_weights()[0][-1], 0.9 * WEIGHTS[0][-1])
+
+
 def test_no_row_moves_once_a_callback_has_set_the_rate_to_zero():
     model, seen = compiled(Optimizer("adam", 0.05)), []
     callbacks = [

@@ -58,9 +58,14 @@ def ids_by_table(ids: Any, params: Any) -> dict[Path, Array]:
 
 
 def _not_a_prefix(fact: str) -> str:
-    return (
-        f"ids, with an array and not a list for each table, must be a prefix of params, but {fact}."
-    )
+    return f"ids must be a prefix of params, but {fact}. Give each table an array, and not a list."
+
+
+def check_params(params: Any) -> None:
+    if params is None:
+        raise ValueError("params is None. Pass the parameters that tx trains.")
+    if callable(params) and any(map(is_nnx_variable, jax.tree.leaves(params, is_nnx_variable))):
+        raise TypeError("params is an NNX module. Pass nnx.state(model, nnx.Param).")
 
 
 def _check_are_alike(prefix: Path, tables: dict[Path, Any]) -> None:

@@ -57,8 +57,7 @@ def migrate(
     Returns:
         The new `(params, state)`.
     """
-    if params is None:
-        raise ValueError("params is None. Call jx.migrate(tx, old_state, params).")
+    arguments.check_params(params)
     given, params = params, jax.tree.map(jnp.asarray, arguments.plain(params))
     saved = {_names(path): x for path, x in jax.tree.leaves_with_path(old_state)}
 

@@ -36,6 +36,7 @@ def resize(
     >>> jx.resize(tx, state, jnp.ones(3)).sum_of_squares.tolist()
     [1.5, 1.5, 0.5]
     """
+    arguments.check_params(params)
     given = state
     state, params = arguments.plain((state, params))
     shapes = {path: np.shape(x) for path, x in jax.tree.leaves_with_path(params)}
@@ -80,8 +81,7 @@ def reset_rows(
             stays as it is. Ids may repeat, and negative ones are padding. One beyond its table is
             an error; under `jit` it is ignored, and `checkify` reports it.
     """
-    if params is None:
-        raise ValueError("params is None. Pass the parameters that tx trains.")
+    arguments.check_params(params)
     given = state
     state, params = arguments.plain((state, params))
     tables, chosen = dict(jax.tree.leaves_with_path(params)), arguments.ids_by_table(ids, params)
@@ -117,8 +117,6 @@ def _hidden(path: Path) -> str:
 
 
 def _renewed(tx: Any, state: Any, params: Any, renew: Renewal, is_stale: Staleness) -> Any:
-    if params is None:
-        raise ValueError("params is None. Pass the parameters that tx trains.")
     tables, initial = dict(jax.tree.leaves_with_path(params)), tx.init(params)
     state = _in_structure_of(initial, state)
 

@@ -32,9 +32,9 @@ def settle(
     """Brings rows up to date, so that the tables equal those of dense training.
 
     A step does not touch a row that it does not use, although momentum and weight decay would
-    move it. Training makes up for that as it goes. Call this before you read a table elsewhere,
-    as when you evaluate or export. It takes no step, so training may go on from its results, or
-    from its arguments.
+    move it. A step under `jx.sparsify` makes up for that as it reads. Call this before you read a
+    table elsewhere, as when you evaluate or export. It takes no step, so training may go on from
+    its results, or from its arguments.
 
     >>> import jax.numpy as jnp, jaxopt_ext as jx
     >>> tx, table = jx.sgd(0.5, weight_decay=1.0), jnp.ones(100)
@@ -53,8 +53,7 @@ def settle(
     Returns:
         The new `(params, state)`.
     """
-    if params is None:
-        raise ValueError("params is None. Call jx.settle(tx, state, params).")
+    arguments.check_params(params)
     if nodes_of_type(params, History):
         raise TypeError("params holds an optimizer's state. Call jx.settle(tx, state, params).")
     if nodes_of_type(state, Ledger):

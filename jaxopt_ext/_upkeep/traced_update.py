@@ -19,6 +19,14 @@ from jaxopt_ext._sparsify.primitives import Role, role
 from jaxopt_ext._sparsify.steps import Step
 from jaxopt_ext._trees import Path
 
+Places = tuple[Variable, dict[str, Variable]]  # Of a parameter and its slots.
+
+_HIDDEN = (
+    "A wrapper in tx changes the parameters or the state before a catch_up optimizer sees them, "
+    "so they cannot be settled from outside it. Under jx.sparsify such steps are dense, and leave "
+    "nothing to settle."
+)
+
 
 class Found(NamedTuple):
     """One leaf of a step, with the values that the step would be given."""
@@ -28,7 +36,7 @@ class Found(NamedTuple):
     scalars: Scalars
     leaf: Leaf  # Its gradient is any array of the right shape.
     update: Variable
-    places: tuple[Variable, dict[str, Variable]]  # Of the parameter and the slots.
+    places: Places
 
 
 class TracedUpdate:
@@ -45,6 +53,8 @@ class TracedUpdate:
         extra_args: dict[str, Any],
         visit: Callable[..., Any],
     ) -> None:
+        if isinstance(params, optax.LookaheadParams):
+            raise ValueError(_HIDDEN)
         # No loss is better, so a schedule that waits for a plateau keeps its scale.
         extra_args = {"value": jnp.float32(-jnp.inf)} | extra_args
         update = optax.with_extra_args_support(tx).update
@@ -69,7 +79,7 @@ class TracedUpdate:
             step = Step.of(node)
             for leaf, result in zip(step.leaves, step.results, strict=True):
                 places = jax.tree.map(facts.storage, (leaf.param, leaf.slots))
-                self._check_are_given(places)
+                self._check_are_given(places, leaf.shape)
                 param, slots = jax.tree.map(lambda x: jnp.asarray(self._current[x]), places)
                 scalars, salt = jax.tree.map(self._value, (step.scalars, leaf.salt))
                 own = Leaf(param, None, param, slots, salt, param.shape)
@@ -107,12 +117,11 @@ class TracedUpdate:
                         return self._outside(node, wire.target)
         return variable
 
-    def _check_are_given(self, places: tuple[Variable, dict[str, Variable]]) -> None:
-        if places[0] not in self._paths or any(x not in self._given for x in places[1].values()):
-            raise ValueError(
-                "A wrapper in tx changes the parameters or the state before a catch_up "
-                "optimizer sees them, so they cannot be settled from outside it."
-            )
+    def _check_are_given(self, places: Places, shape: tuple[int, ...]) -> None:
+        param, slots = places
+        is_param = param in self._paths and param.shape == shape
+        if not is_param or any(x not in self._given for x in slots.values()):
+            raise ValueError(_HIDDEN)
 
     def _value(self, variable: Variable) -> Any:
         if variable.constant is not None:

@@ -19,6 +19,7 @@ _NEED_SETTLED_ROWS = (
     "make_predict_function",
     "get_weights",
     "set_weights",
+    "compile",  # It drops the optimizer, and with it all that the rows are owed.
 )
 
 

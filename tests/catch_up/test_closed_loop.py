@@ -221,7 +221,30 @@ def after(*others):
     return lambda x: optax.chain(adamw(x), *others)
 
 
+def skipping(choose):
+    """`choose(where, table, update, old_state, new_state)` gives what goes on."""
+
+    def step(tx, table, state, ids):
+        update, new = tx.update(jax.grad(pair_loss)(table, ids), state, table)
+        where = partial(jax.tree.map, partial(jnp.where, ids[0, 0] % 4 != 0))
+        return choose(where, table, update, state, new)
+
+    return step
+
+
+def test_an_update_and_the_state_may_be_skipped_together():
+    step = skipping(lambda where, w, u, old, new: (w + where(u, 0.0), where(new, old)))
+    assert distance_from_optax(adamw, step, wrap=STRICT) < CLOSE
+
+
 NO_CLOSED_FORM = {
+    "frozen at first": (
+        after(optax.conditionally_transform(optax.set_to_zero(), lambda step: step < 20)),
+        plain_step,
+    ),
+    "the update skipped": (adamw, skipping(lambda where, w, u, _, new: (w + where(u, 0.0), new))),
+    "the table skipped": (adamw, skipping(lambda where, w, u, _, new: (where(w + u, w), new))),
+    "the state skipped": (adamw, skipping(lambda where, w, u, old, new: (w + u, where(new, old)))),
     "clipping after": (after(optax.clip(0.02)), plain_step),
     "norm clipping after": (after(optax.clip_by_global_norm(0.3)), plain_step),
     "a constraint": (adamw, changed_after(lambda table, _: jnp.clip(table, -0.8, 0.8))),
@@ -236,6 +259,73 @@ NO_CLOSED_FORM = {
 def test_what_has_no_closed_form_takes_a_dense_step_and_says_so(name):
     with pytest.warns(UserWarning, match="passes over the whole table.*catch_up=False"):
         assert distance_from_optax(*NO_CLOSED_FORM[name]) < CLOSE
+
+
+@pytest.mark.filterwarnings("ignore:The gradient of")
+def test_a_table_that_is_frozen_after_its_optimizer_keeps_its_bits():
+    tx = optax.chain(adamw(jx), optax.set_to_zero())
+    np.testing.assert_array_equal(trained(tx), TABLE)
+
+
+def by_where(table, copy, flag):
+    return jnp.where(flag, table, copy)
+
+
+def by_cond(table, copy, flag):
+    return jax.lax.cond(flag, lambda: table, lambda: copy)
+
+
+@pytest.mark.parametrize("choose", [by_where, by_cond])
+def test_a_copy_that_goes_on_without_the_state_is_taken_at_the_position(choose):
+    """A target network, and the trajectory, of a run that returns no state."""
+
+    def run(tx, table):
+        def step(carry, ids):
+            table, state, copy = carry
+            loss = lambda t, ids: pair_loss(t, ids) + jnp.sum((t[ids] - copy[ids]) ** 2)
+            table, state = plain_step(tx, table, state, ids, loss)
+            return (table, state, choose(table, copy, ids[0, 0] % 7 == 0)), table
+
+        (table, _, copy), trajectory = jax.lax.scan(step, (table, tx.init(table), table), IDS)
+        return table, copy, trajectory
+
+    expected = jax.jit(partial(run, adamw(optax)))(TABLE)
+    found = jax.jit(STRICT(partial(run, adamw(jx))))(TABLE)
+    assert max(map(distance, found, expected)) < CLOSE
+
+
+@pytest.mark.filterwarnings("ignore:The gradient of.*more often than")
+@pytest.mark.parametrize("is_new", [False, True], ids=["old", "new"])
+def test_a_table_that_is_returned_beside_the_parameters_is_that_of_optax(is_new):
+    def step(tx, table, state, ids):
+        new, state = plain_step(tx, table, state, ids)
+        return new, state, new if is_new else table
+
+    def last(tx, wrap):
+        jitted, carry = jax.jit(wrap(partial(step, tx))), (TABLE, tx.init(TABLE))
+        for ids in IDS[:20]:
+            *carry, extra = jitted(*carry, ids)
+        return extra
+
+    assert distance(last(adamw(jx), jx.sparsify), last(adamw(optax), lambda step: step)) < CLOSE
+
+
+def test_two_tables_with_states_of_their_own_may_take_turns_in_one_function():
+    def run(library, wrap):
+        txs = adamw(library), library.sgd(0.01, 0.9)
+        loss = lambda one, other, ids: of_rows(one[ids] * other[ids])
+
+        def step(carry, ids):
+            (a, a_state), (b, b_state) = carry
+            a, a_state = plain_step(txs[0], a, a_state, ids, lambda a, ids: loss(a, b, ids))
+            b, b_state = plain_step(txs[1], b, b_state, ids // 2, lambda b, ids: loss(a, b, ids))
+            return ((a, a_state), (b, b_state)), None
+
+        start = tuple((x, tx.init(x)) for x, tx in zip((TABLE, TABLE[::-1]), txs, strict=True))
+        ends, _ = jax.jit(partial(jax.lax.scan, wrap(step)))(start, IDS)
+        return [jx.settle(tx, state, x)[0] for tx, (x, state) in zip(txs, ends, strict=True)]
+
+    assert distance(run(jx, STRICT), run(optax, lambda step: step), [TABLE, TABLE[::-1]]) < CLOSE
 
 
 def test_two_optimizers_on_one_table_take_dense_steps():

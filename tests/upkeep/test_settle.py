@@ -176,10 +176,17 @@ def test_other_optimizers_have_nothing_to_settle():
         assert not jax.make_jaxpr(partial(jx.settle, tx))(state, PARAMS).eqns
 
 
-def test_a_wrapper_that_hides_the_parameters_is_refused():
-    tx = optax.flatten(jx.adam(0.1))
+@pytest.mark.parametrize(
+    ("tx", "params"),
+    [
+        (optax.flatten(jx.adam(0.1)), PARAMS),
+        (optax.flatten(jx.adam(0.1)), PARAMS["table"]),
+        (optax.lookahead(jx.adam(0.1), 2, 0.5), optax.LookaheadParams(PARAMS, PARAMS)),
+    ],
+)
+def test_a_wrapper_that_hides_the_parameters_is_refused(tx, params):
     with pytest.raises(ValueError, match="changes the parameters"):
-        jax.eval_shape(lambda: jx.settle(tx, tx.init(PARAMS), PARAMS))
+        jax.eval_shape(lambda: jx.settle(tx, tx.init(params), params))
 
 
 def test_swapped_arguments_are_refused():

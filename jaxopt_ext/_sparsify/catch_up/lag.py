@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import jax
 
 from jaxopt_ext._engine.catch_up.rule import CatchUp
 from jaxopt_ext._engine.leaf import Job, Result
+from jaxopt_ext._rows import row_axes, row_shape
 from jaxopt_ext._sparsify import facts
-from jaxopt_ext._sparsify.catch_up.tables import Move, Routes, Way, wire_of
-from jaxopt_ext._sparsify.graph import Node, Variable
+from jaxopt_ext._sparsify.catch_up.routes import IN_PLACE, Move, Routes, Way
+from jaxopt_ext._sparsify.graph import Body, Node, Variable
 from jaxopt_ext._sparsify.primitives import Role, role
 from jaxopt_ext._sparsify.steps import Step
 
@@ -55,72 +56,59 @@ class Visit(NamedTuple):
         return Lag(scalars.history, scalars.rule.clock, self.result.slots)
 
 
-def spread(
-    routes: Routes, found: dict[Variable, Lag | None], table: Variable, lag: Lag | None
-) -> Iterator[Variable]:
-    """Notes in `found` the lag of each variable that is `table` as it is stored, and yields them.
-
-    None stands for one whose state is out of reach.
-    """
-    waiting = [(table, lag)]
-    while waiting:
-        table, lag = waiting.pop(0)
-        if table in found:
-            continue
-        found[table] = lag
-        yield table
-        for move in routes.out_of[table]:
-            if move.target in routes.kept and move.way != Way.SUM:
-                waiting.append((move.target, lag and _moved(routes, lag, move, forwards=True)))
-        for move in routes.into[table]:
-            if _is_only_source(routes, move):
-                waiting.append((move.source, lag and _moved(routes, lag, move, forwards=False)))
+def is_same(routes: Routes, one: Lag, other: Lag) -> bool:
+    """Whether they are of one state, of which some rows may have been reset in between."""
+    return routes.earliest(one.slots["seen_at"]) is routes.earliest(other.slots["seen_at"])
 
 
-def _is_only_source(routes: Routes, move: Move) -> bool:
-    """The start of a loop counts as one: what comes around again is found from its own step."""
-    is_start = move.way == Way.WIRE and move.source in move.node.inputs and not move.target.maker
-    return is_start or move.way in (Way.VIEW, Way.WRITE)
-
-
-def _moved(routes: Routes, lag: Lag, move: Move, forwards: bool) -> Lag | None:
-    """The state at the other end of `move`, if it makes the same move."""
-    if move.way == Way.WRITE and not forwards:  # Their state may have been reset with them.
-        return jax.tree.map(routes.before_writes, lag)
-    if move.way in (Way.VIEW, Way.WRITE):
-        return lag if move.source.shape == move.target.shape else None
-    if move.way == Way.WIRE and wire_of(move).shift:
-        return None
-    here, there = (move.source, move.target) if forwards else (move.target, move.source)
-    is_alike = _alike(move)
+def moved(routes: Routes, lag: Lag, move: Move, forwards: bool = True) -> Lag | None:
+    """The state at the other end of a table's `move`, if it makes that move too."""
+    if move.way == Way.WRITE and not forwards:  # Their state may have been reset with those rows.
+        return jax.tree.map(lambda x: _before_writes(routes, x), lag)
+    if move.way in IN_PLACE:
+        return lag
+    kind = _kind(move)
 
     def across(variable: Variable) -> Variable | None:
-        for view in routes.views(variable):
-            for other in routes.out_of[view] if forwards else routes.into[view]:
-                if is_alike(other):
+        for own in routes.in_its_place(variable):
+            for other in routes.out_of[own] if forwards else routes.into[own]:
+                if _kind(other) == kind:
                     return other.target if forwards else other.source
-        is_constant = move.way == Way.WIRE and routes.body_of.get(here) is not None
-        earliest = routes.views(variable)[0]
-        body = routes.body_of.get(there)
+        # What a loop does not change it takes from around it.
+        outside = routes.earliest_alike(variable)
         is_loop = role(move.node) in (Role.SCAN, Role.WHILE)
-        return (
-            earliest if is_constant and is_loop and body and routes.sees(body, earliest) else None
-        )
+        return outside if is_loop and routes.sees(routes.body_of[move.node], outside) else None
 
-    moved = jax.tree.map(across, lag)
-    return moved if len(jax.tree.leaves(moved)) == len(jax.tree.leaves(lag)) else None
+    found = jax.tree.map(across, lag)
+    return found if len(jax.tree.leaves(found)) == len(jax.tree.leaves(lag)) else None
 
 
-def _alike(move: Move) -> Callable[[Move], bool]:
-    """Whether another variable's move is made together with this one, and in its direction."""
+def seen_from(routes: Routes, body: Body, table: Variable, lag: Lag) -> Lag | None:
+    """`lag`, in variables with which a node of `body` can read `table`."""
+    lag = jax.tree.map(routes.earliest_alike, lag)
+    shapes = (x.shape for x in lag.slots.values())
+    fits = len(lag.history.shape) == 1 and all(_fits(table.shape, shape) for shape in shapes)
+    return lag if fits and all(routes.sees(body, x) for x in jax.tree.leaves(lag)) else None
 
-    def flag(choice: Move) -> Any:
-        scalar = facts.scalar_behind(choice.node.inputs[0])
-        return scalar and (facts.expression(scalar), choice.node.inputs.index(choice.source))
 
-    def kind(wire: Move) -> Any:
-        return wire.node, wire.target in wire.node.outputs, wire.source in wire.node.inputs
+def _fits(table: tuple[int, ...], slot: tuple[int, ...]) -> bool:
+    return slot in (table, row_shape(table, row_axes(slot)))
 
+
+def _before_writes(routes: Routes, variable: Variable) -> Variable:
+    for move in routes.into[routes.earliest_alike(variable)]:
+        if move.way == Way.WRITE:
+            return _before_writes(routes, move.source)
+    return variable
+
+
+def _kind(move: Move) -> Hashable:
+    """Equal for moves that are made together."""
     if move.way == Way.CHOICE:
-        return lambda other: other.way == Way.CHOICE and flag(other) == flag(move)
-    return lambda other: other.way == Way.WIRE and kind(other) == kind(move)
+        flag = facts.scalar_behind(move.node.inputs[0])
+        return flag and facts.expression(flag), move.node.inputs.index(move.source)
+    if move.way == Way.EXIT and role(move.node) == Role.BRANCHES:
+        place = move.node.outputs.index(move.target)
+        return move.node, tuple(body.outputs[place] is move.source for body in move.node.bodies)
+    wires = move.node.exits if move.way == Way.EXIT else move.node.entries
+    return move.node, move.way, next((x.shift for x in wires if x[:2] == move[:2]), 0)

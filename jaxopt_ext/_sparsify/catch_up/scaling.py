@@ -62,7 +62,7 @@ def _fold(body: Body, node: Node) -> None:
     chains = {result.out: _factors(uses, result.out) for result in step.results}
     factors = chains[max(chains, key=lambda update: update.size)]
     marked = _mark_behind(step.scalars.rule.scale)
-    if not factors or marked not in body.nodes:
+    if not factors or marked not in body.nodes:  # Any scale that is left makes the step dense.
         return
     # All leaves share one history, and so one scale.
     alike = {x: chain for x, chain in chains.items() if _key(chain) == _key(factors)}
