@@ -49,10 +49,11 @@ def contestants(peer: Any, ours: Any, shapes: list[tuple[int, int]]) -> dict[str
 
 
 def one_large_leaf() -> None:
+    cold = {"l1": 0.01, "warm_start": False}  # As the plain formula is.
     for work, peer, ours, target in (
         ("Adadelta: Optax", optax.adadelta(1.0), jx.adadelta(1.0), 7),
-        ("FTRL: plain `jnp`", plain_ftrl(0.1, 0.01, False), jx.ftrl(0.1, l1=0.01), 6),
-        ("group FTRL: plain `jnp`", plain_ftrl(0.1, 0.01, True), jx.group_ftrl(0.1, l1=0.01), 6),
+        ("FTRL: plain `jnp`", plain_ftrl(0.1, 0.01, False), jx.ftrl(0.1, **cold), 6),
+        ("group FTRL: plain `jnp`", plain_ftrl(0.1, 0.01, True), jx.group_ftrl(0.1, **cold), 6),
     ):
         runs = contestants(peer, ours, [DENSE_SHAPE])
         note = megabytes(runs["ours"])

@@ -123,8 +123,8 @@ def wordnet() -> None:
 
 
 def many_tables() -> None:
-    step = jx.sparsify(train_step, strict=True)
-    run = contestant(Clicks(), jx.adam(1e-3), step, shared.click_batches())
+    step, lazy = jx.sparsify(train_step, strict=True), jx.adam(1e-3, catch_up=False)  # As PyTorch.
+    run = contestant(Clicks(), lazy, step, shared.click_batches())
     with torch_peer("clicks") as torch:
         seconds = race({"ours": run} | torch)
     note = f"compiles in {run.compile_seconds:.0f} s"

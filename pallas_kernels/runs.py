@@ -72,6 +72,12 @@ def find_runs(tables: Sequence[Listing]) -> tuple[Runs, list[range]]:
     return Runs(ids, starts, order, jnp.where(listed, ordered, PADDING)), windows
 
 
+def side_by_side(ids: list[Array]) -> tuple[Runs, list[range]]:
+    """As `find_runs`, for tables whose ids are distinct already."""
+    bounds = _offsets(x.size for x in ids)
+    return Runs(_concatenated(ids)), [range(*pair) for pair in itertools.pairwise(bounds)]
+
+
 def run_of_each_row(ids: Array, num_rows: int) -> Array:
     """The inverse of the runs' `ids`, less those out of range. Unlisted rows get padding."""
     unlisted = jnp.full(num_rows, PADDING, jnp.int32)

@@ -48,7 +48,7 @@ class Task(NamedTuple):
 
     plan: Plan
     scalars: Any
-    grad: Array  # The whole gradient, or the rows that `runs` sums.
+    grad: Array | None  # The whole gradient, or the rows that `runs` sums. None stands for zeros.
     runs: Runs | None  # Tasks that share a sort share these, and `grad`.
     window: range  # Those of the runs that are its own.
     first_row: Array | None  # The id of its first row, if it holds only some rows of a table.

@@ -27,7 +27,7 @@ class Reads(NamedTuple):
     task_scalars: Packed
     first_row: Packed
     table: Any  # That the rule looks up, if any.
-    grad: Any  # Dense, or a `sums.Tree`.
+    grad: Any  # Dense, a `sums.Tree`, or None.
     lookup: Any  # For the kind "rows" the id of each run; for "standard" the run of each row.
     param: Any  # None if it is written too.
 
@@ -56,18 +56,21 @@ def run(
     return launch(f"{plan.kind}_step", body, [part(task) for task in tasks], interpret)
 
 
-def _tree_and_lookup(task: Task, interpret: bool) -> tuple[sums.Tree, Array]:
+def _tree_and_lookup(task: Task, interpret: bool) -> tuple[sums.Tree | None, Array]:
     assert task.runs is not None
-    tree, ids = sums.grow(task.grad, task.runs, interpret), task.runs.ids
+    tree = None if task.grad is None else sums.grow(task.grad, task.runs, interpret)
+    ids = task.runs.ids
     if task.plan.kind == "rows":
         return tree, ids
     return tree, run_of_each_row(ids if task.first_row is None else ids - task.first_row, task.rows)
 
 
 def _traced(rule: Rule, scalars: Any, table: Array | None, task: Task) -> Elementwise:
-    grad = task.grad
-    if task.runs is not None and task.runs.order is not None:
-        grad = jax.ShapeDtypeStruct((), sums.dtype_for(grad))  # type: ignore[assignment]
+    grad: Any = task.grad
+    if grad is None:
+        grad = jax.ShapeDtypeStruct((), jnp.float32)
+    elif task.runs is not None and task.runs.order is not None:
+        grad = jax.ShapeDtypeStruct((), sums.dtype_for(grad))
     index = jnp.uint32(0)
     element = Element(grad, task.param, task.slots, index, index)
     return Elementwise(rule, (scalars, task.scalars, element), table)
@@ -174,6 +177,8 @@ class _Memory:
 
     def _gradient(self, visited: Place) -> Array:
         threads = self.program.threads
+        if self.reads.grad is None:
+            return threads.zeros(self.tiling.vector, jnp.dtype(jnp.float32))
         if self.task.plan.kind == "dense":
             return threads.load(self.reads.grad, visited)
         if self.listed is None:

@@ -47,7 +47,7 @@ EDGES = {
     ),
     "standard": Edge(partial(jx.sgd, 0.1, 0.9, lazy=False), [((70, 20), FEW), ((8,), NOTHING)]),
     "row_slots": Edge(partial(jx.rowwise_adam, 0.1), [((8, 2, 3), FEW), ((5, 300), None)]),
-    "catch_up": Edge(partial(jx.adamw, 0.1, catch_up=True), [((8, 1100), FEW), ((3, 2), None)]),
+    "catch_up": Edge(partial(jx.adamw, 0.1), [((8, 1100), FEW), ((3, 2), None)]),
     "rounding": Edge(
         partial(jx.sgd, 2**-7, 0.5, **_ROUNDED),
         [((8, 2, 65), FEW), ((3, 343), None)],
@@ -62,7 +62,7 @@ EDGES = {
         partial(jx.group_ftrl, 0.1, l1=0.6, axis=0, lazy=False), [((40, 2, 3), FEW)]
     ),
     "two_sums_along_wide_rows": Edge(
-        partial(jx.group_ftrl, 0.1, l1=0.6, warm_start=True), [((8, 4096), FEW)], "update"
+        partial(jx.group_ftrl, 0.1, l1=0.6), [((8, 4096), FEW)], "update"
     ),
     "float16_at_odd_widths": Edge(
         partial(jx.sgd, 2**-7, stochastic_rounding=True),

@@ -8,6 +8,7 @@ import itertools
 import math
 import re
 import sys
+from functools import partial
 from unittest import mock
 
 import jax
@@ -20,6 +21,7 @@ import jaxopt_ext as jx
 from benchmarks.ids import CLICK_BATCH, CLICK_TABLES, CLICK_WIDTH
 from jaxopt_ext._engine import backends
 from jaxopt_ext._engine.backends.pallas import trials
+from jaxopt_ext._engine.catch_up import history
 from pallas_kernels import runs
 from tests.kernels import cards, programs
 from tests.kernels.models import readme_loss, readme_optimizer
@@ -39,13 +41,27 @@ from tests.kernels.programs import (
 from tests.sparsify.bags import POOLINGS, Batch
 from tests.sparsify.common import training_step
 
+LAZY_ADAM = partial(jx.adam, 0.1, catch_up=False)
+
+
+def is_like_a_table(x):
+    """Not a counter, and not a history, which has some numbers for each step."""
+    is_history = x.ndim == 1 and x.size % history.LENGTH == 0 and x.size < 16 * history.LENGTH
+    return x.size > 2 and not is_history
+
+
+def large_copies(text, size):
+    """The shapes of those that have at least `size` elements."""
+    copies = (jax.ShapeDtypeStruct(shape, bool) for shape in result_shapes(text, "copy"))
+    return {x.shape for x in copies if x.size >= size and is_like_a_table(x)}
+
 
 def in_place(compiled, tables, devices=1):
     """Checks that tables are aliased, and not copied."""
-    tables = [x for x in jax.tree.leaves(tables) if x.size > 2]
+    tables = list(filter(is_like_a_table, jax.tree.leaves(tables)))
     held = sum(x.size * x.dtype.itemsize for x in tables) // devices
     assert compiled.memory_analysis().alias_size_in_bytes >= held
-    assert largest_result(compiled.as_text(), "copy") < min(x.size for x in tables) // devices
+    assert not large_copies(compiled.as_text(), min(x.size for x in tables) // devices)
     return compiled
 
 
@@ -58,12 +74,13 @@ def with_kernels(fn, *args):
     return compiled, kernels
 
 
-def step_kernel(tx, *arguments, **keywords):
-    """The compiled program, and the PTX of its step, which must be new."""
+def step_kernels(tx, *arguments, **keywords):
+    """The compiled program, and the PTX of its step and any sweep, which must be new."""
     fn, *args = program(tx, *arguments, **keywords)
     compiled, kernels = with_kernels(fn, *args)
-    (ptx,) = (x for x in kernels if re.search(r"\.entry \w+_step", x))
-    return in_place(compiled, args[:2]), ptx
+    steps = [x for x in kernels if re.search(r"\.entry \w+_step", x)]
+    assert steps
+    return in_place(compiled, args[:2]), steps
 
 
 def this_cards_share(cases):
@@ -80,7 +97,7 @@ def every_optimizer():
         compiled, kernels = with_kernels(fn, *args)
         in_place(compiled, args[:2])
         steps = [x for x in operations(compiled.as_text()) if "_step/" in x]
-        assert launches("".join(steps)) == len(cell.widths)
+        assert launches("".join(steps)) == len(cell.widths) * (1 + cell.sweeps)
         assert kernels and not any(cards.usage(x).spilled_bytes for x in kernels)
         row_map = 4 * ROWS * len(cell.widths) * (cell.kind == "standard")
         assert compiled.memory_analysis().temp_size_in_bytes < row_map + ROWS
@@ -96,25 +113,25 @@ def a_card_is_chosen_by_its_capability():
 
 
 def adam_keeps_half_of_the_warps_busy():
-    cases = [(jx.adam(0.1), [(4096, width)]) for width in (1, 10, 64, 100, 128)]
-    cases += [(jx.adam(0.1, catch_up=True), [(4096, width)]) for width in (64, 128)]
-    cases += [(jx.adam(0.1), [(4096 + i, 64) for i in range(26)])]
+    cases = [(LAZY_ADAM(), [(4096, width)]) for width in (1, 10, 64, 100, 128)]
+    cases += [(jx.adam(0.1), [(4096, width)]) for width in (64, 128)]
+    cases += [(LAZY_ADAM(), [(4096 + i, 64) for i in range(26)])]
     for tx, shapes in cases:
-        usage = cards.usage(step_kernel(tx, shapes, num_ids=4096)[1])
-        print(shapes[0], len(shapes), usage, file=sys.stderr)
-        assert usage.occupancy >= 0.5 and not usage.spilled_bytes, (shapes, usage)
+        for usage in map(cards.usage, step_kernels(tx, shapes, num_ids=4096)[1]):
+            print(shapes[0], len(shapes), usage, file=sys.stderr)
+            assert usage.occupancy >= 0.5 and not usage.spilled_bytes, (shapes, usage)
 
 
 def the_widest_rows_spill_nothing():
     rounded = {"stochastic_rounding": True, "state_dtype": jnp.float16}
     heaviest = [
         jx.rowwise_adam(0.1, **rounded),
-        jx.adamw(0.1, catch_up=True, **rounded),
-        jx.group_ftrl(0.1, l1=0.1, warm_start=True, **rounded),
+        jx.adamw(0.1, **rounded),
+        jx.group_ftrl(0.1, l1=0.1, **rounded),
     ]
     for tx, ids in itertools.product(heaviest, (None, IDS)):
-        _, ptx = step_kernel(tx, [(4096, 4096)], jnp.bfloat16, ids)
-        assert not cards.usage(ptx).spilled_bytes
+        _, kernels = step_kernels(tx, [(4096, 4096)], jnp.bfloat16, ids)
+        assert not any(cards.usage(ptx).spilled_bytes for ptx in kernels)
 
 
 def readme_step_with_clipping():
@@ -180,21 +197,25 @@ def has_vectors(ptx, words):
 
 
 def dense_vectors_beyond_int32():
-    _, ptx = step_kernel(jx.adam(0.1), [(2**32 + 5,)], jnp.bfloat16)
+    _, (ptx,) = step_kernels(LAZY_ADAM(), [(2**32 + 5,)], jnp.bfloat16)
     assert has_vectors(ptx, "b16") and has_vectors(ptx, "b32")
     assert re.search(r"(mul|mad)\.wide\.u32 [^;]*, 512\b|shl\.b64 [^;]*, 9;", ptx)
     assert re.search(r"setp\.\w+\.[su]64", ptx)  # The ragged end's mask.
 
 
 def row_vectors_beyond_int32():
-    compiled, ptx = step_kernel(jx.adam(0.1), [(2**25, 128)], num_ids=4096)
-    assert launches(compiled.as_text()) == 3 and has_vectors(ptx, "b32")
-    assert re.search(r"(mul|mad)\.wide\.u32 [^;]*, (128|512)\b|shl\.b64 [^;]*, [79];", ptx)
-    assert compiled.memory_analysis().temp_size_in_bytes < 4096 * 128 * 4
+    """By default there is a sweep too, beside the step and two launches that sum repeats."""
+    for tx, count in (LAZY_ADAM(), 3), (jx.adam(0.1), 4):
+        compiled, kernels = step_kernels(tx, [(2**25, 128)], num_ids=4096)
+        assert launches(compiled.as_text()) == count
+        assert count == 4 or has_vectors(kernels[0], "b32")
+        wide = r"(mul|mad)\.wide\.u32 [^;]*, (128|512)\b|shl\.b64 [^;]*, [79];"
+        assert all(re.search(wide, ptx) for ptx in kernels)
+        assert compiled.memory_analysis().temp_size_in_bytes < 4096 * 128 * 4
 
 
 def other_shapes():
-    tx = jx.adam(0.1, implementation="mosaic", state_dtype=jnp.float16)
+    tx = LAZY_ADAM(implementation="mosaic", state_dtype=jnp.float16)
     for fn, *args in (
         program(tx, [(2**20 + 3,)]),
         program(tx, [(ROWS, 128)], "float32", 64, False),
@@ -240,7 +261,8 @@ def whole_steps():
         print(whole, len(operations(text)), "operations", file=sys.stderr, flush=True)
         steps = [x for x in operations(text) if "rows_step" in x and launches(x)]
         norms = [x for x in operations(text) if "squared_norm/" in x and launches(x)]
-        assert len(steps) == len(whole.widths) and len(norms) == len(steps) * whole.clips
+        assert len(steps) == 2 * len(whole.widths)  # Each is followed by a sweep.
+        assert len(norms) == len(whole.widths) * whole.clips
         assert all("f32[{},{}]".format(*x.shape) in "".join(steps) for x in params["tables"])
         assert len(whole.widths) > 1 or len(operations(text)) <= 100, "\n".join(operations(text))
         assert not {x.shape for x in params["tables"]} & set(result_shapes(text, "copy"))
@@ -250,7 +272,8 @@ def twenty_six_tables_take_few_launches_and_store_no_row_for_each_id():
     text = with_kernels(*WholeStep(26, (CLICK_WIDTH,), has_bags=True).program())[0].as_text()
     print(len(operations(text)), "operations", file=sys.stderr)
     assert len(operations(text)) <= 100, "\n".join(operations(text))
-    assert largest_result(text, "copy") < CLICK_TABLES[0] * CLICK_WIDTH
+    # The last hidden layer is stepped by a launch of its own, while the backward pass needs it.
+    assert large_copies(text, CLICK_TABLES[0] * CLICK_WIDTH) <= {CLICK_HIDDEN}
     pooled = CLICK_BATCH * len(CLICK_TABLES) * CLICK_WIDTH  # Less than the rows of one long bag.
     made = "\n".join(operations(text))
     assert largest_result(made, "fusion") <= pooled
@@ -260,9 +283,9 @@ def twenty_six_tables_take_few_launches_and_store_no_row_for_each_id():
     assert 0 < sum(n for n in row_counts if n > CLICK_BATCH) * CLICK_WIDTH <= pooled, row_counts
 
 
-def given_rows(count):
-    """The default step on tables of one width, each with ids of its own."""
-    tx = jx.adam(0.1)
+def given_rows(count, **options):
+    """A step on tables of one width, each with ids of its own."""
+    tx = jx.adam(0.1, **options)
     _, tables, state, _, rows = program(
         tx, [(10_000 + 777 * i, 32) for i in range(count)], num_ids=1024
     )
@@ -283,18 +306,18 @@ def a_launch_that_xla_cannot_compile_is_left_to_xla():
     """The control: without its barrier, the sort of two tables fails, and that of one does not."""
     with mock.patch.object(runs, "_running_count", lambda flags: jnp.cumsum(flags, dtype="int32")):
         with backends.recording() as record:
-            assert not launches(cards.lower(*given_rows(2)).compile().as_text())
+            assert not launches(cards.lower(*given_rows(2, catch_up=False)).compile().as_text())
         assert "its launch did not compile" in str(record)
-        with_kernels(*given_rows(1))
+        with_kernels(*given_rows(1, catch_up=False))
     jax.clear_caches()
     trials._failure_to_compile.cache_clear()
-    with_kernels(*given_rows(2))
+    with_kernels(*given_rows(2, catch_up=False))
 
 
 def tables_share_all_the_code():
     def loads(tables):
-        _, ptx = step_kernel(jx.adam(0.1), [(ROWS, 64)] * tables, num_ids=2048)
-        return ptx.count("ld.global")
+        _, kernels = step_kernels(jx.adam(0.1), [(ROWS, 64)] * tables, num_ids=2048)
+        return sorted(ptx.count("ld.global") for ptx in kernels)
 
     assert loads(2) == loads(3)
 
@@ -316,7 +339,8 @@ def two_cards():
     mesh = Mesh(np.array(cards.devices(2)), ("x",), axis_types=(AxisType.Explicit,))
 
     def by_rows(x):
-        sharding = NamedSharding(mesh, PartitionSpec("x") if x.size > 2 else PartitionSpec())
+        spec = PartitionSpec("x") if is_like_a_table(x) else PartitionSpec()
+        sharding = NamedSharding(mesh, spec)
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
 
     names = OPTIMIZERS if cards.FULL else ["rowwise_adam"]

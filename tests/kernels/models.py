@@ -56,7 +56,7 @@ def readme_loss(params, ids):
 
 
 def readme_optimizer(implementation=None, eps=1e-8):
-    adam = jx.adam(1e-3, eps=eps, catch_up=True, implementation=implementation)
+    adam = jx.adam(1e-3, eps=eps, implementation=implementation)
     return optax.chain(optax.clip_by_global_norm(1.0), adam)
 
 

@@ -22,11 +22,11 @@ DTYPES = ("float32", "bfloat16", "float16")
 OPTIMIZERS = {
     "sgd": partial(jx.sgd, 0.1, 0.9, weight_decay=0.01, clip_gradient=1.0),
     "adam": partial(jx.adam, 0.1),
-    "adamw": partial(jx.adamw, 0.1, catch_up=True),
+    "adamw": partial(jx.adamw, 0.1, catch_up=False),
     "adadelta": partial(jx.adadelta, 1.0),
     "adagrad": partial(jx.adagrad, 0.1, weight_decay=0.01),
-    "ftrl": partial(jx.ftrl, 0.1, l1=0.1, warm_start=True),
-    "group_ftrl": partial(jx.group_ftrl, 0.1, l1=0.1),
+    "ftrl": partial(jx.ftrl, 0.1, l1=0.1),
+    "group_ftrl": partial(jx.group_ftrl, 0.1, l1=0.1, warm_start=False),
     "rowwise_adagrad": partial(jx.rowwise_adagrad, 0.1),
     "rowwise_adam": partial(jx.rowwise_adam, 0.1),
 }
@@ -67,6 +67,10 @@ class Cell(NamedTuple):
     kind: str
     dtypes: list
     widths: list
+
+    @property
+    def sweeps(self):
+        return self.kind == "rows" and self.name in ("sgd", "adam", "adadelta", "rowwise_adam")
 
     def program(self):
         lazy, num_ids = self.kind != "standard", None if self.kind == "dense" else IDS

@@ -122,6 +122,8 @@ def _is_short_and_idle(leaf: Leaf) -> bool:
 
 def _period(rule: CatchUp, leaf: Leaf) -> int:
     num_ids, num_rows, period = leaf.grad.shape[0], leaf.shape[0], history.LONGEST_GAP
+    if exceeds(num_ids, num_rows):  # As where they are summed first, so that all backends agree.
+        num_ids = num_rows
     while period > 1 and exceeds(period * num_ids, _IDS_FOR_EACH_SWEPT_ROW * num_rows):
         period //= 2
     if rule.longest_gap < period and exceeds(num_rows // rule.longest_gap, _ROWS_WORTH_A_WARNING):

@@ -56,8 +56,9 @@ def clipping_bags_and_shared_launches():
         found, launches = soundly(lambda model=model: model.trained(None, steps=2))
         edges.assert_agree(found, model.trained("xla", steps=2))
         names = [launch.name for launch in launches]
-        assert names.count("rows_step") == 2, names  # However many tables there are.
-        assert ("squared_norm" in names) == (name == "the README's step")
+        is_readme = name == "the README's step"  # Its Adam has a sweep after each step.
+        assert names.count("rows_step") == 2 * (1 + is_readme), names  # For all the tables.
+        assert ("squared_norm" in names) == is_readme
 
 
 def one_step(tx, table, ids, values):
@@ -79,8 +80,8 @@ def nan_passes_through_every_maximum():
     table, grad = np.ones((4, 4), np.float32), np.float32([[np.nan, 3, 0, -3]])
     for make in (
         lambda **x: jx.sgd(0.1, 0.9, clip_gradient=1.0, **x),
-        lambda **x: jx.ftrl(0.1, l1=0.5, warm_start=True, **x),
-        lambda **x: jx.adam(0.1, state_dtype="float16", catch_up=True, **x),
+        lambda **x: jx.ftrl(0.1, l1=0.5, **x),
+        lambda **x: jx.adam(0.1, state_dtype="float16", **x),
     ):
         found, _ = soundly(lambda make=make: one_step(make(), table, [1], grad))
         expected = one_step(make(implementation="xla"), table, [1], grad)
@@ -161,7 +162,8 @@ def the_demo_on_real_batches():
     found, launches = soundly(lambda: trained(None))
     in_whole_step = [_without_names(parse(x)) for x in texts if ".entry rows_step" in x]
     on_rows = [_without_names(x.kernel) for x in launches if x.name == "rows_step"]
-    assert len(on_rows) == len(batches) and all(kernel in in_whole_step for kernel in on_rows)
+    assert len(on_rows) == 2 * len(batches)  # A step and a sweep.
+    assert all(kernel in in_whole_step for kernel in on_rows)
     expected = trained("xla")
     edges.assert_agree(found[1], expected[1])
     # Where repeats nearly cancel, Adam magnifies the order of their sum.
@@ -188,8 +190,9 @@ def faults(work, pattern, replacement):
 def a_missing_barrier_is_seen_as_a_race():
     """Every lane of a row reads its clock, and one of them overwrites it."""
     table, values = edges.make_leaf(np.random.default_rng(0), (8, 64), [3])
-    step = lambda: one_step(jx.sgd(0.1, 0.9, catch_up=True), table, [3], values)
-    assert faults(step, r"bar\.warp\.sync[^;]*;", "") == ["a race between lanes"]
+    step = lambda: one_step(jx.sgd(0.1, 0.9), table, [3], values)
+    of_step, _ = faults(step, r"bar\.warp\.sync[^;]*;", "")  # The second is of the sweep.
+    assert of_step == "a race between lanes"
 
 
 def programs_that_do_the_same_work_are_seen_as_a_race():

@@ -9,13 +9,13 @@ from jax import Array
 from jaxopt_ext import _pooled
 from jaxopt_ext._engine.leaf import Leaf
 from jaxopt_ext._pooled import Pooled
-from pallas_kernels.runs import PADDING, Listing, Runs, find_runs
+from pallas_kernels.runs import PADDING, Listing, Runs, find_runs, side_by_side
 
 
 class Gradient(NamedTuple):
     """As in `Task`."""
 
-    grad: Array
+    grad: Array | None
     runs: Runs | None
     window: range
 
@@ -38,6 +38,13 @@ def gradients(leaves: Sequence[Leaf], keeps_size: bool) -> list[Gradient]:
     else:
         grad = jnp.concatenate(rows)
     return [Gradient(grad, runs, window) for window in windows]
+
+
+def without_gradients(leaves: Sequence[Leaf]) -> list[Gradient]:
+    """For a sweep. Its ids are in one array, so that one operation makes them all."""
+    ids: list[Any] = [leaf.ids for leaf in leaves]
+    runs, windows = side_by_side(ids)
+    return [Gradient(None, runs, window) for window in windows]
 
 
 def _as_it_is(leaf: Leaf) -> Gradient:

@@ -14,6 +14,7 @@ from jax import Array, lax
 import pallas_kernels
 from jaxopt_ext._engine.backends.pallas import sorting
 from jaxopt_ext._engine.backends.shards import Shard
+from jaxopt_ext._engine.catch_up.rule import Settle
 from jaxopt_ext._engine.formula import Block, Position, Scalars
 from jaxopt_ext._engine.leaf import Job, Leaf, Result
 from jaxopt_ext._engine.rule import Slots
@@ -54,7 +55,10 @@ def step(
 ) -> list[Result]:
     """One launch on this device's shards, of leaves that `launches.groups` has put together."""
     returns_rows = job.returns_rows(scalars, leaves[0])
-    gradients = sorting.gradients(leaves, keeps_size=returns_rows)
+    if all(_is_swept(job, leaf) for leaf in leaves):
+        gradients = sorting.without_gradients(leaves)
+    else:
+        gradients = sorting.gradients(leaves, keeps_size=returns_rows)
     tasks = list(map(partial(_task, job, scalars), leaves, shards, gradients))
     rule = partial(_rule, job, leaves[0], tasks[0].plan)
     outputs = pallas_kernels.run(
@@ -71,8 +75,13 @@ def squared_norms(interpret: bool, leaves: Sequence[Leaf]) -> Array:
     """Of the gradients of the leaves of one launch, with repeats summed."""
     gradients = sorting.gradients(leaves, keeps_size=False)
     grad, runs, _ = gradients[0]
-    assert runs is not None
+    assert grad is not None and runs is not None
     return pallas_kernels.squared_norms(grad, runs, [x.window for x in gradients], interpret)
+
+
+def _is_swept(job: Job, leaf: Leaf) -> bool:
+    has_distinct_ids = leaf.merged and leaf.ids is not None and leaf.ids.size > 0
+    return isinstance(job.formula.rule, Settle) and has_distinct_ids
 
 
 def _task(job: Job, scalars: Scalars, leaf: Leaf, shard: Shard, gradient: sorting.Gradient) -> Task:
