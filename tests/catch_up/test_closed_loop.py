@@ -245,6 +245,8 @@ NO_CLOSED_FORM = {
     "the update skipped": (adamw, skipping(lambda where, w, u, _, new: (w + where(u, 0.0), new))),
     "the table skipped": (adamw, skipping(lambda where, w, u, _, new: (where(w + u, w), new))),
     "the state skipped": (adamw, skipping(lambda where, w, u, old, new: (w + u, where(new, old)))),
+    "added to a shrunk table": (adamw, skipping(lambda _, w, u, old, new: (0.99 * w + u, new))),
+    "applied every other step": (after(optax.apply_every(2)), plain_step),
     "clipping after": (after(optax.clip(0.02)), plain_step),
     "norm clipping after": (after(optax.clip_by_global_norm(0.3)), plain_step),
     "a constraint": (adamw, changed_after(lambda table, _: jnp.clip(table, -0.8, 0.8))),

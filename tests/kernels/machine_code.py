@@ -18,7 +18,7 @@ import optax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import jaxopt_ext as jx
-from benchmarks.ids import CLICK_BATCH, CLICK_TABLES, CLICK_WIDTH
+from benchmarks.ids import CLICK_BATCH, CLICK_HIDDEN, CLICK_TABLES, CLICK_WIDTH
 from jaxopt_ext._engine import backends
 from jaxopt_ext._engine.backends.pallas import trials
 from jaxopt_ext._engine.catch_up import history

@@ -59,7 +59,8 @@ class StoredTables:
             if update in seen:
                 continue
             seen.add(update)
-            moves, sums = routes.moves_of_update(update), dict(routes.sums_with(update))
+            moves = routes.moves_of_update(update)
+            sums = [total for total, x in routes.sums_with(update) if self._is_stepped(x, visit)]
             outcome.tables.extend((total.outputs[0], lag) for total in sums)
             if update in routes.program.outputs:
                 outcome.returned_updates.append((update, lag))
@@ -71,6 +72,12 @@ class StoredTables:
             known = {*sums, *(move.node for move in moves)}
             outcome.other_users.extend(x for x in routes.users[update] if x not in known)
         return outcome
+
+    def _is_stepped(self, table: Variable, visit: Visit) -> bool:
+        """An update also makes up for the lag of its own table, so it is right for no other."""
+        if visit.leaf.param is None:
+            return True
+        return not set(self.routes.origins(table)).isdisjoint(self.routes.origins(visit.leaf.param))
 
     def _inputs(self, visit: Visit, survey: Survey) -> list[Variable]:
         """The tables that it steps. An optimizer need not be given them."""
