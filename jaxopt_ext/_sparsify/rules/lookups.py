@@ -26,7 +26,7 @@ from jaxopt_ext._sparsify.flow import Axis
 from jaxopt_ext._sparsify.graph import Node, Variable
 from jaxopt_ext._sparsify.layout import Layout
 from jaxopt_ext._sparsify.picks import Picks
-from jaxopt_ext._sparsify.primitives import known
+from jaxopt_ext._sparsify.primitives import Role, known, role
 from jaxopt_ext._sparsify.rows import Rows, Terms, Value
 from jaxopt_ext._sparsify.scope import Scope
 from jaxopt_ext._sparsify.survey.lookups import index_operands
@@ -43,7 +43,10 @@ def read(scope: Scope, node: Node) -> list[Value] | None:
     layout = picks.layout
     if not is_gradient and exceeds(picks.rows_in(layout), layout.count):
         # The table is the smaller, so it may as well be computed whole, or even copied.
-        return node.bind([scope.whole(x, node) for x in node.inputs])
+        whole, *indices = (scope.whole(x, node) for x in node.inputs)
+        if role(table.maker) == Role.POSITION:  # XLA would compute it anew for each id.
+            whole = lax.optimization_barrier(whole)
+        return node.bind([whole, *indices])
     rows = None
     if layout.has_room_for_ids and (is_gradient or not layout.is_crowded_by(picks.rows_in(layout))):
         starts, valid = picks.starts(replicate(_indices(scope, node)))
