@@ -27,6 +27,7 @@ from jaxopt_ext._engine.rule import (
 )
 from jaxopt_ext._engine.scalars import as_eps, as_fraction
 
+_ROUNDING = 1e-6
 _TINY = 1e-18  # It stands in for 0 in a divisor. Its square is still a normal float32.
 
 _ROUNDED_B2 = (
@@ -72,6 +73,34 @@ class Hyperparameters(NamedTuple):
     corrections: Corrections
 
 
+class Spread(NamedTuple):
+    """Of `eps` over some steps. Beside a stored `nu` it is another number in each of them."""
+
+    harmonic_mean: Any = 1.0
+    mean: Any = 0.0
+    variance: Any = 0.0
+
+    def including(self, eps: Array, share: Array) -> "Spread":
+        """With one more step, which has that share of the whole weight."""
+        rest, deviation = 1 - share, eps - self.mean
+        return Spread(
+            1 / (rest / self.harmonic_mean + share / eps),
+            rest * self.mean + share * eps,
+            rest * (self.variance + share * deviation * deviation),
+        )
+
+    def beside(self, size: Array) -> Array:
+        """The one `eps` for which `1 / (size + eps)` is its mean over the steps.
+
+        This is a Padé approximant: exact at a size of 0, and to third order for a large one.
+        """
+        least = self.harmonic_mean
+        excess = jnp.maximum(self.mean - least, 0)
+        halfway = self.variance / (excess + jnp.maximum(_ROUNDING * least, _TINY))
+        halfway = jnp.maximum(halfway, least)
+        return least + excess * (1 - halfway / (size + halfway))
+
+
 class Entry(NamedTuple):
     """What some steps without a gradient do to a row."""
 
@@ -79,7 +108,7 @@ class Entry(NamedTuple):
     mu_kept: Any = None
     # The weight gains `moved * mu / (sqrt(nu) + eps)`. That share of `eps` is under the root.
     moved: Any = None
-    eps: Any = None
+    eps: Any = None  # A `Spread`.
     root_share: Any = None
     # What `moved` and `eps` were expected to become.
     reach: Any = None
@@ -124,7 +153,7 @@ class Adam(Rule[Hyperparameters]):
     def blank_entry(self) -> Entry:
         if not self.has_tail:
             return Entry(nu_kept=1.0)
-        return Entry(1.0, 1.0, 0.0, eps=1.0, root_share=0.0, reach=0.0, reach_eps=1.0)
+        return Entry(1.0, 1.0, 0.0, Spread(), root_share=0.0, reach=0.0, reach_eps=1.0)
 
     @property
     def has_tail(self) -> bool:
@@ -147,14 +176,12 @@ class Adam(Rule[Hyperparameters]):
             return entry
         mu_kept = h.b1 * entry.mu_kept
         size, eps = _idle_step(h, scale, mu_kept, entry.nu_kept)
-        # The harmonic mean of `eps` makes the sum exact both where it is negligible and where
-        # `nu` is.
         total = jnp.abs(entry.moved) + jnp.abs(size)
         share = jnp.abs(size) / jnp.where(total < _TINY, 1, total)
         return entry._replace(
             mu_kept=mu_kept,
             moved=entry.moved + size,
-            eps=1 / ((1 - share) / entry.eps + share / eps),
+            eps=entry.eps.including(eps, share),
             root_share=root(h.eps_root) / _whole_eps(h),
         )
 
@@ -162,10 +189,12 @@ class Adam(Rule[Hyperparameters]):
         moments = {"nu": entry.nu_kept * slots["nu"]}
         if not self.has_tail:
             return 0, moments
-        divisor = root(slots["nu"]) + entry.eps
+        size = root(slots["nu"])
+        eps = entry.eps.beside(size)
+        divisor = size + eps
         if self.has_eps_root:
-            inside = entry.root_share * entry.eps
-            divisor = root(slots["nu"] + inside * inside) + (entry.eps - inside)
+            inside = entry.root_share * eps
+            divisor = root(slots["nu"] + inside * inside) + (eps - inside)
         moved = entry.moved * slots["mu"] / divisor
         return moved, moments | {"mu": entry.mu_kept * slots["mu"]}
 
@@ -188,7 +217,7 @@ def _whole_eps(h: Hyperparameters) -> Array:
 
 
 def _longest_gap(b1: Any, b2: Any) -> int | Array:
-    """For which one mean of `eps` will do. As `nu` fades, `eps` weighs more in each step.
+    """For which a `Spread` of `eps` will do. As `nu` fades, `eps` weighs more in each step.
 
     That hardly matters if the tail ends sooner. Otherwise it may grow by a factor of √e.
     """

@@ -111,7 +111,7 @@ def test_dense_gradients_and_other_batch_sizes_may_come_on_any_step():
 @pytest.mark.parametrize("b1", [0.9, 0.999])
 def test_rows_outlive_the_history_and_the_clock_wraps(b1):
     """So many rows, and so few ids, that only the least sweep visits them."""
-    num_rows, steps = 16 * LENGTH, 2 * LENGTH + 100
+    num_rows, steps = 64 * LENGTH, 2 * LENGTH + 100
     rate = optax.cosine_decay_schedule(1e-3, steps, 0.1)
     tx, twin = (x.adamw(rate, b1, weight_decay=0.1) for x in (jx, optax))
     watched = np.int32([0, 17, 40_000, num_rows - 1])
@@ -134,7 +134,7 @@ def test_rows_outlive_the_history_and_the_clock_wraps(b1):
 
 @pytest.mark.slow
 def test_100000_steps_lose_no_decay_that_is_too_small_for_one_float32_step():
-    steps, ones = 100_000, np.ones(3000, np.float32)
+    steps, ones = 100_000, np.ones(64 * LENGTH, np.float32)
     tx = jx.adamw(1e-3, weight_decay=1e-5)
     idle = jx.RowSparse(np.full((steps, 1), -1), np.zeros((steps, 1), "f"), len(ones))
     lost = 1 - run(lambda: settled(tx, idle, "step", ones))

@@ -1,4 +1,4 @@
-"""The distances that docs/catch_up.md states, on MovieLens and WordNet."""
+"""The distances that docs/benchmarks.md states, on MovieLens and WordNet."""
 
 import functools
 

@@ -29,6 +29,8 @@ BLOCK = 16  # Rows. Their row slots share a cache line.
 # A leaf that is no longer may be a layer that another step reads whole. Idle, it does not lag.
 SHORT_LEAF = 1024
 _IDS_FOR_EACH_SWEPT_ROW = 6  # At most. As the period is a power of two, about 4 on average.
+# Swept so often, a stored table ends close to the dense one. So many rows cost next to nothing.
+_CLOSE_PERIOD, _CHEAP_ROWS = 128, 128
 _ROWS_WORTH_A_WARNING = 2**16
 
 _SLOW_TAIL = (
@@ -125,6 +127,8 @@ def _period(rule: CatchUp, leaf: Leaf) -> int:
     if exceeds(num_ids, num_rows):  # As where they are summed first, so that all backends agree.
         num_ids = num_rows
     while period > 1 and exceeds(period * num_ids, _IDS_FOR_EACH_SWEPT_ROW * num_rows):
+        period //= 2
+    while period > _CLOSE_PERIOD and exceeds(period * _CHEAP_ROWS, num_rows):
         period //= 2
     if rule.longest_gap < period and exceeds(num_rows // rule.longest_gap, _ROWS_WORTH_A_WARNING):
         warnings.warn(
