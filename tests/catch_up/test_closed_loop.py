@@ -27,6 +27,7 @@ from tests.catch_up.common import (
     plain_step,
     trained,
 )
+from tests.sparsify.common import temporary_bytes
 from tests.training import normal
 
 STRICT = partial(jx.sparsify, strict=True)
@@ -91,9 +92,8 @@ def test_bags_stay_pooled_and_store_no_row_for_each_id(dtype):
     loss = lambda table, ids: jnp.sum(jnp.tanh(table[ids].astype("f").sum(1) - 1) ** 2)
     step, tx = with_loss(loss), adamw(jx, 0.02)
     jitted = jax.jit(STRICT(partial(step, tx)), donate_argnums=(0, 1))
-    memory = jitted.lower(table, tx.init(table), ids[0]).compile().memory_analysis()
-    history_bytes = tx.init(table).ledger.entries.nbytes
-    assert memory.temp_size_in_bytes - history_bytes < ids[0].size * 32 * 4 / 2
+    compiled = jitted.lower(table, tx.init(table), ids[0]).compile()
+    assert temporary_bytes(compiled) < ids[0].size * 32 * 4 / 2
     expected = trained(adamw(optax, 0.02), step, np.float32(table), ids, lambda step: step)
     close = CLOSE if dtype == jnp.float32 else 0.1
     assert distance(trained(tx, step, table, ids), expected, table) < close

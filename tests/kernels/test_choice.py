@@ -67,7 +67,7 @@ def use_card(monkeypatch):
     ("tx", "keywords", "expected"),
     [
         (jx.adam(0.1), {}, 1),
-        (jx.adam(0.1), {"num_ids": 8, "applies": False}, 3),  # A sweep, and a sum of both.
+        (jx.adam(0.1), {"num_ids": 8, "applies": False}, 4),  # A sweep, and two to sum both.
         (LAZY_ADAM, {"num_ids": 8, "applies": False}, 1),
         (jx.adam(0.1, lazy=False), {"num_ids": 8}, 1),
         (jx.adam(0.1), {"applies": False}, 0),

@@ -5,6 +5,7 @@ import numpy as np
 import optax
 
 import jaxopt_ext as jx
+from jaxopt_ext._engine.catch_up.history import LENGTH
 
 ROWS, WIDTH = 3000, 16
 TABLE_BYTES = ROWS * WIDTH * 4
@@ -29,10 +30,12 @@ def assert_close(actual, expected, tolerance=1e-5):
 
 
 def temporary_bytes(compiled):
-    """Beyond a copy of each history, whose size does not depend on the tables."""
+    """Beyond the copies of each history, whose size does not depend on the tables."""
     arguments = jax.tree.leaves_with_path(compiled.args_info)
-    histories = (x for path, x in arguments if "entries" in jax.tree_util.keystr(path))
-    return compiled.memory_analysis().temp_size_in_bytes - sum(4 * x.shape[-1] for x in histories)
+    sizes = (x.shape[-1] for path, x in arguments if "entries" in jax.tree_util.keystr(path))
+    # XLA stores the fields of a history once more if there are over 8 to concatenate.
+    copied = sum(4 * size * (2 if size > 8 * LENGTH else 1) for size in sizes)
+    return compiled.memory_analysis().temp_size_in_bytes - copied
 
 
 def training_step(loss, tx):
