@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.sharding import AxisType
@@ -40,7 +41,17 @@ def through_the_host(tx: optax.GradientTransformation, comm: Any) -> Callable[..
         lambda params, state, grads: jx.step(tx, grads, state, params), donate_argnums=(0, 1)
     )
 
+    # No step sees both the lookups and the optimizer, so the rows are brought up to date first.
+    @jax.jit(donate_argnums=(0, 1))
+    def settle(params: model.Params, state: Any, batch: Any) -> Any:
+        (heads, relations, tails), negatives = batch[0].T, batch[1]
+        concepts = jnp.concatenate([heads, tails, negatives])
+        return jx.settle(
+            tx, state, params, dict.fromkeys(params, relations) | {"concepts": concepts}
+        )
+
     def step(params: model.Params, state: Any, batch: Any) -> Any:
+        params, state = settle(params, state, batch)  # Every worker's, so that all stay identical.
         links = np.array_split(batch[0], comm.size)[comm.rank]
         loss, grads = workers.aggregate(gradient(params, (links, batch[1])), num_samples=len(links))
         return *apply(params, state, grads), loss

@@ -10,6 +10,7 @@ from jax.extend.core import JaxprEqn, Literal, jaxpr_as_fun, jaxprs_in_params
 from jax.interpreters import partial_eval
 
 from jaxopt_ext._compat import scan_sizes
+from jaxopt_ext._engine.catch_up.owners import owners_p
 from jaxopt_ext._engine.norms import norms_p
 from jaxopt_ext._engine.pool import pool_p
 from jaxopt_ext._engine.sums import fixed_order_p
@@ -77,7 +78,7 @@ def _body(closed: Any, inputs: list[Variable], caller: Site) -> Body:
     nodes: list[Node] = []
     for eqn in jaxpr.eqns:
         operands, site = [read(var) for var in eqn.invars], caller.of(eqn)
-        if eqn.primitive in (pool_p, norms_p, fixed_order_p):  # An earlier rewrite's shortcuts.
+        if eqn.primitive in (pool_p, norms_p, fixed_order_p, owners_p):  # An earlier rewrite's.
             outputs = operands[: len(eqn.outvars)]
         elif _can_be_inlined(eqn):
             outputs = _inline(eqn, operands, site, nodes)

@@ -6,12 +6,14 @@ The array itself is traced too, but it is dead code unless something else needs 
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxopt_ext._engine.catch_up.owners import read_by_owners
 from jaxopt_ext._engine.catch_up.reading import Reading
 from jaxopt_ext._marks import AS_STORED, mark
 from jaxopt_ext._mesh import typed_like
@@ -193,7 +195,7 @@ def _with_one_row_changed(request: Request) -> Array | None:
 
 def _at_position(request: Request) -> Array:
     scope, node, layout = request.scope, request.node, request.layout
-    table, entries, *slots = node.inputs
+    table, *state = node.inputs
 
     def rows_of(array: Array) -> Array:
         own = Layout(array.shape, layout.axes)  # A row slot has no columns, which may be picked.
@@ -201,9 +203,12 @@ def _at_position(request: Request) -> Array:
         return own.take(array, layout.moved_ids(request.ids, own, moved))
 
     stored = mark(jnp.asarray(request.whole(table)), AS_STORED)
-    state = (rows_of(jnp.asarray(request.whole(x))) for x in slots)
-    reading = Reading.of(node.params["rule"], jnp.asarray(request.whole(entries)), *state)
-    return scope.note_read(table, reading.position(rows_of(stored)))
+    reading = Reading.of(node.params["rule"], *(jnp.asarray(request.whole(x)) for x in state))
+    listed = replace(reading, slots=jax.tree.map(rows_of, reading.slots))
+    rows = listed.position(rows_of(stored))
+    if layout.axes == (0,):
+        rows = read_by_owners(rows, stored, reading, request.ids)
+    return scope.note_read(table, rows)
 
 
 def _from_body(request: Request, body: Body) -> Array:

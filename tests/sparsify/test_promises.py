@@ -170,7 +170,7 @@ def outcome(case, tx, decorator):
 @pytest.mark.parametrize("seed", range(int(os.environ.get("RANDOM_STEPS", len(OPERATIONS)))))
 def test_a_random_step_keeps_the_promises(seed):
     case, is_lazy = random_case(seed), seed % 3 > 0
-    tx = jx.sgd(0.01, 0.5, lazy=is_lazy)
+    tx = jx.sgd(0.01, 0.5, catch_up=False, lazy=is_lazy)
     plain, ours = outcome(case, tx, lambda step: step), outcome(case, tx, jx.sparsify)
 
     assert_close((ours.results[2], ours.logged), (plain.results[2], plain.logged), 1e-3)

@@ -13,7 +13,7 @@ from jax.sharding import AxisType, NamedSharding
 import jaxopt_ext as jx
 from benchmarks.traffic import collective_bytes
 from examples.sharded_table import pooled_by_owners
-from tests.sparsify.common import assert_close, fresh, normal, training_step
+from tests.sparsify.common import assert_close, fresh, normal, temporary_bytes, training_step
 
 pytestmark = pytest.mark.slow
 
@@ -144,7 +144,7 @@ def twice(table, ids):
 def test_ids_that_their_owners_pool_stay_sparse_and_at_home(kind, encode, alone, tx):
     ours, plain = both(kind, BY_DEVICE, encode, tx, alone, rows=2**16)
     assert collective_bytes(ours) <= collective_bytes(plain) + 16
-    assert ours.memory_analysis().temp_size_in_bytes < 2**16 * WIDTH * 4 / 4 / 4
+    assert temporary_bytes(ours) < 2**16 * WIDTH * 4 / 4 / 4
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ row's position, the value that the dense optimizer has for it now, follows in cl
 history    the entries, and how a step adds to them
 rule       a row's step, and its settling
 reading    its position
+owners     the same in a sharded table
 sweep      the rows that each step visits in turn, so that none outlives the history
 
 Pickled states name the classes below by this module.
