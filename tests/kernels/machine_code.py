@@ -18,7 +18,7 @@ import optax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import jaxopt_ext as jx
-from benchmarks.ids import CLICK_BATCH, CLICK_HIDDEN, CLICK_TABLES, CLICK_WIDTH
+from benchmarks.ids import CLICK_BATCH, CLICK_HIDDEN, CLICK_TABLES, CLICK_WIDTH, DLRM_LENGTHS
 from jaxopt_ext._engine import backends
 from jaxopt_ext._engine.backends.pallas import trials
 from jaxopt_ext._engine.catch_up import history
@@ -280,6 +280,10 @@ def twenty_six_tables_take_few_launches_and_store_no_row_for_each_id():
     # Only the gradients of tables that share a launch may have more rows than there are bags.
     stored = result_shapes(made, "fusion", dtype="f32")
     row_counts = [math.prod(shape[:-1]) for shape in stored if shape[-1:] == (CLICK_WIDTH,)]
+    # A table with fewer rows than ids is taken to its position whole, once.
+    for rows, length in zip(CLICK_TABLES, DLRM_LENGTHS, strict=True):
+        if rows < CLICK_BATCH * length and rows in row_counts:
+            row_counts.remove(rows)
     assert 0 < sum(n for n in row_counts if n > CLICK_BATCH) * CLICK_WIDTH <= pooled, row_counts
 
 

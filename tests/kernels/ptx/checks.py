@@ -128,7 +128,8 @@ def shards_of_rows_and_columns():
 
 def float64_and_float32_beside_it():
     rng = np.random.default_rng(0)
-    with jax.enable_x64(True):
+    jax.config.update("jax_enable_x64", True)  # For all threads: XLA's own run the emulator.
+    try:
         for dtype, tolerance in (np.float64, 1e-12), (np.float32, 1e-5):
             table, values = edges.make_leaf(rng, (9, 12), edges.SKEWED[:70], dtype)
 
@@ -137,6 +138,8 @@ def float64_and_float32_beside_it():
                 return one_step(tx, table, edges.SKEWED[:70], values)[0]
 
             np.testing.assert_allclose(soundly(lambda: step("mosaic"))[0], step("xla"), tolerance)
+    finally:
+        jax.config.update("jax_enable_x64", False)
 
 
 def the_demo_on_real_batches():
