@@ -33,8 +33,9 @@ def temporary_bytes(compiled):
     """Beyond the copies of each history, whose size does not depend on the tables."""
     arguments = jax.tree.leaves_with_path(compiled.args_info)
     sizes = (x.shape[-1] for path, x in arguments if "entries" in jax.tree_util.keystr(path))
-    # XLA stores the fields of a history once more if there are over 8 to concatenate.
-    copied = sum(4 * size * (2 if size > 8 * LENGTH else 1) for size in sizes)
+    # With over 8 fields to concatenate XLA stores each once more, and in jax 0.10 two more yet.
+    spare = 2 * LENGTH if jax.__version_info__ < (0, 11) else 0
+    copied = sum(4 * (2 * size + spare if size > 8 * LENGTH else size) for size in sizes)
     return compiled.memory_analysis().temp_size_in_bytes - copied
 
 
