@@ -2,7 +2,9 @@
 
 from jaxopt_ext._aggregate.collective import aggregate, all_mean
 from jaxopt_ext._aggregate.host import HostAggregator
+from jaxopt_ext._chain import chain
 from jaxopt_ext._engine.step import step
+from jaxopt_ext._lazy import lazy
 from jaxopt_ext._multi_steps import multi_steps
 from jaxopt_ext._optimizers.adadelta import adadelta
 from jaxopt_ext._optimizers.adagrad import adagrad, rowwise_adagrad
@@ -10,9 +12,8 @@ from jaxopt_ext._optimizers.adam import adam, adamw, rowwise_adam
 from jaxopt_ext._optimizers.ftrl import ftrl, group_ftrl
 from jaxopt_ext._optimizers.sgd import sgd
 from jaxopt_ext._row_sparse import RowSparse
+from jaxopt_ext._sparsify.api import grad, sparsify, value_and_grad
 from jaxopt_ext._sparsify.explain import explain
-from jaxopt_ext._sparsify.transform import grad, sparsify, value_and_grad
-from jaxopt_ext._sparsify.transformations import chain, lazy
 from jaxopt_ext._upkeep.migrate import migrate
 from jaxopt_ext._upkeep.rows import reset_rows, resize
 from jaxopt_ext._upkeep.settle import settle

@@ -11,11 +11,12 @@ import numpy as np
 import optax
 from jax import Array, lax
 
-from jaxopt_ext import _trees
+from jaxopt_ext._chain import RowsUpdate
+from jaxopt_ext._core.dtypes import at_least_float32
+from jaxopt_ext._core.indexing import PADDING
+from jaxopt_ext._core.trees import Path, called_if_function, spread
 from jaxopt_ext._engine.checks import check_real, check_state_type, leaves_like
-from jaxopt_ext._rows import PADDING, at_least_float32
-from jaxopt_ext._sparsify.held import hold
-from jaxopt_ext._sparsify.transformations import RowsUpdate
+from jaxopt_ext._sparsify.primitives.held import hold
 
 
 class MultiStepsState(NamedTuple):
@@ -55,7 +56,7 @@ class MultiStepsState(NamedTuple):
         return [x for ids, rows in pairs if ids is not None for x in (ids, rows)]
 
     def without(
-        self, is_stale: Callable[[_trees.Path, Array], Any], room: MultiStepsState
+        self, is_stale: Callable[[Path, Array], Any], room: MultiStepsState
     ) -> MultiStepsState:
         """With padding for the stale ids of each table, and with no less room than `room`."""
         structure: Any
@@ -105,7 +106,7 @@ def multi_steps(
         if not entries:
             one_leaf: Any = counter()  # So `optax.tree.map_params` takes all ids for one number.
             return MultiStepsState(counter(), counter(), inner.init(params), params, one_leaf)
-        limits = _trees.spread(_trees.called_if_function(max_ids, params), params, "max_ids")
+        limits = spread(called_if_function(max_ids, params), params, "max_ids")
         empty = [_empty(*entry, every_k, n) for entry, n in zip(entries, limits, strict=True)]
         ids, sums = zip(*empty, strict=True)
         return MultiStepsState(
@@ -149,7 +150,7 @@ def _count(name: str, value: Any) -> int:
     return int(value)
 
 
-def _empty(path: _trees.Path, param: Any, every_k: int, limit: Any) -> tuple[Array | None, Array]:
+def _empty(path: Path, param: Any, every_k: int, limit: Any) -> tuple[Array | None, Array]:
     """The ids and the sums of one leaf."""
     name = jax.tree_util.keystr(path)
     check_real(f"params{name}", param)

@@ -12,10 +12,10 @@ from jax import Array
 from jax.experimental import checkify
 from jax.typing import ArrayLike
 
-from jaxopt_ext import _rows
-from jaxopt_ext._engine import sums
-from jaxopt_ext._guard import guard, is_guarded, unguard
-from jaxopt_ext._mesh import replicate
+from jaxopt_ext._core import indexing
+from jaxopt_ext._core.guarded_ids import guard, is_guarded, unguard
+from jaxopt_ext._core.sharding import replicate
+from jaxopt_ext._kernels import sums
 
 MAX_ROWS = 2**31 - 1
 
@@ -50,7 +50,7 @@ class RowSparse:
                 f"values has shape {values.shape}, which does not start with {ids.shape}, the "
                 "shape of ids. Give one row of values for each id."
             )
-        self._hold(ids, _rows.without_padding(ids, values), num_rows)
+        self._hold(ids, indexing.without_padding(ids, values), num_rows)
 
     def _hold(self, ids: Array, values: Array, num_rows: int, merged: bool = False) -> None:
         self._guarded_ids, self._values, self._num_rows = guard(ids), values, num_rows
@@ -81,7 +81,7 @@ class RowSparse:
 
     def todense(self) -> Array:
         """The same value as an array of the table's size."""
-        return _rows.fill_zeros(jnp.zeros(self.shape, self.dtype), *flat_rows(self))
+        return indexing.fill_zeros(jnp.zeros(self.shape, self.dtype), *flat_rows(self))
 
     def sum_duplicates(self) -> RowSparse:
         """The same value with flat, distinct, rising ids. The spare slots are padding."""
@@ -176,4 +176,4 @@ def checked_ids(ids: Any, num_rows: int) -> Array:
         checkify.debug_check(~beyond.any(), f"ids holds an id beyond the table, {remedy}")
     elif beyond.any():
         raise ValueError(f"ids holds {ids.max()}, {remedy}")
-    return jnp.where((ids < 0) | beyond, _rows.PADDING, ids.astype(np.int32))
+    return jnp.where((ids < 0) | beyond, indexing.PADDING, ids.astype(np.int32))

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxopt_ext as jx
-from jaxopt_ext._engine.catch_up.history import LENGTH
+from jaxopt_ext._rules.history import LENGTH
 from tests.training import CATCHING_UP, OPTIMIZERS, advance
 
 FILE = Path(__file__).parent / "data" / "states" / "saved.json"

@@ -15,9 +15,9 @@ from jax import Array
 
 from jaxopt_ext._aggregate import sparse
 from jaxopt_ext._aggregate.checks import Options
-from jaxopt_ext._mesh import spec_of
+from jaxopt_ext._core.dtypes import at_least_float32
+from jaxopt_ext._core.sharding import spec_of
 from jaxopt_ext._row_sparse import is_row_sparse
-from jaxopt_ext._rows import at_least_float32
 
 
 class Exchange(enum.Enum):

@@ -12,9 +12,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_ext._aggregate import buckets, checks
 from jaxopt_ext._aggregate.buckets import Exchange
-from jaxopt_ext._marks import instead_of_step
-from jaxopt_ext._mesh import vary_alike
-from jaxopt_ext._row_aware import call_row_aware
+from jaxopt_ext._core.markers import instead_of_step
+from jaxopt_ext._core.row_aware import call_row_aware
+from jaxopt_ext._core.sharding import vary_alike
 
 Axes = tuple[Hashable, ...]
 

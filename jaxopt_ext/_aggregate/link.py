@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from jaxopt_ext._aggregate.buckets import mean_of_pieces
-from jaxopt_ext._rows import PADDING
+from jaxopt_ext._core.indexing import PADDING
 
 # A short exchange ends sooner than a sleep does, so poll for a while first.
 _SPIN_SECONDS = 3e-4

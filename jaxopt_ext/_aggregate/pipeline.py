@@ -15,7 +15,7 @@ from jax.tree_util import PyTreeDef
 from jaxopt_ext._aggregate import agreement, buckets, checks
 from jaxopt_ext._aggregate.buckets import Exchange
 from jaxopt_ext._aggregate.link import Link
-from jaxopt_ext._mesh import replicate
+from jaxopt_ext._core.sharding import replicate
 
 CHUNK_BYTES = 4 * 2**20
 

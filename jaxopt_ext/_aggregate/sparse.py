@@ -5,16 +5,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxopt_ext import _rows
-from jaxopt_ext._engine import sums
-from jaxopt_ext._mesh import vary_alike
+from jaxopt_ext._core import indexing
+from jaxopt_ext._core.dtypes import at_least_float32
+from jaxopt_ext._core.sharding import vary_alike
+from jaxopt_ext._kernels import sums
 from jaxopt_ext._row_sparse import RowSparse, flat_rows, from_valid_rows
 
 
 def contribution(leaf: RowSparse, count: Array, wire_dtype: DTypeLike) -> tuple[Array, Array]:
     """This worker's distinct ids, then padding, and their rows. With no samples it lists none."""
     ids, rows = flat_rows(leaf)
-    ids, rows = sums.merge(jnp.where(count == 0, _rows.PADDING, ids), rows, leaf.num_rows)
+    ids, rows = sums.merge(jnp.where(count == 0, indexing.PADDING, ids), rows, leaf.num_rows)
     return ids[: leaf.num_rows], rows[: leaf.num_rows].astype(wire_dtype)
 
 
@@ -24,14 +25,14 @@ def mean(ids: Array, rows: Array, shares: Array, like: jax.ShapeDtypeStruct) -> 
     A GPU adds repeats in no fixed order, so replicas would drift apart if any were left for the
     optimizer. No worker repeats an id, and adding them one after another fixes the order.
     """
-    num_rows, wide = like.shape[0], _rows.at_least_float32(like.dtype)
-    merged_ids, slots = _rows.distinct(ids.ravel())
+    num_rows, wide = like.shape[0], at_least_float32(like.dtype)
+    merged_ids, slots = indexing.distinct(ids.ravel())
     merged_ids = merged_ids[:num_rows]
-    slots = jnp.where(ids >= 0, slots.reshape(ids.shape), _rows.PADDING)
+    slots = jnp.where(ids >= 0, slots.reshape(ids.shape), indexing.PADDING)
 
     def add_worker(total: Array, worker: tuple[Array, Array, Array]) -> tuple[Array, None]:
         slots, rows, share = worker
-        return _rows.scatter_add(total, slots, rows.astype(wide) * share), None
+        return indexing.scatter_add(total, slots, rows.astype(wide) * share), None
 
     total = jnp.zeros((merged_ids.size, *like.shape[1:]), wide)
     if ids.size:

@@ -1,1 +1,1 @@
-"""Turns a rule into an Optax transformation, and runs it on each kind of leaf and device."""
+"""Turns a rule into an Optax transformation: its options, its state and its step."""

@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxopt_ext._core.dtypes import is_16_bit
+from jaxopt_ext._core.shapes import row_axes, row_shape
 from jaxopt_ext._engine.catch_up import History
-from jaxopt_ext._engine.leaf import Job
-from jaxopt_ext._engine.rounding import is_16_bit
-from jaxopt_ext._engine.rule import Rule
+from jaxopt_ext._kernels.leaf import Job
 from jaxopt_ext._row_sparse import RowSparse
-from jaxopt_ext._rows import row_axes, row_shape
+from jaxopt_ext._rules.rule import Rule
 
 _REINIT = "Make the state with this optimizer's init, on these parameters."
 _MIGRATE = (

@@ -1,8 +1,9 @@
 """From a rule to an Optax transformation."""
 
+import collections
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import chex
@@ -13,19 +14,20 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxopt_ext._engine import rounding, walk
-from jaxopt_ext._engine.catch_up import ENTRIES_FIELD, History, history, sweep
-from jaxopt_ext._engine.catch_up.rule import CatchUp, CatchUpScalars, Now
-from jaxopt_ext._engine.dependence import dependence
-from jaxopt_ext._engine.formula import Formula, Scalars
-from jaxopt_ext._engine.leaf import Job
-from jaxopt_ext._engine.options import Options
-from jaxopt_ext._engine.rule import Rule
-from jaxopt_ext._engine.scalars import as_float, evaluate, is_narrow
+from jaxopt_ext._core.markers import UPDATE_SCALE, instead_of_step, mark
+from jaxopt_ext._core.sharding import replicate, spec_of, typed_like
+from jaxopt_ext._engine import sweep, walk
+from jaxopt_ext._engine.catch_up import ENTRIES_FIELD, History
+from jaxopt_ext._engine.options import Options, unless_off
 from jaxopt_ext._engine.state import Layout
-from jaxopt_ext._marks import UPDATE_SCALE, instead_of_step, mark
-from jaxopt_ext._mesh import replicate, spec_of, typed_like
+from jaxopt_ext._kernels.leaf import Job
 from jaxopt_ext._row_sparse import is_row_sparse
+from jaxopt_ext._rules import decoupled, history, rounding
+from jaxopt_ext._rules.catch_up import CatchUp, CatchUpScalars, Now
+from jaxopt_ext._rules.dependence import dependence
+from jaxopt_ext._rules.formula import Formula, Scalars
+from jaxopt_ext._rules.rule import Rule
+from jaxopt_ext._rules.scalars import as_float, evaluate, is_narrow
 
 _ARRAYS = "A hyperparameter is an array, so each element has a history of its own."
 
@@ -189,3 +191,28 @@ def _with_history(
             **{field: typed_like(after, jax.typeof(stored)) if is_split else after}
         )
     return state._replace(ledger=ledger._replace(clock=clock)), catching_up
+
+
+def with_decoupled_decay(
+    optimizer: Optimizer, weight_decay: optax.ScalarOrSchedule | None, mask: walk.Mask | None
+) -> Optimizer:
+    """For one that has no weight decay of its own."""
+
+    def hyperparameters(count: Array) -> decoupled.Hyperparameters:
+        return decoupled.Hyperparameters(optimizer.hyperparameters(count), unless_off(weight_decay))
+
+    return replace(
+        optimizer,
+        rule=decoupled.Decoupled(optimizer.rule),
+        state_type=_with_ledger(optimizer.state_type),
+        hyperparameters=hyperparameters,
+        decay_mask=mask,
+    )
+
+
+@cache
+def _with_ledger(state_type: Any) -> Any:
+    """Only Keras needs a new type, and it saves a state leaf by leaf."""
+    if "ledger" in state_type._fields:
+        return state_type
+    return collections.namedtuple(state_type.__name__, [*state_type._fields, "ledger"])

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxopt_ext._engine import backends
+from jaxopt_ext._kernels import backends
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxopt_ext._trees import is_nnx_variable
+from jaxopt_ext._core.trees import is_nnx_variable
 
 T = TypeVar("T", bound=type)
 

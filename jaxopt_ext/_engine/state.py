@@ -11,12 +11,13 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxopt_ext._engine import catch_up, checks, rounding, row_slots
-from jaxopt_ext._engine.catch_up import history
-from jaxopt_ext._engine.catch_up.rule import CatchUp
+from jaxopt_ext._core.dtypes import at_least_float32, is_16_bit
+from jaxopt_ext._core.shapes import row_axes
+from jaxopt_ext._engine import catch_up, checks, row_slots
 from jaxopt_ext._engine.options import Options, float_dtype
-from jaxopt_ext._engine.rule import Rule, Slot
-from jaxopt_ext._rows import at_least_float32, row_axes
+from jaxopt_ext._rules import history, rounding
+from jaxopt_ext._rules.catch_up import CatchUp
+from jaxopt_ext._rules.rule import Rule, Slot
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +36,7 @@ class Layout:
         if self.options.stochastic_rounding:
             return tuple(self._own_slots)
         state_dtype = self.options.state_dtype
-        if state_dtype is None or not rounding.is_16_bit(state_dtype):
+        if state_dtype is None or not is_16_bit(state_dtype):
             return ()
         return tuple(name for name, slot in self._own_slots.items() if slot.dtype is None)
 

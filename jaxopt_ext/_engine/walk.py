@@ -12,13 +12,13 @@ import numpy as np
 import optax
 from jax import Array
 
-from jaxopt_ext import _trees
-from jaxopt_ext._engine import checks, primitive, row_slots
-from jaxopt_ext._engine.catch_up import sweep
-from jaxopt_ext._engine.catch_up.rule import CatchUp
-from jaxopt_ext._engine.formula import Scalars
-from jaxopt_ext._engine.leaf import Job, Leaf, Result
+from jaxopt_ext._core.trees import called_if_function, spread
+from jaxopt_ext._engine import checks, row_slots, sweep
+from jaxopt_ext._kernels import primitive
+from jaxopt_ext._kernels.leaf import Job, Leaf, Result
 from jaxopt_ext._row_sparse import flat_rows, from_valid_rows, is_row_sparse, shaped_like
+from jaxopt_ext._rules.catch_up import CatchUp
+from jaxopt_ext._rules.formula import Scalars
 
 # A prefix tree of flags, or a function from the parameters to one.
 Mask = Any | Callable[[optax.Params], Any]
@@ -135,5 +135,5 @@ def _decayed(mask: Mask | None, structure: Any, params: optax.Params | None) -> 
     if mask is None:
         return [True] * structure.num_leaves
     indices = structure.unflatten(range(structure.num_leaves))
-    mask = _trees.called_if_function(mask, params)
-    return [bool(flag) for flag in _trees.spread(mask, indices, "The decay mask")]
+    mask = called_if_function(mask, params)
+    return [bool(flag) for flag in spread(mask, indices, "The decay mask")]

@@ -12,8 +12,8 @@ from jax.typing import ArrayLike
 from jaxopt_ext._engine import options
 from jaxopt_ext._engine.catch_up import History
 from jaxopt_ext._engine.optimizer import Optimizer
-from jaxopt_ext._engine.rule import Rule, Setting, Slot, Slots, with_decay
-from jaxopt_ext._engine.scalars import as_fraction
+from jaxopt_ext._rules.rule import Rule, Setting, Slot, Slots, with_decay
+from jaxopt_ext._rules.scalars import as_fraction
 
 
 class AdadeltaState(NamedTuple):

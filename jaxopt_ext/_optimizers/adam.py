@@ -12,20 +12,11 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_ext._engine import options, row_slots
-from jaxopt_ext._engine.catch_up import History, history
-from jaxopt_ext._engine.decoupled import with_decoupled_decay
-from jaxopt_ext._engine.optimizer import Optimizer
-from jaxopt_ext._engine.rule import (
-    Rule,
-    Setting,
-    Slot,
-    Slots,
-    lifetime,
-    root,
-    row_mean,
-    with_decay,
-)
-from jaxopt_ext._engine.scalars import as_eps, as_fraction
+from jaxopt_ext._engine.catch_up import History
+from jaxopt_ext._engine.optimizer import Optimizer, with_decoupled_decay
+from jaxopt_ext._rules import history
+from jaxopt_ext._rules.rule import Rule, Setting, Slot, Slots, lifetime, root, row_mean, with_decay
+from jaxopt_ext._rules.scalars import as_eps, as_fraction
 
 _ROUNDING = 1e-6
 _TINY = 1e-18  # It stands in for 0 in a divisor. Its square is still a normal float32.

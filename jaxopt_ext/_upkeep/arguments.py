@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxopt_ext._mesh import replicate
+from jaxopt_ext._core.sharding import replicate
+from jaxopt_ext._core.trees import Path, is_nnx_variable, names_of
 from jaxopt_ext._row_sparse import checked_ids
-from jaxopt_ext._trees import Path, is_nnx_variable, names_of
 
 
 def plain(tree: Any) -> Any:

@@ -20,12 +20,12 @@ import numpy as np
 from jax import Array, lax
 
 from jaxopt_ext._engine.catch_up import Ledger
-from jaxopt_ext._engine.decoupled import Decoupled
 from jaxopt_ext._engine.optimizer import Optimizer
-from jaxopt_ext._engine.rule import Rule, Setting, Slot, Slots, root
-from jaxopt_ext._engine.scalars import evaluate
 from jaxopt_ext._optimizers.adam import Adam
 from jaxopt_ext._optimizers.sgd import Sgd
+from jaxopt_ext._rules.decoupled import Decoupled
+from jaxopt_ext._rules.rule import Rule, Setting, Slot, Slots, root
+from jaxopt_ext._rules.scalars import evaluate
 
 _HORIZON = 128  # Steps of a tail that were summed one by one; the rest was a geometric series.
 _LEVEL_BITS = np.uint32(31)

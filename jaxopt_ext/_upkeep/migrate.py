@@ -9,12 +9,13 @@ import numpy as np
 import optax
 from jax import Array
 
-from jaxopt_ext._engine import backends, walk
+from jaxopt_ext._core.trees import names_of, nodes_of_type
+from jaxopt_ext._engine import walk
 from jaxopt_ext._engine.catch_up import ROW_FIELDS, History, Ledger
-from jaxopt_ext._engine.catch_up.rule import Settle
-from jaxopt_ext._engine.leaf import Job
 from jaxopt_ext._engine.optimizer import Optimizer
-from jaxopt_ext._trees import names_of, nodes_of_type
+from jaxopt_ext._kernels import backends
+from jaxopt_ext._kernels.leaf import Job
+from jaxopt_ext._rules.catch_up import Settle
 from jaxopt_ext._upkeep import arguments, ledgers
 from jaxopt_ext._upkeep.settle import settled
 from jaxopt_ext._upkeep.traced_update import TracedUpdate

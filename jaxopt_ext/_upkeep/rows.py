@@ -10,11 +10,12 @@ import numpy as np
 import optax
 from jax import Array
 
-from jaxopt_ext import _rows, _trees
+from jaxopt_ext._core import indexing
+from jaxopt_ext._core.shapes import row_axes, row_shape
+from jaxopt_ext._core.sharding import spec_of, vary_alike, with_automatic_sharding
+from jaxopt_ext._core.trees import Path, map_nodes, nodes_of_type, owner
 from jaxopt_ext._engine.catch_up import History
-from jaxopt_ext._mesh import spec_of, vary_alike, with_automatic_sharding
 from jaxopt_ext._multi_steps import MultiStepsState
-from jaxopt_ext._trees import Path
 from jaxopt_ext._upkeep import arguments
 
 # From a leaf's path, its old value and its fresh one, to its new value.
@@ -92,7 +93,7 @@ def reset_rows(
                 f"state{jax.tree_util.keystr(path)} has shape {np.shape(old)}, but these params "
                 f"need {fresh.shape}. Call jx.resize first."
             )
-        table = _trees.owner(path, tables)
+        table = owner(path, tables)
         if table is not None and table not in chosen:
             return old
         shape = () if table is None else np.shape(tables[table])
@@ -101,7 +102,7 @@ def reset_rows(
                 raise ValueError(_hidden(path))
             return old
         old, own, rows = vary_alike((jnp.asarray(old), chosen[table], fresh))
-        return _rows.put(old, own, _rows.take(rows, own))
+        return indexing.put(old, own, indexing.take(rows, own))
 
     def is_reset(table: Path, held: Array) -> Any:
         return table in chosen and jnp.isin(held, chosen[table], method="sort")
@@ -121,13 +122,13 @@ def _renewed(tx: Any, state: Any, params: Any, renew: Renewal, is_stale: Stalene
     state = _in_structure_of(initial, state)
 
     def weeded(old: MultiStepsState, fresh: MultiStepsState) -> MultiStepsState:
-        return old.without(lambda path, ids: is_stale(_trees.owner(path, tables), ids), room=fresh)
+        return old.without(lambda path, ids: is_stale(owner(path, tables), ids), room=fresh)
 
-    state = _trees.map_nodes(weeded, MultiStepsState, state, initial)
-    fresh = _trees.map_nodes(_as_of, History, initial, state)
+    state = map_nodes(weeded, MultiStepsState, state, initial)
+    fresh = map_nodes(_as_of, History, initial, state)
     # Arrays whose first axis does not number a table's rows.
-    others = [x for own in _trees.nodes_of_type(state, MultiStepsState) for x in own.held()]
-    for history in _trees.nodes_of_type(state, History):
+    others = [x for own in nodes_of_type(state, MultiStepsState) for x in own.held()]
+    for history in nodes_of_type(state, History):
         others += jax.tree.leaves((history.entries, history.undecayed_entries))
 
     def renewed(path: Path, old: Any, fresh: Any) -> Any:
@@ -169,7 +170,7 @@ def _as_of(fresh: History, now: History) -> History:
 
 
 def _has_rows_of(table: tuple[int, ...], shape: tuple[int, ...]) -> bool:
-    return shape in (table, _rows.row_shape(table, _rows.row_axes(shape)))
+    return shape in (table, row_shape(table, row_axes(shape)))
 
 
 def _with_first_rows(fresh: Array, old: Any) -> Array:

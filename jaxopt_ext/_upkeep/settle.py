@@ -10,14 +10,15 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxopt_ext._engine import backends, primitive, walk
-from jaxopt_ext._engine.catch_up import History, Ledger, sweep
-from jaxopt_ext._engine.catch_up.rule import CatchUp, Settle
+from jaxopt_ext._core.indexing import PADDING
+from jaxopt_ext._core.sharding import mesh_of
+from jaxopt_ext._core.trees import Path, nodes_of_type
+from jaxopt_ext._engine import sweep, walk
+from jaxopt_ext._engine.catch_up import History, Ledger
 from jaxopt_ext._engine.optimizer import Optimizer
-from jaxopt_ext._engine.rule import Slots
-from jaxopt_ext._mesh import mesh_of
-from jaxopt_ext._rows import PADDING
-from jaxopt_ext._trees import Path, nodes_of_type
+from jaxopt_ext._kernels import backends, primitive
+from jaxopt_ext._rules.catch_up import CatchUp, Settle
+from jaxopt_ext._rules.rule import Slots
 from jaxopt_ext._upkeep import arguments
 from jaxopt_ext._upkeep.traced_update import Found, TracedUpdate
 

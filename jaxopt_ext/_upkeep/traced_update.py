@@ -8,16 +8,17 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxopt_ext._engine.formula import Scalars
-from jaxopt_ext._engine.leaf import Job, Leaf
-from jaxopt_ext._engine.rule import Slots
-from jaxopt_ext._marks import instead_of_step
-from jaxopt_ext._sparsify import facts, jaxprs
-from jaxopt_ext._sparsify.catch_up.scaling import factor_of
-from jaxopt_ext._sparsify.graph import Node, Variable
+from jaxopt_ext._core import jaxprs
+from jaxopt_ext._core.graph import Node, Variable
+from jaxopt_ext._core.markers import instead_of_step
+from jaxopt_ext._core.trees import Path
+from jaxopt_ext._kernels.leaf import Job, Leaf
+from jaxopt_ext._rules.formula import Scalars
+from jaxopt_ext._rules.rule import Slots
+from jaxopt_ext._sparsify.analysis import facts
+from jaxopt_ext._sparsify.passes.catch_up.scaling import factor_of
 from jaxopt_ext._sparsify.primitives import Role, role
-from jaxopt_ext._sparsify.steps import Step
-from jaxopt_ext._trees import Path
+from jaxopt_ext._sparsify.primitives.steps import Step
 
 Places = tuple[Variable, dict[str, Variable]]  # Of a parameter and its slots.
 

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 from keras.src.backend.common.stateless_scope import in_stateless_scope
 
-from jaxopt_ext._sparsify import transform
+from jaxopt_ext._sparsify import api
 from jaxopt_ext.keras._optimizer import Optimizer
 
 # Keras calls the first at the end of each epoch, before it validates and before any callback; and
@@ -44,7 +44,7 @@ def sparsify(
     def by_path(weights: dict[str, Any], state: tuple[Any, ...], data: Any) -> Any:
         return plain(([weights[name] for name in _names(model)], *state), data)
 
-    sparse = transform.sparsify(by_path, strict=strict, tables=tables)
+    sparse = api.sparsify(by_path, strict=strict, tables=tables)
 
     def train_step(state: tuple[Any, ...], data: Any) -> Any:
         return sparse(dict(zip(_names(model), state[0], strict=True)), tuple(state[1:]), data)

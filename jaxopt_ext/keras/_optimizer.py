@@ -15,9 +15,9 @@ from keras.src.utils.naming import auto_name
 
 import jaxopt_ext as jx
 from jaxopt_ext._engine.catch_up import History
-from jaxopt_ext._engine.decoupled import with_decoupled_decay
+from jaxopt_ext._engine.optimizer import with_decoupled_decay
 from jaxopt_ext._engine.options import require_numbers
-from jaxopt_ext._sparsify.transform import is_sparsifying
+from jaxopt_ext._sparsify.api import is_sparsifying
 from jaxopt_ext.keras import _saved
 
 _CONSTRUCTORS: dict[str, Callable[..., optax.GradientTransformationExtraArgs]] = {

@@ -11,7 +11,7 @@ import pytest
 from jax.experimental import checkify
 
 import jaxopt_ext as jx
-from jaxopt_ext._engine.catch_up.history import LENGTH
+from jaxopt_ext._rules.history import LENGTH
 from tests.catch_up.common import distance
 from tests.training import MODES, advance, assert_close, normal, random_rows, run, scattered, train
 

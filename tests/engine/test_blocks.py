@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxopt_ext as jx
-from jaxopt_ext._engine.backends.xla import blocks
+from jaxopt_ext._kernels.xla import blocks
 from tests.training import EVERY, assert_close, normal, random_rows
 
 ON_XLA = {name: partial(make, implementation="xla") for name, make in EVERY.items()}

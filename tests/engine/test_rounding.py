@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxopt_ext as jx
-from jaxopt_ext._engine.rounding import round_stochastically
+from jaxopt_ext._rules.rounding import round_stochastically
 from tests.training import (
     EVERY,
     MODES,

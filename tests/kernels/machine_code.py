@@ -19,9 +19,9 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import jaxopt_ext as jx
 from benchmarks.ids import CLICK_BATCH, CLICK_HIDDEN, CLICK_TABLES, CLICK_WIDTH, DLRM_LENGTHS
-from jaxopt_ext._engine import backends
-from jaxopt_ext._engine.backends.pallas import trials
-from jaxopt_ext._engine.catch_up import history
+from jaxopt_ext._kernels import backends
+from jaxopt_ext._kernels.gpu import trials
+from jaxopt_ext._rules import history
 from pallas_kernels import runs
 from tests.kernels import cards, programs
 from tests.kernels.models import readme_loss, readme_optimizer

@@ -12,7 +12,7 @@ import optax
 
 import jaxopt_ext as jx
 from benchmarks.ids import CLICK_TABLES, DLRM_LENGTHS
-from jaxopt_ext._engine import rounding
+from jaxopt_ext._rules import rounding
 from tests.sparsify.common import training_step
 
 

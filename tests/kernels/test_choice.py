@@ -8,10 +8,9 @@ import pytest
 
 import jaxopt_ext as jx
 import pallas_kernels
-from jaxopt_ext._engine import backends, lowering
-from jaxopt_ext._engine.backends import pallas
-from jaxopt_ext._engine.backends.pallas import trials
-from jaxopt_ext._engine.backends.pallas.measurements import RESULTS_VARIABLE
+from jaxopt_ext._kernels import backends, gpu, lowering
+from jaxopt_ext._kernels.gpu import trials
+from jaxopt_ext._kernels.gpu.measurements import RESULTS_VARIABLE
 from tests.kernels.programs import launches, program
 from tests.kernels.test_lowering import needs_mosaic_gpu
 from tests.sparsify.common import training_step
@@ -116,7 +115,7 @@ def test_a_card_before_the_a100_gets_xla(use_card):
 
 
 def test_jax_0_10_gets_xla_and_is_told_why(monkeypatch):
-    monkeypatch.setattr(pallas, "JAX_VERSION", min(pallas.JAX_VERSION, (0, 10)))
+    monkeypatch.setattr(gpu, "JAX_VERSION", min(gpu.JAX_VERSION, (0, 10)))
     assert "need jax 0.11 or later" in reasons(jx.adam(0.1), num_ids=8)
     assert lowered(*clipped_step(None)) == 0
     with pytest.raises(ValueError, match=r"need jax 0\.11 or later"):

@@ -5,7 +5,7 @@ import pytest
 
 from benchmarks.gpu_check import checks, driver, speed
 from benchmarks.gpu_check.jobs import Job
-from jaxopt_ext._engine.backends import pallas
+from jaxopt_ext._kernels import gpu
 
 
 def rehearsed(tmp_path, *arguments):
@@ -65,7 +65,7 @@ def test_a_default_that_fell_back_to_xla_does_not_pass_by_agreeing_with_it():
 
 
 def test_a_kernel_that_refuses_fails(monkeypatch):
-    monkeypatch.setattr(pallas, "_obstacle", lambda *_: "the card is too old")
+    monkeypatch.setattr(gpu, "_obstacle", lambda *_: "the card is too old")
     (batch,) = checks.large(rehearse=True)
     (outcome,) = checks.outcomes(batch, "mosaic", needs_kernel=False).values()
     assert outcome.startswith("failed") and "too old" in outcome

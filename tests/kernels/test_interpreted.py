@@ -7,8 +7,8 @@ import optax
 import pytest
 
 import jaxopt_ext as jx
-from jaxopt_ext._engine import lowering
-from jaxopt_ext._engine import sums as engine_sums
+from jaxopt_ext._kernels import lowering
+from jaxopt_ext._kernels import sums as engine_sums
 from pallas_kernels import gpu, interpreter, sums
 from tests.kernels import edges
 from tests.kernels.edges import EDGES, FEW, Edge, assert_agree, make_leaf, train

@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_ext._engine import backends, sums
-from jaxopt_ext._engine.bags import Bags
-from jaxopt_ext._engine.leaf import Target
-from jaxopt_ext._pooled import Pooled
+from jaxopt_ext._core.weighted_rows import Pooled
+from jaxopt_ext._kernels import backends, sums
+from jaxopt_ext._kernels.bags import Bags
+from jaxopt_ext._kernels.leaf import Target
 
 HOSTILE_IDS = [-1, -2, -(2**31), 2**31 - 1, 2**30]
 # Width, bags and their length: on both sides of a vector and of the 512 columns that are summed

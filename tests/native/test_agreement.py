@@ -12,7 +12,7 @@ import pytest
 import jaxopt_ext as jx
 from jaxopt_ext._engine.optimizer import Optimizer
 from jaxopt_ext._engine.options import Options
-from jaxopt_ext._engine.rule import Rule
+from jaxopt_ext._rules.rule import Rule
 from tests.kernels import edges
 from tests.native import bags, cases
 from tests.native.cases import ROW_SHAPES, check, random_leaves

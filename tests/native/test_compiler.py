@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import jaxopt_ext as jx
-from jaxopt_ext._engine.backends.native import cache
+from jaxopt_ext._kernels.cpu import cache
 from tests.native.common import finish, native_calls, start
 
 STEP = """

@@ -159,7 +159,7 @@ def test_the_sanitizers_find_nothing():
 @needs_linux
 def test_the_sanitizers_would_find_a_row_beyond_the_table():
     script = """
-from jaxopt_ext._engine.backends.native import call
+from jaxopt_ext._kernels.cpu import call
 from tests.native import cases
 geometry = call._geometry
 call._geometry = lambda *args: geometry(*args)._replace(rows=8, all_rows=8)

@@ -5,7 +5,7 @@ import numpy as np
 import optax
 
 import jaxopt_ext as jx
-from jaxopt_ext._engine.catch_up.history import LENGTH
+from jaxopt_ext._rules.history import LENGTH
 
 ROWS, WIDTH = 3000, 16
 TABLE_BYTES = ROWS * WIDTH * 4

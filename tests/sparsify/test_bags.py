@@ -12,7 +12,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxopt_ext as jx
-from jaxopt_ext._engine.backends.xla import pool as xla_pool
+from jaxopt_ext._kernels.xla import pool as xla_pool
 from tests.native.bags import expected_sums, random_bags
 from tests.native.common import native_calls
 from tests.sparsify.bags import POOLINGS, Batch, random_pooling

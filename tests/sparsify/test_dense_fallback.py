@@ -9,9 +9,9 @@ from jax import lax
 from jax.experimental import sparse
 
 import jaxopt_ext as jx
+from jaxopt_ext._sparsify.interpret.rows import Rows
+from jaxopt_ext._sparsify.interpret.rules import RULES
 from jaxopt_ext._sparsify.primitives import Role
-from jaxopt_ext._sparsify.rows import Rows
-from jaxopt_ext._sparsify.rules import RULES
 from tests.sparsify.common import assert_close, normal, training_step, warnings_of
 
 PARAMS, IDS = {"emb": normal(8, 2)}, np.array([1, 1, 5])

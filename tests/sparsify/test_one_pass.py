@@ -6,7 +6,7 @@ import optax
 import pytest
 
 import jaxopt_ext as jx
-from jaxopt_ext._sparsify.jaxprs import equations
+from jaxopt_ext._core.jaxprs import equations
 from tests.sparsify.common import IDS, ROWS, WIDTH, assert_close, normal
 
 PARAMS = {"table": normal(ROWS, WIDTH), "head": normal(WIDTH, seed=1)}

@@ -11,7 +11,7 @@ from jax import lax
 from jax.experimental import checkify
 
 import jaxopt_ext as jx
-from jaxopt_ext import _compat
+from jaxopt_ext._core import jax_internals
 from jaxopt_ext._sparsify import primitives
 from tests.sparsify.common import assert_close, normal, training_step, warnings_of
 
@@ -89,8 +89,8 @@ def test_a_parameter_that_no_rule_was_written_for_stops_the_rules(monkeypatch):
 
 
 def test_a_jax_that_hides_the_backward_pass_is_refused(monkeypatch):
-    monkeypatch.setattr(_compat, "_read_name_stack", lambda names: (False, False))
-    _compat._check_name_stacks.cache_clear()
+    monkeypatch.setattr(jax_internals, "_read_name_stack", lambda names: (False, False))
+    jax_internals._check_name_stacks.cache_clear()
     with pytest.raises(RuntimeError, match="cannot recognise the backward pass"):
         jx.sparsify(gradient)(TABLE)
 

@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from jaxopt_ext._sparsify import facts
-from jaxopt_ext._sparsify.graph import Body, Node, Variable
+from jaxopt_ext._core.graph import Body, Node, Variable
+from jaxopt_ext._sparsify.analysis import facts
 
 _CAST = "convert_element_type"
 

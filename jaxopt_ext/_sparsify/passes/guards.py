@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection, Hashable
 from jax import lax
 from jax.extend.core import Primitive
 
-from jaxopt_ext._sparsify import facts
-from jaxopt_ext._sparsify.graph import Body, Node, Variable, Wire
+from jaxopt_ext._core.graph import Body, Node, Variable, Wire
+from jaxopt_ext._sparsify.analysis import facts
 from jaxopt_ext._sparsify.primitives import Role, role
 
 # As `cond`. It is never bound: the rule for branches always takes it.

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from jaxopt_ext._engine.leaf import Leaf
-from jaxopt_ext._sparsify.graph import Body, Node, Variable
+from jaxopt_ext._core.graph import Body, Node, Variable
+from jaxopt_ext._kernels.leaf import Leaf
 from jaxopt_ext._sparsify.passes.applications import Uses
 from jaxopt_ext._sparsify.primitives import Role, role
-from jaxopt_ext._sparsify.steps import Step, step_on
+from jaxopt_ext._sparsify.primitives.steps import Step, step_on
 
 
 def fuse(body: Body) -> None:

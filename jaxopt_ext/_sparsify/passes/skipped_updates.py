@@ -6,8 +6,8 @@ stores nothing, and the other may write the parameter in one pass.
 
 from dataclasses import replace
 
-from jaxopt_ext._sparsify import facts
-from jaxopt_ext._sparsify.graph import Body, Node, Variable, Wire
+from jaxopt_ext._core.graph import Body, Node, Variable, Wire
+from jaxopt_ext._sparsify.analysis import facts
 from jaxopt_ext._sparsify.passes.applications import Application, Uses
 from jaxopt_ext._sparsify.passes.guards import guard_p
 from jaxopt_ext._sparsify.primitives import Role, role

@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxopt_ext._row_aware import ROW_AWARE
-from jaxopt_ext._sparsify.graph import Node
-from jaxopt_ext._sparsify.picks import Mode, Picks
+from jaxopt_ext._core.graph import Node
+from jaxopt_ext._core.row_aware import ROW_AWARE
 from jaxopt_ext._sparsify.primitives import axes, pieces, resizing, values
 from jaxopt_ext._sparsify.primitives.axes import Thread
+from jaxopt_ext._sparsify.primitives.picks import Mode, Picks
 from jaxopt_ext._sparsify.primitives.pieces import Piece
 from jaxopt_ext._sparsify.primitives.values import at_corners, hull, zero_where
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxopt_ext._rows import exceeds
-from jaxopt_ext._sparsify.graph import Node
-from jaxopt_ext._sparsify.picks import Picks
+from jaxopt_ext._core.graph import Node
+from jaxopt_ext._core.shapes import exceeds
+from jaxopt_ext._sparsify.primitives.picks import Picks
 
 
 class Kind(Enum):

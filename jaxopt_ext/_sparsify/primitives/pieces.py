@@ -3,7 +3,7 @@
 import itertools
 from typing import NamedTuple
 
-from jaxopt_ext._sparsify.graph import Node, Variable
+from jaxopt_ext._core.graph import Node, Variable
 
 
 class Place(NamedTuple):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxopt_ext._sparsify.graph import Node
+from jaxopt_ext._core.graph import Node
 from jaxopt_ext._sparsify.primitives.axes import Thread
 
 

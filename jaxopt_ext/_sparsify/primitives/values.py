@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxopt_ext._sparsify.graph import Node
-from jaxopt_ext._sparsify.picks import Mode
+from jaxopt_ext._core.graph import Node
+from jaxopt_ext._sparsify.primitives.picks import Mode
 
 
 class Bounds(NamedTuple):

@@ -13,7 +13,7 @@ from unittest import mock
 import jax
 import numpy as np
 
-from jaxopt_ext._engine import lowering
+from jaxopt_ext._kernels import lowering
 from pallas_kernels import gpu
 from tests.kernels import cards
 from tests.kernels.ptx import machine

@@ -1,0 +1,1 @@
+"""What every layer shares: rows, shardings, trees, and a traced program as a graph."""

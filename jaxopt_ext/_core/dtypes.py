@@ -1,0 +1,13 @@
+"""The widths of floats."""
+
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+
+def at_least_float32(*dtypes: DTypeLike) -> jnp.dtype:
+    # JAX refuses to promote 8-bit floats.
+    return jnp.result_type(jnp.float32, *(x for x in dtypes if jnp.dtype(x).itemsize > 1))
+
+
+def is_16_bit(dtype: DTypeLike) -> bool:
+    return jnp.dtype(dtype) in (jnp.bfloat16, jnp.float16)

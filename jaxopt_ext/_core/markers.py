@@ -1,0 +1,39 @@
+"""An identity that leaves a note in a traced program, for `sparsify` and `explain` to find."""
+
+from collections.abc import Hashable
+
+import jax
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+# On the gradient of a lazy step whose primitive was replaced by its derivative.
+DIFFERENTIATED_STEP = "differentiated step"
+
+# On the factor of a step's update, into which `sparsify` folds a scale that is chained after it.
+UPDATE_SCALE = "update scale"
+
+# On a table where it is meant as it is stored, and not at its position.
+AS_STORED = "as stored"
+
+# While an update is traced only to find the optimizers in it, and so needs no workers around it:
+# what each gives for its updates, from the optimizer, the gradients, its state and the parameters.
+instead_of_step = jax.make_user_context(None)
+
+# While a backend is traced for the program that is being lowered.
+is_lowering = jax.make_user_context(False)
+
+mark_p = Primitive("mark")
+mark_p.def_impl(lambda x, note: x)
+mark_p.def_abstract_eval(lambda x, note: x)
+mlir.register_lowering(mark_p, lambda ctx, x, note: [x])
+ad.deflinear2(mark_p, lambda cotangent, x, note: [cotangent])
+batching.defvectorized(mark_p)
+
+
+def mark(x: Array, note: Hashable) -> Array:
+    return mark_p.bind(x, note=note)
+
+
+class Shortcut(Primitive):
+    """Offers a backend another way to its first operands, which are also its results."""

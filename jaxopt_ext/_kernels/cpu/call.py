@@ -1,0 +1,132 @@
+"""Calls a compiled program on leaves. runtime/handler.h reads its operands in this order."""
+
+import math
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxopt_ext._core.weighted_rows import Pooled
+from jaxopt_ext._kernels.cpu.program import Program, is_float
+from jaxopt_ext._kernels.leaf import Job, Leaf, Result
+from jaxopt_ext._kernels.shards import Shard
+from jaxopt_ext._rules.formula import Scalars
+
+
+class Kind(IntEnum):
+    DENSE = 0
+    LISTED_ROWS = 1
+    ALL_ROWS = 2
+
+
+class Geometry(NamedTuple):
+    """As in runtime/leaf.h."""
+
+    kind: Kind
+    rows: int
+    all_rows: int
+    width: int
+    length: int
+    inner: int
+    bags: int
+
+
+def step(
+    job: Job,
+    program: Program,
+    target_name: str,
+    scalars: Scalars,
+    leaves: list[Leaf],
+    shards: list[Shard],
+) -> list[Result]:
+    """One call for all of `leaves`, which updates their tables in place."""
+    numbers = jax.tree.leaves(scalars._replace(history=None))
+    operands = [
+        _vector([x.astype(program.real) for x in numbers if is_float(x)], program.real),
+        _vector([x for x in numbers if not is_float(x)], jnp.uint32),
+        _vector([], program.real)
+        if scalars.history is None
+        else scalars.history.astype(program.real),
+        _vector([0 if leaf.salt is None else leaf.salt for leaf in leaves], jnp.uint32),
+        _vector([shard.origin.get(0, 0) for shard in shards], jnp.uint32),
+    ]
+    results: list[jax.ShapeDtypeStruct] = []
+    aliases = {}
+    for leaf, shard in zip(leaves, shards, strict=True):
+        operands += jax.tree.leaves((leaf.grad, leaf.ids))
+        returns_rows = job.returns_rows(scalars, leaf)
+        arrays: dict[str, Any] = {"param": leaf.param, **leaf.slots}
+        if leaf.ids is not None or leaf.stored_shape:
+            arrays = {name: _as_stored(leaf, x) for name, x in arrays.items() if x is not None}
+        for name, dtype, _, read, written in program.operands:
+            shape = leaf.grad.shape if returns_rows else shard.shape
+            if read and written:
+                aliases[len(operands)] = len(results)
+            if read:
+                operands.append(arrays[name])
+                shape = arrays[name].shape
+            if written:
+                results.append(jax.ShapeDtypeStruct(shape, dtype))
+        if returns_rows:
+            results.append(jax.ShapeDtypeStruct(leaf.grad.shape[:1], jnp.int32))
+
+    call = jax.ffi.ffi_call(
+        target_name, results, input_output_aliases=aliases, vmap_method="sequential"
+    )
+    geometries = [_geometry(job, scalars, *pair) for pair in zip(leaves, shards, strict=True)]
+    outputs = iter(call(*operands, geometries=np.array(geometries, np.int64).ravel()))
+
+    def result(leaf: Leaf) -> Result:
+        written = {x.name: _as_given(leaf, next(outputs)) for x in program.operands if x.written}
+        out = written.pop(program.operands[0].name)
+        return Result(out, next(outputs) if job.returns_rows(scalars, leaf) else None, written)
+
+    return [result(leaf) for leaf in leaves]
+
+
+def _as_stored(leaf: Leaf, table: Array) -> Array:
+    """XLA copies a table that is reshaped for a call.
+
+    A reshape of ours is undone. Against any other, such as `pmap`'s, a barrier helps from jax 0.11.
+    """
+    if leaf.stored_shape:
+        table = table.reshape(_stack_axes(leaf) + table.shape[1:])
+    return lax.optimization_barrier(table)
+
+
+def _as_given(leaf: Leaf, result: Array) -> Array:
+    if leaf.stored_shape is None or result.ndim != len(leaf.stored_shape):
+        return result
+    return result.reshape(leaf.shape[0], *result.shape[len(_stack_axes(leaf)) :])
+
+
+def _stack_axes(leaf: Leaf) -> tuple[int, ...]:
+    """The lengths of the axes that were merged into its first."""
+    assert leaf.stored_shape
+    return leaf.stored_shape[: len(leaf.stored_shape) - len(leaf.shape) + 1]
+
+
+def _vector(numbers: list[Any], dtype: Any) -> Array:
+    return jnp.array(numbers or [0], dtype)
+
+
+def _geometry(job: Job, scalars: Scalars, leaf: Leaf, shard: Shard) -> Geometry:
+    kind = Kind.LISTED_ROWS if job.skips_rows(scalars, leaf) else Kind.ALL_ROWS
+    if leaf.ids is None:
+        kind = Kind.DENSE
+    shape = shard.shape
+    along = line_axes(job, len(shape))
+    length = math.prod(shape[axis] for axis in along)
+    inner = math.prod(shape[along[-1] + 1 :]) if along else 1
+    rows, all_rows = math.prod(shape[:1]), math.prod(leaf.shape[:1])
+    bags = leaf.grad.source.shape[0] if isinstance(leaf.grad, Pooled) else -1
+    return Geometry(kind, rows, all_rows, math.prod(shape[1:]), length, inner, bags)
+
+
+def line_axes(job: Job, ndim: int) -> tuple[int, ...]:
+    """The axes along which elements share their row slots and their group sums."""
+    rule = job.formula.rule
+    return tuple(range(1, ndim)) if rule.row_slots else rule.group_axes(ndim)

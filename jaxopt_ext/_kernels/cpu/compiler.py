@@ -1,0 +1,130 @@
+"""From C source to a function that XLA can call by name."""
+
+import ctypes
+import functools
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+import threading
+from pathlib import Path
+
+import jax
+import jaxlib
+
+from jaxopt_ext._kernels.cpu import cache
+
+RUNTIME = Path(__file__).parent / "runtime"
+TIME_LIMIT = 300  # Seconds, for a build that takes about one.
+
+# These follow, and so overrule, any in $CC. Fast math would lose NaN, and fused multiply-adds
+# would make the bits differ between processors.
+_FLAGS = (
+    "-O2",
+    "-fPIC",
+    "-fno-fast-math",
+    "-ffp-contract=off",
+    "-fno-math-errno",
+    "-fno-strict-aliasing",
+    "-fno-trapping-math",
+    "-fno-unroll-loops",  # Clang would unroll a short loop before it can vectorize it.
+    "-fopenmp-simd",
+    "-fvisibility=default",
+)
+_FOR_THIS_PROCESSOR = {
+    "x86_64": ("-march=native", "-mprefer-vector-width=512"),
+    "aarch64": ("-mcpu=native",),
+}
+
+Command = tuple[str, ...]
+
+_lock = threading.Lock()
+
+
+class CompilerFailed(Exception):
+    """The message has the compiler's own."""
+
+
+def find() -> Command | None:
+    """`$CC`, or else `cc`, if it exists."""
+    try:
+        words = shlex.split(os.environ.get("CC", "")) or ["cc"]
+    except ValueError:
+        return None
+    if os.name != "posix" or not shutil.which(words[0]):
+        return None
+    return (*words, *_FLAGS, *_FOR_THIS_PROCESSOR.get(platform.machine(), ()))
+
+
+def target_name(compiler: Command, source: str) -> str:
+    """Registers the `handler` in `source`, compiling it unless the cache has it."""
+    with _lock:
+        outcome = _outcome(compiler, source)
+    if isinstance(outcome, CompilerFailed):
+        raise CompilerFailed(*outcome.args)
+    return outcome
+
+
+@functools.cache
+def _outcome(compiler: Command, source: str) -> str | CompilerFailed:
+    """A failure is remembered too, or each leaf would wait for it again."""
+    # The name enters JAX's own cache key, so it leaves out what differs between machines.
+    name = f"jaxopt_ext_{_digest(source, _runtime_text(), *compiler)}"
+    try:
+        library = _load(compiler, source, _digest(name, jaxlib.__version__, _identity(compiler)))
+    except (CompilerFailed, OSError, subprocess.TimeoutExpired) as error:
+        return CompilerFailed(str(error))
+    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library.handler), platform="cpu")
+    return name
+
+
+def _load(compiler: Command, source: str, key: str) -> ctypes.CDLL:
+    if library := _from_cache(cache.find(key)):
+        return library
+    with tempfile.TemporaryDirectory(prefix="jaxopt_ext-") as folder:
+        code, built = Path(folder, "step.c"), Path(folder, f"{key}.so")
+        code.write_text(source)
+        headers = f"-I{RUNTIME}", f"-I{jax.ffi.include_dir()}"
+        _run(*compiler, *headers, "-shared", str(code), "-o", str(built), "-lm")
+        return _from_cache(cache.keep(key, built)) or ctypes.CDLL(str(built))
+
+
+def _from_cache(path: Path | None) -> ctypes.CDLL | None:
+    """The cache may be on a mount that runs no code, or may just have been deleted."""
+    try:
+        return None if path is None else ctypes.CDLL(str(path))
+    except OSError:
+        return None
+
+
+@functools.cache
+def _identity(compiler: Command) -> str:
+    """The predefined macros, which tell the compiler's version and the processor's features."""
+    return _run(*compiler, "-dM", "-E", "-x", "c", os.devnull)
+
+
+@functools.cache
+def _runtime_text() -> str:
+    return "".join(path.read_text() for path in sorted(RUNTIME.glob("*.h")))
+
+
+def _run(*command: str) -> str:
+    process = subprocess.run(
+        command,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        errors="replace",
+        timeout=TIME_LIMIT,
+    )
+    if process.returncode:
+        message = process.stderr.strip()[:2000]
+        raise CompilerFailed(f"{command[0]} exited with {process.returncode}: {message}")
+    return process.stdout
+
+
+def _digest(*parts: str) -> str:
+    return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:24]

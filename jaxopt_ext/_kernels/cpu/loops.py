@@ -1,0 +1,117 @@
+"""Expressions as C functions on a tile: scalars, a loop over lines, and a loop over elements."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from jaxopt_ext._kernels.cpu.expressions import Expression, Level, Unprintable
+
+Names = dict[Expression, str]
+
+
+class Store(NamedTuple):
+    place: str  # In C.
+    level: Level  # Whether there is such a place for each line, or for each element.
+    value: Expression
+
+
+class Stage(NamedTuple):
+    text: str
+    spares: int  # The buffers of `tile->spare` that it uses.
+    reads_positions: bool
+
+
+def prepare_function(prepared: list[Expression]) -> str:
+    """Each in turn, since one may read those before it."""
+    body = []
+    for k, result in enumerate(prepared):
+        names = _named_in_order([result])
+        body += _block("", [*_definitions(names), f"tile->prepared[{k}] = {names[result]};"])
+    return "\n".join(_block("static void prepare(Tile *tile) ", body))
+
+
+def stage_function(number: int, summands: dict[int, Expression], stores: list[Store]) -> Stage:
+    """A function that stores, and adds each of `summands` to the group sum of its number."""
+    if any(store.value.level > store.level for store in stores):
+        raise Unprintable("its formula gives a row slot a value for each element")
+    terms = [
+        Store(f"tile->spare[{i}][i]", Level.ELEMENT, x) for i, x in enumerate(summands.values())
+    ]
+    stores = stores + terms
+    names = _named_in_order(store.value for store in stores)
+
+    # What the elements need from their lines goes through two spare buffers, as `real`.
+    shared = _shared_by_lines(names, stores)
+    of_lines, of_elements = len(terms), len(terms) + len(shared)
+    handed, received = [], []
+    for i, x in enumerate(shared):
+        handed.append(f"tile->spare[{of_lines + i}][i] = (real){names[x]};")
+        value = f"tile->spare[{of_elements + i}][spread_at + (i - first)]" + " != 0" * (
+            x.type == "flag"
+        )
+        received.append(f"{x.type} {names[x]} = ({x.type})({value});")
+
+    def statements(level: Level) -> list[str]:
+        own = [f"{x.place} = {names[x.value]};" for x in stores if x.level == level]
+        return _definitions(names, level) + own
+
+    # Copies fit in registers.
+    body = ["const Pointers at = tile->at;", "const real *const history = tile->history;"]
+    body += ["(void)history;", *statements(Level.STEP)]
+    if on_lines := statements(Level.LINE) + handed:
+        body += _block("EACH_STEP(first, tile->lines) EACH_LANE(i, first) ", on_lines)
+    if shared:
+        spares = f"tile->spare + {of_elements}, tile->spare + {of_lines}"
+        body.append(f"spread(tile, {spares}, {len(shared)});")
+    on_lanes = _block("EACH_LANE(i, first) ", received + statements(Level.ELEMENT))
+    find_lanes = f"const Lanes lanes = next_lanes(tile, &at, first, {number});"
+    find_shared = ["const int64_t spread_at = tile->spread_at[first / LANES];"] if shared else []
+    body += _block("EACH_STEP(first, tile->elements) ", [find_lanes, *find_shared, *on_lanes])
+    body += [f"add_up(tile, tile->sums[{k}], tile->spare[{i}]);" for i, k in enumerate(summands)]
+
+    text = "\n".join(_block(f"static void stage_{number}(Tile *tile) ", body))
+    reads_positions = any("element_position" in x.text for x in names)
+    return Stage(text, of_elements + len(shared), reads_positions)
+
+
+def row_function(head: str, place: str, value: Expression) -> str:
+    """A function that stores `value` for each column `i` of one row."""
+    names = _named_in_order([value])
+    on_columns = [*_definitions(names, Level.ELEMENT), f"{place} = {names[value]};"]
+    body = [*_definitions(names, Level.STEP), *_definitions(names, Level.LINE)]
+    return "\n".join(_block(head, [*body, *_block("EACH_COLUMN(i, count) ", on_columns)]))
+
+
+def _shared_by_lines(names: Names, stores: list[Store]) -> list[Expression]:
+    wanted = [y for x in names if x.level == Level.ELEMENT for y in x.operands]
+    wanted += [store.value for store in stores if store.level == Level.ELEMENT]
+    shared = list(dict.fromkeys(x for x in wanted if x.level == Level.LINE))
+    if any(x.type not in ("flag", "f32", "f64") for x in shared):
+        raise Unprintable("its formula combines elements with an integer of their row")
+    return shared
+
+
+def _named_in_order(results: Iterable[Expression]) -> Names:
+    """All that `results` need, each after its operands."""
+    names: Names = {}
+
+    def visit(x: Expression) -> None:
+        if x not in names:
+            for operand in x.operands:
+                visit(operand)
+            names[x] = f"v{len(names)}"
+
+    for x in results:
+        visit(x)
+    return names
+
+
+def _definitions(names: Names, level: Level = Level.STEP) -> list[str]:
+    return [
+        f"{x.type} {name} = {x.text.format(*(names[y] for y in x.operands))};"
+        for x, name in names.items()
+        if x.level == level
+    ]
+
+
+def _block(head: str, body: list[str]) -> list[str]:
+    return [head + "{", *(f"  {line}" for line in body), "}"]

@@ -1,0 +1,122 @@
+"""Sums of weighted rows: their C program, and the call. runtime/pool.h has the rest."""
+
+import functools
+from collections.abc import Sequence
+from itertools import pairwise, starmap
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+from jaxopt_ext._core.dtypes import at_least_float32
+from jaxopt_ext._kernels.bags import Bags
+from jaxopt_ext._kernels.cpu.expressions import (
+    Expression,
+    Translator,
+    c_type,
+    conversion,
+    look_up_p,
+)
+from jaxopt_ext._kernels.cpu.loops import row_function
+from jaxopt_ext._kernels.cpu.program import Operand, describe
+from jaxopt_ext._rules.position import position
+from jaxopt_ext._rules.rule import Rule
+
+_TEMPLATE = """\
+#include "arithmetic.h"
+
+typedef {stored} stored_term;
+typedef {summed} summed_term;
+typedef {result} stored_sum;
+#define WIDEN_TERM(x) {widen}
+#define NARROW_SUM(x) {narrow}
+typedef {real} real;
+enum {{ SQUARED = {squared}, ARRAYS = {count} }};
+static const Array ARRAY[ARRAYS] = {{{arrays}}};
+
+#include "terms.h"
+
+{read}
+
+#include "pool.h"
+"""
+_READ_HEAD = """\
+INLINE void read_position(const char *const *arrays, const real *history, int64_t row,
+                          int64_t start, int64_t count, stored_term *restrict position) """
+
+
+class Sizes(NamedTuple):
+    """As in runtime/pool.h."""
+
+    rows: int
+    width: int
+    ids: int
+    bags: int
+    is_jagged: bool
+
+
+def source_for(bags: Bags, dtype: DTypeLike, squared: bool) -> str:
+    summed, operands = bags.summed_dtype(dtype), _operands(bags)
+    return _TEMPLATE.format(
+        stored=c_type(bags.table.dtype),
+        summed=c_type(summed),
+        result=c_type(dtype),
+        widen=_conversions([bags.table.dtype, *bags.casts, summed]),
+        narrow=_conversions([summed, dtype]),
+        squared=int(squared),
+        real=c_type(at_least_float32(bags.table.dtype)),
+        count=len(operands),
+        arrays=", ".join(map(describe, operands)),
+        read=_read_function(None if bags.reading is None else bags.reading.rule, operands),
+    )
+
+
+def _operands(bags: Bags) -> tuple[Operand, ...]:
+    """The table comes first, and then the slots that its position takes."""
+    slots = {} if bags.reading is None else bags.reading.slots
+    arrays = [("param", bags.table), *sorted(slots.items())]
+    return tuple(
+        Operand(name, x.dtype, per_row=x.size != bags.table.size, read=True, written=False)
+        for name, x in arrays
+    )
+
+
+@functools.cache
+def _read_function(rule: Rule | None, operands: tuple[Operand, ...]) -> str:
+    def element(k: int, operand: Operand) -> Expression:
+        type, index = c_type(operand.dtype), "row" if operand.per_row else "start + i"
+        return Expression(type, operand.level, f"((const {type} *)arrays[{k}])[{index}]")
+
+    def read(table: Array, *slots: Array) -> Array:
+        if rule is None:
+            return table
+        look_up = functools.partial(look_up_p.bind, dtype=at_least_float32(table.dtype))
+        named = {operand.name: x for operand, x in zip(operands[1:], slots, strict=True)}
+        return position(rule, look_up, table, named)
+
+    jaxpr = jax.make_jaxpr(read)(*(jax.ShapeDtypeStruct((), x.dtype) for x in operands))
+    (value,) = Translator().translate(jaxpr, list(starmap(element, enumerate(operands))))
+    return row_function(_READ_HEAD, "position[i]", value)
+
+
+def call(target_name: str, bags: Bags, dtype: DTypeLike, squared: bool) -> Array:
+    is_jagged = bags.owners is not None
+    sizes = Sizes(bags.table.size // bags.width, bags.width, bags.ids.size, bags.count, is_jagged)
+    operands = [bags.table]
+    if bags.reading is not None:
+        entries = bags.reading.entries.astype(at_least_float32(bags.table.dtype))
+        operands += [*jax.tree.leaves(bags.reading.slots), entries]
+    operands += [bags.ids, bags.weights.astype(bags.summed_dtype(dtype))]
+    operands += [] if bags.owners is None else [bags.owners]
+    result = jax.ShapeDtypeStruct(() if squared else (bags.count, bags.width), dtype)
+    return jax.ffi.ffi_call(target_name, result)(*operands, sizes=np.array(sizes, np.int64))
+
+
+def _conversions(dtypes: Sequence[Any]) -> str:
+    """The C that takes `x` through each of `dtypes` in turn."""
+    text = "(x)"
+    for old, new in pairwise(map(c_type, dtypes)):
+        text = str(conversion(old, new)).format(text)
+    return text

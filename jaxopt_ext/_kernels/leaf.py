@@ -1,0 +1,133 @@
+"""The work that the primitive is given for one leaf, and what it returns."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxopt_ext._core.shapes import row_axes
+from jaxopt_ext._core.weighted_rows import Pooled
+from jaxopt_ext._kernels.placement import Placement
+from jaxopt_ext._rules import rounding
+from jaxopt_ext._rules.formula import Block, Formula, Scalars
+from jaxopt_ext._rules.rule import Setting, Slots
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Leaf:
+    """A dense gradient, or the rows `grad[n, ...]` at `ids[n]`, with what they update."""
+
+    grad: Array | Pooled
+    ids: Array | None  # int32; -1 is padding.
+    param: Array | None
+    slots: Slots
+    salt: Array | None  # Sets its rounding noise apart from that of the other leaves.
+    shape: tuple[int, ...] = field(metadata={"static": True})
+    merged: bool = field(default=False, metadata={"static": True})  # As `_rows.merge` leaves them.
+    # The shape of the tables before and after the step, if they are flattened for it.
+    stored_shape: tuple[int, ...] | None = field(default=None, metadata={"static": True})
+
+    @property
+    def stored_grad(self) -> Array:
+        """The array that holds the gradient's numbers."""
+        return self.grad.source if isinstance(self.grad, Pooled) else self.grad
+
+
+class Result(NamedTuple):
+    """`out` is the new parameter, a dense update, or the update's rows at merged `ids`."""
+
+    out: Any
+    ids: Any
+    slots: dict[str, Any]
+
+
+class Summary(NamedTuple):
+    """Enough to recognize a leaf's step again when it is lowered."""
+
+    formula: Formula
+    implementation: str | None
+    shape: tuple[int, ...]
+    dtype: jnp.dtype
+    has_ids: bool
+
+
+@dataclass(frozen=True)
+class Job:
+    """What is static about a step."""
+
+    formula: Formula
+    lazy: bool
+    implementation: str | None
+    why_dense: str | None = None  # If it was to be lazy, but could not then train as it should.
+
+    def skips_rows(self, scalars: Scalars, leaf: Leaf) -> bool:
+        """Whether only the listed rows are touched."""
+        return leaf.ids is not None and (self.lazy or self.formula.rule.rests(scalars.rule))
+
+    def returns_rows(self, scalars: Scalars, leaf: Leaf) -> bool:
+        return self.skips_rows(scalars, leaf) and not self.formula.applies
+
+    def output_dtype(self, leaf: Leaf) -> jnp.dtype:
+        param_dtype = None if leaf.param is None else leaf.param.dtype
+        return self.formula.output_dtype(leaf.grad.dtype, param_dtype)
+
+    def summary(self, leaf: Leaf) -> Summary:
+        has_ids = leaf.ids is not None
+        return Summary(self.formula, self.implementation, leaf.shape, leaf.grad.dtype, has_ids)
+
+    def group_size(self, leaf: Leaf) -> int:
+        return math.prod(leaf.shape[a] for a in self.formula.rule.group_axes(len(leaf.shape)))
+
+    def compute(
+        self,
+        scalars: Scalars,
+        leaf: Leaf,
+        block: Block,
+        group_sum: Callable[[Array], Array],
+        look_up: Callable[[Array], Array],
+        group_size: Array | None = None,  # For code that serves leaves of many shapes.
+    ) -> tuple[Array, Slots]:
+        """The formula on one block of `leaf`."""
+        if leaf.salt is not None and scalars.noise_key is not None:
+            scalars = scalars._replace(noise_key=rounding.scramble(scalars.noise_key ^ leaf.salt))
+        size = self.group_size(leaf) if group_size is None else group_size
+        setting = Setting(group_sum, size, self.skips_rows(scalars, leaf), look_up)
+        return self.formula(scalars._replace(history=None), block, setting, self.output_dtype(leaf))
+
+    def result_like(self, scalars: Scalars, leaf: Leaf) -> Result:
+        """For each output, the input that has its sharding and, unless it is pooled, its shape."""
+        if self.returns_rows(scalars, leaf):
+            return Result(leaf.stored_grad, leaf.ids, leaf.slots)
+        if leaf.ids is None and not self.formula.applies:
+            return Result(leaf.grad, None, leaf.slots)
+        return Result(self.tables(leaf)[0], None, leaf.slots)
+
+    def row_axes(self, leaf: Leaf) -> int:
+        """How many axes number the rows of its row slots: more than one in a stack of tables."""
+        return max((row_axes(leaf.slots[x].shape) for x in self.formula.rule.row_slots), default=1)
+
+    def tables(self, leaf: Leaf) -> list[Array]:
+        """The parameter, if it is given, and the slots of its shape."""
+        row_slots = self.formula.rule.row_slots
+        slots = [x for name, x in leaf.slots.items() if name not in row_slots]
+        return slots if leaf.param is None else [leaf.param, *slots]
+
+
+Card = Any  # A `jax.Device` that is an NVIDIA GPU, in this machine or only compiled for.
+
+
+class Target(NamedTuple):
+    """Where a step is being compiled for."""
+
+    platform: str  # "cpu", "cuda" or "other"
+    partitioned: bool  # XLA will split the program over several devices.
+    batched: bool = False  # Under `vmap`.
+    batch_is_split: bool = False  # Over an explicit mesh axis, which types inside it do not show.
+    exported: bool = False  # By `jax.export`, to run in another process.
+    placement: Placement | None = None  # On automatic mesh axes.
+    card: Card | None = None  # None too for a program that is lowered with no card in sight.

@@ -1,0 +1,151 @@
+"""The one JAX primitive behind every optimizer: a step on a group of leaves.
+
+The platform is chosen when it is lowered, so that no kernel is traced where it will not run, and
+`sparsify` recognises optimizers by it.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jaxopt_ext._core.markers import DIFFERENTIATED_STEP, mark
+from jaxopt_ext._core.sharding import vary_alike
+from jaxopt_ext._kernels import backends, lowering
+from jaxopt_ext._kernels.leaf import Job, Leaf, Result, Target
+from jaxopt_ext._rules.formula import Scalars
+
+step_p = Primitive("optimizer_step")
+step_p.multiple_results = True
+
+
+@dataclass(frozen=True, repr=False)
+class Call:
+    """The primitive's parameter."""
+
+    job: Job
+    tree: Any  # The structure of (scalars, leaves).
+    # For each enclosing `vmap`, innermost first, which operands have its axis in front.
+    batched: tuple[tuple[bool, ...], ...] = ()
+    batch_is_split: bool = False
+
+    def __repr__(self) -> str:
+        return repr(self.job.formula.rule)
+
+
+def step(job: Job, scalars: Scalars, leaves: list[Leaf]) -> list[Result]:
+    operands, tree = jax.tree.flatten(vary_alike((scalars, leaves)))
+    outputs = step_p.bind(*operands, call=Call(job, tree))
+    likes = [job.result_like(scalars, leaf) for leaf in leaves]
+    return jax.tree.unflatten(jax.tree.structure(likes), outputs)
+
+
+def _implementation(call: Call, target: Target) -> Callable[..., list[Array]]:
+    target = target._replace(batched=bool(call.batched), batch_is_split=call.batch_is_split)
+
+    def run(*operands: Array) -> list[Array]:
+        scalars, leaves = call.tree.unflatten(operands)
+        return jax.tree.leaves(backends.run(call.job, target, scalars._replace(sweep=None), leaves))
+
+    for batched in call.batched:
+        run = jax.vmap(run, tuple(0 if has_axis else None for has_axis in batched))
+    return run
+
+
+@step_p.def_abstract_eval
+def _abstract_eval(*avals: ShapedArray, call: Call) -> list[ShapedArray]:
+    # Only scalars can lack a batch axis: `_batch` gives one to every array of the leaves.
+    scalars, leaves = call.tree.unflatten(avals)
+    results = []
+    for leaf in leaves:
+        assert leaf.ids is None or leaf.ids.dtype == jnp.int32, "Kernels read ids as int32."
+        like = call.job.result_like(scalars, leaf)
+        shape = leaf.grad.shape if like.ids is not None else like.out.shape
+        out = like.out.update(shape=shape, dtype=call.job.output_dtype(leaf))
+        results.append(like._replace(out=out))
+    return [aval.update(weak_type=False) for aval in jax.tree.leaves(results)]
+
+
+@step_p.def_impl
+@jax.disable_jit(False)  # Otherwise, under `jax.disable_jit`, this would call itself forever.
+@partial(jax.jit, static_argnames="call")
+def _eager(*operands: Array, call: Call) -> Sequence[Array]:
+    return step_p.bind(*operands, call=call)
+
+
+def _lower(platform: str, ctx: mlir.LoweringRuleContext, *operands: Any, call: Call) -> Any:
+    target = lowering.target_of(platform, ctx)
+    return lowering.lower(_implementation(call, target), ctx, operands, target.card)
+
+
+mlir.register_lowering(step_p, partial(_lower, "other"))
+mlir.register_lowering(step_p, partial(_lower, "cpu"), platform="cpu")
+mlir.register_lowering(step_p, partial(_lower, "cuda"), platform="cuda")
+
+
+def _definition(call: Call, operands: Sequence[Any]) -> Callable[[dict[int, Array]], list[Array]]:
+    """The step in differentiable operations, as a function of some operands, by position."""
+    job = replace(call.job, implementation=backends.DEFINITION)
+    run = _implementation(replace(call, job=job), Target("other", partitioned=True))
+    return lambda given: run(*(given.get(i, x) for i, x in enumerate(operands)))
+
+
+def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: Call) -> Any:
+    # Zero tangents stay symbolic: times the infinite slope of a square root at 0 they are NaN.
+    moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
+    primals = _with_marked_gradients(call, primals)
+    return jax.jvp(_definition(call, primals), ({i: primals[i] for i in moving},), (moving,))
+
+
+def _with_marked_gradients(call: Call, operands: Sequence[Array]) -> list[Array]:
+    """The derivative hides the step, so `sparsify` needs a mark to report what stays dense."""
+    scalars, leaves = call.tree.unflatten(operands)
+    if call.job.lazy and not call.job.formula.rule.rests(scalars.rule):
+        for i, leaf in enumerate(leaves):
+            if leaf.ids is None:
+                leaves[i] = replace(leaf, grad=mark(leaf.grad, DIFFERENTIATED_STEP))
+    return jax.tree.leaves((scalars, leaves))
+
+
+def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call) -> list[Array | None]:
+    """For the steps that are linear, such as `table + rows`."""
+    linear = {
+        i: ad.zeros_like_aval(x.aval) for i, x in enumerate(operands) if ad.is_undefined_primal(x)
+    }
+    used = {i: x for i, x in enumerate(cotangents) if not isinstance(x, ad.Zero)}
+    step = _definition(call, operands)
+    _, pull_back = jax.vjp(
+        lambda given: {i: x for i, x in enumerate(step(given)) if i in used}, linear
+    )
+    (found,) = pull_back(used)
+    return [found.get(i) for i in range(len(operands))]
+
+
+ad.primitive_jvps[step_p] = _jvp
+ad.primitive_transposes[step_p] = _transpose
+
+
+def _batch(axis: Any, operands: Sequence[Array], dims: Sequence[int | None], *, call: Call) -> Any:
+    if all(dim is None for dim in dims):
+        outputs = step_p.bind(*operands, call=call)
+        return outputs, [None] * len(outputs)
+    num_scalars = call.tree.children()[0].num_leaves
+    batched = tuple(i >= num_scalars or dim is not None for i, dim in enumerate(dims))
+    operands = [
+        batching.bdim_at_front(x, dim, axis.size, axis.explicit_mesh_axis) if has_axis else x
+        for x, dim, has_axis in zip(operands, dims, batched, strict=True)
+    ]
+    is_split = call.batch_is_split or bool(axis.explicit_mesh_axis)
+    call = replace(call, batched=(*call.batched, batched), batch_is_split=is_split)
+    outputs = step_p.bind(*operands, call=call)
+    return outputs, [0] * len(outputs)
+
+
+batching.fancy_primitive_batchers[step_p] = _batch

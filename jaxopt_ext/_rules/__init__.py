@@ -1,0 +1,1 @@
+"""The arithmetic of a step, which knows nothing of devices or trees."""

@@ -1,0 +1,80 @@
+"""Weight decay that bypasses a rule's state, as in AdamW and in all of Keras's optimizers."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from jax import Array
+
+from jaxopt_ext._rules.rule import Rule, Setting, Slot, Slots, decay_of
+
+
+class Hyperparameters(NamedTuple):
+    inner: Any
+    weight_decay: Any
+
+    @property
+    def loss(self) -> Any:
+        """The share of a weight that a step takes away."""
+        return self.inner.learning_rate * self.weight_decay
+
+
+class Entry(NamedTuple):
+    growth: Any  # What the weight gains for each unit of itself, which decay makes negative.
+    inner: Any
+
+
+@dataclass(frozen=True)
+class Decoupled(Rule[Hyperparameters]):
+    """Takes `learning_rate * weight_decay * w` from a weight, and then the inner rule's step."""
+
+    inner: Rule
+
+    @property
+    def slots(self) -> dict[str, Slot]:
+        return self.inner.slots
+
+    def group_axes(self, ndim: int) -> tuple[int, ...]:
+        return self.inner.group_axes(ndim)
+
+    def __call__(
+        self, h: Hyperparameters, grad: Array, param: Array, slots: Slots, setting: Setting
+    ) -> tuple[Array, Slots]:
+        if h.weight_decay is None:
+            return self.inner(h.inner, grad, param, slots, setting)
+        decay = h.loss * param
+        update, new = self.inner(h.inner, grad, param - decay, slots, setting)
+        return update - decay, new
+
+    @property
+    def blank_entry(self) -> Entry:
+        return Entry(0.0, self.inner.blank_entry)
+
+    @property
+    def has_tail(self) -> bool:
+        return self.inner.has_tail
+
+    @property
+    def moves_idle_rows(self) -> bool:
+        return True
+
+    def newest_entry(self, h: Hyperparameters, scale: Array) -> Entry:
+        return Entry(0.0, self.inner.newest_entry(h.inner, scale))
+
+    def coasted(self, h: Hyperparameters, scale: Array, entry: Entry) -> Entry:
+        growth, inner = entry
+        if h.weight_decay is not None:
+            loss = scale * h.loss
+            growth -= loss * (1 + growth)
+            if self.has_tail:
+                inner = inner._replace(moved=(1 - loss) * inner.moved)
+        return Entry(growth, self.inner.coasted(h.inner, scale, inner))
+
+    def catch_up(self, entry: Entry, param: Array, slots: Slots) -> tuple[Any, Slots]:
+        moved, current = self.inner.catch_up(entry.inner, param, slots)
+        return decay_of(param, entry.growth) + moved, current
+
+    def tail(self, entry: Entry, slots: Slots, share: Array) -> Array:
+        return self.inner.tail(entry.inner, slots, share)
+
+    def tail_left(self, entry: Entry) -> Array:
+        return self.inner.tail_left(entry.inner)

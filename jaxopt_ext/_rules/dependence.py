@@ -1,0 +1,60 @@
+"""What a rule reads, found by tracing it, so that no rule can state it wrongly."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.interpreters import partial_eval
+
+from jaxopt_ext._rules.rule import Rule, Setting, Slot, Slots
+
+
+class Dependence(NamedTuple):
+    reads_param: bool
+    mixes_slots: bool  # The new value of some slot depends on another, which is no row slot.
+
+
+def dependence(rule: Rule, h: Any) -> Dependence:
+    scalars, structure = jax.tree.flatten(h)
+    return _traced(rule, structure, tuple(x.dtype for x in scalars))
+
+
+@functools.cache
+def _traced(rule: Rule, structure: Any, dtypes: tuple[jnp.dtype, ...]) -> Dependence:
+    h = structure.unflatten([jax.ShapeDtypeStruct((), dtype) for dtype in dtypes])
+    number = jax.ShapeDtypeStruct((), jnp.float32)
+    names = sorted(rule.slots)
+
+    def look_up(index: Array) -> Array:
+        return index.astype(jnp.float32)
+
+    def outputs(param: Array, slots: Slots, grad: Array, h: Any) -> list[Array]:
+        """The update and each slot, summed over a lazy step and one that is not."""
+        steps = []
+        for lazy in (False, True):
+            update, changed = rule(h, grad, param, slots, Setting(lambda x: x, 1, lazy, look_up))
+            steps.append([update, *((slots | changed)[name] for name in names)])
+        return [x + y for x, y in zip(*steps, strict=True)]
+
+    slots = {name: _as_given(rule.slots[name]) for name in names}
+    jaxpr = jax.make_jaxpr(outputs)(number, slots, number, h).jaxpr
+
+    def sources(output: int) -> set[int]:
+        """Among the parameter and the slots, which are numbered like the outputs."""
+        wanted = [i == output for i in range(len(jaxpr.outvars))]
+        _, used = partial_eval.dce_jaxpr(jaxpr, wanted)
+        return {i for i in range(len(wanted)) if used[i]}
+
+    found = [sources(output) for output in range(len(jaxpr.outvars))]
+    small = {i for i, name in enumerate(names, 1) if name in rule.row_slots}
+    return Dependence(
+        reads_param=any(0 in inputs for inputs in found),
+        mixes_slots=any(inputs - {0, own} - small for own, inputs in enumerate(found[1:], 1)),
+    )
+
+
+def _as_given(slot: Slot) -> jax.ShapeDtypeStruct:
+    counts = slot.dtype is not None and jnp.issubdtype(slot.dtype, jnp.integer)
+    return jax.ShapeDtypeStruct((), slot.dtype if counts else jnp.float32)

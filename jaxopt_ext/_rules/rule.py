@@ -1,0 +1,156 @@
+"""The contract between an optimizer and the engine: its slots, its scalars and its update."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxopt_ext._core.markers import is_lowering
+from jaxopt_ext._core.shapes import longest, row_shape
+
+# A rule's scalars for one step: a `NamedTuple`, with None for each option that is off.
+H = TypeVar("H")
+
+Slots = dict[str, Array]
+
+
+class Slot(NamedTuple):
+    """A field of the state that is a tree like the parameters."""
+
+    per_row: bool = False  # It holds one number a row, shaped [rows, 1, ...].
+    holds_squares: bool = False  # It divides the gradient, so must not underflow.
+    has_initial_value: bool = False  # It starts at `initial_accumulator_value`, not at 0.
+    dtype: jnp.dtype | None = None  # Overrules `state_dtype`.
+    # Its rows run through the longest axis before the last, as in [tables, rows, width].
+    stacks: bool = False
+
+    def shape(self, param: tuple[int, ...]) -> tuple[int, ...]:
+        if not self.per_row:
+            return param
+        last = longest(param, range(len(param) - 1)) if self.stacks and len(param) > 2 else 0
+        return row_shape(param, last + 1)
+
+
+class Setting(NamedTuple):
+    """What a rule is told about the leaf that it is given a block of."""
+
+    group_sum: Callable[[Array], Array]  # Sums over the rule's `group_axes`, and keeps them.
+    group_size: Array | int
+    lazy: bool  # Rows that the gradient does not list are skipped.
+    look_up: Callable[[Array], Array]  # Reads the step's history, at flat uint32 indices.
+
+
+@dataclass(frozen=True)
+class Rule(Generic[H]):
+    """A formula on any block of a leaf. Its fields are the options that change the code."""
+
+    is_optimizer: ClassVar[bool] = True  # Its step trains, and so should be given rows.
+
+    @property
+    def slots(self) -> dict[str, Slot]:
+        return {}
+
+    def __call__(
+        self, h: H, grad: Array, param: Array, slots: Slots, setting: Setting
+    ) -> tuple[Array, Slots]:
+        """The update, and the slots that changed. All floats arrive in at least float32."""
+        raise NotImplementedError
+
+    def group_axes(self, ndim: int) -> tuple[int, ...]:
+        """The neighbouring axes that `group_sum` reduces; none for an elementwise rule."""
+        return ()
+
+    def rests(self, h: H) -> bool:
+        """Whether a gradient of zero changes nothing."""
+        return False
+
+    def without_decay(self, h: Any) -> H:
+        """The scalars for a leaf that the decay mask leaves out."""
+        return h._replace(weight_decay=None)
+
+    @property
+    def row_slots(self) -> tuple[str, ...]:
+        return tuple(name for name, slot in self.slots.items() if slot.per_row)
+
+    # The rest is for `catch_up`: what steps without a gradient do to a row, in closed form. An
+    # entry is a `NamedTuple` of the numbers that describe a run of them. Here they do nothing.
+
+    @property
+    def blank_entry(self) -> Any:
+        """For no steps, in Python numbers, with None for each field that is not needed."""
+        return None
+
+    @property
+    def has_tail(self) -> bool:
+        """Whether a gradient goes on moving its row. The entry's `moved` then says how far."""
+        return False
+
+    @property
+    def moves_idle_rows(self) -> bool:
+        return self.has_tail
+
+    def decays_only_listed_rows(self, h: H) -> bool:
+        return False
+
+    def why_no_closed_form(self, h: H) -> str | None:
+        return None
+
+    def newest_entry(self, h: H, scale: Array) -> Any:
+        """For the rows that are visited in this step. `scale` multiplies its update."""
+        return self.blank_entry
+
+    def coasted(self, h: H, scale: Array, entry: Any) -> Any:
+        """`entry` after one more step."""
+        return entry
+
+    def catch_up(self, entry: Any, param: Array, slots: Slots) -> tuple[Any, Slots]:
+        """How far the steps of `entry` move a row, and its slots after them."""
+        return 0, {name: slots[name] for name in self.slots}
+
+    def tail(self, entry: Any, slots: Slots, share: Array) -> Array:
+        """That share of the tail that was to be expected when `entry` was the newest."""
+        raise NotImplementedError
+
+    def tail_left(self, entry: Any) -> Array:
+        """About which share of a tail is still to come after the steps of `entry`."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Sum(Rule[None]):
+    """The update is the gradient, so a step only sums repeats, or adds them to a table."""
+
+    is_optimizer = False
+
+    def __call__(
+        self, h: None, grad: Array, param: Array, slots: Slots, setting: Setting
+    ) -> tuple[Array, Slots]:
+        return grad, {}
+
+
+def root(squares: Array) -> Array:
+    """A square root with slope 0 at 0, where an untouched row would put NaN into derivatives."""
+    if is_lowering.value:  # No derivative can follow, and each choice costs a kernel time.
+        return jnp.sqrt(squares)
+    untouched = squares == 0
+    return jnp.where(untouched, 0, jnp.sqrt(jnp.where(untouched, 1, squares)))
+
+
+def with_decay(x: Array, weight_decay: Array | None, param: Array) -> Array:
+    return x if weight_decay is None else x + weight_decay * param
+
+
+def decay_of(param: Array, growth: Array) -> Array:
+    """`growth * param`, but 0 with no growth: an infinite weight must not become NaN."""
+    return jnp.where(growth == 0, 0, growth * param)
+
+
+def lifetime(ratio: Array) -> Array:
+    """The sum of a series that begins with 1 and shrinks by `ratio`; a thousand at most."""
+    return 1 / jnp.maximum(1 - ratio, 1e-3)
+
+
+def row_mean(x: Array, setting: Setting) -> Array:
+    return setting.group_sum(x) / setting.group_size

@@ -1,0 +1,1 @@
+"""Reads a graph, and changes nothing: its tables, their gradients, and their bags."""

@@ -1,0 +1,135 @@
+"""An operation in which each row of a result comes from only that row of the operands."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxopt_ext._core import indexing
+from jaxopt_ext._core.graph import Node, Variable
+from jaxopt_ext._core.sharding import typed_like, vary_alike
+from jaxopt_ext._sparsify.primitives import POINTWISE, Role, known, role
+from jaxopt_ext._sparsify.primitives.axes import Kind, Thread
+from jaxopt_ext._sparsify.primitives.layout import Layout
+from jaxopt_ext._sparsify.primitives.picks import Picks
+
+
+def free_threads(node: Node) -> list[Thread]:
+    threads = [] if node.bodies else known(node).threads(node)
+    return [x for x in threads if x.kind == Kind.FREE and len(x.outputs) == len(node.outputs)]
+
+
+def is_uniform(variable: Variable, axes: Iterable[int], depth: int = 16) -> bool:
+    """Whether nothing in it changes along those axes, as in a broadcast."""
+    axes = [axis for axis in axes if variable.shape[axis] != 1]
+    if not axes:
+        return True
+    if depth and (cond := variable.made_by("cond")):
+        position = cond.outputs.index(variable)
+        return all(is_uniform(body.outputs[position], axes, depth - 1) for body in cond.bodies)
+    op = variable.maker and depth and RowOp.making(variable, axes)
+    if not op:
+        return False
+    operands = enumerate(op.node.inputs)
+    return all(is_uniform(x, op.axes_of(i), depth - 1) for i, x in operands)
+
+
+class RowOp(NamedTuple):
+    node: Node
+    threads: list[Thread]  # One for each long axis of the rows.
+
+    @classmethod
+    def making(cls, result: Variable, axes: Iterable[int]) -> RowOp | None:
+        """For the rows along those axes of a result. None if they need other rows."""
+        node: Any = result.maker
+        position = node.outputs.index(result)
+        by_axis = {thread.outputs[position]: thread for thread in free_threads(node)}
+        threads = [by_axis[axis] for axis in sorted(axes) if axis in by_axis]
+        return cls(node, threads) if len(threads) == len(set(axes)) else None
+
+    def axes_of(self, operand: int) -> dict[int, int]:
+        """For each axis of the rows that an operand has, that of the first result."""
+        return {x.inputs[operand]: x.outputs[0] for x in self.threads if operand in x.inputs}
+
+    def operand_layout(self, operand: int) -> Layout | None:
+        """None if the operand is the same for every row."""
+        axes = self.axes_of(operand)
+        return Layout.of(self.node.inputs[operand].shape, axes) if axes else None
+
+    def result_layout(self, result: int = 0) -> Layout:
+        return Layout.of(self.node.outputs[result].shape, (x.outputs[result] for x in self.threads))
+
+    def operand_ids(self, operand: int, ids: Array) -> Array:
+        layout: Any = self.operand_layout(operand)
+        return self.result_layout().moved_ids(ids, layout, self.axes_of(operand))
+
+    def result_ids(self, operand: int, ids: Array) -> Array:
+        layout: Any = self.operand_layout(operand)
+        axes = {new: old for old, new in self.axes_of(operand).items()}
+        return layout.moved_ids(ids, self.result_layout(), axes)
+
+    def apply(self, count: int, operands: Sequence[Any]) -> list[Array]:
+        """`count` rows of each result, from those of the operands that have rows."""
+        node, operands = self.node, vary_alike(list(operands))
+        if role(node) == Role.IDENTITY:
+            rows = lax.stop_gradient(operands[0]) if node.name == "stop_gradient" else operands[0]
+            return [typed_like(rows, node.outputs[0].aval, rows=True)]
+        params = unsharded(node)
+        layouts = [self.operand_layout(i) for i in range(len(operands))]
+        alike = (x.axes == self.result_layout().axes for x in layouts if x)
+        if role(node) in POINTWISE and all(alike):
+            pairs = zip(operands, layouts, strict=True)
+            return node.bind([x if own else self._as_one_row(x) for x, own in pairs], **params)
+
+        def on_one_row(*row: Array) -> list[Array]:
+            return node.bind(row, **params | known(node).resize(node, self.threads))
+
+        pairs = zip(operands, layouts, strict=True)
+        blocks = [x.reshape(count, *own.unit_shape) if own else x for x, own in pairs]
+        in_axes = tuple(0 if own else None for own in layouts)
+        results = jax.vmap(on_one_row, in_axes, axis_size=count)(*blocks)
+        return [x.reshape(count, *self.result_layout(i).row_shape) for i, x in enumerate(results)]
+
+    def _as_one_row(self, x: Array) -> Array:
+        """An operand that is broadcast to every row."""
+        return jnp.squeeze(x, self.result_layout().axes)[None] if jnp.ndim(x) else x
+
+
+class OneRow(NamedTuple):
+    """A scatter that changes one row, as `table.at[0].set(0)` does."""
+
+    node: Node
+    layout: Layout
+    target: Array  # The id of that row.
+    index_in_row: Array
+    update: Array
+
+    @classmethod
+    def of(cls, node: Node, layout: Layout, whole: Callable[[Variable], Any]) -> OneRow | None:
+        picks = Picks.of_scatter(node)
+        if picks.count != 1 or picks.rows_in(layout) != 1 or picks.batching:
+            return None
+        index, update = (jnp.asarray(whole(x)) for x in node.inputs[1:])
+        is_in_row = jnp.array([axis not in layout.axes for axis in picks.columns])
+        index_in_row = jnp.where(is_in_row.reshape(index.shape), index, jnp.zeros_like(index))
+        return cls(node, layout, picks.ids(layout, *picks.starts([index])), index_in_row, update)
+
+    def apply(self, ids: Array, rows: Array) -> Array:
+        """Runs it on each of `rows`, and keeps the result where it was aimed."""
+
+        def on_one_row(row: Array) -> Array:
+            operands = vary_alike((row, self.index_in_row, self.update))
+            return self.node.bind(operands, **unsharded(self.node))[0]
+
+        changed = jax.vmap(on_one_row)(rows.reshape(rows.shape[0], *self.layout.unit_shape))
+        is_target = indexing.along_rows(ids == self.target, rows)
+        return jnp.where(is_target, changed.reshape(rows.shape), rows)
+
+
+def unsharded(node: Node) -> dict[str, None]:
+    """Its parameters for rows, of which every device has all."""
+    return {key: None for key in node.params if key.endswith("sharding")}

@@ -1,0 +1,121 @@
+"""A report of what a sparsified function costs."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from jaxopt_ext._sparsify.analysis.survey.tables import Table
+from jaxopt_ext._sparsify.api import explaining, sparsify
+from jaxopt_ext._sparsify.pipeline import Rewritten
+from jaxopt_ext._sparsify.report import implementations, operations
+from jaxopt_ext._sparsify.report.extent import Extent
+from jaxopt_ext._sparsify.tracing import Traced, call_with_state
+
+
+@dataclass(eq=False)
+class _Listener:
+    """Gathers what every rewrite inside a function has found."""
+
+    verdicts: dict[Table, str] = field(default_factory=dict)
+    untrained: list[Table] = field(default_factory=list)
+    passed_on: list[Table] = field(default_factory=list)  # As a `RowSparse`, to `jx.chain`.
+    stepped: set[Table] = field(default_factory=set)  # By an optimizer of ours.
+    named_by_user: set[Table] = field(default_factory=set)
+    is_decorated: bool = False
+
+    def hear(self, rewritten: Rewritten, is_decorator: bool) -> None:
+        self.is_decorated |= is_decorator
+        if (survey := rewritten.survey) is None:
+            return
+        trained = set(survey.gradients.values())
+        for table in survey.tables:
+            if table.is_rejected:
+                continue
+            is_chains_argument = table.is_declared and not is_decorator
+            if is_chains_argument and table not in rewritten.reports:
+                self.passed_on.append(table)
+            elif table in rewritten.reports or table in trained:
+                self.verdicts[table] = str(rewritten.reports.get(table, "sparse"))
+            elif table.lookups:
+                self.untrained.append(table)
+        for receipt in survey.updates.receipts:
+            if receipt.node.name == "optimizer_step":
+                self.stepped.update(survey.tables_of(receipt.gradient))
+        if is_decorator:
+            self.named_by_user.update(survey.tables)
+
+
+class _Stop(Exception):
+    """Ends the call once it is traced, before anything runs or is mutated."""
+
+
+def explain(fn: Callable[..., Any]) -> Callable[..., str]:
+    """`explain(fn)(*args)` reports what `fn` costs under `sparsify`, without running it.
+
+    The report has each table, sparse or dense and why; the implementation that updates it, and
+    why; every table-sized operation that is left, with its leaf, bytes and line; and the tables
+    that are not donated. Pass the jitted step, so that it can see the donation.
+    """
+
+    def report(*args: Any, **kwargs: Any) -> str:
+        traced, heard = _trace(fn, args, kwargs)
+        if not heard.is_decorated:
+            traced, heard = _trace(sparsify(fn), args, kwargs)
+        return "\n".join(_lines(traced, heard))
+
+    return report
+
+
+def _trace(fn: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Traced, _Listener]:
+    def stop(traced: Traced) -> Any:
+        raise _Stop(traced)
+
+    listener = _Listener()
+    try:
+        with explaining(listener):
+            call_with_state(stop, fn, args, kwargs, rows_look_dense=False)
+    except _Stop as stopped:
+        (traced,) = stopped.args
+    return traced, listener
+
+
+def _lines(traced: Traced, heard: _Listener) -> Iterator[str]:
+    shapes = {table.variable.shape for table in heard.verdicts}
+    by_hand = [table for table in heard.passed_on if table.variable.shape not in shapes]
+    verdicts = heard.verdicts | dict.fromkeys(by_hand, "sparse")
+    verdicts = verdicts or dict.fromkeys(heard.untrained, "no gradient")
+    if not verdicts:
+        yield "No table is looked up."
+        return
+    extent = Extent(traced, list(verdicts), heard.named_by_user)
+    # Rewrites inside one another may each have met a table. What is dense in one is dense.
+    by_name: dict[str, str] = {}
+    for table, verdict in verdicts.items():
+        if by_name.get(extent.titles[table], "sparse") == "sparse":
+            by_name[extent.titles[table]] = verdict
+    yield "Tables:"
+    yield from (f"  {title}: {verdict}" for title, verdict in by_name.items())
+    yield from implementations.lines(traced, extent, [x for x in verdicts if x in heard.stepped])
+    yield from operations.lines(extent)
+    yield from _donation(traced, extent)
+
+
+def _donation(traced: Traced, extent: Extent) -> Iterator[str]:
+    jaxpr, program = traced.jaxpr.jaxpr, extent.flow.program
+    donated = {
+        id(var)
+        for eqn in jaxpr.eqns
+        for var, flag in zip(eqn.invars, eqn.params.get("donated_invars", ()), strict=False)
+        if flag
+    }
+    results = {(extent.owners[x], x.shape) for x in program.outputs if x in extent.owners}
+    missing = [
+        name
+        for name, var, x in zip(traced.names, jaxpr.invars, program.inputs, strict=True)
+        if (extent.owners.get(x), x.shape) in results and id(var) not in donated
+    ]
+    if not missing:
+        yield "Donation: complete"
+        return
+    yield "Not donated, and so copied on every call (pass donate_argnums to jax.jit):"
+    yield from (f"  {name}" for name in missing)

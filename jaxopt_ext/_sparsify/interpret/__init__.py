@@ -1,0 +1,1 @@
+"""Runs a graph, with rows in the place of each table's gradient."""

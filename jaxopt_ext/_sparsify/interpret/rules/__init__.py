@@ -1,0 +1,70 @@
+"""The rules, by the role that `primitives` gives an operation.
+
+A rule takes a scope and a node. It returns a value for each result, or None to pass the node on:
+to the next rule, and in the end to JAX, with its operands whole. So a missing rule costs only
+speed, and the audit reports it.
+"""
+
+from collections.abc import Callable
+
+from jaxopt_ext._core.graph import Node
+from jaxopt_ext._sparsify.interpret.rules import (
+    arithmetic,
+    branches,
+    calls,
+    collectives,
+    holding,
+    lazy,
+    lookups,
+    loops,
+    moves,
+    optimizers,
+    pools,
+    positions,
+    products,
+    reductions,
+    sums,
+)
+from jaxopt_ext._sparsify.interpret.scope import Scope
+from jaxopt_ext._sparsify.primitives import Role
+
+Rule = Callable[[Scope, Node], list | None]
+
+RULES: dict[Role, tuple[Rule, ...]] = {
+    Role.ELEMENTWISE: (arithmetic.by_rows,),
+    Role.SUM: (sums.of_rows, sums.into_table, arithmetic.by_rows),
+    Role.CAST: (sums.into_narrow_table, arithmetic.by_rows),
+    Role.IDENTITY: (arithmetic.by_rows,),
+    Role.ARRANGEMENT: (arithmetic.by_rows,),
+    Role.RESHAPE: (moves.reshape, arithmetic.by_rows),
+    Role.CUT: (moves.cut, arithmetic.by_rows, lookups.read, lookups.read_slice),
+    Role.JOIN: (moves.join, arithmetic.by_rows, lookups.gradient),
+    Role.ALONG: (arithmetic.by_rows,),
+    Role.REDUCTION: (
+        pools.total,
+        reductions.piece_by_piece,
+        reductions.across_rows,
+        arithmetic.by_rows,
+    ),
+    Role.PRODUCT: (pools.total, products.of_vectors, products.across_rows, arithmetic.by_rows),
+    Role.GATHER: (arithmetic.by_rows, pools.read, lookups.read),
+    Role.SCATTER: (
+        pools.total,
+        arithmetic.by_rows,
+        arithmetic.in_one_row,
+        moves.uncrop,
+        lookups.gradient,
+    ),
+    Role.OPTIMIZER: (optimizers.step,),
+    Role.POSITION: (positions.whole,),
+    Role.LISTED_ROWS: (lazy.on_listed_rows,),
+    Role.LISTED_MASK: (lazy.is_listed,),
+    Role.HOLD: (holding.hold,),
+    Role.CHECKPOINT: (calls.checkpoint,),
+    Role.BRANCHES: (branches.cond,),
+    Role.SCAN: (loops.scan,),
+    Role.WHILE: (loops.while_loop,),
+    Role.SHARD_MAP: (collectives.shard_map,),
+    Role.PSUM: (collectives.psum,),
+    Role.ROW_AWARE: (collectives.row_aware,),
+}

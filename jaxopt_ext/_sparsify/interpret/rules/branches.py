@@ -1,0 +1,112 @@
+"""The rule for `cond`, and for a guard. A result stays rows if each branch gives rows or zeros."""
+
+from dataclasses import replace
+from functools import partial, reduce
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxopt_ext._core.graph import Node
+from jaxopt_ext._core.indexing import PADDING
+from jaxopt_ext._core.weighted_rows import Pooled
+from jaxopt_ext._sparsify.interpret.rows import Order, Parts, Rows, Terms, Value, common_layout
+from jaxopt_ext._sparsify.interpret.rules import forms
+from jaxopt_ext._sparsify.interpret.rules.forms import Forms, Traced
+from jaxopt_ext._sparsify.interpret.scope import Scope
+from jaxopt_ext._sparsify.primitives.values import Zero
+
+
+class _Room(NamedTuple):
+    """What the terms of any branch fit into."""
+
+    ids: int
+    bags: int
+
+
+class _Padded(NamedTuple):
+    """A branch's result, at the size that all branches share."""
+
+    parts: Parts
+    terms: Terms | None
+
+
+def cond(scope: Scope, node: Node) -> list[Value]:
+    branches = [forms.trace(scope, node, body) for body in node.bodies]
+    agreed = [_agreed(scope, node, branches, i) for i in range(len(node.outputs))]
+    rooms = [_room_for_terms(branches, i, like) for i, like in enumerate(agreed)]
+
+    def run(branch: Traced) -> list[Any]:
+        results = zip(branch.call(), branch.sparse, agreed, rooms, strict=True)
+        return [_shared_form(*result) for result in results]
+
+    index = jnp.asarray(scope.whole(node.inputs[0], node), jnp.int32)
+    if len(branches) == 2 and not node.bodies[1].nodes:
+        # Under jax 0.10 a table is copied unless the branch that leaves it alone comes first.
+        index, branches = (index < 1).astype(jnp.int32), branches[::-1]
+    outputs = lax.switch(index, [partial(run, branch) for branch in branches])
+    results = [
+        like.with_parts(x.parts, like.aval).with_terms(x.terms) if like else x
+        for x, like in zip(outputs, agreed, strict=True)
+    ]
+    scope.note_reads_inside(node, [branch.scope for branch in branches], results)
+    return results
+
+
+def _agreed(scope: Scope, node: Node, branches: list[Traced], position: int) -> Rows | None:
+    """Rows of the layout and the size that every branch can give a result."""
+    sparse = [rows for branch in branches if (rows := branch.sparse[position])]
+    for branch, body in zip(branches, node.bodies, strict=True):
+        if not (branch.sparse[position] or scope.is_zero(body.outputs[position])):
+            return None
+    layout = sparse and common_layout(sparse)
+    if not layout:
+        return None
+    zero, size = max(x.zero for x in sparse), 0
+    for x in sparse:
+        size = jax.core.max_dim(size, x.size * (layout.count // x.layout.count))
+    orders = {x.order if x.layout == layout else Order.ANY for x in sparse}
+    order = Order.MERGED if orders == {Order.MERGED} else Order.ANY
+    like = Rows.empty(node.outputs[position].aval, layout)
+    return replace(like, ids=jnp.zeros(size, jnp.int32), zero=zero, order=order)
+
+
+def _shared_form(result: Forms, own: Rows | None, like: Rows | None, room: _Room | None) -> Any:
+    if like is None:
+        return result.dense
+    terms = _padded_terms(result, like, room) if room else None
+    return _Padded(_padded_parts(result, own, like), terms)
+
+
+def _padded_parts(result: Forms, own: Rows | None, like: Rows) -> Parts:
+    parts = result.rows if like.zero == Zero.EXACT else result.merged
+    if own and parts:
+        rows = own.with_parts(parts, like.aval).refined(like.layout)
+    else:
+        rows = Rows.of(like.aval, like.layout, like.ids[:0], like.values)
+    ids, values = _grown(rows.ids, like.size, PADDING), _grown(rows.values, like.size)
+    return replace(rows, ids=ids, values=values).parts
+
+
+def _room_for_terms(branches: list[Traced], position: int, like: Rows | None) -> _Room | None:
+    sparse = [rows for branch in branches if (rows := branch.sparse[position])]
+    if like is None or any(x.layout != like.layout for x in sparse):
+        return None
+    if not any(x.terms for x in sparse):
+        return None
+    ids = [x.terms.ids.shape[0] if x.terms else x.size for x in sparse]
+    bags = [x.terms.rows.source.shape[0] if x.terms else x.size for x in sparse]
+    return _Room(reduce(jax.core.max_dim, ids), reduce(jax.core.max_dim, bags))
+
+
+def _padded_terms(result: Forms, like: Rows, room: _Room) -> Terms:
+    ids, rows = result.terms or Terms(like.ids[:0], Pooled.of(like.values))
+    bags, weights = (_grown(x, room.ids) for x in (rows.bags, rows.weights))
+    pooled = Pooled(_grown(rows.source, room.bags), bags, weights)
+    return Terms(_grown(ids, room.ids, PADDING), pooled).typed_like(like.aval)
+
+
+def _grown(x: Array, length: int, fill: int = 0) -> Array:
+    spare = [(0, length - x.shape[0])] + [(0, 0)] * (x.ndim - 1)
+    return jnp.pad(x, spare, constant_values=fill)

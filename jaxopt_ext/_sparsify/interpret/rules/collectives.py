@@ -1,0 +1,98 @@
+"""Rules across devices, where a sum of rows is a gather of them."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxopt_ext._core.graph import Node, Variable
+from jaxopt_ext._core.row_aware import ROW_AWARE
+from jaxopt_ext._core.shapes import exceeds
+from jaxopt_ext._core.sharding import typed_like
+from jaxopt_ext._sparsify.interpret import fills
+from jaxopt_ext._sparsify.interpret.rows import Parts, Rows, Value, is_sparse, totals
+from jaxopt_ext._sparsify.interpret.rules import homes
+from jaxopt_ext._sparsify.interpret.scope import Scope
+from jaxopt_ext._sparsify.primitives.layout import Layout
+from jaxopt_ext._sparsify.primitives.values import Zero
+
+
+def psum(scope: Scope, node: Node) -> list[Value] | None:
+    rows = scope[node.inputs[0]]
+    if len(node.inputs) > 1 or not (is_sparse(rows) and rows.is_float):
+        return None
+    axes, aval = node.params["axes"], node.outputs[0].aval
+    if not exceeds(lax.axis_size(axes) * rows.size, rows.layout.count):
+        to = "invarying" if node.name == "psum_invariant" else "varying"
+        stack = jax.tree.map(lambda x: lax.all_gather(x, axes, to=to), rows.parts)
+        return [fills.sum_of_stack(rows, aval, stack)]
+    sums, listed = totals([rows])
+    sums = fills.spread(sums, replace(rows, layout=Layout(sums.shape, (0,))))
+    own = sums, listed.astype(jnp.int32), rows.fill
+    sums, listings, fill = (node.bind([typed_like(x, rows.aval, rows=True)])[0] for x in own)
+    total = Rows.from_totals(aval, rows.layout, sums, listings > 0)
+    return [replace(total, fill=fill, zero=rows.zero)]
+
+
+def row_aware(scope: Scope, node: Node) -> list[Value] | None:
+    """Calls the function again, with a `RowSparse` for each gradient."""
+    given = [scope[x] for x in node.inputs]
+    if not any(map(is_sparse, given)):
+        return None
+    pairs = zip(given, node.inputs, strict=True)
+    leaves = [x.to_row_sparse() if is_sparse(x) else scope.whole(v, node) for x, v in pairs]
+    unsure = [i for i, x in enumerate(given) if is_sparse(x) and x.zero != Zero.EXACT]
+    amiss = [fills.nan_unless_zero(given[i].parts.fill).sum() for i in unsure]
+    outputs = ROW_AWARE[node.params["name"]](*leaves, *amiss)
+    results: list[Any] = [
+        Rows.from_row_sparse(variable.aval, x.layout, out) if is_sparse(x) else out
+        for x, out, variable in zip(given, outputs, node.outputs, strict=False)
+    ]
+    for i, fill in zip(unsure, outputs[len(given) :], strict=True):
+        x, fill = results[i].merge(), fill.astype(results[i].aval.dtype)
+        results[i] = replace(x, values=x.values + fill, fill=x.fill + fill, zero=Zero.EXPECTED)
+    return results
+
+
+def shard_map(scope: Scope, node: Node) -> list[Value]:
+    """Rows pass in and out where they are the same on every device, and out of a split table."""
+    params, (body,), inner = node.params, node.bodies, scope.nested()
+
+    def packed(scope: Scope, variable: Variable, spec: Any) -> Any:
+        value = scope[variable]
+        return value.parts if is_sparse(value) and not any(spec) else scope.whole(variable, node)
+
+    def unpacked(x: Any, like: Any, variable: Variable) -> Value:
+        if isinstance(x, homes.AtHome):
+            return homes.arrived(x, variable.aval)
+        return like.with_parts(x, variable.aval) if isinstance(x, Parts) else x
+
+    def result(variable: Variable, spec: Any) -> Any:
+        if homes.can_leave(inner[variable], spec):
+            return homes.leaving(inner[variable], spec)
+        return packed(inner, variable, spec)
+
+    def run(*inputs: Any) -> tuple[Any, ...]:
+        values = map(unpacked, inputs, (scope[x] for x in node.inputs), body.inputs)
+        inner.run(body, zip(body.inputs, values, strict=True))
+        return tuple(map(result, body.outputs, params["out_specs"]))
+
+    outputs = jax.shard_map(
+        run,
+        mesh=params["mesh"],
+        in_specs=tuple(params["in_specs"]),
+        out_specs=tuple(map(_without_whole_axes, params["out_specs"])),
+        axis_names=params["newly_manual_axes"],
+        check_vma=params["check_vma"],
+    )(*(packed(scope, *x) for x in zip(node.inputs, params["in_specs"], strict=True)))
+    return list(map(unpacked, outputs, (inner[x] for x in body.outputs), node.outputs))
+
+
+def _without_whole_axes(spec: Any) -> Any:
+    """The same spec, as short as it can be, so that it also fits the ids of rows."""
+    entries = list(spec[axis] for axis in range(len(spec)))
+    while entries and entries[-1] is None:
+        entries.pop()
+    return spec.update(partitions=entries)

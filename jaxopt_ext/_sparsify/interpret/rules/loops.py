@@ -1,0 +1,112 @@
+"""Rules for loops. A whole step inside one is rewritten, and a scan can add up gradients."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxopt_ext._core import jaxprs
+from jaxopt_ext._core.graph import Body, Node, Variable
+from jaxopt_ext._core.jax_internals import scan_sizes
+from jaxopt_ext._core.sharding import typed_like
+from jaxopt_ext._sparsify.interpret.rows import Rows, Value, is_sparse
+from jaxopt_ext._sparsify.interpret.rules import forms
+from jaxopt_ext._sparsify.interpret.rules.collectors import Collector, collector_for
+from jaxopt_ext._sparsify.interpret.scope import Scope
+
+
+def scan(scope: Scope, node: Node) -> list[Value]:
+    (body,), (num_consts, num_carry) = node.bodies, scan_sizes(node.params)
+    starts, stacks = node.inputs[num_consts:][:num_carry], node.inputs[num_consts + num_carry :]
+    carried, sliced = body.inputs[num_consts:][:num_carry], body.inputs[num_consts + num_carry :]
+    # Such a carry starts each iteration at zero, so that the body gives only its own term.
+    sums = [
+        i
+        for i, x in enumerate(starts)
+        if x.shape and (is_sparse(scope[x]) or scope.is_zero(x)) and _only_added_to(node, i)
+    ]
+
+    def enter(inner: Scope, carry: dict[int, Array], slices: list[Array]) -> None:
+        for i, variable in enumerate(carried):
+            inner[variable] = _zeros(variable) if i in sums else carry[i]
+        inner.zeros.update(carried[i] for i in sums)
+        inner.values |= zip(sliced, slices, strict=True)
+
+    plain = {i: x.aval for i, x in enumerate(carried) if i not in sums}
+    traced = forms.trace(scope, node, body, enter, plain, [x.aval for x in sliced])
+    collectors: dict[int, Collector] = {
+        i: collector_for(node, i, traced.sparse[i], is_sum=i in sums)
+        for i in range(len(node.outputs))
+        if i not in plain
+    }
+
+    def step(state: Any, slices: list[Array]) -> Any:
+        carry, totals = state
+        results = traced.call(carry, slices)
+        collected = {i: x.collect(totals[i], results[i]) for i, x in collectors.items()}
+        totals, stacked = ({i: x[k] for i, x in collected.items()} for k in (0, 1))
+        return ({i: results[i].dense for i in carry}, totals), stacked
+
+    first = {i: scope.whole(starts[i], node) for i in plain}
+    state = first, {i: x.start() for i, x in collectors.items()}
+    options = {name: node.params[name] for name in ("reverse", "unroll")}
+    options["length"] = None if stacks else node.params["length"]  # It may be symbolic.
+    (last, totals), stacked = lax.scan(
+        step, state, [scope.whole(x, node) for x in stacks], **options
+    )
+    results = [
+        last[i] if i in plain else collectors[i].finish(totals[i], stacked[i])
+        for i in range(len(node.outputs))
+    ]
+    scope.note_reads_inside(node, [traced.scope], results)
+    for i in sums:
+        if isinstance(scope[starts[i]], Rows):
+            scope[node.outputs[i]] = results[i]
+            (results[i],) = scope.expand(node, lax.add, starts[i], node.outputs[i])
+    return results
+
+
+def _zeros(variable: Variable) -> Array:
+    return typed_like(jnp.zeros(variable.shape, variable.aval.dtype), variable.aval)
+
+
+def _only_added_to(node: Node, index: int) -> bool:
+    """Whether a scan's body does nothing with a carry but add to it."""
+    (body,) = node.bodies
+    variable, users = body.inputs[scan_sizes(node.params)[0] + index], body.users()
+    while len(users[variable]) == 1:
+        if users[variable] == [len(body.nodes)]:
+            return body.outputs[index] is variable
+        user = body.nodes[users[variable][0]]
+        if user.name == "scan":
+            num_consts, num_carry = scan_sizes(user.params)
+            inner = user.inputs.index(variable) - num_consts
+            if not (0 <= inner < num_carry and _only_added_to(user, inner)):
+                return False
+            variable = user.outputs[inner]
+        elif user.name in ("add", "add_any") and user.outputs[0].shape == variable.shape:
+            variable = user.outputs[0]
+        else:
+            return False
+    return False
+
+
+def while_loop(scope: Scope, node: Node) -> list[Value]:
+    """Its carry is dense."""
+    test, body = node.bodies
+    carried = body.inputs[node.params["body_nconsts"] :]
+    starts = node.inputs[len(node.inputs) - len(carried) :]
+
+    def traced(body: Body) -> Any:
+        def run(carry: Sequence[Array]) -> list[Array]:
+            inner = scope.nested()
+            inner.run(body, zip(carried, carry, strict=True))
+            return [inner.whole(x, node) for x in body.outputs]
+
+        # JAX leaves the dead code of this loop in place, and with it marks that mean nothing.
+        return jaxprs.pruned(run, [x.aval for x in carried])
+
+    goes_on, advance = traced(test), traced(body)
+    first = [scope.whole(x, node) for x in starts]
+    return lax.while_loop(lambda carry: goes_on(carry)[0], advance, first)

@@ -1,0 +1,59 @@
+"""Joins the norms of a finished program, so that a GPU takes them with one sort and one launch."""
+
+from typing import Any
+
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+
+from jaxopt_ext._core import jaxprs
+from jaxopt_ext._kernels import norms
+
+
+def with_shared_norms(program: Any) -> Any:
+    """For a jaxpr, open or closed, and for those inside it."""
+    if sum(eqn.primitive is norms.norms_p for eqn in jaxprs.equations(program)) < 2:
+        return program
+    if isinstance(program, Jaxpr):
+        return program.replace(eqns=_joined([_with_shared_inside(eqn) for eqn in program.eqns]))
+    return program.replace(jaxpr=with_shared_norms(program.jaxpr))
+
+
+def _with_shared_inside(eqn: JaxprEqn) -> JaxprEqn:
+    def visit(param: Any) -> Any:
+        if type(param) is tuple:  # The branches of a `cond`.
+            return tuple(map(visit, param))
+        return with_shared_norms(param) if isinstance(param, Jaxpr | ClosedJaxpr) else param
+
+    return eqn.replace(params={name: visit(param) for name, param in eqn.params.items()})
+
+
+def _joined(eqns: list[JaxprEqn]) -> list[JaxprEqn]:
+    """Each norm, and all that depends on it, waits for as many later norms as it can."""
+    done: list[JaxprEqn] = []
+    waiting_norms: list[JaxprEqn] = []
+    waiting_users: list[JaxprEqn] = []
+    not_yet_made: set[Any] = set()
+
+    def stop_waiting() -> None:
+        if waiting_norms:
+            done.extend([norms.joined(waiting_norms), *waiting_users])
+        for waiting in (waiting_norms, waiting_users, not_yet_made):
+            waiting.clear()
+
+    for eqn in eqns:
+        is_norm = eqn.primitive is norms.norms_p
+        has_to_wait = any(x in not_yet_made for x in eqn.invars if not isinstance(x, Literal))
+        is_apart = is_norm and (has_to_wait or any(_mesh(x) != _mesh(eqn) for x in waiting_norms))
+        if is_apart or eqn.effects:  # Effects keep their order.
+            stop_waiting()
+            has_to_wait = False
+        if is_norm or has_to_wait:
+            (waiting_norms if is_norm else waiting_users).append(eqn)
+            not_yet_made.update(eqn.outvars)
+        else:
+            done.append(eqn)
+    stop_waiting()
+    return done
+
+
+def _mesh(norm: JaxprEqn) -> Any:
+    return norm.outvars[0].aval.sharding.mesh  # type: ignore[attr-defined]

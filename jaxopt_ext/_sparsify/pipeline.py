@@ -1,0 +1,125 @@
+"""From a dense program to a sparse one: survey, passes, interpretation, audit."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxopt_ext._core import jaxprs
+from jaxopt_ext._core.graph import Body, Variable
+from jaxopt_ext._kernels import sums
+from jaxopt_ext._row_sparse import is_row_sparse
+from jaxopt_ext._sparsify.analysis.survey import Survey
+from jaxopt_ext._sparsify.analysis.survey.lookups import READS
+from jaxopt_ext._sparsify.analysis.survey.tables import Table
+from jaxopt_ext._sparsify.interpret import interpreter
+from jaxopt_ext._sparsify.interpret.findings import Findings, Obstacle
+from jaxopt_ext._sparsify.interpret.rows import Rows, is_sparse
+from jaxopt_ext._sparsify.interpret.scope import Scope
+from jaxopt_ext._sparsify.passes import guards, one_pass, skipped_updates
+from jaxopt_ext._sparsify.passes.catch_up import scaling
+from jaxopt_ext._sparsify.passes.catch_up.positions import Positions
+from jaxopt_ext._sparsify.passes.shared_norms import with_shared_norms
+from jaxopt_ext._sparsify.primitives import TABLE, Role
+from jaxopt_ext._sparsify.primitives.layout import Layout
+from jaxopt_ext._sparsify.primitives.steps import asks_for_xla
+from jaxopt_ext._sparsify.report import audit
+from jaxopt_ext._sparsify.report.reports import Report, Reporter
+
+_LOOKUPS = {*READS, *(name for name, x in TABLE.items() if x.role == Role.SPARSE_PRODUCT)}
+_WORK = {*_LOOKUPS, "optimizer_step"}
+
+
+class Options(NamedTuple):
+    definition: str  # The line of the function.
+    returns_rows: bool = False  # For every gradient, not only for what comes from a `RowSparse`.
+    accepts: Callable[[str], bool] | None = None
+    tags_tables: bool = False
+
+
+class Rewritten(NamedTuple):
+    jaxpr: Any  # Over the leaves of the inputs. The original, if nothing was to be done.
+    structure: Any  # Of its results, among which there may be a `RowSparse`.
+    survey: Survey | None = None
+    reports: Mapping[Table, Report] = MappingProxyType({})
+
+
+def rewrite(jaxpr: Any, names: Sequence[str], inputs: Sequence[Any], options: Options) -> Rewritten:
+    unchanged = Rewritten(jaxpr, jax.tree.structure([0] * len(jaxpr.out_avals)))
+    has_work = any(eqn.primitive.name in _WORK for eqn in jaxprs.equations(jaxpr))
+    if not (has_work or options.accepts or any(map(is_row_sparse, inputs))):
+        return unchanged
+    program = jaxprs.to_graph(jaxpr)
+    given = [v for v, x in zip(program.inputs, inputs, strict=True) if is_row_sparse(x)]
+    findings, by_variable = Findings(), dict(zip(program.inputs, names, strict=True))
+    with _own_settings():
+        survey = _prepared(program, by_variable, given, options, findings)
+    if not (survey.tables.by_variable or survey.empty or findings.has_positions):
+        return unchanged
+
+    def run(*inputs: Any) -> list[Any]:
+        scope = Scope(survey, findings, interpreter.evaluate, options.tags_tables)
+        scope.run(program, zip(program.inputs, map(_as_value, program.inputs, inputs), strict=True))
+        return [_as_result(scope, x, given, options.returns_rows) for x in program.outputs]
+
+    with (
+        _own_settings(),
+        sums.without_kernels(sums.without_kernels.value or any(map(asks_for_xla, program.walk()))),
+    ):
+        sparse, shapes = jax.make_jaxpr(run, return_shape=True)(*inputs)
+    sparse = with_shared_norms(jaxprs.without_dead_code(sparse))
+    reporter = Reporter(survey, findings, options.definition)
+    reports = {x.table: reporter.report(x) for x in audit.losses(survey, findings, sparse)}
+    if findings.changed_anything or options.tags_tables:
+        return Rewritten(sparse, jax.tree.structure(shapes), survey, reports)
+    return unchanged._replace(reports=reports)
+
+
+@contextlib.contextmanager
+def _own_settings() -> Iterator[None]:
+    """The user's own code has been traced. Its stricter settings are not for the rules."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
+
+
+def _prepared(
+    program: Body,
+    names: dict[Variable, str],
+    given: list[Variable],
+    options: Options,
+    findings: Findings,
+) -> Survey:
+    scaling.fold(program)
+    skipped_updates.apply_inside(program)
+    one_pass.fuse(program)
+    survey = Survey(program, names, given, options.accepts)
+
+    def is_table(variable: Variable) -> bool:
+        return survey.tables.held_in(variable) is not None
+
+    if survey.tables.by_variable and guards.skip_instead(program, is_table):
+        survey = Survey(program, names, given, options.accepts)
+    positions = Positions(program, survey)
+    positions.run()
+    findings.has_positions, findings.culprits = positions.is_changed, positions.culprits
+    return Survey(program, names, given, options.accepts) if positions.is_changed else survey
+
+
+def _as_value(variable: Variable, x: Any) -> Any:
+    if is_row_sparse(x):
+        return Rows.from_row_sparse(variable.aval, Layout.of(variable.shape, [0]), x)
+    return x
+
+
+def _as_result(scope: Scope, variable: Variable, given: list[Variable], returns_rows: bool) -> Any:
+    rows = scope[variable]
+    if is_sparse(rows) and rows.is_float:
+        sources = [table.variable for table in scope.survey.tables_of(variable)]
+        if returns_rows or any(x in given for x in sources):
+            first_axis = Layout.of(variable.shape, [0])
+            if 0 in rows.layout.axes and (by_first_axis := rows.coarsened(first_axis)):
+                return by_first_axis.to_row_sparse()
+            scope.findings.obstacles[None, variable] = Obstacle.NOT_FLAT
+    return scope.whole(variable, None)

@@ -1,0 +1,141 @@
+"""What a gather, a scatter or a dynamic slice picks from an array, in one form."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxopt_ext._core.graph import Node
+from jaxopt_ext._core.shapes import exceeds, longest
+from jaxopt_ext._sparsify.primitives.layout import Layout
+
+Mode = lax.GatherScatterMode
+
+MOST_WASTE = 16  # How much larger than a pick the row that holds it may always be.
+
+
+class Picks(NamedTuple):
+    """A window of `sizes` at each position of a batch of indices."""
+
+    shape: tuple[int, ...]  # Of the array.
+    sizes: tuple[int, ...]
+    batch_shape: tuple[int, ...]
+    columns: tuple[int, ...]  # The axis of the array that each column of the indices is for.
+    batching: dict[int, int]  # Axes of the array that run along with an axis of the batch.
+    window_dims: dict[int, int]  # Where an axis of the array is among the picked values.
+    clips: bool  # A window that is out of range is moved inside, not dropped.
+
+    @classmethod
+    def of_gather(cls, node: Node) -> Picks:
+        numbers, shape = node.params["dimension_numbers"], node.inputs[0].shape
+        batching = numbers.operand_batching_dims
+        kept = [a for a in range(len(shape)) if a not in numbers.collapsed_slice_dims + batching]
+        return cls(
+            shape,
+            tuple(node.params["slice_sizes"]),
+            node.inputs[1].shape[:-1],
+            numbers.start_index_map,
+            dict(zip(batching, numbers.start_indices_batching_dims, strict=True)),
+            dict(zip(kept, numbers.offset_dims, strict=True)),
+            clips=node.params["mode"] != Mode.FILL_OR_DROP,
+        )
+
+    @classmethod
+    def of_scatter(cls, node: Node) -> Picks:
+        numbers, (array, indices, updates) = node.params["dimension_numbers"], node.inputs
+        batching, axes = numbers.operand_batching_dims, range(len(array.shape))
+        kept = [a for a in axes if a not in numbers.inserted_window_dims + batching]
+        window_dims = dict(zip(kept, numbers.update_window_dims, strict=True))
+        return cls(
+            array.shape,
+            tuple(updates.shape[window_dims[a]] if a in kept else 1 for a in axes),
+            indices.shape[:-1],
+            numbers.scatter_dims_to_operand_dims,
+            dict(zip(batching, numbers.scatter_indices_batching_dims, strict=True)),
+            window_dims,
+            clips=node.params["mode"] == Mode.CLIP,
+        )
+
+    @classmethod
+    def of_slice(cls, node: Node) -> Picks:
+        window = node.outputs[0] if node.name == "dynamic_slice" else node.inputs[1]
+        axes = tuple(range(len(window.shape)))
+        return cls(node.inputs[0].shape, window.shape, (), axes, {}, {a: a for a in axes}, True)
+
+    @property
+    def count(self) -> int:  # type: ignore[override]
+        return math.prod(self.batch_shape)
+
+    @property
+    def indexed(self) -> list[int]:
+        """The axes along which the indices make a difference."""
+        cut = sorted(a for a in self.columns if self.sizes[a] != self.shape[a])
+        return cut or [a for a in self.columns[:1] if self.shape[a] == 1]
+
+    @property
+    def batch_dims(self) -> list[int]:
+        """Where each axis of the batch is among the picked values."""
+        rank = len(self.batch_shape) + len(self.window_dims)
+        return [dim for dim in range(rank) if dim not in self.window_dims.values()]
+
+    @property
+    def layout(self) -> Layout:
+        """The rows that it lists: by the axes that are picked from, up to the longest."""
+        single = [a for a in self.indexed if self.sizes[a] == 1] or self.indexed[:1]
+        axes = sorted({*single, *self.batching})
+        layout = Layout.of(self.shape, [a for a in axes if a <= longest(self.shape, single)])
+        picked = self.count * math.prod(self.sizes)
+        held = self.rows_in(layout) * math.prod(layout.row_shape)
+        is_wasteful = exceeds(held, math.prod(self.shape)) and exceeds(held, MOST_WASTE * picked)
+        return Layout.of(self.shape, axes) if is_wasteful else layout
+
+    def rows_in(self, layout: Layout) -> int:
+        return self.count * math.prod(self.sizes[a] for a in layout.axes)
+
+    def starts(self, indices: Sequence[Array]) -> tuple[dict[int, Array], Array | None]:
+        """Where each window starts along each axis, and which are not dropped."""
+        if indices[0].ndim:
+            (stacked,) = indices
+            indices = [stacked[..., k] for k in range(len(self.columns))]
+        starts: dict[int, Array] = {}
+        valid: Any = None
+        for axis, index in zip(self.columns, indices, strict=True):
+            index = index.reshape(self.count)
+            if index.dtype.itemsize < 4:
+                index = index.astype(jnp.int32)
+            clipped = jnp.clip(index, 0, self.shape[axis] - self.sizes[axis])
+            starts[axis] = clipped.astype(jnp.int32)
+            if not self.clips:
+                valid = index == clipped if valid is None else valid & (index == clipped)
+        for axis, dim in self.batching.items():
+            starts[axis] = lax.broadcasted_iota(jnp.int32, self.batch_shape, dim).reshape(-1)
+        return starts, valid
+
+    def ids(self, layout: Layout, starts: dict[int, Array], valid: Array | None) -> Array:
+        """The rows of each window in turn."""
+        grid = (self.count, *(self.sizes[a] for a in layout.axes))
+
+        def along_grid(x: Array) -> Array:
+            return lax.broadcast_in_dim(x, grid, (0,)).reshape(-1)
+
+        coordinates = {}
+        for dim, axis in enumerate(layout.axes, 1):
+            coordinates[axis] = along_grid(starts.get(axis, jnp.zeros(self.count, jnp.int32)))
+            if self.sizes[axis] != 1:
+                coordinates[axis] += lax.broadcasted_iota(jnp.int32, grid, dim).reshape(-1)
+        return layout.ids(coordinates, None if valid is None else along_grid(valid))
+
+    def windows(self, picked: Array) -> Array:
+        """The picked values as `[count, *sizes]`."""
+        ordered = picked.transpose(*self.batch_dims, *self.window_dims.values())
+        return ordered.reshape(self.count, *self.sizes)
+
+    def picked(self, windows: Array) -> Array:
+        """Undoes `windows`."""
+        ordered = windows.reshape(self.batch_shape + tuple(self.sizes[a] for a in self.window_dims))
+        dims = [*self.batch_dims, *self.window_dims.values()]
+        return jnp.moveaxis(ordered, range(len(dims)), dims)

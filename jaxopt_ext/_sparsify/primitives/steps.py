@@ -1,0 +1,79 @@
+"""This package's own operations in a graph: where an optimizer receives a gradient."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxopt_ext._core.graph import Node, Variable
+from jaxopt_ext._core.markers import DIFFERENTIATED_STEP
+from jaxopt_ext._kernels.backends import DEFINITION
+from jaxopt_ext._kernels.leaf import Job, Leaf, Result
+from jaxopt_ext._kernels.primitive import Call
+from jaxopt_ext._rules.catch_up import CatchUp
+from jaxopt_ext._rules.rule import Rule
+
+
+class Step(NamedTuple):
+    """The operands and results of `optimizer_step`, in their structure, as variables."""
+
+    scalars: Any
+    leaves: list[Any]
+    results: list[Result]
+
+    @classmethod
+    def of(cls, node: Node) -> "Step":
+        call = node.params["call"]
+        scalars, leaves = call.tree.unflatten(node.inputs)
+        likes = [call.job.result_like(scalars, leaf) for leaf in leaves]
+        return cls(scalars, leaves, jax.tree.unflatten(jax.tree.structure(likes), node.outputs))
+
+
+def applies(step: Node) -> bool:
+    """Whether it gives new parameters, and not updates."""
+    return step.params["call"].job.formula.applies
+
+
+def asks_for_xla(node: Node) -> bool:
+    return node.name == "optimizer_step" and node.params["call"].job.implementation == DEFINITION
+
+
+def rule_of(node: Node) -> Rule | None:
+    return node.params["call"].job.formula.rule if node.name == "optimizer_step" else None
+
+
+def step_on(node: Node, job: Job, scalars: Any, leaves: list[tuple[Leaf, Result]]) -> list[Node]:
+    """A step like `node` that gives those results, if there are any."""
+    if not leaves:
+        return []
+    inputs, tree = jax.tree.flatten((scalars, [leaf for leaf, _ in leaves]))
+    outputs = jax.tree.leaves([result for _, result in leaves])
+    return [replace(node, inputs=inputs, outputs=outputs, params={"call": Call(job, tree)})]
+
+
+class Receipt(NamedTuple):
+    """An optimizer is given a gradient that is an ordinary array in the traced program."""
+
+    node: Node
+    gradient: Variable
+    param: Variable | None
+    needs_rows: bool  # Or it would train otherwise: it is lazy, and a zero gradient moves a row.
+
+
+def receipts(node: Node) -> Iterator[Receipt]:
+    if node.name == "on_listed_rows" or node.params.get("note") == DIFFERENTIATED_STEP:
+        yield Receipt(node, node.inputs[0], None, needs_rows=True)
+    elif node.name == "optimizer_step":
+        job, step = node.params["call"].job, Step.of(node)
+        rule = job.formula.rule
+        if rule.is_optimizer:
+            h = step.scalars.rule
+            skips_rows = job.lazy and not rule.rests(h)
+            if isinstance(rule, CatchUp):
+                needs_rows = skips_rows and rule.inner.decays_only_listed_rows(h.inner)
+            else:
+                needs_rows = skips_rows
+            for leaf in step.leaves:
+                if leaf.ids is None:
+                    yield Receipt(node, leaf.grad, leaf.param, needs_rows)

@@ -1,0 +1,1 @@
+"""Tells the user what stayed dense, and what a step costs."""

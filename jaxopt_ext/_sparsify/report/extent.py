@@ -1,0 +1,98 @@
+"""Which arrays of a finished program grow with which table."""
+
+from collections.abc import Collection, Iterator, Sequence
+
+from jaxopt_ext._core import jaxprs
+from jaxopt_ext._core.graph import Variable
+from jaxopt_ext._core.shapes import exceeds
+from jaxopt_ext._sparsify.analysis.flow import Axis, Flow, Link, axes_of, reach
+from jaxopt_ext._sparsify.analysis.survey.tables import Table, stored_behind
+from jaxopt_ext._sparsify.primitives import Role, known, role
+from jaxopt_ext._sparsify.primitives.axes import Kind
+from jaxopt_ext._sparsify.primitives.layout import longest
+from jaxopt_ext._sparsify.primitives.steps import Step
+from jaxopt_ext._sparsify.tracing import Traced
+
+
+class Extent:
+    def __init__(
+        self, traced: Traced, tables: Sequence[Table], named_by_user: Collection[Table]
+    ) -> None:
+        self.flow = Flow(jaxprs.to_graph(jaxprs.without_dead_code(traced.jaxpr)))
+        self._leaves = dict(zip(self.flow.program.inputs, traced.names, strict=True))
+        self.owners: dict[Variable, str] = {}  # The leaf that each large array grows with.
+        self.short: set[str] = set()  # Tables that a batch's rows outweigh.
+        self.names: dict[Table, str] = {}
+        self.titles: dict[Table, str] = {}
+        # The tables themselves first: one lookup or one sum may join the extents of two.
+        largest = max(tables, key=lambda table: table.variable.size)
+        starts = {x: self._name(x, x in named_by_user, x is largest) for x in tables}
+        for table, axes in starts.items():
+            self._claim(axes, self.names[table])
+        self._claim_what_is_stepped_by_rows()
+        self._claim_dense_leaves(tables, largest.variable.size)
+
+    def _name(self, table: Table, keeps_name: bool, is_largest: bool) -> list[Axis]:
+        """Returns the axes of the arrays that were tagged as `table`."""
+        shape = table.variable.shape
+        number = longest(shape, sorted(table.axes) or range(len(shape)))
+        tagged = [x.outputs[0] for x in self.flow.nodes if x.params.get("note") is table]
+        axes = [_rows_of(x, shape, number) for x in tagged]
+        name = table.name if keeps_name or not axes else self._leaf(axes[0]) or table.name
+        self.names[table], self.titles[table] = name, f"{name} {list(shape)}"
+        self.owners |= dict.fromkeys(tagged, name)
+        reads = (describe(x) for x in table.lookups if (describe := known(x).picks))
+        count = sum(picks.count for picks in reads)
+        if exceeds(count, shape[number]) or (count == shape[number] and not is_largest):
+            self.short.add(name)
+        return axes
+
+    def _leaf(self, axis: Axis) -> str | None:
+        stored = stored_behind(self.flow, axis)
+        return stored and self._leaves.get(stored.variable)
+
+    def _claim(self, starts: Sequence[Axis], name: str, least_size: int = 0) -> None:
+        """All that has one of those axes, or at least half of it."""
+
+        def is_large(axis: Axis) -> bool:
+            variable, is_long = axis.variable, not exceeds(starts[0].length, 2 * axis.length)
+            is_free = self.owners.get(variable, name) == name
+            return is_long and is_free and not exceeds(least_size, variable.size)
+
+        def neighbours(axis: Axis) -> Iterator[Axis]:
+            links: list[Link] = [*self.flow.into(axis), *self.flow.out_of(axis)]
+            ends = (end for x in links if x.kind != Kind.PICKED for end in (x.source, x.target))
+            return filter(is_large, ends)
+
+        for axis in reach(starts, neighbours):
+            self.owners.setdefault(axis.variable, name)
+
+    def _claim_what_is_stepped_by_rows(self) -> None:
+        """The state of each table, and a table whose `RowSparse` was built by hand."""
+        for node in self.flow.nodes:
+            for leaf in Step.of(node).leaves if role(node) == Role.OPTIMIZER else ():
+                arrays = [x for x in (leaf.param, *leaf.slots.values()) if x]
+                if arrays and leaf.ids is not None:
+                    rows = [axes_of(x)[-len(leaf.shape)] for x in arrays]
+                    name = self.owners.get(arrays[0]) or self._leaf(rows[0]) or "a table"
+                    self._claim(rows, name)
+
+    def _claim_dense_leaves(self, tables: Sequence[Table], largest: int) -> None:
+        """Those that are stepped, and larger than any table or shaped like a long one."""
+        shapes = {x.variable.shape for x in tables if self.names[x] not in self.short}
+        results = [x for x in self.flow.program.outputs if x.maker]
+        for leaf, name in self._leaves.items():
+            is_large = leaf.shape in shapes or exceeds(leaf.size, largest)
+            if leaf in self.owners or not (leaf.is_float and is_large):
+                continue
+            before = dict(self.owners)
+            self._claim([Axis(leaf, longest(leaf.shape, range(len(leaf.shape))))], name, leaf.size)
+            if not any(x.shape == leaf.shape and self.owners.get(x) == name for x in results):
+                self.owners = before
+
+
+def _rows_of(array: Variable, table_shape: tuple[int, ...], number: int) -> Axis:
+    """Of a table, which `vmap` may have put axes in front of, or of some part of its gradient."""
+    if array.shape[-len(table_shape) :] == table_shape:
+        return axes_of(array)[number - len(table_shape)]
+    return Axis(array, longest(array.shape, range(len(array.shape))))

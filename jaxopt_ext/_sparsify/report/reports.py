@@ -1,0 +1,202 @@
+"""Tells the user what made a gradient dense, what follows from that, and what to do."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from jaxopt_ext._core.graph import Node, Variable
+from jaxopt_ext._core.markers import DIFFERENTIATED_STEP
+from jaxopt_ext._engine.walk import dense_step
+from jaxopt_ext._sparsify.analysis import facts
+from jaxopt_ext._sparsify.analysis.flow import axes_of
+from jaxopt_ext._sparsify.analysis.survey import Survey
+from jaxopt_ext._sparsify.interpret.findings import Findings, Obstacle
+from jaxopt_ext._sparsify.primitives import MOVES, Role, role
+from jaxopt_ext._sparsify.primitives.steps import Receipt
+from jaxopt_ext._sparsify.report.audit import Loss
+
+TRAINING_CHANGES = "The lazy optimizer then moves every row, so training changes."
+ONLY_COST = "Only the cost changes."
+
+_FOR_OBSTACLES = {
+    Obstacle.ACCUMULATOR: (
+        "jx.lazy is around an accumulator, which would lose the updates of the rows that the last "
+        "microbatch does not list. Put jx.multi_steps around jx.lazy instead."
+    ),
+    Obstacle.BATCHED_STEP: "The optimizer is under a vmap. Put jx.sparsify inside it.",
+    Obstacle.GROUPS_ACROSS_ROWS: "Its groups run across the rows. Group along another axis.",
+    Obstacle.NOT_FLAT: (
+        "It needs the rows along the first axis, as row-wise state, a RowSparse and a sharded "
+        "table do. Store the table as [rows, width]. A table that is looked up along its last axis "
+        "needs that too, or catch_up=False."
+    ),
+}
+_USED_WHOLE = (
+    "The loss also uses the whole table, as a tied output layer or a penalty does. Use only "
+    "rows that are looked up (a sampled softmax, a penalty on those rows), or untie the weights."
+)
+_BEFORE_LOOKUP = "It comes before the lookup, and needs the whole table. Apply it after the lookup."
+_NO_LOOKUP = (
+    "The table is not read by indexing. Write table[ids] in place of a product with a one-hot or "
+    "sparse matrix, and pool with segment_sum."
+)
+_UNRECOGNISED = (
+    "The lookup's gradient is not a scatter into zeros that can be seen from outside. Take the "
+    "lookup out of any custom derivative, or write its gradient with segment_sum."
+)
+_RETURNED = "A result is a dense array. Use jx.grad, or apply the optimizer inside the function."
+_DIFFERENTIATED = "The step itself is differentiated. Take that derivative outside jx.sparsify."
+_MULTI_STEPS = "optax.MultiSteps keeps a dense sum. Use jx.multi_steps, which holds rows."
+_NO_MAX_IDS = "jx.multi_steps keeps a dense sum of it. Give the table a number in max_ids."
+_DENSE_CARRY = (
+    "That loop carries an array. Add up gradients in a scan that does nothing else to them."
+)
+_OTHER_BRANCH = "Another branch gives a dense array. Have each give a gradient, or zeros."
+_DECAY = (
+    "It adds the table itself, as weight decay does. Leave the table out with a mask, and use the "
+    "weight_decay of an optimizer of jaxopt_ext."
+)
+_FLOAT_MASK = "Zero times an array that may hold infinity is not zero. Mask with booleans."
+_STOCK_OPTIMIZER = (
+    "It moves rows whose gradient is zero. If it is part of an optimizer, use one of jaxopt_ext, "
+    "or wrap yours in jx.lazy."
+)
+_INSIDE_LAZY = (
+    "The optimizer inside jx.lazy needs the whole table, as for a norm. Use an elementwise one, "
+    "or leave the table out of that part with optax.masked."
+)
+_NEEDS_WHOLE = "It needs the whole array. Leave the table out of it, as with optax.masked."
+_SPLIT = (
+    "Rows leave a shard_map only if it splits the table by rows alone, and enter only one that "
+    "does not split it. Put the whole step inside the shard_map, or look the table up outside it."
+)
+
+_OUR_OPERATIONS = {
+    "mark": "the optimizer",
+    "on_listed_rows": "jx.lazy",
+    "optimizer_step": "the optimizer",
+}
+
+
+class Report(NamedTuple):
+    operation: str
+    line: str
+    consequence: str
+    cure: str
+
+    def __str__(self) -> str:
+        return f"made dense by {self.operation} at {self.line}. {self.consequence} {self.cure}"
+
+
+def messages(reports: Iterable[tuple[str, Report]]) -> list[str]:
+    """From each table's name and report. Tables with one cause share a message."""
+    groups = defaultdict(list)
+    for table, report in reports:
+        groups[report].append(table)
+    found = []
+    for report, (first, *others) in groups.items():
+        message = f"The gradient of {first} is {report}"
+        if others:
+            named = ", ".join(others[:3]) + (", ..." if others[3:] else "")
+            message += f" The same goes for {len(others)} more: {named}"
+        found.append(message)
+    return found
+
+
+class Reporter(NamedTuple):
+    survey: Survey
+    findings: Findings
+    definition: str  # The line of the sparsified function.
+
+    def report(self, loss: Loss) -> Report:
+        consequence = TRAINING_CHANGES if loss.changes_training else ONLY_COST
+        node, cure = self._diagnosis(loss)
+        if node is None:
+            return Report("returning it", self.definition, consequence, cure)
+        operation = _OUR_OPERATIONS.get(node.name, node.site.operation)
+        return Report(operation, node.site.line, consequence, cure)
+
+    def _diagnosis(self, loss: Loss) -> tuple[Node | None, str]:
+        noticed = loss.noticed
+        if loss.is_dense_step and (step := noticed.user):
+            return self.findings.culprits.get(step, step), dense_step(
+                step.params["call"].job.why_dense
+            )
+        if obstacle := self.findings.obstacles.get((noticed.user, noticed.variable)):
+            return noticed.user, _FOR_OBSTACLES[obstacle]
+        if loss.culprit is None:
+            return self._never_rows(loss)
+        node = loss.culprit.user
+        if node is None:
+            return None, _RETURNED
+        if node.params.get("note") == DIFFERENTIATED_STEP:
+            return node, _DIFFERENTIATED
+        if role(node) == Role.SHARD_MAP:
+            return node, _SPLIT
+        if not node.site.backward:
+            return node, self._after_backward_pass(loss, node)
+        others = [x for x in self._dense_operands(node) if not self._comes_from_rows(x)]
+        if role(node) in (Role.SUM, Role.JOIN) and others:
+            return _source_of(others[0]) or node, _USED_WHOLE
+        return node, _BEFORE_LOOKUP
+
+    def _never_rows(self, loss: Loss) -> tuple[Node | None, str]:
+        lookups, gradients = loss.table.lookups, self.survey.gradients
+        if products := [node for node in lookups if role(node) == Role.SPARSE_PRODUCT]:
+            return products[0], _NO_LOOKUP
+        if loss.table.is_differentiated:
+            return lookups[0], _UNRECOGNISED
+        own = next((x for x, table in gradients.items() if table is loss.table), None)
+        return (own and _source_of(own)) or loss.noticed.user, _NO_LOOKUP
+
+    def _after_backward_pass(self, loss: Loss, node: Node) -> str:
+        receipts = [x for x in self.survey.updates.receipts if self._is_for(x, loss)]
+        others = self._dense_operands(node)
+        if node.site.is_inside("MultiSteps"):
+            return _MULTI_STEPS
+        if node.site.is_inside("MultiStepsState"):
+            return _NO_MAX_IDS
+        if role(node) == Role.BRANCHES:
+            return _OTHER_BRANCH
+        if role(node) in (Role.SCAN, Role.WHILE) or any(map(self._is_carry, others)):
+            return _DENSE_CARRY
+        if any(role(x.node) == Role.LISTED_ROWS and self._got_rows(x) for x in receipts):
+            return _INSIDE_LAZY
+        if role(node) == Role.SUM and any(self._is_scaled_table(x, loss) for x in others):
+            return _DECAY
+        if node.name == "mul" and others:
+            return _FLOAT_MASK
+        return _STOCK_OPTIMIZER if role(node) == Role.SUM and not receipts else _NEEDS_WHOLE
+
+    def _dense_operands(self, node: Node) -> list[Variable]:
+        arrays = (x for x in node.inputs if x.shape and not facts.is_zero(x))
+        return [x for x in arrays if x not in self.findings.sparse]
+
+    def _comes_from_rows(self, gradient: Variable) -> bool:
+        links = self.survey.flow.upstream(axes_of(gradient), lambda link: link.node.site.backward)
+        return any(link.source.variable in self.findings.sparse for link in links)
+
+    def _is_for(self, receipt: Receipt, loss: Loss) -> bool:
+        return loss.table in self.survey.tables_of(receipt.gradient)
+
+    def _got_rows(self, receipt: Receipt) -> bool:
+        return (receipt.node, receipt.gradient) in self.findings.received
+
+    def _is_carry(self, variable: Variable) -> bool:
+        """One that starts as zeros, and so is no state that the caller keeps."""
+        links = self.survey.flow.into(axes_of(variable)[0]) if variable.maker is None else []
+        return any(facts.is_zero(link.source.variable) for link in links)
+
+    def _is_scaled_table(self, variable: Variable, loss: Loss) -> bool:
+        factors = product.inputs if (product := variable.made_by("mul")) else [variable]
+        return any(self.survey.tables.held_in(x) is loss.table for x in factors)
+
+
+def _source_of(gradient: Variable) -> Node | None:
+    """The operation that a dense gradient comes from, before it is moved, cast or added to."""
+    node = gradient.maker
+    while node and node.name not in ("broadcast_in_dim", "pad"):
+        if role(node) not in {*MOVES, Role.CAST, Role.SUM} or not node.inputs[0].maker:
+            break
+        node = node.inputs[0].maker
+    return node
