@@ -14,6 +14,7 @@ from jax import Array, lax
 from jaxopt_ext._chain import RowsUpdate
 from jaxopt_ext._core.dtypes import at_least_float32
 from jaxopt_ext._core.indexing import PADDING
+from jaxopt_ext._core.markers import Note, mark
 from jaxopt_ext._core.trees import Path, called_if_function, spread
 from jaxopt_ext._engine.checks import check_real, check_state_type, leaves_like
 from jaxopt_ext._sparsify.primitives.held import hold
@@ -41,7 +42,8 @@ class MultiStepsState(NamedTuple):
             _check_fits(name, grad, ids, so_far, every_k)
             share = jnp.asarray(grad).astype(so_far.dtype) / every_k
             if ids is None:
-                mean = so_far = jnp.where(self.mini_step == 0, share, so_far + share)
+                total = mark(so_far, Note.DENSE_SUM) + share
+                mean = so_far = jnp.where(self.mini_step == 0, share, total)
             else:
                 mean, ids, so_far = hold(share, ids, so_far, self.mini_step, name)
             means.append(mean)

@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 from jaxopt_ext._core import indexing
 from jaxopt_ext._core.guarded_ids import guard, is_guarded, unguard
 from jaxopt_ext._core.sharding import replicate
+from jaxopt_ext._core.weighted_rows import WeightedRows
 from jaxopt_ext._kernels import sums
 
 MAX_ROWS = 2**31 - 1
@@ -85,7 +86,7 @@ class RowSparse:
 
     def sum_duplicates(self) -> RowSparse:
         """The same value with flat, distinct, rising ids. The spare slots are padding."""
-        ids, rows = sums.merge(*flat_rows(self), self.num_rows)
+        ids, rows = sums.merge(WeightedRows(*flat_rows(self)), self.num_rows)
         return from_valid_rows(ids, rows.astype(self.dtype), self.num_rows, merged=True)
 
     def __add__(self, other: Any) -> Any:
@@ -103,8 +104,7 @@ class RowSparse:
         table = jnp.asarray(other)
         if not jnp.issubdtype(table.dtype, jnp.floating):
             raise TypeError(f"A RowSparse adds to real floats, not {table.dtype}. Cast the table.")
-        merged = getattr(self, "_merged", False)  # Pickles from version 0.1 lack it.
-        return sums.add(table, *flat_rows(self), merged)
+        return sums.add(table, WeightedRows(*flat_rows(self), is_merged=self._merged))
 
     __radd__ = __add__
 

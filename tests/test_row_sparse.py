@@ -1,5 +1,3 @@
-import pickle
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -160,12 +158,6 @@ def test_stock_transformations_refuse_it_and_name_the_cure(name, wrap):
         errors, message = NotImplementedError, "real|conj"  # JAX refuses before it reads the dtype.
     with pytest.raises(errors, match=message):
         wrap(tx.update)(rows(), tx.init(DENSE[0]))
-
-
-def test_one_pickled_by_version_0_1_can_be_added():
-    old = rows()
-    del old._merged
-    assert_close(DENSE[0] + pickle.loads(pickle.dumps(old)), DENSE[0] + rows())
 
 
 def test_real_random_keys_are_not_disturbed():

@@ -8,6 +8,7 @@ from jax.typing import DTypeLike
 from jaxopt_ext._core import indexing
 from jaxopt_ext._core.dtypes import at_least_float32
 from jaxopt_ext._core.sharding import vary_alike
+from jaxopt_ext._core.weighted_rows import WeightedRows
 from jaxopt_ext._kernels import sums
 from jaxopt_ext._row_sparse import RowSparse, flat_rows, from_valid_rows
 
@@ -15,7 +16,8 @@ from jaxopt_ext._row_sparse import RowSparse, flat_rows, from_valid_rows
 def contribution(leaf: RowSparse, count: Array, wire_dtype: DTypeLike) -> tuple[Array, Array]:
     """This worker's distinct ids, then padding, and their rows. With no samples it lists none."""
     ids, rows = flat_rows(leaf)
-    ids, rows = sums.merge(jnp.where(count == 0, indexing.PADDING, ids), rows, leaf.num_rows)
+    ids = jnp.where(count == 0, indexing.PADDING, ids)
+    ids, rows = sums.merge(WeightedRows(ids, rows), leaf.num_rows)
     return ids[: leaf.num_rows], rows[: leaf.num_rows].astype(wire_dtype)
 
 

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 
+from jaxopt_ext._core.jaxprs import bind
+from jaxopt_ext._core.markers import mark_p
 from jaxopt_ext._core.sites import Site
 
 
@@ -92,7 +94,10 @@ class Node:
     def name(self) -> str:
         return self.primitive.name
 
+    @property
+    def note(self) -> Hashable:
+        """What it says, if it is a mark."""
+        return self.params["note"] if self.primitive is mark_p else None
+
     def bind(self, arrays: Sequence[Any], **changes: Any) -> list[Any]:
-        params = self.primitive.get_bind_params(self.params | changes)
-        results = self.primitive.bind(*arrays, **params)
-        return results if self.primitive.multiple_results else [results]
+        return bind(self.primitive, arrays, self.params | changes)

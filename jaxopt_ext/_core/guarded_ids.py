@@ -39,4 +39,4 @@ def unguard(guarded: Array) -> Array:
 
 
 def is_guarded(x: Any) -> bool:
-    return isinstance(x, Array) and _TAG in str(x.dtype)
+    return isinstance(x, Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.extend import source_info_util
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy
 from jax.sharding import AbstractMesh, PartitionSpec
@@ -62,20 +63,24 @@ def _mesh(module_context: Any, given: Any) -> AbstractMesh:
     return AbstractMesh(tuple(x.size for x in axes), tuple(x.name for x in axes))
 
 
-def derivatives_around(name_stack: Any) -> tuple[bool, bool]:
+def derivatives_around(name_stack: source_info_util.NameStack) -> tuple[bool, bool]:
     """Whether an equation was traced under a derivative, and whether in its backward pass."""
     _check_name_stacks()
     return _read_name_stack(name_stack)
 
 
-def _read_name_stack(name_stack: Any) -> tuple[bool, bool]:
-    text = str(name_stack)
-    return "jvp(" in text, "transpose(" in text
+# A name stack holds these beside the user's scopes, which may have any name.
+_Transformation = type(source_info_util.NameStack().transform("").stack[0])
+
+
+def _read_name_stack(name_stack: source_info_util.NameStack) -> tuple[bool, bool]:
+    names = [entry.name for entry in name_stack.stack if isinstance(entry, _Transformation)]
+    return "jvp" in names, "transpose" in names
 
 
 @functools.cache
 def _check_name_stacks() -> None:
-    """Only debug names tell the backward pass, and JAX does not promise to keep them."""
+    """Only name stacks tell the backward pass, and JAX does not promise to keep them."""
     probe = jax.make_jaxpr(lambda x: jax.grad(lambda x: x * x)(x * x))(1.0)
     products = [eqn for eqn in probe.eqns if eqn.primitive.name == "mul"]
     found = [_read_name_stack(eqn.source_info.name_stack) for eqn in products]

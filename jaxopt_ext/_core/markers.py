@@ -1,20 +1,26 @@
 """An identity that leaves a note in a traced program, for `sparsify` and `explain` to find."""
 
 from collections.abc import Hashable
+from enum import Enum, auto
 
 import jax
 from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-# On the gradient of a lazy step whose primitive was replaced by its derivative.
-DIFFERENTIATED_STEP = "differentiated step"
 
-# On the factor of a step's update, into which `sparsify` folds a scale that is chained after it.
-UPDATE_SCALE = "update scale"
+class Note(Enum):
+    # On the gradient of a lazy step whose primitive was replaced by its derivative.
+    DIFFERENTIATED_STEP = auto()
+    # On the factor of a step's update, into which a scale that is chained after it is folded.
+    UPDATE_SCALE = auto()
+    # On a table where it is meant as it is stored, and not at its position.
+    AS_STORED = auto()
+    # In a branch that is taken only once a gradient has become NaN.
+    ONLY_AFTER_NAN = auto()
+    # On the sum that `multi_steps` keeps for a leaf that is given no `max_ids`.
+    DENSE_SUM = auto()
 
-# On a table where it is meant as it is stored, and not at its position.
-AS_STORED = "as stored"
 
 # While an update is traced only to find the optimizers in it, and so needs no workers around it:
 # what each gives for its updates, from the optimizer, the gradients, its state and the parameters.

@@ -78,7 +78,7 @@ class Site:
         return "an unknown line"
 
     def is_inside(self, class_name: str) -> bool:
-        """Whether a method of that class traced it."""
+        """Whether a method of that class traced it. As the line, it only words a report."""
         codes = _codes(self.users_eqn or self.eqn)
         return any(code.co_qualname.startswith(f"{class_name}.") for code in codes)
 

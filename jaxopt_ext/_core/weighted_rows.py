@@ -1,101 +1,116 @@
-"""The gradient of pooled bags, in which many ids share one stored row."""
+"""The one form in which a backend is given rows: a table's gradient, or a pooled lookup."""
 
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.core import ShapedArray
 from jax.typing import DTypeLike
 
 from jaxopt_ext._core import indexing
 from jaxopt_ext._core.dtypes import at_least_float32
-from jaxopt_ext._core.sharding import vary_alike
+from jaxopt_ext._core.sharding import typed_like, vary_alike
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Pooled:
-    """The rows `weights[i] * source[bags[i]]`, with the shape and dtype that they would have."""
+class WeightedRows:
+    """The array that has `weights[i] * source[source_ids[i]]` added to its row `ids[i]`.
 
+    In the gradient of pooled bags, all ids of a bag share one row of the source. In their lookup it
+    is the other way round: the source is the table, and `ids` number the bags.
+
+    Plain rows have neither `source_ids` nor `weights`, and are just `source[i]`.
+    """
+
+    ids: Array  # int32; -1 is padding.
     source: Array
-    bags: Array  # int32; -1 stands for a row of zeros, which is weighted like any other.
-    weights: Array  # In the dtype in which the rows are summed.
-    # Mesh axes that split the table by rows. Cut as they cut it, these arrays and the ids give
-    # each device all the terms of its own rows. It is only a hint: `bags` count through all.
-    home: tuple[str, ...] = field(default=(), metadata={"static": True})
-    # A hint too: nothing is pooled or weighted, so that plain rows would serve as well.
-    is_plain: bool = field(default=False, metadata={"static": True})
+    source_ids: Array | None = None  # int32; -1 stands for zeros, which are weighted too.
+    weights: Array | None = None  # In the dtype in which the rows are summed.
+    # The ids are distinct and rising, and the padding comes last.
+    is_merged: bool = field(default=False, metadata={"static": True})
+    # Mesh axes that split the table by rows. Cut as they cut it, these arrays give each device all
+    # that it needs for its own rows. It is only a hint: both kinds of ids count through all.
+    split_over: tuple[str, ...] = field(default=(), metadata={"static": True})
 
-    @classmethod
-    def of(cls, rows: Array) -> Pooled:
-        """With a bag for each row."""
-        bags = jnp.arange(rows.shape[0], dtype=jnp.int32)
-        weights = jnp.ones(rows.shape[0], at_least_float32(rows.dtype))
-        rows, bags, weights = vary_alike((rows, bags, weights))
-        return cls(rows, bags, weights, is_plain=True)
+    @property
+    def is_plain(self) -> bool:
+        return self.source_ids is None
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.bags.shape + self.source.shape[self.bags.ndim :]
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
+        """That of a row for each id."""
+        return self.ids.shape + self.source.shape[self.ids.ndim :]
 
     @property
     def dtype(self) -> jnp.dtype:
         return self.source.dtype
 
-    def astype(self, dtype: DTypeLike) -> Pooled:
-        weights = self.weights.astype(at_least_float32(dtype))
+    def factors(self) -> tuple[Array, Array]:
+        """The `source_ids` and the `weights`, which for plain rows change nothing."""
+        if self.source_ids is not None and self.weights is not None:
+            return self.source_ids, self.weights
+        count = self.source.shape[0]
+        each_its_own = jnp.arange(count, dtype=jnp.int32)
+        ones = jnp.ones(count, at_least_float32(self.dtype))
+        return vary_alike((each_its_own, ones), self.source)
+
+    def with_factors(self, source_ids: Array, weights: Array) -> WeightedRows:
+        return replace(self, source_ids=source_ids, weights=weights)
+
+    def astype(self, dtype: DTypeLike) -> WeightedRows:
+        weights = None if self.weights is None else self.weights.astype(at_least_float32(dtype))
         return replace(self, source=self.source.astype(dtype), weights=weights)
 
-    def among(self, home: tuple[str, ...]) -> Pooled:
-        """Inside a `shard_map` over `home`: this device's part of the whole."""
-        bags = counted_through(self.bags, len(self.source), home)
-        return Pooled(self.source, bags, self.weights, home)
+    def typed_like(self, aval: ShapedArray) -> WeightedRows:
+        """On the mesh of the array that they stand for."""
+        if self.split_over:
+            return self
+        return jax.tree.map(lambda x: typed_like(x, aval, rows=True), self)
 
-    def at_home(self) -> Pooled:
-        """Undoes `among`."""
-        bags = counted_through(self.bags, -len(self.source), self.home)
-        return Pooled(self.source, bags, self.weights)
+    def expanded(self) -> Array:
+        """A row for each id, in the dtype of any weights."""
+        if self.is_plain:
+            return self.source
+        source_ids, weights = self.factors()
+        rows = indexing.without_padding(source_ids, indexing.take(self.source, source_ids))
+        return rows.astype(weights.dtype) * indexing.along_rows(weights, rows)
+
+    def as_part(self, axes: tuple[str, ...]) -> WeightedRows:
+        """Inside a `shard_map` over `axes`: to be laid end to end with those of other devices."""
+        source_ids, weights = self.factors()
+        source_ids = counted_through(source_ids, len(self.source), axes)
+        return WeightedRows(self.ids, self.source, source_ids, weights, split_over=axes)
+
+    def as_local(self) -> WeightedRows:
+        """Undoes `as_part`."""
+        source_ids, weights = self.factors()
+        source_ids = counted_through(source_ids, -len(self.source), self.split_over)
+        return WeightedRows(self.ids, self.source, source_ids, weights)
 
 
-def counted_through(numbers: Array, count: int, home: tuple[str, ...]) -> Array:
+def counted_through(numbers: Array, count: int, axes: tuple[str, ...]) -> Array:
     """From numbers among each device's `count`, those among all. Padding stays."""
-    numbers, device = vary_alike((numbers, lax.axis_index(home)))
+    numbers, device = vary_alike((numbers, lax.axis_index(axes)))
     return jnp.where(numbers >= 0, numbers + device * count, indexing.PADDING)
 
 
-def is_at_home(rows: Array | Pooled) -> bool:
-    return isinstance(rows, Pooled) and bool(rows.home)
-
-
-def as_pooled(rows: Array | Pooled) -> Pooled:
-    return rows if isinstance(rows, Pooled) else Pooled.of(rows)
-
-
-def expanded(rows: Array | Pooled, casts: Sequence[DTypeLike] = ()) -> Array:
-    """As an array. Pooled rows go through `casts`, and end in the dtype of their weights."""
-    if not isinstance(rows, Pooled):
-        return rows
-    taken = indexing.without_padding(rows.bags, indexing.take(rows.source, rows.bags))
-    for dtype in (*casts, rows.weights.dtype):
-        taken = taken.astype(dtype)
-    return taken * indexing.along_rows(rows.weights, taken)
-
-
-def concatenate(parts: Sequence[Pooled]) -> Pooled:
+def concatenate(parts: Sequence[WeightedRows]) -> WeightedRows:
+    """Their sum."""
     parts = vary_alike(list(parts))
-    firsts = itertools.accumulate((x.source.shape[0] for x in parts), initial=0)
-    bags = [
-        jnp.where(x.bags >= 0, x.bags + first, indexing.PADDING)
-        for x, first in zip(parts, firsts, strict=False)
-    ]
+    ids = jnp.concatenate([x.ids for x in parts])
     source = jnp.concatenate([x.source for x in parts])
-    return Pooled(source, jnp.concatenate(bags), jnp.concatenate([x.weights for x in parts]))
+    if all(x.is_plain for x in parts):
+        return WeightedRows(ids, source)
+    source_ids, weights = zip(*(x.factors() for x in parts), strict=True)
+    firsts = itertools.accumulate((x.source.shape[0] for x in parts), initial=0)
+    moved = [
+        jnp.where(own >= 0, own + first, indexing.PADDING)
+        for own, first in zip(source_ids, firsts, strict=False)
+    ]
+    return WeightedRows(ids, source, jnp.concatenate(moved), jnp.concatenate(weights))

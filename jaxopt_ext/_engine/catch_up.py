@@ -1,19 +1,6 @@
-"""Dense training at the cost of the rows.
+"""The part of a state by which rows catch up. Pickled states name these classes by this module."""
 
-A row with no gradient moves in a way that depends only on its state and on the step at which it
-was last visited. So the state keeps a history with one entry for each recent step, from which any
-row's position, the value that the dense optimizer has for it now, follows in closed form.
-
-history    the entries, and how a step adds to them
-rule       a row's step, and its settling
-reading    its position
-owners     the same in a sharded table
-sweep      the rows that each step visits in turn, so that none outlives the history
-
-Pickled states name the classes below by this module.
-"""
-
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import optax
 from jax import Array
@@ -24,15 +11,21 @@ ROW_FIELDS = "seen_at", "paid"
 ENTRIES_FIELD = {True: "entries", False: "undecayed_entries"}  # By whether a leaf decays.
 
 
-@row_slots.in_fields(*ROW_FIELDS)
-class History(NamedTuple):
-    """What `catch_up` adds to a state."""
-
+class _HistoryFields(NamedTuple):
     clock: Array  # The steps taken, modulo 2**32: unlike `count` it never stops.
     entries: Array  # What has happened since each of the last steps.
     undecayed_entries: Array | None  # For the leaves that a decay mask leaves out.
     seen_at: optax.Params  # For each row, the clock when it was last visited.
     paid: optax.Params | None  # For each row, the share of its tail that it took in advance.
+
+
+class History(_HistoryFields):
+    """What `catch_up` adds to a state, in its field `ledger`."""
+
+    __slots__ = ()
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        return row_slots.fitted(super().__new__(cls, *args, **kwargs), *ROW_FIELDS)
 
 
 class Ledger(NamedTuple):

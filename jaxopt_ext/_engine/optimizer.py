@@ -14,7 +14,7 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxopt_ext._core.markers import UPDATE_SCALE, instead_of_step, mark
+from jaxopt_ext._core.markers import Note, instead_of_step, mark
 from jaxopt_ext._core.sharding import replicate, spec_of, typed_like
 from jaxopt_ext._engine import sweep, walk
 from jaxopt_ext._engine.catch_up import ENTRIES_FIELD, History
@@ -175,7 +175,7 @@ def _with_history(
         field = ENTRIES_FIELD[decays]
         h, stored = scalars.rule, jnp.asarray(getattr(ledger, field))
         before = _whole(stored)
-        scale = mark(jnp.ones((), before.dtype), UPDATE_SCALE)
+        scale = mark(jnp.ones((), before.dtype), Note.UPDATE_SCALE)
         why_dense = _ARRAYS if scalars.has_arrays else rule.inner.why_no_closed_form(h)
         if why_dense:  # No row will lag, so only the newest entry will be read.
             newest, after = None, history.blank(rule.inner, before.dtype)

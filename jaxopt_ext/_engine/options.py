@@ -66,11 +66,6 @@ class Options:
         if self.stochastic_rounding is not None:
             require_flags(stochastic_rounding=self.stochastic_rounding)
         float_dtype("state_dtype", self.state_dtype)
-        if self.implementation == "triton":
-            raise ValueError(
-                'implementation is "triton", but the GPU kernels are now written for Mosaic GPU. '
-                'Pass "mosaic", or None for the best that fits.'
-            )
         if self.implementation not in (None, *backends.NAMES):
             names = ", ".join(f'"{name}"' for name in backends.NAMES)
             raise ValueError(

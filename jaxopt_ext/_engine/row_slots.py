@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxopt_ext._core.trees import is_nnx_variable
 
-T = TypeVar("T", bound=type)
+T = TypeVar("T", bound=tuple)
 
 _DESCRIPTIONS = PartitionSpec, NamedSharding, jax.ShapeDtypeStruct
 _NNX_KEYS = "out_sharding", "optimizer_sharding"
@@ -32,25 +32,14 @@ def by_rows(sharding: Any) -> Any:
     return PartitionSpec(*names) if isinstance(sharding, PartitionSpec) else names
 
 
-def in_fields(*names: str) -> Callable[[T], T]:
-    """For a state with such slots. A tree of shardings that is built in its shape will fit it.
+def fitted(state: T, *fields: str) -> T:
+    """For the `__new__` of a state with such slots, so that a tree of shardings will fit them.
 
-    That is how `optax.tree.map_params` and Flax describe a state, and they have no other hook.
+    `optax.tree.map_params` and Flax describe a state by building one, and have no other hook.
     """
-
-    def decorate(state_type: Any) -> Any:
-        build = state_type.__new__
-
-        def fitted(cls: type, *args: Any, **kwargs: Any) -> Any:
-            state = build(cls, *args, **kwargs)
-            described = (name for name in names if _describes(getattr(state, name)))
-            trimmed = {name: jax.tree.map(by_rows, getattr(state, name)) for name in described}
-            return state._replace(**trimmed) if trimmed else state
-
-        state_type.__new__ = staticmethod(fitted)
-        return state_type
-
-    return decorate
+    described = [name for name in fields if _describes(getattr(state, name))]
+    trimmed = {name: jax.tree.map(by_rows, getattr(state, name)) for name in described}
+    return state._replace(**trimmed)  # type: ignore[attr-defined]
 
 
 def _describes(tree: Any) -> bool:

@@ -16,9 +16,10 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental import checkify
 
+from jaxopt_ext._core.dtypes import at_least_float32
 from jaxopt_ext._core.indexing import PADDING
 from jaxopt_ext._core.shapes import exceeds
-from jaxopt_ext._core.weighted_rows import Pooled
+from jaxopt_ext._core.weighted_rows import WeightedRows
 from jaxopt_ext._kernels import primitive, stacks
 from jaxopt_ext._kernels.leaf import Job, Leaf, Result
 from jaxopt_ext._rules import history, rounding
@@ -97,19 +98,18 @@ def settled_rows(
     noise_key, salt = (rounding.advance(clock), jnp.uint32(0)) if rounds else (None, None)
     job = replace(job, formula=replace(job.formula, applies=True))
     job, scalars = settling(job, Scalars(None, noise_key=noise_key), entries, Now(clock, None))
-    given = Leaf(table, None, table, slots, salt, table.shape)
+    given = Leaf(table, table, slots, salt, table.shape)
     leaf = stacks.with_one_row_axis(job, given)
-    (result,) = primitive.step(job, scalars, [on_rows(leaf, ids, merged=False)])
+    (result,) = primitive.step(job, scalars, [on_rows(leaf, ids, is_merged=False)])
     out, _, slots = stacks.restored(result, leaf, given)
     return out, slots
 
 
-def on_rows(leaf: Leaf, ids: Array, merged: bool = True) -> Leaf:
+def on_rows(leaf: Leaf, ids: Array, is_merged: bool = True) -> Leaf:
     """For a rule that reads no gradient: all of `ids` share one row of zeros."""
-    zeros = Pooled.of(jnp.zeros((1, *leaf.shape[1:]), leaf.grad.dtype))
-    weights = jnp.ones(ids.shape, zeros.weights.dtype)
-    grad = Pooled(zeros.source, jnp.zeros(ids.shape, jnp.int32), weights)
-    return replace(leaf, grad=grad, ids=ids, merged=merged)
+    zeros = jnp.zeros((1, *leaf.shape[1:]), leaf.grad.dtype)
+    ones = jnp.ones(ids.shape, at_least_float32(zeros.dtype))
+    return replace(leaf, grad=WeightedRows(ids, zeros, jnp.zeros_like(ids), ones, is_merged))
 
 
 def _stepped(job: Job, leaf: Leaf, result: Result) -> Leaf:

@@ -13,6 +13,7 @@ import optax
 from jax import Array
 
 from jaxopt_ext._core.trees import called_if_function, spread
+from jaxopt_ext._core.weighted_rows import WeightedRows
 from jaxopt_ext._engine import checks, row_slots, sweep
 from jaxopt_ext._kernels import primitive
 from jaxopt_ext._kernels.leaf import Job, Leaf, Result
@@ -105,13 +106,12 @@ def _stand_in(job: Job, param: Any, slots: dict[str, Any]) -> Array | None:
 
 
 def _leaf(name: str, job: Job, grad: Any, param: Any, slots: dict[str, Any], salt: Any) -> Leaf:
-    leaf = Leaf(grad, None, param, slots, salt, np.shape(grad))
+    leaf = Leaf(grad, param, slots, salt, np.shape(grad))
     if is_row_sparse(grad):
         is_stack = job.row_axes(leaf) > 1
         if reason := _STACK if is_stack else job.why_dense:
             warnings.warn(f"grads{name} is a RowSparse. {dense_step(reason)}", stacklevel=2)
-        ids, values = (None, grad.todense()) if is_stack else flat_rows(grad)
-        leaf = replace(leaf, grad=values, ids=ids)
+        leaf = replace(leaf, grad=grad.todense() if is_stack else WeightedRows(*flat_rows(grad)))
     return jax.tree.map(lambda x: x if isinstance(x, Array) else jnp.asarray(x), leaf)
 
 

@@ -13,6 +13,7 @@ from jaxopt_ext._kernels import shards, stacks
 from jaxopt_ext._kernels.bags import Bags
 from jaxopt_ext._kernels.cpu import NATIVE
 from jaxopt_ext._kernels.gpu import MOSAIC
+from jaxopt_ext._kernels.groups import alike, run_in_groups
 from jaxopt_ext._kernels.leaf import Job, Leaf, Result, Summary, Target
 from jaxopt_ext._kernels.xla import XLA
 from jaxopt_ext._kernels.xla import pool as xla_pool
@@ -120,13 +121,14 @@ def _run(job: Job, target: Target, scalars: Scalars, given: list[Leaf]) -> list[
     if (record := _record.get()) is not None:
         for leaf, choice in zip(given, choices, strict=True):
             record.setdefault(job.summary(leaf), []).append(choice)
-    chosen = [choice.backend for choice in choices]
-    results: dict[int, Result] = {}
-    for backend in dict.fromkeys(chosen):
-        own = [i for i, x in enumerate(chosen) if x is backend]
-        outputs = backend.run(job, target, scalars, [leaves[i] for i in own])
-        results.update(zip(own, outputs, strict=True))
-    return [stacks.restored(results[i], leaves[i], given[i]) for i in range(len(leaves))]
+
+    def run_on_backend(group: list[tuple[Leaf, Choice]]) -> list[Result]:
+        backend = group[0][1].backend
+        return backend.run(job, target, scalars, [leaf for leaf, _ in group])
+
+    groups = alike(choice.backend for choice in choices)
+    results = run_in_groups(run_on_backend, list(zip(leaves, choices, strict=True)), groups)
+    return list(map(stacks.restored, results.values(), leaves, given))
 
 
 def pool(target: Target, bags: Bags, dtype: DTypeLike, squared: bool = False) -> Array | None:

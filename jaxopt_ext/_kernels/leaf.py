@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxopt_ext._core.shapes import row_axes
-from jaxopt_ext._core.weighted_rows import Pooled
+from jaxopt_ext._core.weighted_rows import WeightedRows
 from jaxopt_ext._kernels.placement import Placement
 from jaxopt_ext._rules import rounding
 from jaxopt_ext._rules.formula import Block, Formula, Scalars
@@ -20,22 +20,38 @@ from jaxopt_ext._rules.rule import Setting, Slots
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Leaf:
-    """A dense gradient, or the rows `grad[n, ...]` at `ids[n]`, with what they update."""
+    """A gradient, dense or as rows, with what it updates."""
 
-    grad: Array | Pooled
-    ids: Array | None  # int32; -1 is padding.
+    grad: Array | WeightedRows
     param: Array | None
     slots: Slots
     salt: Array | None  # Sets its rounding noise apart from that of the other leaves.
     shape: tuple[int, ...] = field(metadata={"static": True})
-    merged: bool = field(default=False, metadata={"static": True})  # As `_rows.merge` leaves them.
     # The shape of the tables before and after the step, if they are flattened for it.
     stored_shape: tuple[int, ...] | None = field(default=None, metadata={"static": True})
 
     @property
+    def rows(self) -> WeightedRows:
+        """The gradient, which must not be dense."""
+        assert isinstance(self.grad, WeightedRows)
+        return self.grad
+
+    @property
+    def ids(self) -> Array | None:
+        return self.grad.ids if isinstance(self.grad, WeightedRows) else None
+
+    @property
     def stored_grad(self) -> Array:
         """The array that holds the gradient's numbers."""
-        return self.grad.source if isinstance(self.grad, Pooled) else self.grad
+        return self.grad.source if isinstance(self.grad, WeightedRows) else self.grad
+
+    @property
+    def is_merged(self) -> bool:
+        return isinstance(self.grad, WeightedRows) and self.grad.is_merged
+
+    @property
+    def is_weighted(self) -> bool:
+        return isinstance(self.grad, WeightedRows) and not self.grad.is_plain
 
 
 class Result(NamedTuple):

@@ -4,7 +4,6 @@ XLA alone would fetch the rows of the table and of every slot, and so send sever
 """
 
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +13,7 @@ from jax.sharding import PartitionSpec
 from jaxopt_ext._core import indexing
 from jaxopt_ext._core.sharding import axis_names, is_spread, mesh_of, replicate, spec_of
 from jaxopt_ext._kernels.leaf import Target
-from jaxopt_ext._kernels.shortcut import shortcut
+from jaxopt_ext._kernels.shortcut import offer, one_by_one, shortcut
 from jaxopt_ext._rules.position import Reading
 
 
@@ -22,12 +21,11 @@ def read_by_owners(plain: Array, table: Array, reading: Reading, ids: Array) -> 
     """`plain`, which holds the positions of the rows `ids`, on every device."""
     if not is_spread(table):
         return plain
-    operands, tree = jax.tree.flatten((table, reading, replicate(ids)))
-    return owners_p.bind(plain, *operands, tree=tree)
+    return offer(_owners_p, plain, (table, reading, replicate(ids)))
 
 
-def _run(target: Target, plain: Array, *operands: Array, tree: Any) -> Array | None:
-    table, reading, ids = tree.unflatten(operands)
+def _run(target: Target, plain: Array, given: tuple[Array, Reading, Array]) -> Array | None:
+    table, reading, ids = given
     mesh = mesh_of(table)
     if mesh.manual_axes or (mesh.auto_axes and mesh.explicit_axes):
         return None
@@ -54,4 +52,4 @@ def _on_device(axes: tuple[str, ...], table: Array, reading: Reading, ids: Array
     return lax.psum(jnp.where(is_own, rows, jnp.zeros_like(rows)), axes)
 
 
-owners_p = shortcut("read_by_owners", _run)
+_owners_p = shortcut("read_by_owners", one_by_one(_run))

@@ -16,7 +16,7 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxopt_ext._core.markers import DIFFERENTIATED_STEP, mark
+from jaxopt_ext._core.markers import Note, mark
 from jaxopt_ext._core.sharding import vary_alike
 from jaxopt_ext._kernels import backends, lowering
 from jaxopt_ext._kernels.leaf import Job, Leaf, Result, Target
@@ -110,7 +110,7 @@ def _with_marked_gradients(call: Call, operands: Sequence[Array]) -> list[Array]
     if call.job.lazy and not call.job.formula.rule.rests(scalars.rule):
         for i, leaf in enumerate(leaves):
             if leaf.ids is None:
-                leaves[i] = replace(leaf, grad=mark(leaf.grad, DIFFERENTIATED_STEP))
+                leaves[i] = replace(leaf, grad=mark(leaf.grad, Note.DIFFERENTIATED_STEP))
     return jax.tree.leaves((scalars, leaves))
 
 

@@ -11,7 +11,6 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 
 from jaxopt_ext._core.sharding import axis_names, mesh_of, replicate, spec_of
-from jaxopt_ext._core.weighted_rows import Pooled
 from jaxopt_ext._kernels.leaf import Job, Leaf, Result, Target
 from jaxopt_ext._rules.formula import Scalars
 
@@ -55,8 +54,8 @@ def placed(job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> Leaf | Non
         return None
     held = [*job.tables(leaf), *leaf.slots.values()]
     spec = target.placement.spec_for(held[0].shape) if held else PartitionSpec()
-    if spec is None and isinstance(leaf.grad, Pooled) and leaf.grad.home:
-        spec = PartitionSpec(leaf.grad.home)
+    if spec is None and leaf.rows.split_over:
+        spec = PartitionSpec(leaf.rows.split_over)
     return None if spec is None else _specs(job, scalars, leaf, _split(spec, leaf))[0]
 
 
@@ -107,10 +106,11 @@ def _split(spec: PartitionSpec, leaf: Leaf) -> Split:
     return tuple(axis_names(x) for x in entries[: len(leaf.shape)])
 
 
-def _stays_home(job: Job, scalars: Scalars, leaf: Leaf, split: Split) -> bool:
-    """Whether each device already has the terms of its own rows, and needs no others."""
-    is_home = isinstance(leaf.grad, Pooled) and leaf.grad.home and leaf.grad.home == split[0]
-    return bool(is_home) and not job.returns_rows(scalars, leaf)
+def _has_its_own_rows(job: Job, scalars: Scalars, leaf: Leaf, split: Split) -> bool:
+    """Whether each device already has the gradient of its own rows, and needs no other."""
+    if leaf.ids is None or job.returns_rows(scalars, leaf):
+        return False
+    return bool(leaf.rows.split_over) and leaf.rows.split_over == split[0]
 
 
 def _divided(shape: tuple[int, ...], split: Split, mesh: Any) -> tuple[int, ...]:
@@ -124,18 +124,19 @@ def _specs(job: Job, scalars: Scalars, leaf: Leaf, split: Split) -> tuple[Leaf, 
     def spec(split: Split) -> PartitionSpec:
         return PartitionSpec(*(names or None for names in split))
 
-    listing = spec(split[:1]) if _stays_home(job, scalars, leaf, split) else PartitionSpec(None)
+    listing = (
+        spec(split[:1]) if _has_its_own_rows(job, scalars, leaf, split) else PartitionSpec(None)
+    )
     table, rows = spec(split), PartitionSpec(*listing, *spec(split[1:]))
     row_slots = job.formula.rule.row_slots
     slots = {name: spec(split[:1]) if name in row_slots else table for name in leaf.slots}
     taken = replace(everywhere(leaf), param=None if leaf.param is None else table, slots=slots)
     if leaf.ids is None:
         taken = replace(taken, grad=table)
-    elif isinstance(leaf.grad, Pooled):
-        pooled = replace(taken.grad, source=rows, bags=listing, weights=listing)
-        taken = replace(taken, grad=pooled, ids=listing)
     else:
-        taken = replace(taken, grad=rows, ids=listing)
+        taken = replace(
+            taken, grad=replace(jax.tree.map(lambda _: listing, leaf.grad), source=rows)
+        )
     if job.returns_rows(scalars, leaf):
         return taken, Result(rows, listing, slots)
     return taken, Result(table, None, slots)
@@ -161,8 +162,8 @@ def _on_device(
         return result._replace(out=lax.psum(result.out, split[0]))
 
     def own(leaf: Leaf, split: Split) -> Leaf:
-        if isinstance(leaf.grad, Pooled) and _stays_home(job, scalars, leaf, split):
-            return replace(leaf, grad=leaf.grad.at_home())
+        if _has_its_own_rows(job, scalars, leaf, split):
+            return replace(leaf, grad=leaf.rows.as_local())
         return leaf
 
     results = local_step(scalars, list(map(own, leaves, splits)), list(map(shard, leaves, splits)))

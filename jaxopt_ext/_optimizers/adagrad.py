@@ -1,7 +1,7 @@
 """Adagrad (Duchi, Hazan and Singer, 2011), by element or by row."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Unpack
+from typing import Any, NamedTuple, Self, Unpack
 
 import jax.numpy as jnp
 import optax
@@ -19,9 +19,11 @@ class AdagradState(NamedTuple):
     noise_key: Array | None = None
 
 
-@row_slots.in_fields("sum_of_squares")
 class RowwiseAdagradState(AdagradState):
     __slots__ = ()
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        return row_slots.fitted(super().__new__(cls, *args, **kwargs), "sum_of_squares")
 
 
 class Hyperparameters(NamedTuple):

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Unpack
+from typing import Any, NamedTuple, Self, Unpack
 
 import jax.numpy as jnp
 import numpy as np
@@ -39,9 +39,11 @@ class AdamWState(AdamState):
     __slots__ = ()
 
 
-@row_slots.in_fields("nu")
 class RowwiseAdamState(AdamState):
     __slots__ = ()
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        return row_slots.fitted(super().__new__(cls, *args, **kwargs), "nu")
 
 
 class Corrections(NamedTuple):

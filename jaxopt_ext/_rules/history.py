@@ -1,6 +1,10 @@
 """The entries of a history: what the steps since each of the last ones have done to an idle row.
 
-They are one vector, which holds each field in turn, with an element for each clock modulo `LENGTH`.
+A row with no gradient moves in a way that depends only on its state and on the step at which it
+was last visited. So its position, the value that the dense optimizer has for it now, follows in
+closed form from that step's entry.
+
+The entries are one vector. It holds each field in turn, for each clock modulo `LENGTH`.
 """
 
 from collections.abc import Callable

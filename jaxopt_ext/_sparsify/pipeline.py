@@ -9,6 +9,7 @@ import jax
 
 from jaxopt_ext._core import jaxprs
 from jaxopt_ext._core.graph import Body, Variable
+from jaxopt_ext._core.graph_builder import to_graph
 from jaxopt_ext._kernels import sums
 from jaxopt_ext._row_sparse import is_row_sparse
 from jaxopt_ext._sparsify.analysis.survey import Survey
@@ -51,7 +52,7 @@ def rewrite(jaxpr: Any, names: Sequence[str], inputs: Sequence[Any], options: Op
     has_work = any(eqn.primitive.name in _WORK for eqn in jaxprs.equations(jaxpr))
     if not (has_work or options.accepts or any(map(is_row_sparse, inputs))):
         return unchanged
-    program = jaxprs.to_graph(jaxpr)
+    program = to_graph(jaxpr)
     given = [v for v, x in zip(program.inputs, inputs, strict=True) if is_row_sparse(x)]
     findings, by_variable = Findings(), dict(zip(program.inputs, names, strict=True))
     with _own_settings():

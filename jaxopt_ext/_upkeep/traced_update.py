@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxopt_ext._core import jaxprs
 from jaxopt_ext._core.graph import Node, Variable
+from jaxopt_ext._core.graph_builder import to_graph
 from jaxopt_ext._core.markers import instead_of_step
 from jaxopt_ext._core.trees import Path
 from jaxopt_ext._kernels.leaf import Job, Leaf
@@ -64,7 +64,7 @@ class TracedUpdate:
             return update(optax.tree.zeros_like(params), state, params, **extra_args)[0]
 
         with instead_of_step(visit):
-            self._program = jaxprs.to_graph(jax.make_jaxpr(updates)(params, state))
+            self._program = to_graph(jax.make_jaxpr(updates)(params, state))
         leaves, self._structure = jax.tree.flatten((params, state))
         self._given = dict(zip(self._program.inputs, leaves, strict=True))
         self._computed, self._current = dict(self._given), dict(self._given)
@@ -83,7 +83,7 @@ class TracedUpdate:
                 self._check_are_given(places, leaf.shape)
                 param, slots = jax.tree.map(lambda x: jnp.asarray(self._current[x]), places)
                 scalars, salt = jax.tree.map(self._value, (step.scalars, leaf.salt))
-                own = Leaf(param, None, param, slots, salt, param.shape)
+                own = Leaf(param, param, slots, salt, param.shape)
                 yield Found(self._paths[places[0]], job, scalars, own, result.out, places)
 
     def write(self, found: Found, param: Array, slots: Slots) -> None:
@@ -100,8 +100,7 @@ class TracedUpdate:
         for node in self._program.walk():
             if update in node.inputs and not node.bodies:
                 factor = factor_of(node, update)
-                # `optax.MultiSteps` skips steps by a product.
-                if factor and not node.site.is_inside("MultiSteps"):
+                if factor and not _is_flag(factor.scalar):
                     value = jnp.asarray(self._value(factor.scalar), jnp.float32)
                     scale = scale / value if factor.divides else scale * value
                 if factor or role(node) in (Role.CAST, Role.IDENTITY):
@@ -134,3 +133,9 @@ class TracedUpdate:
             results = node.bind([self._value(x) for x in node.inputs])
             self._computed.update(zip(node.outputs, results, strict=True))
         return self._computed[variable]
+
+
+def _is_flag(factor: Variable) -> bool:
+    """`optax.MultiSteps` skips steps by a product with one. That is no scale."""
+    cast = factor.made_by("convert_element_type")
+    return _is_flag(cast.inputs[0]) if cast else factor.aval.dtype == jnp.bool_

@@ -102,7 +102,7 @@ def test_a_kernel_that_is_asked_for_raises_where_it_cannot_serve(keywords, reaso
 
 
 def test_asking_for_triton_names_mosaic():
-    with pytest.raises(ValueError, match=r'"triton".*Pass "mosaic"'):
+    with pytest.raises(ValueError, match=r"'triton'.*Pass.*mosaic"):
         jx.adam(0.1, implementation="triton")
 
 

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_ext._core.weighted_rows import Pooled
+from jaxopt_ext._core.weighted_rows import WeightedRows
 from jaxopt_ext._kernels import backends, sums
 from jaxopt_ext._kernels.bags import Bags
 from jaxopt_ext._kernels.leaf import Target
@@ -29,16 +29,15 @@ def _indices(rng, size, limit):
 def random_bags(rng, width, count, length, jagged, dtype=np.float32):
     rows, size = rng.integers(1, 90), count * length
     ids, weights = _indices(rng, size, rows), eighths(rng, size, np.float32)
-    owners = _indices(rng, size, count) if jagged else None
-    return Bags(eighths(rng, (rows, width), dtype), ids, weights, owners, count, width)
+    owners = _indices(rng, size, count) if jagged else np.arange(size, dtype=np.int32) // length
+    table = eighths(rng, (rows, width), dtype)
+    return Bags(WeightedRows(owners, table, ids, weights), count, width, jagged)
 
 
 def expected_sums(bags):
-    owners = bags.owners
-    if owners is None:
-        owners = np.arange(bags.count).repeat(bags.ids.size // bags.count)
-    kept = (bags.ids >= 0) & (bags.ids < len(bags.table)) & (owners >= 0) & (owners < bags.count)
-    terms = bags.weights[kept, None] * bags.table[bags.ids[kept]].astype(np.float64)
+    owners, table, ids, weights = jax.tree.leaves(bags.rows)
+    kept = (ids >= 0) & (ids < len(table)) & (owners >= 0) & (owners < bags.count)
+    terms = weights[kept, None] * table[ids[kept]].astype(np.float64)
     result = np.zeros((bags.count, bags.width))
     np.add.at(result, owners[kept], terms)
     return result
@@ -48,9 +47,9 @@ def native_results(bags):
     """The sums, their squared norm, and the sums once more as a gradient that is added to zeros."""
     pool = lambda squared: backends.pool(Target("cpu", False), bags, jnp.float32, squared)
     results = [pool(squared=False), pool(squared=True)]
-    if bags.owners is not None:
+    if bags.is_jagged:
         zeros = jnp.zeros((bags.count, bags.width))
-        results += [sums.add(zeros, bags.owners, Pooled(bags.table, bags.ids, bags.weights), False)]
+        results += [sums.add(zeros, bags.rows)]
     return results
 
 

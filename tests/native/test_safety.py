@@ -68,7 +68,8 @@ for name in ("rowwise_adam", "adamw_catch_up", "group_ftrl"):
     for x in jax.tree.leaves(jx.step(tx, grads, tx.init(params), params)):
         digest.update(np.asarray(x).tobytes())
 bags = random_bags(np.random.default_rng(0), 40, 700, 40, jagged=True)
-for x in jax.jit(native_results)(dataclasses.replace(bags, table=table)):
+bags = dataclasses.replace(bags, rows=dataclasses.replace(bags.rows, source=table))
+for x in jax.jit(native_results)(bags):
     digest.update(np.asarray(x).tobytes())
 print(digest.hexdigest())
 """

@@ -211,7 +211,9 @@ def test_random_stages_between_lookup_and_sum_give_the_plain_results(seed):
 
 def test_the_form_for_a_gpu_sums_as_numpy_does():
     bags = random_bags(np.random.default_rng(0), 5, 3, 40, jagged=False, dtype=jnp.bfloat16)
-    bags = replace(bags, ids=np.where((bags.ids < 0) | (bags.ids >= len(bags.table)), -1, bags.ids))
+    ids, weights = bags.rows.factors()
+    padded = np.where((ids < 0) | (ids >= len(bags.rows.source)), -1, ids)
+    bags = replace(bags, rows=bags.rows.with_factors(padded, weights))
     found = jax.jit(xla_pool.sums, static_argnums=1)(bags, jnp.float32)
     np.testing.assert_array_equal(found, expected_sums(bags))
 

@@ -17,7 +17,8 @@ from jaxopt_ext._kernels import shards
 from jaxopt_ext._kernels.bags import Bags
 from jaxopt_ext._kernels.cpu import call, compiler, pool
 from jaxopt_ext._kernels.cpu.expressions import Unprintable
-from jaxopt_ext._kernels.cpu.program import Program, program_for
+from jaxopt_ext._kernels.cpu.program import program_for
+from jaxopt_ext._kernels.groups import alike, run_in_groups
 from jaxopt_ext._kernels.leaf import Job, Leaf, Result, Target
 from jaxopt_ext._rules.dependence import dependence
 from jaxopt_ext._rules.formula import Scalars
@@ -55,22 +56,23 @@ class Native:
     def run(self, job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]) -> list[Result]:
         command = compiler.find()
         assert command is not None
-        groups: dict[Program, list[int]] = {}
-        for i, leaf in enumerate(leaves):
-            groups.setdefault(program_for(job, scalars, leaf), []).append(i)
-        results: dict[int, Result] = {}
-        for program, group in groups.items():
+
+        def one_call(group: list[Leaf]) -> list[Result]:
+            program = program_for(job, scalars, group[0])
             step = partial(call.step, job, program, compiler.target_name(command, program.source))
-            for start in range(0, len(group), LEAVES_PER_CALL):
-                own = group[start : start + LEAVES_PER_CALL]
-                outputs = shards.step(job, step, scalars, [leaves[i] for i in own])
-                results.update(zip(own, outputs, strict=True))
-        return [results[i] for i in range(len(leaves))]
+            return shards.step(job, step, scalars, group)
+
+        calls = [
+            group[start : start + LEAVES_PER_CALL]
+            for group in alike(program_for(job, scalars, leaf) for leaf in leaves)
+            for start in range(0, len(group), LEAVES_PER_CALL)
+        ]
+        return list(run_in_groups(one_call, leaves, calls).values())
 
     def pool(self, bags: Bags, dtype: DTypeLike, squared: bool) -> Array | None:
         """The sums of `bags`, or the sum of their squares. None where XLA has to take them."""
         command = compiler.find()
-        if command is None or bags.ids.size >= 2**31:
+        if command is None or bags.rows.ids.size >= 2**31:
             return None
         try:
             target_name = compiler.target_name(command, pool.source_for(bags, dtype, squared))

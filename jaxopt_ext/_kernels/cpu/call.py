@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxopt_ext._core.weighted_rows import Pooled
 from jaxopt_ext._kernels.cpu.program import Program, is_float
 from jaxopt_ext._kernels.leaf import Job, Leaf, Result
 from jaxopt_ext._kernels.shards import Shard
@@ -56,7 +55,7 @@ def step(
     results: list[jax.ShapeDtypeStruct] = []
     aliases = {}
     for leaf, shard in zip(leaves, shards, strict=True):
-        operands += jax.tree.leaves((leaf.grad, leaf.ids))
+        operands += _gradient_operands(leaf)
         returns_rows = job.returns_rows(scalars, leaf)
         arrays: dict[str, Any] = {"param": leaf.param, **leaf.slots}
         if leaf.ids is not None or leaf.stored_shape:
@@ -85,6 +84,12 @@ def step(
         return Result(out, next(outputs) if job.returns_rows(scalars, leaf) else None, written)
 
     return [result(leaf) for leaf in leaves]
+
+
+def _gradient_operands(leaf: Leaf) -> list[Array]:
+    if leaf.ids is None:
+        return [leaf.stored_grad]
+    return [leaf.stored_grad, *(leaf.rows.factors() if leaf.is_weighted else ()), leaf.ids]
 
 
 def _as_stored(leaf: Leaf, table: Array) -> Array:
@@ -122,7 +127,7 @@ def _geometry(job: Job, scalars: Scalars, leaf: Leaf, shard: Shard) -> Geometry:
     length = math.prod(shape[axis] for axis in along)
     inner = math.prod(shape[along[-1] + 1 :]) if along else 1
     rows, all_rows = math.prod(shape[:1]), math.prod(leaf.shape[:1])
-    bags = leaf.grad.source.shape[0] if isinstance(leaf.grad, Pooled) else -1
+    bags = leaf.stored_grad.shape[0] if leaf.is_weighted else -1
     return Geometry(kind, rows, all_rows, math.prod(shape[1:]), length, inner, bags)
 
 

@@ -8,7 +8,10 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal, Primitive
+from jax.core import ShapedArray
+from jax.extend.core import JaxprEqn, Primitive
+
+from jaxopt_ext._core.jaxprs import AnyJaxpr, evaluate
 
 # Stands for `Setting.group_sum` while a formula is traced on single numbers.
 group_sum_p = Primitive("group_sum")
@@ -108,20 +111,8 @@ class Translator:
     summands: list[Expression] = field(default_factory=list)  # Of each of `tile->sums`.
     prepared: list[Expression] = field(default_factory=list)  # For each of `tile->prepared`.
 
-    def translate(self, closed: Any, inputs: Sequence[Expression]) -> list[Expression]:
-        jaxpr: Any = closed.jaxpr
-        known: dict[Any, Expression] = dict(zip(jaxpr.invars, inputs, strict=True))
-        for var, value in zip(jaxpr.constvars, closed.consts, strict=True):
-            known[var] = _constant(value, var.aval.dtype)
-
-        def read(var: Any) -> Expression:
-            dtype = var.aval.dtype
-            return _constant(var.val, dtype) if isinstance(var, Literal) else known[var]
-
-        for eqn in jaxpr.eqns:
-            results = self._equation(eqn, [read(var) for var in eqn.invars])
-            known.update(zip(eqn.outvars, results, strict=True))
-        return [read(var) for var in jaxpr.outvars]
+    def translate(self, jaxpr: AnyJaxpr, inputs: Sequence[Expression]) -> list[Expression]:
+        return evaluate(jaxpr, inputs, self._equation, _constant)
 
     def _equation(self, eqn: JaxprEqn, operands: list[Expression]) -> list[Expression]:
         if eqn.primitive.name == "jit":
@@ -181,11 +172,11 @@ def conversion(source: str, result: str) -> str | None:
     return f"({result}){value}"
 
 
-def _constant(value: Any, dtype: Any) -> Expression:
-    own = c_type(dtype)
+def _constant(value: Any, aval: ShapedArray) -> Expression:
+    own = c_type(aval.dtype)
     if np.ndim(value):
         raise Unprintable("its formula holds an array")
-    number = np.asarray(value).astype(dtype).item()
+    number = np.asarray(value).astype(aval.dtype).item()
     if own in _BITS:
         return Expression(own, Level.STEP, f"({own}){int(number) % 2**64}u")
     text = conversion("f64", own)

@@ -60,13 +60,13 @@ class Sizes(NamedTuple):
 def source_for(bags: Bags, dtype: DTypeLike, squared: bool) -> str:
     summed, operands = bags.summed_dtype(dtype), _operands(bags)
     return _TEMPLATE.format(
-        stored=c_type(bags.table.dtype),
+        stored=c_type(bags.rows.dtype),
         summed=c_type(summed),
         result=c_type(dtype),
-        widen=_conversions([bags.table.dtype, *bags.casts, summed]),
+        widen=_conversions([bags.rows.dtype, *bags.casts, summed]),
         narrow=_conversions([summed, dtype]),
         squared=int(squared),
-        real=c_type(at_least_float32(bags.table.dtype)),
+        real=c_type(at_least_float32(bags.rows.dtype)),
         count=len(operands),
         arrays=", ".join(map(describe, operands)),
         read=_read_function(None if bags.reading is None else bags.reading.rule, operands),
@@ -76,9 +76,9 @@ def source_for(bags: Bags, dtype: DTypeLike, squared: bool) -> str:
 def _operands(bags: Bags) -> tuple[Operand, ...]:
     """The table comes first, and then the slots that its position takes."""
     slots = {} if bags.reading is None else bags.reading.slots
-    arrays = [("param", bags.table), *sorted(slots.items())]
+    arrays = [("param", bags.rows.source), *sorted(slots.items())]
     return tuple(
-        Operand(name, x.dtype, per_row=x.size != bags.table.size, read=True, written=False)
+        Operand(name, x.dtype, per_row=x.size != bags.rows.source.size, read=True, written=False)
         for name, x in arrays
     )
 
@@ -102,14 +102,17 @@ def _read_function(rule: Rule | None, operands: tuple[Operand, ...]) -> str:
 
 
 def call(target_name: str, bags: Bags, dtype: DTypeLike, squared: bool) -> Array:
-    is_jagged = bags.owners is not None
-    sizes = Sizes(bags.table.size // bags.width, bags.width, bags.ids.size, bags.count, is_jagged)
-    operands = [bags.table]
+    rows = bags.rows
+    table_rows = rows.source.size // bags.width
+    sizes = Sizes(table_rows, bags.width, rows.ids.size, bags.count, bags.is_jagged)
+    operands = [rows.source]
     if bags.reading is not None:
-        entries = bags.reading.entries.astype(at_least_float32(bags.table.dtype))
+        entries = bags.reading.entries.astype(at_least_float32(rows.dtype))
         operands += [*jax.tree.leaves(bags.reading.slots), entries]
-    operands += [bags.ids, bags.weights.astype(bags.summed_dtype(dtype))]
-    operands += [] if bags.owners is None else [bags.owners]
+    source_ids, weights = rows.factors()
+    operands += [source_ids, weights.astype(bags.summed_dtype(dtype))]
+    if bags.is_jagged:
+        operands.append(rows.ids)
     result = jax.ShapeDtypeStruct(() if squared else (bags.count, bags.width), dtype)
     return jax.ffi.ffi_call(target_name, result)(*operands, sizes=np.array(sizes, np.int64))
 

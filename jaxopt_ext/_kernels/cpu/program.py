@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxopt_ext._core.dtypes import at_least_float32
+from jaxopt_ext._core.weighted_rows import WeightedRows
 from jaxopt_ext._kernels.cpu.expressions import (
     Expression,
     Level,
@@ -77,7 +78,8 @@ class Program(NamedTuple):
 
 def program_for(job: Job, scalars: Scalars, leaf: Leaf) -> Program:
     """It depends on dtypes and options, but on no shape."""
-    shapeless = replace(leaf, grad=leaf.stored_grad, shape=(), merged=False, stored_shape=None)
+    grad = leaf.grad if leaf.ids is None else WeightedRows(leaf.ids, leaf.stored_grad)
+    shapeless = replace(leaf, grad=grad, shape=(), stored_shape=None)
     numbers = jax.tree.map(lambda x: x.dtype, (scalars._replace(history=None), shapeless))
     dtypes, structure = jax.tree.flatten(numbers)
     return _program(job, structure, tuple(dtypes))

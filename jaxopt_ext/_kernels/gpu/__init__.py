@@ -1,6 +1,7 @@
 """The kernels of `pallas_kernels`, on an NVIDIA GPU or in their interpreter on a CPU."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -8,10 +9,10 @@ from jax import Array
 
 import pallas_kernels
 from jaxopt_ext._core.jax_internals import JAX_VERSION
-from jaxopt_ext._core.weighted_rows import Pooled
 from jaxopt_ext._kernels import shards
 from jaxopt_ext._kernels.bags import Bags
 from jaxopt_ext._kernels.gpu import launches, measurements, tasks, trials
+from jaxopt_ext._kernels.groups import run_in_groups
 from jaxopt_ext._kernels.leaf import Job, Leaf, Result, Target
 from jaxopt_ext._rules.formula import Formula, Scalars
 from jaxopt_ext._rules.rule import Sum
@@ -32,14 +33,12 @@ class Mosaic:
 
     def run(self, job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]) -> list[Result]:
         step = partial(tasks.step, job, target.platform == "cpu")
-        results: dict[int, Result] = {}
-        for group in launches.groups(job, scalars, leaves, among=range(len(leaves))):
-            outputs = shards.step(job, step, scalars, [leaves[i] for i in group])
-            results.update(zip(group, outputs, strict=True))
-        return [results[i] for i in range(len(leaves))]
+        groups = launches.groups(job, scalars, leaves, among=range(len(leaves)))
+        launch = partial(shards.step, job, step, scalars)
+        return list(run_in_groups(launch, leaves, groups).values())
 
     def squared_norms(self, target: Target, bags: Sequence[Bags]) -> list[Array | None]:
-        """Of the sums of each, which name their owners. None where this cannot take it."""
+        """Of the sums of each. None where this cannot take it."""
         leaves = [_as_gradient(x) for x in bags]
         norms = partial(_squared_norms, target)
         if target.placement:
@@ -51,26 +50,21 @@ MOSAIC = Mosaic()
 
 
 def _as_gradient(bags: Bags) -> Leaf:
-    rows = Pooled(bags.table.reshape(-1, bags.width), bags.ids, bags.weights)
-    return Leaf(rows, bags.owners, None, {}, None, (bags.count, bags.width))
+    rows = replace(bags.rows, source=bags.rows.source.reshape(-1, bags.width))
+    return Leaf(rows, None, {}, None, (bags.count, bags.width))
 
 
 def _squared_norms(target: Target, leaves: list[Leaf]) -> list[Array | None]:
     # They run where merging the same rows would.
     job, scalars = Job(Formula(Sum(), False), lazy=True, implementation=None), Scalars(None)
-    norms: list[Array | None] = [None] * len(leaves)
     filled = [i for i, leaf in enumerate(leaves) if 0 not in (*leaf.grad.shape, *leaf.shape)]
     refusals = _refusals_by_default(
         _norms_on_trial, job, target, scalars, [leaves[i] for i in filled]
     )
     served = [i for i, refusal in zip(filled, refusals, strict=True) if refusal is None]
-    for group in launches.groups(job, scalars, leaves, among=served):
-        found = shards.on_every_device(
-            partial(tasks.squared_norms, False), [leaves[i] for i in group]
-        )
-        for position, i in enumerate(group):
-            norms[i] = found[position]
-    return norms
+    launch = partial(shards.on_every_device, partial(tasks.squared_norms, False))
+    norms = run_in_groups(launch, leaves, launches.groups(job, scalars, leaves, among=served))
+    return [norms.get(i) for i in range(len(leaves))]
 
 
 def _norms_on_trial(
@@ -115,7 +109,7 @@ def _obstacle(job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> str | N
 def _drawback(job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> str | None:
     """Why it is not the default for a leaf that it may be able to serve."""
     is_sum = isinstance(job.formula.rule, Sum)
-    if is_sum and leaf.merged:
+    if is_sum and leaf.is_merged:
         return "there are no repeats to sum"
     if target.exported:
         return "jax.export refuses its calls"

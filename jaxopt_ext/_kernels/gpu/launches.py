@@ -5,7 +5,6 @@ from collections.abc import Hashable, Iterable, Iterator
 
 import jax
 
-from jaxopt_ext._core.weighted_rows import Pooled
 from jaxopt_ext._kernels import shards
 from jaxopt_ext._kernels.gpu import tasks
 from jaxopt_ext._kernels.leaf import Job, Leaf
@@ -39,8 +38,8 @@ def _kind(job: Job, scalars: Scalars, leaf: Leaf) -> Hashable:
         plan._replace(shape=plan.shape[1:]),
         leaf.shape[1:] if len(plan.shape) > 1 else None,  # Noise is drawn by place in the whole.
         plan.kind == "rows" and shape[0] != leaf.shape[0],
-        leaf.merged,
-        leaf.merged and isinstance(leaf.grad, Pooled),  # It is expanded, in a wider dtype.
+        leaf.is_merged,
+        leaf.is_merged and leaf.is_weighted,  # It is expanded, in a wider dtype.
         structure,
         tuple(x.dtype for x in arrays),
     )

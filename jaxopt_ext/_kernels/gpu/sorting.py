@@ -1,13 +1,12 @@
 """Finds the runs of equal ids of a launch's leaves, with one sort for them all."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
 from jaxopt_ext._core import weighted_rows
-from jaxopt_ext._core.weighted_rows import Pooled
 from jaxopt_ext._kernels.leaf import Leaf
 from pallas_kernels.runs import PADDING, Listing, Runs, find_runs, side_by_side
 
@@ -28,29 +27,25 @@ class Gradient(NamedTuple):
 def gradients(leaves: Sequence[Leaf], keeps_size: bool) -> list[Gradient]:
     """With `keeps_size` there is a run for each id, even with more ids than rows."""
     first = leaves[0]  # The others are like it.
-    if first.ids is None or first.ids.size == 0 or first.merged:
+    if first.ids is None or first.ids.size == 0 or first.is_merged:
         return [_as_it_is(leaf) for leaf in leaves]
     runs, windows = find_runs([_listing(leaf, keeps_size) for leaf in leaves])
-    rows: list[Any] = [leaf.grad for leaf in leaves]
-    if any(isinstance(x, Pooled) for x in rows):
-        pooled = weighted_rows.concatenate([weighted_rows.as_pooled(x) for x in rows])
-        grad, runs = pooled.source, runs.pooled(pooled.bags, pooled.weights)
-    else:
-        grad = jnp.concatenate(rows)
-    return [Gradient(grad, runs, window) for window in windows]
+    rows = weighted_rows.concatenate([leaf.rows for leaf in leaves])
+    if not rows.is_plain:
+        runs = runs.pooled(*rows.factors())
+    return [Gradient(rows.source, runs, window) for window in windows]
 
 
 def without_gradients(leaves: Sequence[Leaf]) -> list[Gradient]:
     """For a sweep. Its ids are in one array, so that one operation makes them all."""
-    ids: list[Any] = [leaf.ids for leaf in leaves]
-    runs, windows = side_by_side(ids)
+    runs, windows = side_by_side([leaf.rows.ids for leaf in leaves])
     return [Gradient(None, runs, window) for window in windows]
 
 
 def _as_it_is(leaf: Leaf) -> Gradient:
-    rows = weighted_rows.expanded(leaf.grad)
     if leaf.ids is None:
-        return Gradient(rows, None, range(0))
+        return Gradient(leaf.stored_grad, None, range(0))
+    rows = leaf.rows.expanded()
     if leaf.ids.size == 0:  # A kernel cannot take an empty array.
         zeros = jnp.zeros((1, *rows.shape[1:]), rows.dtype)
         return Gradient(zeros, Runs(jnp.full(1, PADDING, jnp.int32)), range(1))

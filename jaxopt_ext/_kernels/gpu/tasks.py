@@ -80,7 +80,7 @@ def squared_norms(interpret: bool, leaves: Sequence[Leaf]) -> Array:
 
 
 def _is_swept(job: Job, leaf: Leaf) -> bool:
-    has_distinct_ids = leaf.merged and leaf.ids is not None and leaf.ids.size > 0
+    has_distinct_ids = leaf.is_merged and leaf.ids is not None and leaf.ids.size > 0
     return isinstance(job.formula.rule, Settle) and has_distinct_ids
 
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxopt_ext._core.weighted_rows import Pooled
+from jaxopt_ext._core.weighted_rows import WeightedRows
 from jaxopt_ext._kernels import lowering, shards
 from jaxopt_ext._kernels.gpu import tasks
 from jaxopt_ext._kernels.leaf import Card, Job, Leaf, Target
@@ -84,7 +84,7 @@ def _failure_of_tiny_step(card: Card) -> str | None:
         rng.standard_normal((n, shape[1]), np.float32) for n in (8, 8, ids.size)
     )
     slots: Any = {"average": average, "size": np.ones((8, 1), np.float32)}
-    given = Scalars(np.float32(0.5)), Leaf(grad, ids, table, slots, None, shape)  # type: ignore[arg-type]
+    given = Scalars(np.float32(0.5)), Leaf(WeightedRows(ids, grad), table, slots, None, shape)  # type: ignore[arg-type]
     job = Job(Formula(_Probe(), applies=True), lazy=True, implementation=None)
 
     def both(scalars: Scalars, leaf: Leaf) -> tuple[list[Array], list[Array]]:
@@ -151,9 +151,8 @@ def _local(leaf: Leaf, shape: tuple[int, ...]) -> Leaf:
 
     grad: Any = shard_of(leaf.stored_grad)
     if leaf.ids is not None:
-        grad = jax.ShapeDtypeStruct((len(leaf.stored_grad), *shape[1:]), grad.dtype)
-    if isinstance(leaf.grad, Pooled):
-        grad = replace(_types(leaf.grad), source=grad)
+        source = jax.ShapeDtypeStruct((len(leaf.stored_grad), *shape[1:]), grad.dtype)
+        grad = replace(_types(leaf.rows), source=source)
     param, slots = jax.tree.map(shard_of, (leaf.param, leaf.slots))
     return replace(_types(leaf), grad=grad, param=param, slots=slots)
 

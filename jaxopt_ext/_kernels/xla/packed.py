@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import Literal
+from jax.extend.core import JaxprEqn
 
-from jaxopt_ext._core import indexing
+from jaxopt_ext._core import indexing, jaxprs
 
 _ELEMENTWISE = ("convert_element_type", "integer_pow", "max", "min", "mul")
 
@@ -37,25 +37,20 @@ def call_on_packed(fn: Callable[[Array], Any], grad: Packed) -> Any:
     XLA stores a gather that has two users, as Adam's two moments would be. This gives each its
     own gather, of `g` and of `g**2`, and XLA fuses both.
     """
-    traced, shapes = jax.make_jaxpr(fn, return_shape=True)(jax.eval_shape(grad.unpack))
-    jaxpr = traced.jaxpr
-    env: dict[Any, Any] = dict(zip(jaxpr.constvars, traced.consts, strict=True))
-    env[jaxpr.invars[0]] = grad
-    read = lambda var: var.val if isinstance(var, Literal) else env[var]
-    dense = lambda x: x.unpack() if isinstance(x, Packed) else x
-    for eqn in jaxpr.eqns:
-        args = [read(var) for var in eqn.invars]
-        arrays = [
-            x for x, var in zip(args, eqn.invars, strict=True) if getattr(var.aval, "ndim", 0)
-        ]
-        if (
-            eqn.primitive.name in _ELEMENTWISE
-            and arrays
-            and all(isinstance(x, Packed) for x in arrays)
-        ):
-            rows = [x.rows if isinstance(x, Packed) else x for x in args]
-            out = grad._replace(rows=eqn.primitive.bind(*rows, **eqn.params))
-        else:
-            out = eqn.primitive.bind(*map(dense, args), **eqn.params)
-        env.update(zip(eqn.outvars, out if eqn.primitive.multiple_results else [out], strict=True))
-    return jax.tree.unflatten(jax.tree.structure(shapes), [dense(read(v)) for v in jaxpr.outvars])
+    jaxpr, shapes = jax.make_jaxpr(fn, return_shape=True)(jax.eval_shape(grad.unpack))
+    inputs: list[Array | Packed] = [grad]
+    results = jaxprs.evaluate(jaxpr, inputs, _apply)
+    return jax.tree.unflatten(jax.tree.structure(shapes), map(_unpacked, results))
+
+
+def _apply(eqn: JaxprEqn, operands: list[Array | Packed]) -> list[Array | Packed]:
+    packed = [x for x in operands if isinstance(x, Packed)]
+    has_other_arrays = any(jnp.ndim(x) for x in operands if not isinstance(x, Packed))
+    if eqn.primitive.name not in _ELEMENTWISE or not packed or has_other_arrays:
+        return jaxprs.bind(eqn.primitive, list(map(_unpacked, operands)), eqn.params)
+    rows = [x.rows if isinstance(x, Packed) else x for x in operands]
+    return [packed[0]._replace(rows=x) for x in jaxprs.bind(eqn.primitive, rows, eqn.params)]
+
+
+def _unpacked(x: Array | Packed) -> Array:
+    return x.unpack() if isinstance(x, Packed) else x

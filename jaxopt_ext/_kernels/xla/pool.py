@@ -16,25 +16,27 @@ LENGTHS = range(32, 1025)
 
 def sums(bags: Bags, dtype: DTypeLike) -> Array | None:
     """As windows, which XLA fuses with the gather. None where the plain sum does as well."""
-    length = bags.ids.size // bags.count
-    if bags.owners is not None or length not in LENGTHS:
+    length = bags.rows.ids.size // bags.count
+    if bags.is_jagged or length not in LENGTHS:
         return None
-    weights = bags.weights.astype(bags.summed_dtype(dtype))
-    rows = indexing.without_padding(bags.ids, _read(bags))
+    source_ids, weights = bags.rows.factors()
+    weights = weights.astype(bags.summed_dtype(dtype))
+    rows = indexing.without_padding(source_ids, _read(bags, source_ids))
     for cast in (*bags.casts, weights.dtype):
         rows = rows.astype(cast)
     rows *= weights[:, None]
     window = length, 1
-    return lax.reduce_window(rows, rows.dtype.type(0), lax.add, window, window, "VALID").astype(
-        dtype
-    )
+    totals = lax.reduce_window(rows, rows.dtype.type(0), lax.add, window, window, "VALID")
+    return totals.astype(dtype)
 
 
-def _read(bags: Bags) -> Array:
+def _read(bags: Bags, source_ids: Array) -> Array:
+    table = bags.rows.source
+
     def rows_of(array: Array) -> Array:
-        return indexing.take(array.reshape(bags.table.size // bags.width, -1), bags.ids)
+        return indexing.take(array.reshape(table.size // bags.width, -1), source_ids)
 
     if bags.reading is None:
-        return rows_of(bags.table)
+        return rows_of(table)
     reading = replace(bags.reading, slots=jax.tree.map(rows_of, bags.reading.slots))
-    return reading.position(rows_of(bags.table))
+    return reading.position(rows_of(table))

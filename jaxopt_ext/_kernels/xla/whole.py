@@ -13,7 +13,6 @@ from jax import Array, lax
 from jaxopt_ext._core import indexing
 from jaxopt_ext._core.dtypes import at_least_float32
 from jaxopt_ext._core.shapes import exceeds
-from jaxopt_ext._core.weighted_rows import expanded
 from jaxopt_ext._kernels.leaf import Job, Leaf, Result
 from jaxopt_ext._kernels.xla.packed import Packed, call_on_packed, pack
 from jaxopt_ext._rules.formula import Block, Position, Scalars
@@ -75,9 +74,8 @@ def _needs_no_weights(updating: Job, scalars: Scalars, leaf: Leaf) -> bool:
 
 def merged_rows(leaf: Leaf, keeps_size: bool = False) -> tuple[Array, Array]:
     """Distinct ids, with padding anywhere among them unless their number is kept."""
-    assert leaf.ids is not None
-    ids, rows, num_rows = leaf.ids, expanded(leaf.grad), leaf.shape[0]
-    if leaf.merged:
+    ids, rows, num_rows = leaf.rows.ids, leaf.rows.expanded(), leaf.shape[0]
+    if leaf.is_merged:
         return ids, rows
     if keeps_size or not exceeds(ids.shape[0], num_rows):
         return indexing.merge(ids, rows)

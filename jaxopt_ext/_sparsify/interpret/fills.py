@@ -8,12 +8,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxopt_ext._core import indexing
+from jaxopt_ext._core.markers import Note, mark
 from jaxopt_ext._core.sharding import vary_alike
 from jaxopt_ext._sparsify.interpret.rows import Parts, Rows
 from jaxopt_ext._sparsify.primitives.layout import Layout
 from jaxopt_ext._sparsify.primitives.values import Zero
-
-ONLY_AFTER_NAN = "only_after_nan"
 
 
 def nan_unless_zero(fill: Array) -> Array:
@@ -33,14 +32,13 @@ def spread(table: Array, rows: Rows) -> Array:
     """Adds the fill of `rows` to the other rows of `table`, at no cost while it is zero."""
     if rows.zero == Zero.EXACT or not jnp.issubdtype(table.dtype, jnp.floating):
         return table
-    with jax.named_scope(ONLY_AFTER_NAN):
-        return _add_unless_zero(rows.layout, *vary_alike((table, rows.ids, rows.fill)))
+    return _add_unless_zero(rows.layout, *vary_alike((table, rows.ids, rows.fill)))
 
 
 @jax.jit(static_argnums=0)
 def _add_unless_zero(layout: Layout, table: Array, ids: Array, fill: Array) -> Array:
     def add(table: Array) -> Array:
-        return add_to_unlisted(table, layout, ids, fill)
+        return add_to_unlisted(table, layout, ids, mark(fill, Note.ONLY_AFTER_NAN))
 
     return lax.cond((fill != 0).any(), add, lambda table: table, table)
 

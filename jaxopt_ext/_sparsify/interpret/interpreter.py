@@ -8,7 +8,7 @@ from jax import lax
 
 from jaxopt_ext._core.graph import Node, Variable
 from jaxopt_ext._core.sharding import typed_like
-from jaxopt_ext._sparsify.interpret import terms
+from jaxopt_ext._sparsify.interpret import weighting
 from jaxopt_ext._sparsify.interpret.rows import Rows, Value
 from jaxopt_ext._sparsify.interpret.rules import RULES
 from jaxopt_ext._sparsify.interpret.scope import Scope
@@ -47,11 +47,11 @@ def _conformed(scope: Scope, node: Node, value: Any, variable: Variable) -> Valu
     """With the type of `variable`, and with no more ids than rows."""
     aval = variable.aval
     if isinstance(value, Rows):
-        found = value.terms or terms.carry(scope, node, value)
-        if value.aval != aval or found is not value.terms:
-            value = replace(value, aval=aval).with_terms(found)
+        found = value.weighted or weighting.carry(scope, node, value)
+        if value.aval != aval or found is not value.weighted:
+            value = replace(value, aval=aval).with_weighted(found)
         rows = value.capped()
-        return rows if rows is value else rows.with_terms(found)
+        return rows if rows is value else rows.with_weighted(found)
     if not isinstance(aval, jax.core.ShapedArray):
         return value
     if jax.typeof(value).weak_type != aval.weak_type:

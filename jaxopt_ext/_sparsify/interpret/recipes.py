@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxopt_ext._core.graph import Body, Node, Variable
-from jaxopt_ext._core.markers import AS_STORED, mark
+from jaxopt_ext._core.markers import Note, mark
 from jaxopt_ext._core.shapes import exceeds
 from jaxopt_ext._core.sharding import typed_like
 from jaxopt_ext._kernels.owners import read_by_owners
@@ -203,7 +203,7 @@ def _at_position(request: Request) -> Array:
         moved = {a: a for a in own.long_axes}
         return own.take(array, layout.moved_ids(request.ids, own, moved))
 
-    stored = mark(jnp.asarray(request.whole(table)), AS_STORED)
+    stored = mark(jnp.asarray(request.whole(table)), Note.AS_STORED)
     reading = Reading.of(node.params["rule"], *(jnp.asarray(request.whole(x)) for x in state))
     listed = replace(reading, slots=jax.tree.map(rows_of, reading.slots))
     rows = listed.position(rows_of(stored))

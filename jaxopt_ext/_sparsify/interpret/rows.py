@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.core import ShapedArray
@@ -17,7 +16,7 @@ from jaxopt_ext._core import indexing
 from jaxopt_ext._core.dtypes import at_least_float32
 from jaxopt_ext._core.shapes import exceeds
 from jaxopt_ext._core.sharding import mesh_of, typed_like, vary_alike
-from jaxopt_ext._core.weighted_rows import Pooled
+from jaxopt_ext._core.weighted_rows import WeightedRows
 from jaxopt_ext._kernels import sums
 from jaxopt_ext._row_sparse import RowSparse, flat_rows, from_valid_rows
 from jaxopt_ext._sparsify.primitives.layout import Layout, Refinement
@@ -39,33 +38,6 @@ class Parts(NamedTuple):
     fill: Array
 
 
-class Listed(NamedTuple):
-    """What the engine takes of `Rows`."""
-
-    ids: Array
-    rows: Array | Pooled
-    is_merged: bool
-
-
-class Terms(NamedTuple):
-    """The listed rows of a gradient as sums that are still to be taken: one term for each lookup.
-
-    There may be more of them than the table has rows.
-    """
-
-    ids: Array
-    rows: Pooled
-
-    def differs_only_in_weights(self, other: Terms) -> bool:
-        own, others = ((x.ids, x.rows.source, x.rows.bags) for x in (self, other))
-        return all(x is y for x, y in zip(own, others, strict=True))
-
-    def typed_like(self, aval: ShapedArray) -> Terms:
-        if self.rows.home:
-            return self
-        return jax.tree.map(lambda x: typed_like(x, aval, rows=True), self)
-
-
 @dataclass(eq=False)
 class Rows:
     """An array that holds `values` in the rows `ids`, and the one row `fill` in all others.
@@ -80,8 +52,9 @@ class Rows:
     fill: Array
     zero: Zero = Zero.EXACT  # What is known of `fill`.
     order: Order = Order.ANY
-    # The same listed rows, in the form that is cheapest for the engine. `replace` drops it.
-    terms: Terms | None = field(default=None, init=False)
+    # The same rows as the backward pass gave them, one for each id that was looked up. That is
+    # cheapest for the engine. `replace` drops it.
+    weighted: WeightedRows | None = field(default=None, init=False)
 
     @classmethod
     def of(
@@ -131,37 +104,38 @@ class Rows:
     def with_parts(self, parts: Parts, aval: Any) -> Rows:
         return replace(self, aval=aval, **parts._asdict())
 
-    def with_terms(self, terms: Terms | None) -> Rows:
+    def with_weighted(self, weighted: WeightedRows | None) -> Rows:
         rows = replace(self)
-        rows.terms = terms
+        rows.weighted = weighted
         return rows
 
     def copy(self) -> Rows:
-        return self.with_terms(self.terms)
+        return self.with_weighted(self.weighted)
 
-    def as_terms(self) -> Terms:
-        return self.terms or Terms(self.ids, Pooled.of(self.values))
+    def as_weighted(self) -> WeightedRows:
+        return self.weighted or WeightedRows(self.ids, self.values)
 
-    def for_engine(self, layout: Layout, keeps_size: bool) -> Listed:
+    def for_engine(self, layout: Layout, keeps_size: bool) -> WeightedRows:
         """In the rows of `layout`. If the engine keeps their size, no more than the table has."""
-        terms = self.terms if layout == self.layout else None
-        if terms and terms.rows.is_plain and self.order != Order.FULL:  # They may be sorted by now.
-            terms = None
-        if terms and not (keeps_size and exceeds(terms.ids.shape[0], layout.count)):
-            return Listed(*terms, is_merged=False)
+        weighted = self.weighted if layout == self.layout else None
+        if (
+            weighted and weighted.is_plain and self.order != Order.FULL
+        ):  # They may be sorted by now.
+            weighted = None
+        if weighted and not (keeps_size and exceeds(weighted.ids.shape[0], layout.count)):
+            return weighted
         rows = self.refined(layout)
-        return Listed(rows.ids, rows.values, rows.is_merged)
+        return WeightedRows(rows.ids, rows.values, is_merged=rows.is_merged)
 
     def merge(self) -> Rows:
         """Puts the ids in order, at the same size. In place, so that all uses share a sort."""
         if self.order != Order.ANY:
             return self
         if self.is_float:
-            ids = self.ids
-            rows: Array | Pooled = self.values
-            if self.terms and self.terms.ids.shape == ids.shape:
-                ids, rows = self.terms
-            self.ids, values = sums.merge(ids, rows, self.layout.count)
+            rows = self.as_weighted()
+            if rows.ids.shape != self.ids.shape:
+                rows = WeightedRows(self.ids, self.values)
+            self.ids, values = sums.merge(rows, self.layout.count)
             self.values = values.astype(self.aval.dtype)
         else:
             order = jnp.argsort(self.ids.astype(jnp.uint32))
@@ -281,8 +255,8 @@ def totals(addends: Sequence[Rows]) -> tuple[Array, Array]:
     for addend, (ids, values, _) in zip(addends, parts, strict=True):
         if addend.order == Order.FULL:
             total, listed = total + indexing.without_padding(ids, values), listed | (ids >= 0)
-        elif addend.terms or not mesh_of(total).empty:  # Replicas must add in the same order.
-            total = sums.add(total, *addend.for_engine(layout, keeps_size=False))
+        elif addend.weighted or not mesh_of(total).empty:  # Replicas must add in the same order.
+            total = sums.add(total, addend.for_engine(layout, keeps_size=False))
             listed = indexing.flag(listed, ids)
         else:
             total = sums.in_fixed_order(

@@ -13,8 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxopt_ext._core import indexing, jaxprs
+from jaxopt_ext._core import indexing
 from jaxopt_ext._core.graph import Body, Node, Variable
+from jaxopt_ext._core.graph_builder import in_place_of
 from jaxopt_ext._core.markers import mark
 from jaxopt_ext._core.shapes import exceeds
 from jaxopt_ext._sparsify.analysis import facts
@@ -80,7 +81,7 @@ class Scope:
     def expand(self, node: Node, fn: Callable[..., Any], *operands: Variable) -> list[Any]:
         """Interprets `fn(*operands)` in the place of `node`."""
         jaxpr = jax.make_jaxpr(fn)(*(x.aval for x in operands))
-        return self.run(jaxprs.in_place_of(node, jaxpr, list(operands)))
+        return self.run(in_place_of(node, jaxpr, list(operands)))
 
     def whole(self, variable: Variable, user: Node | None) -> Any:
         return self.dense(self[variable], variable, user)

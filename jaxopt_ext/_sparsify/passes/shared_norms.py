@@ -5,12 +5,12 @@ from typing import Any
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 from jaxopt_ext._core import jaxprs
-from jaxopt_ext._kernels import norms
+from jaxopt_ext._kernels.pooling import norms_p
 
 
 def with_shared_norms(program: Any) -> Any:
     """For a jaxpr, open or closed, and for those inside it."""
-    if sum(eqn.primitive is norms.norms_p for eqn in jaxprs.equations(program)) < 2:
+    if sum(eqn.primitive is norms_p for eqn in jaxprs.equations(program)) < 2:
         return program
     if isinstance(program, Jaxpr):
         return program.replace(eqns=_joined([_with_shared_inside(eqn) for eqn in program.eqns]))
@@ -35,12 +35,12 @@ def _joined(eqns: list[JaxprEqn]) -> list[JaxprEqn]:
 
     def stop_waiting() -> None:
         if waiting_norms:
-            done.extend([norms.joined(waiting_norms), *waiting_users])
+            done.extend([_as_one(waiting_norms), *waiting_users])
         for waiting in (waiting_norms, waiting_users, not_yet_made):
             waiting.clear()
 
     for eqn in eqns:
-        is_norm = eqn.primitive is norms.norms_p
+        is_norm = eqn.primitive is norms_p
         has_to_wait = any(x in not_yet_made for x in eqn.invars if not isinstance(x, Literal))
         is_apart = is_norm and (has_to_wait or any(_mesh(x) != _mesh(eqn) for x in waiting_norms))
         if is_apart or eqn.effects:  # Effects keep their order.
@@ -53,6 +53,15 @@ def _joined(eqns: list[JaxprEqn]) -> list[JaxprEqn]:
             done.append(eqn)
     stop_waiting()
     return done
+
+
+def _as_one(norms: list[JaxprEqn]) -> JaxprEqn:
+    """For several that do not depend on each other."""
+    plains = [x for eqn in norms for x in eqn.invars[: len(eqn.outvars)]]
+    offers = [x for eqn in norms for x in eqn.invars[len(eqn.outvars) :]]
+    trees = tuple(tree for eqn in norms for tree in eqn.params["trees"])
+    results = [x for eqn in norms for x in eqn.outvars]
+    return norms[0].replace(invars=plains + offers, outvars=results, params={"trees": trees})
 
 
 def _mesh(norm: JaxprEqn) -> Any:

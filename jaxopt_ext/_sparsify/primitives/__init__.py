@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from jaxopt_ext._core.graph import Node
-from jaxopt_ext._core.row_aware import ROW_AWARE
+from jaxopt_ext._core.row_aware import row_aware_function
 from jaxopt_ext._sparsify.primitives import axes, pieces, resizing, values
 from jaxopt_ext._sparsify.primitives.axes import Thread
 from jaxopt_ext._sparsify.primitives.picks import Mode, Picks
@@ -292,7 +292,7 @@ _ROW_AWARE = Known(Role.ROW_AWARE, threads=axes.side_by_side)
 
 def known(node: Node) -> Known:
     """What holds for `node`. With a parameter that the table does not list, nothing does."""
-    if node.name == "jit" and node.params["name"] in ROW_AWARE:
+    if node.name == "jit" and row_aware_function(node.params):
         return _ROW_AWARE
     entry = TABLE.get(node.name, _OPAQUE)
     checked = entry.parameters.split()

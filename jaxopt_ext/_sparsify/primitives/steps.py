@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxopt_ext._core.graph import Node, Variable
-from jaxopt_ext._core.markers import DIFFERENTIATED_STEP
+from jaxopt_ext._core.markers import Note
 from jaxopt_ext._kernels.backends import DEFINITION
 from jaxopt_ext._kernels.leaf import Job, Leaf, Result
 from jaxopt_ext._kernels.primitive import Call
@@ -62,7 +62,7 @@ class Receipt(NamedTuple):
 
 
 def receipts(node: Node) -> Iterator[Receipt]:
-    if node.name == "on_listed_rows" or node.params.get("note") == DIFFERENTIATED_STEP:
+    if node.name == "on_listed_rows" or node.note is Note.DIFFERENTIATED_STEP:
         yield Receipt(node, node.inputs[0], None, needs_rows=True)
     elif node.name == "optimizer_step":
         job, step = node.params["call"].job, Step.of(node)

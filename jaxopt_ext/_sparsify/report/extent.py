@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from jaxopt_ext._core import jaxprs
 from jaxopt_ext._core.graph import Variable
+from jaxopt_ext._core.graph_builder import to_graph
 from jaxopt_ext._core.shapes import exceeds
 from jaxopt_ext._sparsify.analysis.flow import Axis, Flow, Link, axes_of, reach
 from jaxopt_ext._sparsify.analysis.survey.tables import Table, stored_behind
@@ -18,7 +19,7 @@ class Extent:
     def __init__(
         self, traced: Traced, tables: Sequence[Table], named_by_user: Collection[Table]
     ) -> None:
-        self.flow = Flow(jaxprs.to_graph(jaxprs.without_dead_code(traced.jaxpr)))
+        self.flow = Flow(to_graph(jaxprs.without_dead_code(traced.jaxpr)))
         self._leaves = dict(zip(self.flow.program.inputs, traced.names, strict=True))
         self.owners: dict[Variable, str] = {}  # The leaf that each large array grows with.
         self.short: set[str] = set()  # Tables that a batch's rows outweigh.
@@ -36,7 +37,7 @@ class Extent:
         """Returns the axes of the arrays that were tagged as `table`."""
         shape = table.variable.shape
         number = longest(shape, sorted(table.axes) or range(len(shape)))
-        tagged = [x.outputs[0] for x in self.flow.nodes if x.params.get("note") is table]
+        tagged = [x.outputs[0] for x in self.flow.nodes if x.note is table]
         axes = [_rows_of(x, shape, number) for x in tagged]
         name = table.name if keeps_name or not axes else self._leaf(axes[0]) or table.name
         self.names[table], self.titles[table] = name, f"{name} {list(shape)}"

@@ -39,7 +39,7 @@ def _steps(extent: Extent) -> dict[str, list[Summary]]:
         if job is None or not job.formula.rule.is_optimizer:
             continue
         for leaf in Step.of(node).leaves:
-            arrays = [*job.tables(leaf), *leaf.slots.values(), leaf.grad]
+            arrays = [*job.tables(leaf), *leaf.slots.values(), leaf.stored_grad]
             if name := next((extent.owners[x] for x in arrays if x in extent.owners), None):
                 steps.setdefault(name, []).append(job.summary(jax.tree.map(lambda x: x.aval, leaf)))
     return steps

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import jax
 
 from jaxopt_ext._core.graph import Body, Node, Variable
+from jaxopt_ext._core.markers import Note
 from jaxopt_ext._sparsify.analysis import facts
-from jaxopt_ext._sparsify.interpret.fills import ONLY_AFTER_NAN
 from jaxopt_ext._sparsify.primitives import Role, known, role
 from jaxopt_ext._sparsify.primitives.steps import Step, applies
 from jaxopt_ext._sparsify.report.extent import Extent
@@ -32,7 +32,7 @@ def _costs(body: Body, extent: Extent) -> Iterator[tuple[Node, str, list[Variabl
     """Each operation that always runs, with the arrays that it reads or writes whole."""
     writers: dict[Variable, Node] = {}
     for node in body.nodes:
-        if ONLY_AFTER_NAN in str(node.site.names):
+        if any(x.note is Note.ONLY_AFTER_NAN for inner in node.bodies for x in inner.nodes):
             continue
         for inner in node.bodies:
             yield from _costs(inner, extent)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from jaxopt_ext._core.graph import Node, Variable
-from jaxopt_ext._core.markers import DIFFERENTIATED_STEP
+from jaxopt_ext._core.markers import Note
 from jaxopt_ext._engine.walk import dense_step
 from jaxopt_ext._sparsify.analysis import facts
 from jaxopt_ext._sparsify.analysis.flow import axes_of
@@ -129,7 +129,7 @@ class Reporter(NamedTuple):
         node = loss.culprit.user
         if node is None:
             return None, _RETURNED
-        if node.params.get("note") == DIFFERENTIATED_STEP:
+        if node.note is Note.DIFFERENTIATED_STEP:
             return node, _DIFFERENTIATED
         if role(node) == Role.SHARD_MAP:
             return node, _SPLIT
@@ -154,7 +154,7 @@ class Reporter(NamedTuple):
         others = self._dense_operands(node)
         if node.site.is_inside("MultiSteps"):
             return _MULTI_STEPS
-        if node.site.is_inside("MultiStepsState"):
+        if any(x.maker and x.maker.note is Note.DENSE_SUM for x in node.inputs):
             return _NO_MAX_IDS
         if role(node) == Role.BRANCHES:
             return _OTHER_BRANCH

@@ -5,11 +5,12 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+from jax import Array
 
 from jaxopt_ext._core.dtypes import at_least_float32
 from jaxopt_ext._core.graph import Variable
 from jaxopt_ext._core.sharding import replicate, vary_alike
-from jaxopt_ext._core.weighted_rows import Pooled
+from jaxopt_ext._core.weighted_rows import WeightedRows
 from jaxopt_ext._sparsify.analysis.bags.origins import Gathered, Repeated, WholeRows
 from jaxopt_ext._sparsify.analysis.bags.stages import Factors, Kind, Read, Stage, keeps_range
 from jaxopt_ext._sparsify.analysis.flow import Axis
@@ -58,16 +59,16 @@ class Chain(NamedTuple):
             factors = stage.apply(factors, read)
         return factors
 
-    def pooled(self, picks: WholeRows, read: Read) -> Pooled:
-        """Its array, as a row for each of `picks`."""
+    def weighted(self, picks: WholeRows, ids: Array, read: Read) -> WeightedRows:
+        """Its array, as a row for each of `picks`, which go to `ids`."""
         variable, width = self.origin.source
         source = jnp.moveaxis(replicate(read(variable)), width, -1)
         source = source.reshape(-1, *picks.wide.layout.row_shape)
         for dtype in self.casts:
             source = source.astype(dtype)
-        bags, weights = self.factors(read).map(picks.by_pick)
+        source_ids, weights = self.factors(read).map(picks.by_pick)
         weights = weights.astype(at_least_float32(source.dtype))
-        return vary_alike(Pooled(source, bags, weights))
+        return vary_alike(WeightedRows(ids, source, source_ids, weights))
 
     def _if_exact(self) -> Chain | None:
         """A cast that can overflow or underflow must not be moved past a weight."""

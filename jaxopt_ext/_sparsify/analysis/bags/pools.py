@@ -10,9 +10,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxopt_ext._core.graph import Node, Variable
-from jaxopt_ext._core.markers import AS_STORED, mark
+from jaxopt_ext._core.markers import Note, mark
 from jaxopt_ext._core.shapes import exceeds
 from jaxopt_ext._core.sharding import replicate
+from jaxopt_ext._core.weighted_rows import WeightedRows
 from jaxopt_ext._kernels.bags import Bags
 from jaxopt_ext._rules.position import Reading
 from jaxopt_ext._sparsify.analysis import facts
@@ -65,8 +66,12 @@ class Pool(NamedTuple):
         casts = (*self.stored.casts, *self.chain.casts)
         count, width = node.outputs[0].size // self.rows.length, self.rows.length
         table, reading = read(self.stored.table), self.stored.reading(read)
-        table = table if reading is None else mark(table, AS_STORED)
-        return Bags(table, ids, weights, owners, count, width, reading, casts)
+        table = table if reading is None else mark(table, Note.AS_STORED)
+        is_jagged = owners is not None
+        if owners is None:
+            owners = jnp.arange(ids.size, dtype=jnp.int32) // (ids.size // count)
+        rows = WeightedRows(owners, table, ids, weights)
+        return Bags(rows, count, width, is_jagged, reading, casts)
 
     def _of_product(self, factors: Factors, read: Read) -> Factors:
         """With the axes of the batch first, as in the result, and the summed ones last."""

@@ -13,7 +13,12 @@ from jaxopt_ext._sparsify.analysis import facts
 from jaxopt_ext._sparsify.analysis.bags import pools
 from jaxopt_ext._sparsify.analysis.flow import Axis, Flow, Link, axes_of
 from jaxopt_ext._sparsify.analysis.survey import paths
-from jaxopt_ext._sparsify.analysis.survey.lookups import WRITES, index_operands, looked_up_axes
+from jaxopt_ext._sparsify.analysis.survey.lookups import (
+    WRITES,
+    id_origins,
+    index_operands,
+    looked_up_axes,
+)
 from jaxopt_ext._sparsify.analysis.survey.tables import Table, Tables
 from jaxopt_ext._sparsify.analysis.survey.updates import Updates
 from jaxopt_ext._sparsify.primitives import Role, known, role
@@ -130,14 +135,15 @@ class Survey:
     def _guess(self, beginning: Node, gradient: Variable) -> Table | None:
         """For a gradient that updates nothing here: the table whose lookup is most like it."""
         indices, taken = index_operands(beginning), set(self.gradients.values())
+        origins = id_origins(self.flow, beginning)
 
         def fits(table: Table) -> bool:  # `vmap` may have put axes in front.
             return any(gradient.shape[-len(shape) :] == shape for shape in table.shapes)
 
         def likeness(table: Table) -> tuple[Any, ...]:
             same_ids = any(index_operands(x) == indices for x in table.lookups)
-            same_line = any(x.site.line == beginning.site.line for x in table.lookups)
-            return same_ids, same_line, table not in taken
+            same_origin = any(id_origins(self.flow, x) == origins for x in table.lookups)
+            return same_ids, same_origin, table not in taken
 
         # Gradients come in the reverse order of their lookups.
         candidates = [x for x in self.tables if x.is_differentiated and fits(x)][::-1]

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from jaxopt_ext._core.graph import Node, Variable
 from jaxopt_ext._core.shapes import exceeds
 from jaxopt_ext._sparsify.analysis import facts
-from jaxopt_ext._sparsify.analysis.flow import reach
+from jaxopt_ext._sparsify.analysis.flow import Flow, reach
 from jaxopt_ext._sparsify.primitives import MOVES, known, role
 
 READS = ("gather", "dynamic_slice")
@@ -55,6 +55,19 @@ def index_operands(node: Node) -> list[Variable]:
     if role(node) not in MOVES:
         return node.inputs[1:2]
     return node.inputs[1:] if node.name in READS else node.inputs[2:]
+
+
+def id_origins(flow: Flow, node: Node) -> set[Variable]:
+    """The arguments that its ids are computed from, through any loops and branches."""
+
+    def operands(variable: Variable) -> Iterable[Variable]:
+        origin = flow.origin(variable)
+        if origin is None:
+            return ()
+        wired = [x.source for x in (*origin.entries, *origin.exits) if x.target is variable]
+        return (x for x in wired or origin.inputs if not x.is_float)
+
+    return set(reach(index_operands(node), operands)).intersection(flow.program.inputs)
 
 
 def _integers_behind(index: Variable) -> Iterator[Variable]:

@@ -10,8 +10,8 @@ from jax import Array, lax
 
 from jaxopt_ext._core.graph import Node
 from jaxopt_ext._core.indexing import PADDING
-from jaxopt_ext._core.weighted_rows import Pooled
-from jaxopt_ext._sparsify.interpret.rows import Order, Parts, Rows, Terms, Value, common_layout
+from jaxopt_ext._core.weighted_rows import WeightedRows
+from jaxopt_ext._sparsify.interpret.rows import Order, Parts, Rows, Value, common_layout
 from jaxopt_ext._sparsify.interpret.rules import forms
 from jaxopt_ext._sparsify.interpret.rules.forms import Forms, Traced
 from jaxopt_ext._sparsify.interpret.scope import Scope
@@ -19,23 +19,23 @@ from jaxopt_ext._sparsify.primitives.values import Zero
 
 
 class _Room(NamedTuple):
-    """What the terms of any branch fit into."""
+    """What the weighted rows of any branch fit into."""
 
     ids: int
-    bags: int
+    sources: int
 
 
 class _Padded(NamedTuple):
     """A branch's result, at the size that all branches share."""
 
     parts: Parts
-    terms: Terms | None
+    weighted: WeightedRows | None
 
 
 def cond(scope: Scope, node: Node) -> list[Value]:
     branches = [forms.trace(scope, node, body) for body in node.bodies]
     agreed = [_agreed(scope, node, branches, i) for i in range(len(node.outputs))]
-    rooms = [_room_for_terms(branches, i, like) for i, like in enumerate(agreed)]
+    rooms = [_room_for_weighted(branches, i, like) for i, like in enumerate(agreed)]
 
     def run(branch: Traced) -> list[Any]:
         results = zip(branch.call(), branch.sparse, agreed, rooms, strict=True)
@@ -47,7 +47,7 @@ def cond(scope: Scope, node: Node) -> list[Value]:
         index, branches = (index < 1).astype(jnp.int32), branches[::-1]
     outputs = lax.switch(index, [partial(run, branch) for branch in branches])
     results = [
-        like.with_parts(x.parts, like.aval).with_terms(x.terms) if like else x
+        like.with_parts(x.parts, like.aval).with_weighted(x.weighted) if like else x
         for x, like in zip(outputs, agreed, strict=True)
     ]
     scope.note_reads_inside(node, [branch.scope for branch in branches], results)
@@ -75,8 +75,8 @@ def _agreed(scope: Scope, node: Node, branches: list[Traced], position: int) -> 
 def _shared_form(result: Forms, own: Rows | None, like: Rows | None, room: _Room | None) -> Any:
     if like is None:
         return result.dense
-    terms = _padded_terms(result, like, room) if room else None
-    return _Padded(_padded_parts(result, own, like), terms)
+    weighted = _padded_weighted(result, like, room) if room else None
+    return _Padded(_padded_parts(result, own, like), weighted)
 
 
 def _padded_parts(result: Forms, own: Rows | None, like: Rows) -> Parts:
@@ -89,22 +89,22 @@ def _padded_parts(result: Forms, own: Rows | None, like: Rows) -> Parts:
     return replace(rows, ids=ids, values=values).parts
 
 
-def _room_for_terms(branches: list[Traced], position: int, like: Rows | None) -> _Room | None:
+def _room_for_weighted(branches: list[Traced], position: int, like: Rows | None) -> _Room | None:
     sparse = [rows for branch in branches if (rows := branch.sparse[position])]
     if like is None or any(x.layout != like.layout for x in sparse):
         return None
-    if not any(x.terms for x in sparse):
+    if not any(x.weighted for x in sparse):
         return None
-    ids = [x.terms.ids.shape[0] if x.terms else x.size for x in sparse]
-    bags = [x.terms.rows.source.shape[0] if x.terms else x.size for x in sparse]
-    return _Room(reduce(jax.core.max_dim, ids), reduce(jax.core.max_dim, bags))
+    weighted = [x.as_weighted() for x in sparse]
+    ids = reduce(jax.core.max_dim, [x.ids.shape[0] for x in weighted])
+    return _Room(ids, sources=reduce(jax.core.max_dim, [x.source.shape[0] for x in weighted]))
 
 
-def _padded_terms(result: Forms, like: Rows, room: _Room) -> Terms:
-    ids, rows = result.terms or Terms(like.ids[:0], Pooled.of(like.values))
-    bags, weights = (_grown(x, room.ids) for x in (rows.bags, rows.weights))
-    pooled = Pooled(_grown(rows.source, room.bags), bags, weights)
-    return Terms(_grown(ids, room.ids, PADDING), pooled).typed_like(like.aval)
+def _padded_weighted(result: Forms, like: Rows, room: _Room) -> WeightedRows:
+    rows = result.weighted or WeightedRows(like.ids[:0], like.values)
+    ids, source = _grown(rows.ids, room.ids, PADDING), _grown(rows.source, room.sources)
+    source_ids, weights = (_grown(x, room.ids) for x in rows.factors())
+    return WeightedRows(ids, source, source_ids, weights).typed_like(like.aval)
 
 
 def _grown(x: Array, length: int, fill: int = 0) -> Array:

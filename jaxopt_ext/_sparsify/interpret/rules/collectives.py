@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxopt_ext._core.graph import Node, Variable
-from jaxopt_ext._core.row_aware import ROW_AWARE
+from jaxopt_ext._core.row_aware import row_aware_function
 from jaxopt_ext._core.shapes import exceeds
 from jaxopt_ext._core.sharding import typed_like
 from jaxopt_ext._sparsify.interpret import fills
 from jaxopt_ext._sparsify.interpret.rows import Parts, Rows, Value, is_sparse, totals
-from jaxopt_ext._sparsify.interpret.rules import homes
+from jaxopt_ext._sparsify.interpret.rules import shards
 from jaxopt_ext._sparsify.interpret.scope import Scope
 from jaxopt_ext._sparsify.primitives.layout import Layout
 from jaxopt_ext._sparsify.primitives.values import Zero
@@ -45,7 +45,9 @@ def row_aware(scope: Scope, node: Node) -> list[Value] | None:
     leaves = [x.to_row_sparse() if is_sparse(x) else scope.whole(v, node) for x, v in pairs]
     unsure = [i for i, x in enumerate(given) if is_sparse(x) and x.zero != Zero.EXACT]
     amiss = [fills.nan_unless_zero(given[i].parts.fill).sum() for i in unsure]
-    outputs = ROW_AWARE[node.params["name"]](*leaves, *amiss)
+    function = row_aware_function(node.params)
+    assert function
+    outputs = function(*leaves, *amiss)
     results: list[Any] = [
         Rows.from_row_sparse(variable.aval, x.layout, out) if is_sparse(x) else out
         for x, out, variable in zip(given, outputs, node.outputs, strict=False)
@@ -65,13 +67,13 @@ def shard_map(scope: Scope, node: Node) -> list[Value]:
         return value.parts if is_sparse(value) and not any(spec) else scope.whole(variable, node)
 
     def unpacked(x: Any, like: Any, variable: Variable) -> Value:
-        if isinstance(x, homes.AtHome):
-            return homes.arrived(x, variable.aval)
+        if isinstance(x, shards.LocalRows):
+            return shards.arrived(x, variable.aval)
         return like.with_parts(x, variable.aval) if isinstance(x, Parts) else x
 
     def result(variable: Variable, spec: Any) -> Any:
-        if homes.can_leave(inner[variable], spec):
-            return homes.leaving(inner[variable], spec)
+        if shards.can_leave(inner[variable], spec):
+            return shards.leaving(inner[variable], spec)
         return packed(inner, variable, spec)
 
     def run(*inputs: Any) -> tuple[Any, ...]:

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from jaxopt_ext._core import jaxprs
 from jaxopt_ext._core.graph import Body, Node
-from jaxopt_ext._sparsify.interpret.rows import Parts, Rows, Terms, is_sparse
+from jaxopt_ext._core.weighted_rows import WeightedRows
+from jaxopt_ext._sparsify.interpret.rows import Parts, Rows, is_sparse
 from jaxopt_ext._sparsify.interpret.scope import Scope
 
 
@@ -15,7 +16,7 @@ class Forms(NamedTuple):
     dense: Any
     rows: Parts | None = None
     merged: Parts | None = None
-    terms: Terms | None = None
+    weighted: WeightedRows | None = None
 
 
 class Traced(NamedTuple):
@@ -38,8 +39,8 @@ def trace(
             dense = inner.dense(value, variable, node)
             if is_sparse(value):
                 merged = value.copy().merge().parts
-                terms = value.as_terms().typed_like(value.aval) if value.is_float else None
-                forms.append(Forms(dense, value.parts, merged, terms))
+                weighted = value.as_weighted().typed_like(value.aval) if value.is_float else None
+                forms.append(Forms(dense, value.parts, merged, weighted))
             else:
                 forms.append(Forms(dense))
             sparse.append(value if is_sparse(value) else None)

@@ -18,7 +18,7 @@ from jaxopt_ext._core.sharding import (
     vary_alike,
     with_automatic_sharding,
 )
-from jaxopt_ext._core.weighted_rows import Pooled
+from jaxopt_ext._core.weighted_rows import WeightedRows
 from jaxopt_ext._kernels import sums
 from jaxopt_ext._sparsify.analysis.bags.chains import Chain
 from jaxopt_ext._sparsify.analysis.bags.origins import WholeRows
@@ -26,7 +26,7 @@ from jaxopt_ext._sparsify.analysis.bags.stages import is_ordinary
 from jaxopt_ext._sparsify.analysis.flow import Axis
 from jaxopt_ext._sparsify.analysis.survey.lookups import index_operands
 from jaxopt_ext._sparsify.interpret import recipes
-from jaxopt_ext._sparsify.interpret.rows import Rows, Terms, Value
+from jaxopt_ext._sparsify.interpret.rows import Rows, Value
 from jaxopt_ext._sparsify.interpret.scope import Scope
 from jaxopt_ext._sparsify.primitives import Role, known, role
 from jaxopt_ext._sparsify.primitives.layout import Layout
@@ -92,23 +92,23 @@ def gradient(scope: Scope, node: Node) -> list[Value] | None:
     layout, aval, indices = picks.layout, node.outputs[0].aval, _indices(scope, node)
     if not layout.is_filled_by(picks.rows_in(layout)):
         ids, values = _row_for_each_pick(scope, node, picks)
-        terms = _pooled_terms(scope, node, picks) or _plain_terms(node, ids, values)
-        return [Rows.of(aval, layout, ids, values).with_terms(terms)]
+        weighted = _pooled_rows(scope, node, picks) or _plain_rows(node, ids, values)
+        return [Rows.of(aval, layout, ids, values).with_weighted(weighted)]
     # Devices sum a short table's gradient as in the plain step, unless each holds only a part.
     is_summed = is_spread(indices) and not any(aval.sharding.spec)
-    terms = None if is_summed else _pooled_terms(scope, node, picks)
+    weighted = None if is_summed else _pooled_rows(scope, node, picks)
     zeros = jnp.zeros((layout.count, *layout.row_shape), at_least_float32(aval.dtype))
-    if terms:
-        totals = sums.add(zeros, *terms, merged=False)
+    if weighted:
+        totals = sums.add(zeros, weighted)
     else:
         totals = layout.flattened(replicate(_summed_in(zeros.dtype, scope, node)))
         if not is_summed:
             ids, values = _row_for_each_pick(scope, node, picks)
-            terms = _few_terms(node, layout, ids, values)
+            weighted = _few_rows(node, layout, ids, values)
             if node.name == "scatter-add":
                 totals = sums.in_fixed_order(totals, zeros, ids, values)
     listed = _listed_by_all(scope, node, picks) if is_summed else _listed(picks, indices, totals)
-    return [Rows.from_totals(aval, layout, totals, listed).with_terms(terms)]
+    return [Rows.from_totals(aval, layout, totals, listed).with_weighted(weighted)]
 
 
 def _summed_in(dtype: jnp.dtype, scope: Scope, node: Node) -> Array:
@@ -118,9 +118,8 @@ def _summed_in(dtype: jnp.dtype, scope: Scope, node: Node) -> Array:
         return node.bind(operands)[0]
     zeros, indices, updates = map(jnp.asarray, operands)
     addition = jax.make_jaxpr(lax.add)(*[jax.ShapeDtypeStruct((), dtype)] * 2).jaxpr
-    return node.bind([zeros.astype(dtype), indices, updates.astype(dtype)], update_jaxpr=addition)[
-        0
-    ]
+    widened = [zeros.astype(dtype), indices, updates.astype(dtype)]
+    return node.bind(widened, update_jaxpr=addition)[0]
 
 
 def _row_for_each_pick(scope: Scope, node: Node, picks: Picks) -> tuple[Array, Array]:
@@ -131,7 +130,7 @@ def _row_for_each_pick(scope: Scope, node: Node, picks: Picks) -> tuple[Array, A
     return picks.ids(picks.layout, starts, valid), rows
 
 
-def _pooled_terms(scope: Scope, node: Node, picks: Picks) -> Terms | None:
+def _pooled_rows(scope: Scope, node: Node, picks: Picks) -> WeightedRows | None:
     """If what is written repeats the rows of a smaller array, as the gradient of bags does."""
     whole_rows = WholeRows.of(picks)
     if node.name != "scatter-add" or whole_rows is None:
@@ -143,22 +142,22 @@ def _pooled_terms(scope: Scope, node: Node, picks: Picks) -> Terms | None:
     def read(variable: Variable) -> Array:
         return on_current_mesh(jnp.asarray(scope[variable]))
 
-    terms = Terms(whole_rows.ids(read(node.inputs[1])), chain.pooled(whole_rows, read))
-    return terms.typed_like(node.outputs[0].aval)
+    weighted = chain.weighted(whole_rows, whole_rows.ids(read(node.inputs[1])), read)
+    return weighted.typed_like(node.outputs[0].aval)
 
 
-def _few_terms(node: Node, layout: Layout, ids: Array, rows: Array) -> Terms | None:
+def _few_rows(node: Node, layout: Layout, ids: Array, rows: Array) -> WeightedRows | None:
     """A short table's, so that it can share a step with long ones, unless sorting costs more."""
     is_worth_sorting = not exceeds(ids.size, IDS_WORTH_SORTING * layout.count)
-    return _plain_terms(node, ids, rows) if is_worth_sorting else None
+    return _plain_rows(node, ids, rows) if is_worth_sorting else None
 
 
-def _plain_terms(node: Node, ids: Array, rows: Array) -> Terms | None:
+def _plain_rows(node: Node, ids: Array, rows: Array) -> WeightedRows | None:
     """With these, clipping takes its norm and scales the rows without storing either."""
     (gradient,) = node.outputs
     if sums.without_kernels.value or not is_ordinary(gradient):
         return None
-    return Terms(ids, Pooled.of(rows)).typed_like(gradient.aval)
+    return WeightedRows(ids, rows).typed_like(gradient.aval)
 
 
 def _listed_by_all(scope: Scope, node: Node, picks: Picks) -> Array:

@@ -61,13 +61,13 @@ def join(scope: Scope, node: Node) -> list[Value] | None:
         return None
     if len(pieces := _pieces(node)) > views.MOST_PIECES:
         return None
-    terms = [_in_whole(scope, node, x) for x in pieces if not scope.is_zero(x.part)]
+    weighted = [_in_whole(scope, node, x) for x in pieces if not scope.is_zero(x.part)]
     if node.name == "pad" and not scope.is_zero(node.inputs[1]):
         return None
     if node.name == "dynamic_update_slice" and not scope.is_zero(node.inputs[0]):
-        terms.append(_without(scope, node, pieces[0]))
-    sparse = [x for x in terms if x]
-    total = sparse and len(sparse) == len(terms) and joined(node.outputs[0].aval, sparse)
+        weighted.append(_without(scope, node, pieces[0]))
+    sparse = [x for x in weighted if x]
+    total = sparse and len(sparse) == len(weighted) and joined(node.outputs[0].aval, sparse)
     return [total] if total else None
 
 

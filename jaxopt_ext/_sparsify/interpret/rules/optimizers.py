@@ -115,9 +115,10 @@ def _with_rows(
         param = fills.spread(param, amiss) if param is not None and applies else param
         slots = {name: fills.spread(x, amiss) for name, x in slots.items()}
     param, slots = jax.tree.map(flat.flattened, (param, slots))
-    ids, values, is_merged = rows.for_engine(flat.layout, keeps_size=not applies)
-    ids = after_reads(ids) if applies else ids
-    return Leaf(values, ids, param, slots, leaf.salt, flat.shape, is_merged, flat.stored_shape)
+    grad = rows.for_engine(flat.layout, keeps_size=not applies)
+    if applies:
+        grad = replace(grad, ids=after_reads(grad.ids))
+    return Leaf(grad, param, slots, leaf.salt, flat.shape, flat.stored_shape)
 
 
 def _restored(job: Job, result: Result, gradient: _Gradient, variable: Variable) -> Result:

@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from jaxopt_ext._core.graph import Node
-from jaxopt_ext._kernels.pool import pool
+from jaxopt_ext._kernels.pooling import pool
 from jaxopt_ext._sparsify.interpret.rows import Value
 from jaxopt_ext._sparsify.interpret.rules import lookups
 from jaxopt_ext._sparsify.interpret.scope import Scope

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 
 from jaxopt_ext._core.graph import Node
-from jaxopt_ext._core.markers import AS_STORED, mark
+from jaxopt_ext._core.markers import Note, mark
 from jaxopt_ext._rules.position import Reading
 from jaxopt_ext._sparsify.interpret.rows import Value
 from jaxopt_ext._sparsify.interpret.scope import Scope
@@ -11,4 +11,4 @@ from jaxopt_ext._sparsify.interpret.scope import Scope
 
 def whole(scope: Scope, node: Node) -> list[Value]:
     table, *state = (jnp.asarray(scope.whole(x, node)) for x in node.inputs)
-    return [Reading.of(node.params["rule"], *state).position(mark(table, AS_STORED))]
+    return [Reading.of(node.params["rule"], *state).position(mark(table, Note.AS_STORED))]

@@ -11,7 +11,7 @@ from jaxopt_ext._core.dtypes import at_least_float32
 from jaxopt_ext._core.graph import Node
 from jaxopt_ext._core.sharding import vary_alike
 from jaxopt_ext._sparsify.analysis.row_op import unsharded
-from jaxopt_ext._sparsify.interpret import flattened, terms
+from jaxopt_ext._sparsify.interpret import flattened, weighting
 from jaxopt_ext._sparsify.interpret.rows import Rows, Value
 from jaxopt_ext._sparsify.interpret.scope import Scope
 from jaxopt_ext._sparsify.primitives.layout import Layout
@@ -25,7 +25,7 @@ def across_rows(scope: Scope, node: Node) -> list[Value] | None:
     reduced = set(node.params["axes"])
     kept = [axis for axis in rows.layout.long_axes if axis not in reduced]
     if not kept:
-        return [terms.as_norm(scope, node, _of_all_rows(node, rows))]
+        return [weighting.as_norm(scope, node, _of_all_rows(node, rows))]
     exact = scope.exact(node.inputs[0], node)
     if len(kept) == len(rows.layout.long_axes) or node.name != "reduce_sum" or not exact:
         return None

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxopt_ext._core.graph import Node, Variable
 from jaxopt_ext._kernels import sums
 from jaxopt_ext._sparsify.analysis import facts
-from jaxopt_ext._sparsify.interpret import fills, terms
+from jaxopt_ext._sparsify.interpret import fills, weighting
 from jaxopt_ext._sparsify.interpret.flat import Flat
 from jaxopt_ext._sparsify.interpret.rows import Rows, Value, is_sparse, joined
 from jaxopt_ext._sparsify.interpret.scope import Scope
@@ -69,8 +69,8 @@ def _table_and_rows(scope: Scope, node: Node) -> tuple[Variable, Rows] | None:
     if scope.holds_rows([table]) or not (is_sparse(rows) and table.is_float):
         return None
     if node.name == "sub":
-        negated = rows.terms and terms.negated(rows.terms)
-        rows = replace(rows, values=-rows.values, fill=-rows.fill).with_terms(negated)
+        negated = rows.weighted and weighting.negated(rows.weighted)
+        rows = replace(rows, values=-rows.values, fill=-rows.fill).with_weighted(negated)
     return table, rows
 
 
@@ -80,7 +80,7 @@ def _in_place(scope: Scope, node: Node, table: Variable, rows: Rows) -> list[Val
         return None
     ordered = replace(rows, ids=scope.after_reads(table, rows.ids))
     array = flat.flattened(fills.spread(jnp.asarray(scope[table]), ordered))
-    ids, values, is_merged = rows.for_engine(flat.layout, keeps_size=False)
+    listed = rows.for_engine(flat.layout, keeps_size=False)
     scope.written[node.outputs[0]] = table
-    ids = scope.after_reads(table, ids)
-    return [flat.restored(sums.add(array, ids, values, is_merged, flat.stored_shape))]
+    listed = replace(listed, ids=scope.after_reads(table, listed.ids))
+    return [flat.restored(sums.add(array, listed, flat.stored_shape))]

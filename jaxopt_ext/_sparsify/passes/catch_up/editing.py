@@ -6,8 +6,8 @@ from typing import Any
 
 import jax
 
-from jaxopt_ext._core import jaxprs
 from jaxopt_ext._core.graph import Body, Node, Variable
+from jaxopt_ext._core.graph_builder import in_place_of
 from jaxopt_ext._sparsify.analysis.flow import reach
 from jaxopt_ext._sparsify.passes.catch_up.routes import Move, Routes, Way
 from jaxopt_ext._sparsify.primitives import Role, role
@@ -101,7 +101,7 @@ def insert(body: Body, before: Node, fn: Callable[..., Any], *arguments: Any) ->
     avals = jax.tree.map(lambda x: x.aval, arguments)
     with before.site.restored(with_names=False):
         jaxpr, shapes = jax.make_jaxpr(fn, return_shape=True)(*avals)
-    added = jaxprs.in_place_of(before, jaxpr, inputs)
+    added = in_place_of(before, jaxpr, inputs)
     place = body.nodes.index(before)
     body.nodes[place:place] = added.nodes
     return jax.tree.unflatten(jax.tree.structure(shapes), added.outputs)

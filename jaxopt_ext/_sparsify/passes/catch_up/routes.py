@@ -8,7 +8,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from jaxopt_ext._core.graph import Body, Node, Variable
-from jaxopt_ext._core.markers import AS_STORED
+from jaxopt_ext._core.markers import Note
 from jaxopt_ext._sparsify.analysis import facts
 from jaxopt_ext._sparsify.analysis.flow import reach
 from jaxopt_ext._sparsify.primitives import Role, known, role
@@ -159,7 +159,7 @@ class Routes:
 
 def reads_as_stored(node: Node) -> bool:
     """To take its position, for this rewrite or for one inside it."""
-    return node.name == "position" or node.params.get("note") == AS_STORED
+    return node.name == "position" or node.note is Note.AS_STORED
 
 
 def _moves(node: Node) -> Iterator[Move]:

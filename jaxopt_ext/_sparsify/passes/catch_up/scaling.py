@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxopt_ext._core.graph import Body, Node, Variable
-from jaxopt_ext._core.markers import UPDATE_SCALE
+from jaxopt_ext._core.markers import Note
 from jaxopt_ext._rules.catch_up import CatchUp
 from jaxopt_ext._sparsify.analysis import facts
 from jaxopt_ext._sparsify.passes.applications import Uses
@@ -102,6 +102,6 @@ def _key(factors: list[Factor]) -> Hashable:
 
 def _mark_behind(scale: Variable) -> Node | None:
     node = scale.maker
-    while node and facts.is_free(node) and node.params.get("note") != UPDATE_SCALE:
+    while node and facts.is_free(node) and node.note is not Note.UPDATE_SCALE:
         node = node.inputs[0].maker
-    return node if node and node.params.get("note") == UPDATE_SCALE else None
+    return node if node and node.note is Note.UPDATE_SCALE else None

@@ -1,22 +1,23 @@
 """Rows that leave a `shard_map` which splits their table. Each device's stay where they are."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from jax import Array
 
 from jaxopt_ext._core.sharding import axis_names, replicate, vary_alike
-from jaxopt_ext._core.weighted_rows import counted_through
-from jaxopt_ext._sparsify.interpret.rows import Rows, Terms, Value, is_sparse
+from jaxopt_ext._core.weighted_rows import WeightedRows, counted_through
+from jaxopt_ext._sparsify.interpret.rows import Rows, Value, is_sparse
 from jaxopt_ext._sparsify.primitives.layout import Layout
 from jaxopt_ext._sparsify.primitives.values import Zero
 
 
-class AtHome(NamedTuple):
+class LocalRows(NamedTuple):
     """One device's rows, numbered as in the whole, to be laid end to end with the others'."""
 
     ids: Array
     values: Array
-    terms: Terms
+    weighted: WeightedRows
 
 
 def can_leave(value: Value, spec: Any) -> bool:
@@ -27,15 +28,15 @@ def can_leave(value: Value, spec: Any) -> bool:
     return by_rows and value.layout.axes == (0,) and value.zero == Zero.EXACT
 
 
-def leaving(rows: Rows, spec: Any) -> AtHome:
+def leaving(rows: Rows, spec: Any) -> LocalRows:
     """Inside the `shard_map`."""
-    home, count = axis_names(spec[0]), rows.layout.count
-    ids, pooled = rows.as_terms()
-    terms = Terms(counted_through(ids, count, home), pooled.among(home))
-    return vary_alike(AtHome(counted_through(rows.ids, count, home), rows.values, terms))
+    axes, count = axis_names(spec[0]), rows.layout.count
+    weighted = rows.as_weighted().as_part(axes)
+    weighted = replace(weighted, ids=counted_through(weighted.ids, count, axes))
+    return vary_alike(LocalRows(counted_through(rows.ids, count, axes), rows.values, weighted))
 
 
-def arrived(parts: AtHome, aval: Any) -> Rows:
-    """Outside it. Only what cannot read the terms makes the rows travel."""
+def arrived(parts: LocalRows, aval: Any) -> Rows:
+    """Outside it. Only what cannot read the weighted rows makes the rows travel."""
     ids, values = replicate((parts.ids, parts.values))
-    return Rows.of(aval, Layout.of(aval.shape, [0]), ids, values).with_terms(parts.terms)
+    return Rows.of(aval, Layout.of(aval.shape, [0]), ids, values).with_weighted(parts.weighted)
