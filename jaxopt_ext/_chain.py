@@ -22,7 +22,9 @@ def chain(*transformations: optax.GradientTransformation) -> optax.GradientTrans
     """
     whole = optax.chain(*transformations)
 
-    def fused(grads: Any, state: Any, params: Any, **extra_args: Any) -> tuple[Any, Any]:
+    def fused(
+        grads: optax.Updates, state: optax.OptState, params: optax.Params, **extra_args: Any
+    ) -> tuple[Any, Any]:
         *first, last = transformations
         head = optax.chain(optax.identity(), *first)
         grads, done = head.update(grads, (optax.EmptyState(), *state[:-1]), params, **extra_args)
@@ -38,15 +40,25 @@ class RowsUpdate(FusedUpdate):
     def __init__(self, update: Callable[..., Any], step: Callable[..., Any]) -> None:
         self._update, self._step = accepting_row_sparse(update), accepting_row_sparse(step)
 
-    def __call__(self, updates: Any, state: Any, params: Any = None, **extra_args: Any) -> Any:
+    def __call__(
+        self,
+        updates: optax.Updates,
+        state: optax.OptState,
+        params: optax.Params = None,
+        **extra_args: Any,
+    ) -> Any:
         return self._update(updates, state, params, **extra_args)
 
-    def step(self, grads: Any, state: Any, params: Any, **extra_args: Any) -> tuple[Any, Any]:
+    def step(
+        self, grads: optax.Updates, state: optax.OptState, params: optax.Params, **extra_args: Any
+    ) -> tuple[Any, Any]:
         return self._step(grads, state, params, **extra_args)
 
 
 def accepting_row_sparse(fn: Callable[..., Any]) -> Callable[..., Any]:
-    def named(grads: Any, state: Any, params: Any, extra_args: Any) -> Any:
+    def named(
+        grads: optax.Updates, state: optax.OptState, params: optax.Params, extra_args: Any
+    ) -> Any:
         return fn(grads, state, params, **extra_args)
 
     sparse = accepting_rows(named)
@@ -61,7 +73,12 @@ def accepting_row_sparse(fn: Callable[..., Any]) -> Callable[..., Any]:
             rows = jnp.pad(rows, spare + [(0, 0)] * (rows.ndim - 1))
         return shaped_like(grad, ids, rows) if ids.size == grad.ids.size else update
 
-    def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> Any:
+    def update(
+        updates: optax.Updates,
+        state: optax.OptState,
+        params: optax.Params = None,
+        **extra_args: Any,
+    ) -> Any:
         if not any(map(is_row_sparse, jax.tree.leaves(updates, is_row_sparse))):
             return fn(updates, state, params, **extra_args)
         out, state = sparse(updates, state, params, extra_args)

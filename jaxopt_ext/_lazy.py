@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxopt_ext._chain import accepting_row_sparse
-from jaxopt_ext._core.trees import owner
+from jaxopt_ext._core.trees import PyTreeDef, owner
 from jaxopt_ext._sparsify.primitives.listed import on_listed_rows_p
 
 
@@ -21,10 +21,12 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
     """
     inner = optax.with_extra_args_support(tx)
 
-    def update(grads: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
+    def update(
+        grads: optax.Updates, state: optax.OptState, params: optax.Params = None, **extra_args: Any
+    ) -> tuple[Any, Any]:
         updates, new_state = inner.update(grads, state, params, **extra_args)
-        structure: Any
-        state_structure: Any
+        structure: PyTreeDef
+        state_structure: PyTreeDef
         entries, structure = jax.tree.flatten_with_path(grads)
         outputs = structure.flatten_up_to(updates)
         old = dict(jax.tree.leaves_with_path(state))

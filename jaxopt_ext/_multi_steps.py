@@ -15,8 +15,8 @@ from jaxopt_ext._chain import RowsUpdate
 from jaxopt_ext._core.dtypes import at_least_float32
 from jaxopt_ext._core.indexing import PADDING
 from jaxopt_ext._core.markers import Note, mark
-from jaxopt_ext._core.trees import Path, called_if_function, spread
-from jaxopt_ext._engine.checks import check_real, check_state_type, leaves_like
+from jaxopt_ext._core.trees import Path, PyTreeDef, called_if_function, spread
+from jaxopt_ext._engine.checks import check_real, check_state_type, cure_for_shapes, leaves_like
 from jaxopt_ext._sparsify.primitives.held import hold
 
 
@@ -29,9 +29,9 @@ class MultiStepsState(NamedTuple):
     # For each leaf of `acc_grads` in order, its ids `[every_k, max_ids]`, or None if it is dense.
     ids: tuple[Array | None, ...]
 
-    def accumulated(self, grads: Any, every_k: int) -> tuple[Any, MultiStepsState]:
+    def accumulated(self, grads: optax.Updates, every_k: int) -> tuple[Any, MultiStepsState]:
         """The mean, which is whole on the last call of a step, and the state that holds `grads`."""
-        structure: Any
+        structure: PyTreeDef
         entries, structure = jax.tree.flatten_with_path(grads)
         if not entries:
             return grads, self
@@ -61,7 +61,7 @@ class MultiStepsState(NamedTuple):
         self, is_stale: Callable[[Path, Array], Any], room: MultiStepsState
     ) -> MultiStepsState:
         """With padding for the stale ids of each table, and with no less room than `room`."""
-        structure: Any
+        structure: PyTreeDef
         entries, structure = jax.tree.flatten_with_path(self.acc_grads)
         leaves, all_ids = [], []
         for (path, rows), ids, other in zip(entries, self.ids, room.ids, strict=True):
@@ -102,7 +102,7 @@ def multi_steps(
     inner = optax.with_extra_args_support(tx)
 
     def init(params: optax.Params) -> MultiStepsState:
-        structure: Any
+        structure: PyTreeDef
         entries, structure = jax.tree.flatten_with_path(params)
         counter = lambda: jnp.zeros((), jnp.int32)
         if not entries:
@@ -115,7 +115,9 @@ def multi_steps(
             counter(), counter(), inner.init(params), structure.unflatten(sums), ids
         )
 
-    def update(grads: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
+    def update(
+        grads: optax.Updates, state: optax.OptState, params: optax.Params = None, **extra_args: Any
+    ) -> tuple[Any, Any]:
         check_state_type("multi_steps", state, MultiStepsState)
         means, state = state.accumulated(grads, every_k)
         is_due = state.mini_step == every_k - 1
@@ -136,7 +138,9 @@ def multi_steps(
             mini_step=turn, gradient_step=steps, inner_opt_state=inner_state
         )
 
-    def step(grads: Any, state: Any, params: Any, **extra_args: Any) -> tuple[Any, Any]:
+    def step(
+        grads: optax.Updates, state: optax.OptState, params: optax.Params, **extra_args: Any
+    ) -> tuple[Any, Any]:
         updates, state = update(grads, state, params, **extra_args)
         return optax.apply_updates(params, updates), state
 
@@ -169,14 +173,15 @@ def _empty(path: Path, param: Any, every_k: int, limit: Any) -> tuple[Array | No
 def _check_fits(name: str, grad: Any, ids: Array | None, held: Any, every_k: int) -> None:
     if ids is not None and len(ids) != every_k:
         raise ValueError(
-            f"every_k is {every_k}, but the state was made for {len(ids)}. Make a new one with "
-            "init, and give it the old inner_opt_state."
+            f"every_k is {every_k}, but the state was made for {len(ids)}. Change it when "
+            "state.mini_step is 0: make a new state with init, and give it the old gradient_step "
+            "and inner_opt_state."
         )
     first_axis = 0 if ids is None else 1
     if np.shape(grad)[first_axis:] != np.shape(held)[first_axis:]:
         raise ValueError(
             f"{name} has shape {np.shape(grad)}, but multi_steps holds {np.shape(held)} for it. "
-            "Make the state with this transformation's init, on these parameters."
+            + cure_for_shapes(np.shape(held), np.shape(grad))
         )
 
 

@@ -119,7 +119,8 @@ def _divmod(x: Array, divisor: int) -> tuple[Array, Array]:
 
 def refusal(plan: Plan, id_count: int) -> str | None:
     """Why no kernel can serve `plan`, if none can."""
-    if unknown := sorted(dtype.name for dtype in plan.dtypes - DTYPES):
+    unknown = sorted(dtype.name for dtype in plan.dtypes - DTYPES)
+    if unknown:
         return f"it does not take {unknown[0]}"
     tiling = for_plan(plan)
     if max(tiling.row_length, tiling.width) > LONGEST_ROW:

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 
 from jaxopt_ext._aggregate import sparse
-from jaxopt_ext._aggregate.checks import Options
+from jaxopt_ext._aggregate.checks import WireOptions
 from jaxopt_ext._core.dtypes import at_least_float32
 from jaxopt_ext._core.sharding import spec_of
 from jaxopt_ext._row_sparse import is_row_sparse
@@ -38,7 +38,7 @@ class Bucket(NamedTuple):
     members: tuple[int, ...]
 
 
-class Layout(NamedTuple):
+class Packing(NamedTuple):
     """The buckets, and the shape and dtype of the mean of each leaf."""
 
     buckets: tuple[Bucket, ...]
@@ -46,7 +46,9 @@ class Layout(NamedTuple):
     workers: int
 
 
-def plan(leaves: Sequence[Any], workers: int, options: Options, axes: Sequence[Any] = ()) -> Layout:
+def plan(
+    leaves: Sequence[Any], workers: int, options: WireOptions, axes: Sequence[Any] = ()
+) -> Packing:
     """Groups the leaves into buckets, of which the first starts with the count."""
     groups: dict[tuple[Exchange, np.dtype, Hashable], list[int]] = {}
     means = []
@@ -68,10 +70,10 @@ def plan(leaves: Sequence[Any], workers: int, options: Options, axes: Sequence[A
             groups.setdefault((exchange, wire, other_axes), []).append(i)
     means[0] = jax.ShapeDtypeStruct((workers,), leaves[0].dtype)
     buckets = (Bucket(how, wire, tuple(members)) for (how, wire, _), members in groups.items())
-    return Layout(tuple(buckets), tuple(means), workers)
+    return Packing(tuple(buckets), tuple(means), workers)
 
 
-def pack(layout: Layout, leaves: Sequence[Any], rank: Array | int) -> list[Any]:
+def pack(layout: Packing, leaves: Sequence[Any], rank: Array | int) -> list[Any]:
     """This worker's buffer for each bucket."""
     count = leaves[0]
     # Times the count and summed, this tells every worker the counts of all.
@@ -91,7 +93,7 @@ def pack(layout: Layout, leaves: Sequence[Any], rank: Array | int) -> list[Any]:
     return [buffer(*bucket) for bucket in layout.buckets]
 
 
-def counts_in(layout: Layout, first_sum: Any) -> Any:
+def counts_in(layout: Packing, first_sum: Any) -> Any:
     """Every worker's count, from the first buffer once it is exchanged."""
     return first_sum[: layout.workers]
 
@@ -108,7 +110,7 @@ def mean_of_pieces(pieces: Any, counts: Any) -> Any:
     return (shares[:, None] * pieces.astype(np.float32)).sum(0).astype(pieces.dtype)
 
 
-def unpack(layout: Layout, buffers: Sequence[Any]) -> list[Any]:
+def unpack(layout: Packing, buffers: Sequence[Any]) -> list[Any]:
     """The total count and the mean of each leaf, from the exchanged buffers."""
     counts = counts_in(layout, buffers[0])
     total = divisor(counts)

@@ -7,18 +7,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.tree_util import PyTreeDef
+from jax.typing import ArrayLike
 
+from jaxopt_ext._core.trees import PyTree
 from jaxopt_ext._row_sparse import RowSparse, is_row_sparse
 
 BUCKET_BYTES = 32 * 1024
 
 
-class Options(NamedTuple):
+class WireOptions(NamedTuple):
     bucket_bytes: int
     wire_dtype: np.dtype | None
 
 
-def checked_options(bucket_bytes: Any, wire_dtype: Any) -> Options:
+def checked_options(bucket_bytes: Any, wire_dtype: Any) -> WireOptions:
     if not isinstance(bucket_bytes, int | np.integer) or bucket_bytes < 0:
         raise ValueError(
             f"bucket_bytes must be a Python integer of 0 or more, not {bucket_bytes!r}. "
@@ -29,10 +31,10 @@ def checked_options(bucket_bytes: Any, wire_dtype: Any) -> Options:
             f"wire_dtype must be a float dtype, not {wire_dtype!r}. "
             "Pass jnp.bfloat16, or None to send every bit."
         )
-    return Options(int(bucket_bytes), None if wire_dtype is None else jnp.dtype(wire_dtype))
+    return WireOptions(int(bucket_bytes), None if wire_dtype is None else jnp.dtype(wire_dtype))
 
 
-def named_leaves(tree: Any) -> tuple[dict[str, Any], PyTreeDef]:
+def named_leaves(tree: PyTree) -> tuple[dict[str, Any], PyTreeDef]:
     """The leaves of `tree`, each an array or a `RowSparse`, under the names that errors use."""
     entries, structure = jax.tree.flatten_with_path(tree, is_row_sparse)
     leaves: dict[str, Any] = {}
@@ -57,7 +59,7 @@ def check_count(num_samples: Any) -> None:
         )
 
 
-def as_count(num_samples: Any, leaves: list[Any]) -> Array:
+def as_count(num_samples: ArrayLike | None, leaves: list[Any]) -> Array:
     """The count as a float that is as wide as the widest leaf."""
     dtype = jnp.float64 if any(x.dtype == jnp.float64 for x in leaves) else jnp.float32
     count = jnp.asarray(1 if num_samples is None else num_samples, dtype)

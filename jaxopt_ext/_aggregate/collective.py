@@ -15,12 +15,13 @@ from jaxopt_ext._aggregate.buckets import Exchange
 from jaxopt_ext._core.markers import instead_of_step
 from jaxopt_ext._core.row_aware import call_row_aware
 from jaxopt_ext._core.sharding import vary_alike
+from jaxopt_ext._core.trees import PyTree
 
 Axes = tuple[Hashable, ...]
 
 
 def all_mean(
-    tree: Any,
+    tree: PyTree,
     axis_name: Hashable,
     *,
     num_samples: ArrayLike | None = None,
@@ -78,7 +79,12 @@ def aggregate(
     options = checks.checked_options(bucket_bytes, wire_dtype)
 
     def update(
-        updates: Any, state: Any, params: Any = None, *, num_samples: Any = None, **extra_args: Any
+        updates: optax.Updates,
+        state: optax.OptState,
+        params: optax.Params = None,
+        *,
+        num_samples: ArrayLike | None = None,
+        **extra_args: Any,
     ) -> tuple[Any, Any]:
         if instead_of_step.value is not None:
             return updates, state
@@ -87,7 +93,7 @@ def aggregate(
     return optax.GradientTransformationExtraArgs(lambda params: optax.EmptyState(), update)
 
 
-def _all_mean(leaves: list[Any], axes: Axes, options: checks.Options) -> list[Any]:
+def _all_mean(leaves: list[Any], axes: Axes, options: checks.WireOptions) -> list[Any]:
     layout = buckets.plan(leaves, lax.axis_size(axes), options, axes)
     rank = lax.axis_index(axes)
     first, *others = (vary_alike(buffer, rank) for buffer in buckets.pack(layout, leaves, rank))

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxopt_ext._aggregate import background, checks, pipeline
 from jaxopt_ext._aggregate.link import Link
 from jaxopt_ext._aggregate.pipeline import Parcel, Stats
+from jaxopt_ext._core.trees import PyTree
 
 
 class HostAggregator:
@@ -59,7 +60,7 @@ class HostAggregator:
         `to_host_seconds`, `mpi_seconds` and `to_device_seconds`."""
         return self._stats
 
-    def aggregate(self, tree: Any, *, num_samples: ArrayLike | None = None) -> Any:
+    def aggregate(self, tree: PyTree, *, num_samples: ArrayLike | None = None) -> Any:
         """The mean of `tree` over workers, weighted by `num_samples`, as `all_mean` gives it.
 
         With `delay=1` it is the mean of the previous call, or `None` if there is none. That call's
@@ -87,7 +88,7 @@ class HostAggregator:
         self.flush()
         self._stats = Stats()
 
-    def _wrap(self, tree: Any, num_samples: Any) -> Parcel:
+    def _wrap(self, tree: PyTree, num_samples: ArrayLike | None) -> Parcel:
         checks.check_count(num_samples)
         static = {"rank": self._link.rank, "workers": self._link.workers, "delay": self._delay}
         try:

@@ -11,11 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.tree_util import PyTreeDef
+from jax.typing import ArrayLike
 
 from jaxopt_ext._aggregate import agreement, buckets, checks
 from jaxopt_ext._aggregate.buckets import Exchange
 from jaxopt_ext._aggregate.link import Link
 from jaxopt_ext._core.sharding import replicate
+from jaxopt_ext._core.trees import PyTree
 
 CHUNK_BYTES = 4 * 2**20
 
@@ -32,11 +34,11 @@ class Stats(NamedTuple):
 
 @jax.tree_util.register_static
 @dataclass(frozen=True)
-class Plan:
+class ExchangePlan:
     """All that depends on the tree's type alone. It leaves `jit` as a static result, so that a
     step pays for no loop over the leaves in Python."""
 
-    layout: buckets.Layout
+    layout: buckets.Packing
     structure: PyTreeDef
     description: agreement.Description
     x64: bool
@@ -48,13 +50,19 @@ class Plan:
 class Parcel(NamedTuple):
     """For each bucket, its chunks on the device. None of them is an array of the caller's."""
 
-    plan: Plan
+    plan: ExchangePlan
     chunks: list[list[Any]]
 
 
 @jax.jit(static_argnames=("rank", "workers", "delay", "options"))
 def wrap(
-    tree: Any, num_samples: Any, *, rank: int, workers: int, delay: int, options: checks.Options
+    tree: PyTree,
+    num_samples: ArrayLike | None,
+    *,
+    rank: int,
+    workers: int,
+    delay: int,
+    options: checks.WireOptions,
 ) -> Parcel:
     named, structure = checks.named_leaves(replicate(tree))
     leaves = list(named.values())
@@ -70,7 +78,7 @@ def wrap(
         return [buffer.ravel()[at : at + size] for at in range(0, max(1, buffer.size), size)]
 
     chunks = list(map(cut, layout.buckets, buckets.pack(layout, leaves, rank)))
-    return Parcel(Plan(layout, structure, description, jax.config.jax_enable_x64), chunks)
+    return Parcel(ExchangePlan(layout, structure, description, jax.config.jax_enable_x64), chunks)
 
 
 @jax.jit

@@ -1,6 +1,7 @@
 """Everything that differs between the supported versions of JAX, or leans on its insides."""
 
 import functools
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ from jax import Array, lax
 from jax.extend import source_info_util
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy
+from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, PartitionSpec
 
 JAX_VERSION = jax.__version_info__[:2]
@@ -56,7 +58,38 @@ def sharded_arguments(module_context: Any) -> list[tuple[tuple[int, ...], Any, P
     return found
 
 
-def _mesh(module_context: Any, given: Any) -> AbstractMesh:
+ArrayType = tuple[tuple[int, ...], ir.Type]  # A shape, and the type of its elements.
+
+
+def program_signature(
+    module_context: mlir.ModuleContext,
+) -> tuple[list[ArrayType], list[ArrayType], list[ArrayType]]:
+    """The arguments of the function being lowered, the donated ones, and its results."""
+    main: Any = module_context.symbol_table["main"]
+    attributes = main.arg_attrs if "arg_attrs" in main.attributes else ()
+    donated = [
+        kind
+        for kind, own in zip(main.type.inputs, attributes, strict=False)
+        if "tf.aliasing_output" in own or "jax.buffer_donor" in own
+    ]
+
+    def arrays(kinds: Iterable[ir.Type]) -> list[ArrayType]:
+        return [
+            (tuple(x.shape), x.element_type) for x in kinds if isinstance(x, ir.RankedTensorType)
+        ]
+
+    return arrays(main.type.inputs), arrays(donated), arrays(main.type.results)
+
+
+def first_time_in_program(module_context: mlir.ModuleContext, key: Hashable) -> bool:
+    """True once for each key, in each program that is lowered."""
+    seen = module_context.cached_primitive_lowerings
+    is_first = key not in seen
+    seen[key] = None
+    return is_first
+
+
+def _mesh(module_context: mlir.ModuleContext, given: Any) -> AbstractMesh:
     if isinstance(given, ir.FlatSymbolRefAttr):
         given = module_context.symbol_table[given.value].attributes["mesh"]
     axes = [sdy.MeshAxisAttr(x) for x in sdy.MeshAttr(given).axes]

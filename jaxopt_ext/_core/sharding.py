@@ -11,9 +11,10 @@ from jax.interpreters import ad, batching, mlir
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jaxopt_ext._core.jax_internals import forwards_only
+from jaxopt_ext._core.trees import PyTree
 
 
-def mesh_of(tree: Any) -> AbstractMesh:
+def mesh_of(tree: PyTree) -> AbstractMesh:
     """The mesh in the types of the arrays of `tree`; empty if they have none."""
     meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(tree))
     return next((mesh for mesh in meshes if not mesh.empty), jax.sharding.get_abstract_mesh())
@@ -28,7 +29,7 @@ def axis_names(entry: Any) -> tuple[str, ...]:
     return (entry,) if isinstance(entry, str) else tuple(entry or ())
 
 
-def is_spread(tree: Any) -> bool:
+def is_spread(tree: PyTree) -> bool:
     """Whether its types show that XLA will share the work on it among devices."""
     mesh = mesh_of(tree)
     return any(mesh.shape[name] > 1 for name in (*mesh.auto_axes, *mesh.explicit_axes))
@@ -59,7 +60,7 @@ def on_current_mesh(x: Array) -> Array:
     return jax.sharding.reshard(x, NamedSharding(mesh, PartitionSpec()))
 
 
-def replicate(tree: Any) -> Any:
+def replicate(tree: PyTree) -> Any:
     """Gives every device all of `tree`. Scattering rows that are not would all-reduce a table."""
     mesh = mesh_of(tree)
     is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree))
@@ -92,7 +93,7 @@ ad.deflinear2(_replicate_p, lambda cotangent, x: [cotangent])
 batching.defvectorized(_replicate_p)
 
 
-def vary_alike(tree: Any, *others: Any) -> Any:
+def vary_alike(tree: PyTree, *others: Any) -> Any:
     """Inside `shard_map`, types all of `tree` as varying wherever any array given here does."""
     axes = frozenset().union(*(jax.typeof(x).mat.varying for x in jax.tree.leaves((tree, others))))
     return jax.tree.map(lambda x: _varying_over(axes, x), tree) if axes else tree

@@ -16,6 +16,7 @@ from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
 
 from jaxopt_ext._core import jax_internals
+from jaxopt_ext._core.jaxprs import AnyJaxpr
 
 _OURS_AND_BELOW = ("jax", "jaxlib", "optax", "chex", "flax", "equinox", "jaxopt_ext")
 
@@ -42,7 +43,7 @@ class Site:
             backward=self.backward or backward,
         )
 
-    def calling(self, jaxpr: Any) -> Site:
+    def calling(self, jaxpr: AnyJaxpr) -> Site:
         """This site, as the caller of a `jit`."""
         return replace(self, in_library=_is_installed(jaxpr.debug_info.func_filename or ""))
 

@@ -1,13 +1,26 @@
 """Finding one's way in the trees of parameters and states."""
 
-from collections.abc import Callable, Container
-from typing import Any, TypeVar
+from collections.abc import Callable, Container, Iterable
+from typing import Any, Protocol, TypeVar
 
 import jax
 
 T = TypeVar("T")
 
+PyTree = Any  # Containers that JAX can flatten, with any leaves.
 Path = tuple[Any, ...]
+
+
+class PyTreeDef(Protocol):
+    """The structure of a tree. Type checkers cannot see into JAX's own class."""
+
+    num_leaves: int
+
+    def unflatten(self, leaves: Iterable[Any]) -> Any: ...
+
+    def flatten_up_to(self, tree: PyTree) -> list[Any]: ...
+
+    def children(self) -> list["PyTreeDef"]: ...
 
 
 def names_of(path: Path) -> tuple[str, ...]:
@@ -19,14 +32,14 @@ def is_nnx_variable(x: Any) -> bool:
     return hasattr(type(x), "get_metadata")  # Flax is optional.
 
 
-def nodes_of_type(tree: Any, kind: type[T]) -> list[T]:
+def nodes_of_type(tree: PyTree, kind: type[T]) -> list[T]:
     """Each named tuple of that kind, also inside another."""
     outer: list[Any] = jax.tree.leaves(tree, lambda x: isinstance(x, kind))
     outer = [x for x in outer if isinstance(x, kind)]
     return [x for node in outer for x in (node, *nodes_of_type(tuple(node), kind))]
 
 
-def map_nodes(fn: Callable[[T, T], T], kind: type[T], tree: Any, other: Any) -> Any:
+def map_nodes(fn: Callable[[T, T], T], kind: type[T], tree: PyTree, other: Any) -> Any:
     """`tree` with `fn(node, other's)` for each named tuple of that kind, the inner ones first."""
 
     def visit(node: Any, others: Any) -> Any:
@@ -43,9 +56,9 @@ def owner(path: Path, parameters: Container[Path]) -> Path | None:
     return next((path[i:] for i in range(len(path) + 1) if path[i:] in parameters), None)
 
 
-def spread(prefix: Any, tree: Any, name: str) -> list[Any]:
+def spread(prefix: Any, tree: PyTree, name: str) -> list[Any]:
     """For each leaf of `tree`, the entry of `prefix` that stands above it, which may be None."""
-    structure: Any
+    structure: PyTreeDef
     entries, structure = jax.tree.flatten(prefix, lambda x: x is None)
     try:
         subtrees = structure.flatten_up_to(tree)

@@ -5,40 +5,43 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from jaxopt_ext._core.dtypes import is_16_bit
 from jaxopt_ext._core.shapes import row_axes, row_shape
+from jaxopt_ext._core.trees import PyTree
 from jaxopt_ext._engine.catch_up import History
 from jaxopt_ext._kernels.leaf import Job
 from jaxopt_ext._row_sparse import RowSparse
 from jaxopt_ext._rules.rule import Rule
 
-_REINIT = "Make the state with this optimizer's init, on these parameters."
+_OWN_STATE = "Pass the state that was made for these parameters."
+_RESIZE = "If the table has gained or lost rows, call state = jx.resize(tx, state, params)."
 _MIGRATE = (
     "If it was saved by an earlier release, by Optax or with other options, convert it with "
     "params, state = jx.migrate(tx, state, params). Otherwise make it with this optimizer's init."
 )
 
 
-def leaves_like(grads: Any, tree: Any, name: str) -> list[Any]:
+def leaves_like(grads: optax.Updates, tree: PyTree, name: str) -> list[Any]:
     """The entries of `tree` at the leaves of the structure `grads`."""
     try:
         return grads.flatten_up_to(tree)
     except (ValueError, TypeError) as error:
-        cure = "Take the gradient with respect to these params." if name == "params" else _REINIT
+        cure = "Take the gradient with respect to these params." if name == "params" else _OWN_STATE
         raise ValueError(f"grads and {name} differ in structure. {cure} {error}") from error
 
 
 def check_real(name: str, x: Any) -> None:
     dtype = x.dtype if hasattr(x, "dtype") else jnp.result_type(x)
     if not jnp.issubdtype(dtype, jnp.floating):
-        raise TypeError(
-            f"{name} has dtype {dtype}, but only real floats can be optimized. "
-            "Cast it, or leave it out with optax.masked."
-        )
+        cure = "Cast it, or leave it out with optax.masked."
+        if jnp.issubdtype(dtype, jnp.complexfloating):
+            cure = "Wrap the optimizer in optax.contrib.split_real_and_imaginary."
+        raise TypeError(f"{name} has dtype {dtype}, but only real floats can be optimized. {cure}")
 
 
-def check_state_type(optimizer: str, state: Any, expected: type) -> None:
+def check_state_type(optimizer: str, state: optax.OptState, expected: type) -> None:
     if type(state) is not expected:
         raise TypeError(
             f"{optimizer} needs its own {expected.__name__}, but state is a "
@@ -69,7 +72,7 @@ def check_history(optimizer: str, found: Any, size: int) -> None:
         )
 
 
-def check_wide(name: str, tree: Any) -> None:
+def check_wide(name: str, tree: PyTree) -> None:
     """A slow average that is rounded to the nearest 16-bit value never moves."""
     for path, x in jax.tree.leaves_with_path(tree):
         if hasattr(x, "dtype") and is_16_bit(x.dtype):
@@ -79,7 +82,7 @@ def check_wide(name: str, tree: Any) -> None:
             )
 
 
-def check_integers(name: str, tree: Any) -> None:
+def check_integers(name: str, tree: PyTree) -> None:
     for x in jax.tree.leaves(tree):
         if hasattr(x, "dtype") and not jnp.issubdtype(x.dtype, jnp.integer):
             raise TypeError(
@@ -105,9 +108,15 @@ def check_leaf(path: str, job: Job, grad: Any, param: Any, slots: dict[str, Any]
         if found != expected:
             raise ValueError(
                 f"state.{name}{path} has shape {found}, but grads{path}, of shape {shape}, "
-                f"needs {expected}. {_REINIT}"
+                f"needs {expected}. {cure_for_shapes(found or (), expected)}"
             )
     _check_groups(path, rule, shape, job.lazy and isinstance(grad, RowSparse))
+
+
+def cure_for_shapes(found: tuple[int, ...], expected: tuple[int, ...]) -> str:
+    """For a leaf of the state that does not fit its parameter."""
+    differs_in_rows = len(found) == len(expected) and found[1:] == expected[1:]
+    return _RESIZE if differs_in_rows else _OWN_STATE
 
 
 def _check_groups(path: str, rule: Rule, shape: tuple[int, ...], lazy_rows: bool) -> None:

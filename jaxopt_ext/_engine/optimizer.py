@@ -16,10 +16,11 @@ from jax.typing import ArrayLike
 
 from jaxopt_ext._core.markers import Note, instead_of_step, mark
 from jaxopt_ext._core.sharding import replicate, spec_of, typed_like
+from jaxopt_ext._core.trees import PyTree
 from jaxopt_ext._engine import sweep, walk
 from jaxopt_ext._engine.catch_up import ENTRIES_FIELD, History
 from jaxopt_ext._engine.options import Options, unless_off
-from jaxopt_ext._engine.state import Layout
+from jaxopt_ext._engine.state import StateFields
 from jaxopt_ext._kernels.leaf import Job
 from jaxopt_ext._row_sparse import is_row_sparse
 from jaxopt_ext._rules import decoupled, history, rounding
@@ -72,17 +73,21 @@ class Optimizer(FusedUpdate):
         return self._run(grads, state, params, applies=True)
 
     @cached_property
-    def layout(self) -> Layout:
+    def layout(self) -> StateFields:
         rule, options = self.rule, self.options
         lags = rule.blank_entry is not None and (rule.moves_idle_rows or rule.slots)
         if lags and options.catch_up and options.lazy:
             is_static = isinstance(self.longest_gap, int)
             rule = CatchUp(rule, int(self.longest_gap) if is_static else history.LONGEST_GAP)
         has_mask = self.decay_mask is not None
-        return Layout(self.state_type, rule, options, self.initial_value, has_mask)
+        return StateFields(self.state_type, rule, options, self.initial_value, has_mask)
 
     def _run(
-        self, grads: optax.Updates, state: Any, params: optax.Params | None, applies: bool
+        self,
+        grads: optax.Updates,
+        state: optax.OptState,
+        params: optax.Params | None,
+        applies: bool,
     ) -> tuple[chex.ArrayTree, optax.OptState]:
         if instead_of_step.value is not None:
             return instead_of_step.value(self, grads, state, params), state
@@ -98,7 +103,9 @@ class Optimizer(FusedUpdate):
         out, trees = walk.step(plans, grads, params, layout.trees(state), self.decay_mask)
         return out, layout.with_trees(state, trees)
 
-    def plans(self, state: Any, grads: Any, params: Any, applies: bool) -> dict[bool, walk.Plan]:
+    def plans(
+        self, state: optax.OptState, grads: optax.Updates, params: optax.Params, applies: bool
+    ) -> dict[bool, walk.Plan]:
         """The next step of the rule itself, by whether the decay mask leaves a leaf in."""
         count, options = state.count, self.options
         given: Any = self.hyperparameters(count), options.rescale_grad, options.clip_gradient
@@ -117,7 +124,7 @@ class Optimizer(FusedUpdate):
         return plans
 
     def settling_plans(
-        self, state: Any, ledger: History, grads: Any, params: Any
+        self, state: optax.OptState, ledger: History, grads: optax.Updates, params: optax.Params
     ) -> dict[bool, walk.Plan]:
         """As `plans`, to take every row to the position that `ledger` gives it."""
         rule, plans = self.rule, self.plans(state, grads, params, applies=False)
@@ -146,7 +153,7 @@ class Optimizer(FusedUpdate):
                 "Call update(grads, state, params)."
             )
 
-    def _advanced(self, state: Any) -> Any:
+    def _advanced(self, state: optax.OptState) -> Any:
         state = state._replace(count=optax.safe_increment(state.count))
         if self.layout.has_noise_key:
             state = state._replace(noise_key=rounding.advance(jnp.asarray(state.noise_key)))
@@ -159,12 +166,12 @@ def _whole(entries: ArrayLike) -> Array:
     return replicate(entries) if any(spec_of(entries)) else entries
 
 
-def _has_16_bits(tree: Any) -> bool:
+def _has_16_bits(tree: PyTree) -> bool:
     return any(is_narrow(x) for x in jax.tree.leaves(tree, is_row_sparse))
 
 
 def _with_history(
-    rule: CatchUp, longest_gap: int | Array, state: Any, plans: dict[bool, walk.Plan]
+    rule: CatchUp, longest_gap: int | Array, state: optax.OptState, plans: dict[bool, walk.Plan]
 ) -> tuple[Any, dict[bool, walk.Plan]]:
     """The state with this step in its history, and `plans` for the rule that catches up."""
     ledger, catching_up = state.ledger, {}

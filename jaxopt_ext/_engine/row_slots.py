@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxopt_ext._core.trees import is_nnx_variable
+from jaxopt_ext._core.trees import PyTree, PyTreeDef, is_nnx_variable
 
 T = TypeVar("T", bound=tuple)
 
@@ -42,7 +42,7 @@ def fitted(state: T, *fields: str) -> T:
     return state._replace(**trimmed)  # type: ignore[attr-defined]
 
 
-def _describes(tree: Any) -> bool:
+def _describes(tree: PyTree) -> bool:
     leaves = jax.tree.leaves(tree)
     return bool(leaves) and isinstance(leaves[0], _DESCRIPTIONS)
 
@@ -60,7 +60,7 @@ def annotated_by_rows(slots: Any) -> Any:
 
 def restructured(slots: Any, like: Any, is_leaf: Callable[[Any], bool] | None = None) -> Any:
     """`slots` in the structure of `like`, if the two differ only in such annotations."""
-    structure: Any
+    structure: PyTreeDef
     entries, structure = jax.tree.flatten_with_path(like, is_leaf)
     own = dict(jax.tree.leaves_with_path(slots))
     is_alike = list(own) == [path for path, _ in entries]

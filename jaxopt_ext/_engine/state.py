@@ -21,7 +21,7 @@ from jaxopt_ext._rules.rule import Rule, Slot
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class StateFields:
     """Which fields of `state_type` an optimizer keeps. The others are None."""
 
     state_type: Any
@@ -44,7 +44,7 @@ class Layout:
     def has_noise_key(self) -> bool:
         return bool(self.options.stochastic_rounding or self.rounded_slots)
 
-    def noise_key(self, state: Any) -> Array:
+    def noise_key(self, state: optax.OptState) -> Array:
         """That of the next step. Whether a state has its own must not depend on the parameters."""
         if self.has_noise_key:
             return jnp.asarray(state.noise_key)
@@ -74,7 +74,7 @@ class Layout:
         undecayed = history.blank(rule.inner, dtype) if self.has_decay_mask else None
         return catch_up.History(jnp.zeros((), jnp.uint32), entries, undecayed, *trees.values())
 
-    def check(self, optimizer: str, state: Any) -> None:
+    def check(self, optimizer: str, state: optax.OptState) -> None:
         """Refuses the state of another optimizer, or of this one with other options."""
         checks.check_state_type(optimizer, state, self.state_type)
         kept = dict.fromkeys(self._own_slots, True)
@@ -94,12 +94,12 @@ class Layout:
             if self._dtype(slot) is None and name not in self.rounded_slots:
                 checks.check_wide(name, getattr(state, name))
 
-    def trees(self, state: Any) -> dict[str, chex.ArrayTree]:
+    def trees(self, state: optax.OptState) -> dict[str, chex.ArrayTree]:
         """The fields that are trees like the parameters, by the names that the rule knows."""
         trees = {name: getattr(state, name) for name in self._own_slots}
         return trees | {name: getattr(state.ledger, name) for name in self._history_slots}
 
-    def with_trees(self, state: Any, trees: dict[str, chex.ArrayTree]) -> Any:
+    def with_trees(self, state: optax.OptState, trees: dict[str, chex.ArrayTree]) -> Any:
         if self._history_slots:
             ledger = state.ledger._replace(**{name: trees[name] for name in self._history_slots})
             state = state._replace(ledger=ledger)

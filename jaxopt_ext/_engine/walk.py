@@ -12,7 +12,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from jaxopt_ext._core.trees import called_if_function, spread
+from jaxopt_ext._core.trees import PyTreeDef, called_if_function, spread
 from jaxopt_ext._core.weighted_rows import WeightedRows
 from jaxopt_ext._engine import checks, row_slots, sweep
 from jaxopt_ext._kernels import primitive
@@ -47,7 +47,7 @@ def step(
     A leaf whose gradient is None takes no step.
     """
     formula = plans[True].job.formula
-    structure: Any
+    structure: PyTreeDef
     entries, structure = jax.tree.flatten_with_path(grads, lambda x: x is None or is_row_sparse(x))
     absent = [None] * len(entries)
     weights = absent if params is None else checks.leaves_like(structure, params, "params")
@@ -109,7 +109,8 @@ def _leaf(name: str, job: Job, grad: Any, param: Any, slots: dict[str, Any], sal
     leaf = Leaf(grad, param, slots, salt, np.shape(grad))
     if is_row_sparse(grad):
         is_stack = job.row_axes(leaf) > 1
-        if reason := _STACK if is_stack else job.why_dense:
+        reason = _STACK if is_stack else job.why_dense
+        if reason:
             warnings.warn(f"grads{name} is a RowSparse. {dense_step(reason)}", stacklevel=2)
         leaf = replace(leaf, grad=grad.todense() if is_stack else WeightedRows(*flat_rows(grad)))
     return jax.tree.map(lambda x: x if isinstance(x, Array) else jnp.asarray(x), leaf)
@@ -130,7 +131,7 @@ def _output(grad: Any, result: Result) -> Any:
     return from_valid_rows(result.ids, result.out, grad.num_rows)  # It has the swept rows too.
 
 
-def _decayed(mask: Mask | None, structure: Any, params: optax.Params | None) -> list[bool]:
+def _decayed(mask: Mask | None, structure: PyTreeDef, params: optax.Params | None) -> list[bool]:
     """For each leaf, whether weight decay applies to it."""
     if mask is None:
         return [True] * structure.num_leaves

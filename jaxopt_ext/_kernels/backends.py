@@ -68,6 +68,10 @@ def recording() -> Iterator[Record]:
         _record.reset(token)
 
 
+def is_recording() -> bool:
+    return _record.get() is not None
+
+
 def choose(job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]) -> list[Choice]:
     """For each, the first backend that does not refuse. One asked for by name serves or raises."""
     choices = {
@@ -118,7 +122,8 @@ def _run(job: Job, target: Target, scalars: Scalars, given: list[Leaf]) -> list[
     """Hands each backend all of its leaves at once."""
     leaves = [stacks.flattened(job, target, scalars, leaf) for leaf in given]
     choices = choose(job, target, scalars, leaves)
-    if (record := _record.get()) is not None:
+    record = _record.get()
+    if record is not None:
         for leaf, choice in zip(given, choices, strict=True):
             record.setdefault(job.summary(leaf), []).append(choice)
 

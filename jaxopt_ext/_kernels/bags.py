@@ -8,7 +8,7 @@ from jax.typing import DTypeLike
 
 from jaxopt_ext._core.dtypes import at_least_float32
 from jaxopt_ext._core.weighted_rows import WeightedRows
-from jaxopt_ext._rules.position import Reading
+from jaxopt_ext._rules.position import PositionState
 
 
 @jax.tree_util.register_dataclass
@@ -21,7 +21,7 @@ class Bags:
     width: int = field(metadata={"static": True})
     # Otherwise each bag takes the next equal share of the rows, and their ids need not be read.
     is_jagged: bool = field(default=True, metadata={"static": True})
-    reading: Reading | None = None  # If the table is wanted at its position.
+    reading: PositionState | None = None  # If the table is wanted at its position.
     # The dtypes through which each row is taken as it is read.
     casts: tuple[jnp.dtype, ...] = field(default=(), metadata={"static": True})
 

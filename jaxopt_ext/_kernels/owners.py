@@ -14,17 +14,17 @@ from jaxopt_ext._core import indexing
 from jaxopt_ext._core.sharding import axis_names, is_spread, mesh_of, replicate, spec_of
 from jaxopt_ext._kernels.leaf import Target
 from jaxopt_ext._kernels.shortcut import offer, one_by_one, shortcut
-from jaxopt_ext._rules.position import Reading
+from jaxopt_ext._rules.position import PositionState
 
 
-def read_by_owners(plain: Array, table: Array, reading: Reading, ids: Array) -> Array:
+def read_by_owners(plain: Array, table: Array, reading: PositionState, ids: Array) -> Array:
     """`plain`, which holds the positions of the rows `ids`, on every device."""
     if not is_spread(table):
         return plain
     return offer(_owners_p, plain, (table, reading, replicate(ids)))
 
 
-def _run(target: Target, plain: Array, given: tuple[Array, Reading, Array]) -> Array | None:
+def _run(target: Target, plain: Array, given: tuple[Array, PositionState, Array]) -> Array | None:
     table, reading, ids = given
     mesh = mesh_of(table)
     if mesh.manual_axes or (mesh.auto_axes and mesh.explicit_axes):
@@ -34,7 +34,7 @@ def _run(target: Target, plain: Array, given: tuple[Array, Reading, Array]) -> A
     if not spec or not spec[0] or any(spec[1:]):
         return None
     rows, whole = PartitionSpec(spec[0]), PartitionSpec()
-    specs = rows, Reading(whole, dict.fromkeys(reading.slots, rows), reading.rule), whole  # type: ignore[arg-type]
+    specs = rows, PositionState(whole, dict.fromkeys(reading.slots, rows), reading.rule), whole  # type: ignore[arg-type]
     on_device = partial(_on_device, axis_names(spec[0]))
     read = jax.shard_map(on_device, in_specs=specs, out_specs=whole, check_vma=False)
     if placement:
@@ -43,11 +43,11 @@ def _run(target: Target, plain: Array, given: tuple[Array, Reading, Array]) -> A
         return read(*jax.sharding.reshard((table, reading, ids), specs))
 
 
-def _on_device(axes: tuple[str, ...], table: Array, reading: Reading, ids: Array) -> Array:
+def _on_device(axes: tuple[str, ...], table: Array, reading: PositionState, ids: Array) -> Array:
     # Padding reads row 0, as in `plain`.
     own = jnp.maximum(ids, 0) - lax.axis_index(axes) * len(table)
     slots = {name: indexing.take(x, own) for name, x in reading.slots.items()}
-    rows = Reading(reading.entries, slots, reading.rule).position(indexing.take(table, own))
+    rows = PositionState(reading.entries, slots, reading.rule).position(indexing.take(table, own))
     is_own = indexing.along_rows((own >= 0) & (own < len(table)), rows)
     return lax.psum(jnp.where(is_own, rows, jnp.zeros_like(rows)), axes)
 

@@ -4,7 +4,7 @@ The platform is chosen when it is lowered, so that no kernel is traced where it 
 `sparsify` recognises optimizers by it.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -18,9 +18,11 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxopt_ext._core.markers import Note, mark
 from jaxopt_ext._core.sharding import vary_alike
-from jaxopt_ext._kernels import backends, lowering
+from jaxopt_ext._core.trees import PyTreeDef
+from jaxopt_ext._kernels import backends, donation, lowering
 from jaxopt_ext._kernels.leaf import Job, Leaf, Result, Target
 from jaxopt_ext._rules.formula import Scalars
+from jaxopt_ext._rules.rule import Sum
 
 step_p = Primitive("optimizer_step")
 step_p.multiple_results = True
@@ -31,7 +33,7 @@ class Call:
     """The primitive's parameter."""
 
     job: Job
-    tree: Any  # The structure of (scalars, leaves).
+    tree: PyTreeDef  # The structure of (scalars, leaves).
     # For each enclosing `vmap`, innermost first, which operands have its axis in front.
     batched: tuple[tuple[bool, ...], ...] = ()
     batch_is_split: bool = False
@@ -82,7 +84,20 @@ def _eager(*operands: Array, call: Call) -> Sequence[Array]:
 
 def _lower(platform: str, ctx: mlir.LoweringRuleContext, *operands: Any, call: Call) -> Any:
     target = lowering.target_of(platform, ctx)
+    # An exported program is donated by its caller, and `explain` reports donation itself.
+    if not (target.exported or backends.is_recording()):
+        donation.warn_if_copied(ctx, _trained_in_place(call, ctx.avals_in))
     return lowering.lower(_implementation(call, target), ctx, operands, target.card)
+
+
+def _trained_in_place(call: Call, avals: Sequence[Any]) -> Iterator[ShapedArray]:
+    scalars, leaves = call.tree.unflatten(avals)
+    job, rule = call.job, call.job.formula.rule
+    if rule.is_optimizer or isinstance(rule, Sum):
+        for leaf in leaves:
+            if job.skips_rows(scalars, leaf):
+                yield from leaf.slots.values()
+                yield from [leaf.param] if job.formula.applies else []
 
 
 mlir.register_lowering(step_p, partial(_lower, "other"))

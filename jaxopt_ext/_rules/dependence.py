@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.interpreters import partial_eval
 
+from jaxopt_ext._core.trees import PyTreeDef
 from jaxopt_ext._rules.rule import Rule, Setting, Slot, Slots
 
 
@@ -22,7 +23,7 @@ def dependence(rule: Rule, h: Any) -> Dependence:
 
 
 @functools.cache
-def _traced(rule: Rule, structure: Any, dtypes: tuple[jnp.dtype, ...]) -> Dependence:
+def _traced(rule: Rule, structure: PyTreeDef, dtypes: tuple[jnp.dtype, ...]) -> Dependence:
     h = structure.unflatten([jax.ShapeDtypeStruct((), dtype) for dtype in dtypes])
     number = jax.ShapeDtypeStruct((), jnp.float32)
     names = sorted(rule.slots)

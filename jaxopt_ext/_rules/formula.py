@@ -30,7 +30,7 @@ class Scalars(NamedTuple):
         return any(x.shape for x in jax.tree.leaves(self.rule))
 
 
-class Position(NamedTuple):
+class FlatIndex(NamedTuple):
     """Flat indices in the whole leaf, modulo 2**32, so that every backend draws the same noise."""
 
     row: Array  # Of each row's first element, shaped like a row slot.
@@ -43,7 +43,7 @@ class Block(NamedTuple):
     grad: Array
     param: Array | None
     slots: Slots
-    position: Position | None  # Only stochastic rounding needs it.
+    position: FlatIndex | None  # Only stochastic rounding needs it.
 
 
 @dataclass(frozen=True)

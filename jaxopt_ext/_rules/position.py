@@ -16,7 +16,7 @@ from jaxopt_ext._rules.rule import Rule, Slots
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Reading:
+class PositionState:
     """All that a table's position takes, but for the table. Its slots may be cut to some rows."""
 
     entries: Array
@@ -24,12 +24,12 @@ class Reading:
     rule: Rule = field(metadata={"static": True})
 
     @classmethod
-    def of(cls, rule: Rule, entries: Any, *slots: Any) -> "Reading":
+    def of(cls, rule: Rule, entries: Any, *slots: Any) -> "PositionState":
         """From the slots in the order of their names."""
         return cls(entries, dict(zip(sorted(Settle(rule).slots), slots, strict=True)), rule)
 
     def position(self, rows: Array) -> Array:
-        def read(self: Reading, rows: Array) -> Array:
+        def read(self: PositionState, rows: Array) -> Array:
             return position(self.rule, history.look_up_in(self.entries), rows, self.slots)
 
         return with_automatic_sharding(read, spec_of(rows), *vary_alike((self, rows)))

@@ -11,8 +11,9 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 from jax.extend.core import jaxpr_as_fun
 
+from jaxopt_ext._core.jaxprs import AnyJaxpr, run_eagerly
 from jaxopt_ext._row_sparse import is_row_sparse
-from jaxopt_ext._sparsify.pipeline import Options, Rewritten, rewrite
+from jaxopt_ext._sparsify.pipeline import RewriteOptions, Rewritten, rewrite
 from jaxopt_ext._sparsify.report import reports
 from jaxopt_ext._sparsify.tracing import Traced, call_with_state
 
@@ -114,7 +115,7 @@ class _Rewriter:
     ) -> None:
         code = getattr(inspect.unwrap(fn), "__code__", None)
         line = f"{code.co_filename}:{code.co_firstlineno}" if code else "the end of the function"
-        self.options = Options(line, **options)
+        self.options = RewriteOptions(line, **options)
         self.strict, self.is_decorator = strict, is_decorator
         self.warned: set[str] = set()
         self.rewritten_jits: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
@@ -131,7 +132,10 @@ class _Rewriter:
         if eager and donates and jaxpr is not traced.jaxpr and "jit" not in self.warned:
             warnings.warn(_OUTSIDE_JIT, stacklevel=2)
             self.warned.add("jit")
-        return results.unflatten(jaxpr_as_fun(jaxpr)(*jax.tree.leaves(traced.inputs)))
+        inputs = jax.tree.leaves(traced.inputs)
+        return results.unflatten(
+            run_eagerly(jaxpr, inputs) if eager else jaxpr_as_fun(jaxpr)(*inputs)
+        )
 
     def _inside_jit(self, traced: Traced) -> Any:
         """For `sparsify(jit(f))`: keeps the `jit`, with its donation, and rewrites it once."""
@@ -150,17 +154,27 @@ class _Rewriter:
         eqn = eqn.replace(params=eqn.params | {"jaxpr": cache[inner]})
         return outer.replace(jaxpr=outer.jaxpr.replace(eqns=[eqn]))
 
-    def _rewrite(self, jaxpr: Any, names: Sequence[str], inputs: Sequence[Any]) -> Rewritten:
+    def _rewrite(self, jaxpr: AnyJaxpr, names: Sequence[str], inputs: Sequence[Any]) -> Rewritten:
         listener = explaining.value
         rewritten = rewrite(jaxpr, names, inputs, self.options._replace(tags_tables=bool(listener)))
         if listener:
             listener.hear(rewritten, self.is_decorator)
             return rewritten
-        new = {x: report for x, report in rewritten.reports.items() if x.name not in self.warned}
-        messages = reports.messages((str(table), report) for table, report in new.items())
-        if self.strict and messages:
-            raise ValueError("\n".join(messages))
-        for message in messages:
-            warnings.warn(message, stacklevel=2)
-        self.warned.update(table.name for table in new)
+        self._report(rewritten)
         return rewritten
+
+    def _report(self, rewritten: Rewritten) -> None:
+        new = {
+            str(x): report for x, report in rewritten.reports.items() if x.name not in self.warned
+        }
+        errors = reports.messages(x for x in new.items() if x[1].is_dense)
+        notices = reports.messages(x for x in new.items() if not x[1].is_dense)
+        if rewritten.all_rejected and "tables" not in self.warned:
+            errors.append(reports.nothing_accepted(rewritten.all_rejected))
+        if self.strict and errors:
+            raise ValueError("\n".join(errors))
+        for message in errors + notices:
+            warnings.warn(message, stacklevel=2)
+        self.warned.update(table.name for table in rewritten.reports)
+        if rewritten.all_rejected:
+            self.warned.add("tables")

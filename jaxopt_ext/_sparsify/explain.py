@@ -1,13 +1,13 @@
 """A report of what a sparsified function costs."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from jaxopt_ext._sparsify.analysis.survey.tables import Table
 from jaxopt_ext._sparsify.api import explaining, sparsify
 from jaxopt_ext._sparsify.pipeline import Rewritten
-from jaxopt_ext._sparsify.report import implementations, operations
+from jaxopt_ext._sparsify.report import implementations, operations, reports
 from jaxopt_ext._sparsify.report.extent import Extent
 from jaxopt_ext._sparsify.tracing import Traced, call_with_state
 
@@ -21,11 +21,14 @@ class _Listener:
     passed_on: list[Table] = field(default_factory=list)  # As a `RowSparse`, to `jx.chain`.
     stepped: set[Table] = field(default_factory=set)  # By an optimizer of ours.
     named_by_user: set[Table] = field(default_factory=set)
+    all_rejected: Sequence[str] = ()
     is_decorated: bool = False
 
     def hear(self, rewritten: Rewritten, is_decorator: bool) -> None:
         self.is_decorated |= is_decorator
-        if (survey := rewritten.survey) is None:
+        self.all_rejected = rewritten.all_rejected or self.all_rejected
+        survey = rewritten.survey
+        if survey is None:
             return
         trained = set(survey.gradients.values())
         for table in survey.tables:
@@ -38,9 +41,9 @@ class _Listener:
                 self.verdicts[table] = str(rewritten.reports.get(table, "sparse"))
             elif table.lookups:
                 self.untrained.append(table)
-        for receipt in survey.updates.receipts:
-            if receipt.node.name == "optimizer_step":
-                self.stepped.update(survey.tables_of(receipt.gradient))
+        for optimizer_input in survey.updates.optimizer_inputs:
+            if optimizer_input.node.name == "optimizer_step":
+                self.stepped.update(survey.tables_of(optimizer_input.gradient))
         if is_decorator:
             self.named_by_user.update(survey.tables)
 
@@ -85,7 +88,8 @@ def _lines(traced: Traced, heard: _Listener) -> Iterator[str]:
     verdicts = heard.verdicts | dict.fromkeys(by_hand, "sparse")
     verdicts = verdicts or dict.fromkeys(heard.untrained, "no gradient")
     if not verdicts:
-        yield "No table is looked up."
+        rejected = heard.all_rejected
+        yield reports.nothing_accepted(rejected) if rejected else "No table is looked up."
         return
     extent = Extent(traced, list(verdicts), heard.named_by_user)
     # Rewrites inside one another may each have met a table. What is dense in one is dense.

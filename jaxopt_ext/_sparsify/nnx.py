@@ -7,6 +7,8 @@ from typing import Any
 import jax
 from flax import nnx
 
+from jaxopt_ext._core.trees import Path
+
 
 def _is_node(x: Any) -> bool:
     return isinstance(x, nnx.Pytree | nnx.Variable)
@@ -16,7 +18,7 @@ def _take_nodes(tree: Any) -> tuple[dict[str, Any], Any]:
     """The NNX objects in `tree` by their paths, and `tree` with a note of the path for each."""
     nodes = {}
 
-    def take(path: Any, x: Any) -> Any:
+    def take(path: Path, x: Any) -> Any:
         if not _is_node(x):
             return x
         name = str(getattr(path[0], "key", "")) + jax.tree_util.keystr(path[1:])

@@ -1,17 +1,21 @@
-"""From a dense program to a sparse one: survey, passes, interpretation, audit."""
+"""From a dense program to a sparse one, in five stages."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import jax
+from jax import Array
 
 from jaxopt_ext._core import jaxprs
 from jaxopt_ext._core.graph import Body, Variable
 from jaxopt_ext._core.graph_builder import to_graph
+from jaxopt_ext._core.jaxprs import AnyJaxpr
+from jaxopt_ext._core.trees import PyTreeDef
 from jaxopt_ext._kernels import sums
-from jaxopt_ext._row_sparse import is_row_sparse
+from jaxopt_ext._row_sparse import RowSparse, is_row_sparse
 from jaxopt_ext._sparsify.analysis.survey import Survey
 from jaxopt_ext._sparsify.analysis.survey.lookups import READS
 from jaxopt_ext._sparsify.analysis.survey.tables import Table
@@ -33,7 +37,7 @@ _LOOKUPS = {*READS, *(name for name, x in TABLE.items() if x.role == Role.SPARSE
 _WORK = {*_LOOKUPS, "optimizer_step"}
 
 
-class Options(NamedTuple):
+class RewriteOptions(NamedTuple):
     definition: str  # The line of the function.
     returns_rows: bool = False  # For every gradient, not only for what comes from a `RowSparse`.
     accepts: Callable[[str], bool] | None = None
@@ -41,71 +45,92 @@ class Options(NamedTuple):
 
 
 class Rewritten(NamedTuple):
-    jaxpr: Any  # Over the leaves of the inputs. The original, if nothing was to be done.
-    structure: Any  # Of its results, among which there may be a `RowSparse`.
+    jaxpr: AnyJaxpr  # Over the leaves of the inputs. The original, if nothing was to be done.
+    structure: PyTreeDef  # Of its results, among which there may be a `RowSparse`.
     survey: Survey | None = None
     reports: Mapping[Table, Report] = MappingProxyType({})
+    all_rejected: Sequence[str] = ()  # The names that `accepts` was offered, if it took none.
 
 
-def rewrite(jaxpr: Any, names: Sequence[str], inputs: Sequence[Any], options: Options) -> Rewritten:
+def rewrite(
+    jaxpr: AnyJaxpr,
+    names: Sequence[str],
+    inputs: Sequence[Array | RowSparse],
+    options: RewriteOptions,
+) -> Rewritten:
     unchanged = Rewritten(jaxpr, jax.tree.structure([0] * len(jaxpr.out_avals)))
     has_work = any(eqn.primitive.name in _WORK for eqn in jaxprs.equations(jaxpr))
     if not (has_work or options.accepts or any(map(is_row_sparse, inputs))):
         return unchanged
-    program = to_graph(jaxpr)
+
+    # 1. primitives/ describes each node of the graph.
+    program, findings = to_graph(jaxpr), Findings()
     given = [v for v, x in zip(program.inputs, inputs, strict=True) if is_row_sparse(x)]
-    findings, by_variable = Findings(), dict(zip(program.inputs, names, strict=True))
+    by_variable = dict(zip(program.inputs, names, strict=True))
+
+    # 2. analysis/ finds the tables and their gradients.
+    analyze = partial(Survey, program, by_variable, given, options.accepts)
+
     with _own_settings():
-        survey = _prepared(program, by_variable, given, options, findings)
-    if not (survey.tables.by_variable or survey.empty or findings.has_positions):
-        return unchanged
+        # 3. passes/ edit the graph, and analyze it again after each edit.
+        survey = _run_passes(program, analyze, findings)
+        unchanged = unchanged._replace(all_rejected=survey.tables.all_rejected)
+        if not (survey.tables.by_variable or survey.empty or findings.has_positions):
+            return unchanged
 
-    def run(*inputs: Any) -> list[Any]:
-        scope = Scope(survey, findings, interpreter.evaluate, options.tags_tables)
-        scope.run(program, zip(program.inputs, map(_as_value, program.inputs, inputs), strict=True))
-        return [_as_result(scope, x, given, options.returns_rows) for x in program.outputs]
-
-    with (
-        _own_settings(),
-        sums.without_kernels(sums.without_kernels.value or any(map(asks_for_xla, program.walk()))),
-    ):
-        sparse, shapes = jax.make_jaxpr(run, return_shape=True)(*inputs)
+        # 4. interpret/ traces it anew, with gradients as rows.
+        sparse, structure = _interpret(program, inputs, given, survey, findings, options)
     sparse = with_shared_norms(jaxprs.without_dead_code(sparse))
+
+    # 5. report/ says what stayed dense, and why.
     reporter = Reporter(survey, findings, options.definition)
-    reports = {x.table: reporter.report(x) for x in audit.losses(survey, findings, sparse)}
+    reports = {x.table: reporter.report(x) for x in audit.slowdowns(survey, findings, sparse)}
+
     if findings.changed_anything or options.tags_tables:
-        return Rewritten(sparse, jax.tree.structure(shapes), survey, reports)
+        return Rewritten(sparse, structure, survey, reports, unchanged.all_rejected)
     return unchanged._replace(reports=reports)
 
 
 @contextlib.contextmanager
 def _own_settings() -> Iterator[None]:
-    """The user's own code has been traced. Its stricter settings are not for the rules."""
+    """The user's own code has been traced. Its stricter settings are not for the handlers."""
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         yield
 
 
-def _prepared(
-    program: Body,
-    names: dict[Variable, str],
-    given: list[Variable],
-    options: Options,
-    findings: Findings,
-) -> Survey:
+def _run_passes(program: Body, analyze: Callable[[], Survey], findings: Findings) -> Survey:
     scaling.fold(program)
     skipped_updates.apply_inside(program)
     one_pass.fuse(program)
-    survey = Survey(program, names, given, options.accepts)
+    survey = analyze()
 
     def is_table(variable: Variable) -> bool:
         return survey.tables.held_in(variable) is not None
 
     if survey.tables.by_variable and guards.skip_instead(program, is_table):
-        survey = Survey(program, names, given, options.accepts)
+        survey = analyze()
     positions = Positions(program, survey)
     positions.run()
     findings.has_positions, findings.culprits = positions.is_changed, positions.culprits
-    return Survey(program, names, given, options.accepts) if positions.is_changed else survey
+    return analyze() if positions.is_changed else survey
+
+
+def _interpret(
+    program: Body,
+    inputs: Sequence[Array | RowSparse],
+    given: list[Variable],
+    survey: Survey,
+    findings: Findings,
+    options: RewriteOptions,
+) -> tuple[AnyJaxpr, PyTreeDef]:
+    def run(*inputs: Array | RowSparse) -> list[Array | RowSparse]:
+        scope = Scope(survey, findings, interpreter.evaluate, options.tags_tables)
+        scope.run(program, zip(program.inputs, map(_as_value, program.inputs, inputs), strict=True))
+        return [_as_result(scope, x, given, options.returns_rows) for x in program.outputs]
+
+    with sums.without_kernels(sums.without_kernels.value or any(map(asks_for_xla, program.walk()))):
+        sparse, shapes = jax.make_jaxpr(run, return_shape=True)(*inputs)
+    return sparse, jax.tree.structure(shapes)
 
 
 def _as_value(variable: Variable, x: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxopt_ext._core.trees import Path, PyTreeDef
 from jaxopt_ext._row_sparse import RowSparse, is_row_sparse
 
 
@@ -58,13 +59,14 @@ def _is_traced(x: Any) -> bool:
 
 def _trace(fn: Callable[[Any], Any], arguments: dict[str, Any], rows_look_dense: bool) -> Traced:
     # As a list, because flattening a dict would sort the arguments.
-    tree: Any
+    tree: PyTreeDef
     is_leaf = is_row_sparse if rows_look_dense else None
     entries, tree = jax.tree.flatten_with_path(list(arguments.values()), is_leaf)
     keys = list(arguments)
 
-    def name(path: Any) -> str:
-        if argument := keys[path[0].idx]:
+    def name(path: Path) -> str:
+        argument = keys[path[0].idx]
+        if argument:
             return argument + jax.tree_util.keystr(path[1:])
         # The state of NNX arguments, whose paths begin with their own names.
         return jax.tree_util.keystr(path[1:], simple=True, separator=".").removesuffix(".value")

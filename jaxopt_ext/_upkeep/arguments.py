@@ -5,14 +5,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 
 from jaxopt_ext._core.sharding import replicate
-from jaxopt_ext._core.trees import Path, is_nnx_variable, names_of
+from jaxopt_ext._core.trees import Path, PyTree, is_nnx_variable, names_of
 from jaxopt_ext._row_sparse import checked_ids
 
 
-def plain(tree: Any) -> Any:
+def plain(tree: PyTree) -> Any:
     """With the array in the place of each variable of Flax NNX."""
 
     def unwrapped(x: Any) -> Any:
@@ -39,7 +40,7 @@ def _is_on_a_device(x: Any) -> bool:
     return isinstance(x, Array) and not isinstance(x, jax.core.Tracer)
 
 
-def ids_by_table(ids: Any, params: Any) -> dict[Path, Array]:
+def ids_by_table(ids: Any, params: optax.Params) -> dict[Path, Array]:
     """From a prefix tree, in which dicts may stand for other containers, the flat ids of each."""
     tables = dict(jax.tree.leaves_with_path(params))
     chosen, covered = dict[Path, Array](), set[Path]()
@@ -52,7 +53,8 @@ def ids_by_table(ids: Any, params: Any) -> dict[Path, Array]:
             _check_are_alike(prefix, {path: tables[path] for path in below})
             flat = replicate(checked_ids(own, len(tables[below[0]]))).reshape(-1)
             chosen |= dict.fromkeys(below, flat)
-    if missing := [path for path in tables if path not in covered]:
+    missing = [path for path in tables if path not in covered]
+    if missing:
         raise ValueError(_not_a_prefix(f"it has no {jax.tree_util.keystr(missing[0])}"))
     return chosen
 
@@ -61,7 +63,7 @@ def _not_a_prefix(fact: str) -> str:
     return f"ids must be a prefix of params, but {fact}. Give each table an array, and not a list."
 
 
-def check_params(params: Any) -> None:
+def check_params(params: optax.Params) -> None:
     if params is None:
         raise ValueError("params is None. Pass the parameters that tx trains.")
     if callable(params) and any(map(is_nnx_variable, jax.tree.leaves(params, is_nnx_variable))):

@@ -40,7 +40,7 @@ class Tail(NamedTuple):
     eps_scale: Any = None  # For Adam, how much `eps` weighs over it.
 
 
-class Outlook(NamedTuple):
+class LedgerScalars(NamedTuple):
     inner: Any
     count: Array  # type: ignore[assignment]
     clock: Array
@@ -49,7 +49,7 @@ class Outlook(NamedTuple):
     scale: Array  # By which a chain multiplies the update.
 
 
-class Account(NamedTuple):
+class Payment(NamedTuple):
     share: Array  # Of the tail, that is paid.
     is_whole: Array
     rate: Array  # At which it was paid; known only if it is whole.
@@ -57,7 +57,7 @@ class Account(NamedTuple):
 
 
 @dataclass(frozen=True)
-class SettleLedger(Rule[Outlook]):
+class SettleLedger(Rule[LedgerScalars]):
     inner: Adam | Sgd
     foresaw_rate: bool  # The reach holds the rates, so that at which a row paid is not needed.
     row_fields: tuple[str, ...]
@@ -71,7 +71,7 @@ class SettleLedger(Rule[Outlook]):
         return self.inner.slots | floats | {"seen_at": seen_at}
 
     def __call__(
-        self, h: Outlook, grad: Array, param: Array, slots: Slots, setting: Setting
+        self, h: LedgerScalars, grad: Array, param: Array, slots: Slots, setting: Setting
     ) -> tuple[Array, Slots]:
         missed = (h.clock - slots["seen_at"]).astype(param.dtype)
         decays = {"mu": "b1", "nu": "b2", "trace": "momentum"}
@@ -85,7 +85,9 @@ class SettleLedger(Rule[Outlook]):
             shift += (param + shift) * (jnp.exp(behind) - 1)
         return h.scale * shift, now
 
-    def _refund(self, h: Outlook, tail: Tail, then: Slots, now: Slots, missed: Array) -> Array:
+    def _refund(
+        self, h: LedgerScalars, tail: Tail, then: Slots, now: Slots, missed: Array
+    ) -> Array:
         """What a row has paid, less what the dense optimizer has spent on it since."""
         own, left = _read(then["account"]), _power(tail.ratio, missed)
         least_growth, most_growth, eps_scale_then = self._since(h, tail, missed)
@@ -105,14 +107,14 @@ class SettleLedger(Rule[Outlook]):
         refund -= owed * self._direction(h, then, eps_scale_then)
         return jnp.where(own.is_whole | (overpaid != 0), refund, 0)
 
-    def _direction(self, h: Outlook, slots: Slots, eps_scale: Any) -> Array:
+    def _direction(self, h: LedgerScalars, slots: Slots, eps_scale: Any) -> Array:
         """What a reach multiplies."""
         if isinstance(self.inner, Sgd):
             return -slots["trace"] if self.inner.lr_in_momentum else slots["trace"]
         size = root(slots["nu"] + h.inner.eps_root * eps_scale**2) + h.inner.eps * eps_scale
         return slots["mu"] / jnp.where(size == 0, 1, size)
 
-    def _since(self, h: Outlook, tail: Tail, missed: Array) -> tuple[Any, Any, Any]:
+    def _since(self, h: LedgerScalars, tail: Tail, missed: Array) -> tuple[Any, Any, Any]:
         """Bounds on how Adam's bias corrections have grown the reach; the `eps_scale` then."""
         if isinstance(self.inner, Sgd):
             return 1, 1, None
@@ -138,7 +140,7 @@ def rule_for(optimizer: Optimizer, count: Array, ledger: Ledger) -> SettleLedger
     return SettleLedger(rule, foresaw_rate, fields)
 
 
-def outlook(optimizer: Optimizer, count: Array, ledger: Ledger, decays: bool) -> Outlook:
+def scalars_for(optimizer: Optimizer, count: Array, ledger: Ledger, decays: bool) -> LedgerScalars:
     rule, hyperparameters = _undecayed(optimizer)
 
     def at(count: Array) -> Any:
@@ -150,7 +152,9 @@ def outlook(optimizer: Optimizer, count: Array, ledger: Ledger, decays: bool) ->
         tail = (_sgd_tail if isinstance(rule, Sgd) else _adam_tail)(rule, at, is_scheduled, count)
     high, low = ledger.log_decay
     log_decay = (high, low) if decays and ledger.decay_high else None
-    return Outlook(at(count), jnp.float32(count), ledger.clock, tail, log_decay, jnp.float32(1))
+    return LedgerScalars(
+        at(count), jnp.float32(count), ledger.clock, tail, log_decay, jnp.float32(1)
+    )
 
 
 def _undecayed(optimizer: Optimizer) -> tuple[Any, Callable[[Array], Any]]:
@@ -209,10 +213,10 @@ def _power(base: Array, exponent: Array) -> Array:
     return jnp.exp(exponent * jnp.maximum(jnp.log(base), -100))
 
 
-def _read(stored: Array) -> Account:
+def _read(stored: Array) -> Payment:
     is_part = stored >= 2.0**40
     is_whole = (stored > 0) & ~is_part
     bits = lax.bitcast_convert_type(stored.astype(jnp.float32), jnp.uint32)
     part_reach = lax.bitcast_convert_type(bits & ~_LEVEL_BITS, jnp.float32) * 2.0**-80
     share = jnp.where(is_part, ((bits & _LEVEL_BITS) / 32) ** 2, is_whole)
-    return Account(share, is_whole, rate=stored, reach=jnp.where(is_part, part_reach, -stored))
+    return Payment(share, is_whole, rate=stored, reach=jnp.where(is_part, part_reach, -stored))

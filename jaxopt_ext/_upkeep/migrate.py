@@ -9,7 +9,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from jaxopt_ext._core.trees import names_of, nodes_of_type
+from jaxopt_ext._core.trees import Path, PyTree, names_of, nodes_of_type
 from jaxopt_ext._engine import walk
 from jaxopt_ext._engine.catch_up import ROW_FIELDS, History, Ledger
 from jaxopt_ext._engine.optimizer import Optimizer
@@ -62,7 +62,7 @@ def migrate(
     given, params = params, jax.tree.map(jnp.asarray, arguments.plain(params))
     saved = {_names(path): x for path, x in jax.tree.leaves_with_path(old_state)}
 
-    def converted(path: Any, fresh: Any) -> Any:
+    def converted(path: Path, fresh: Any) -> Any:
         convert = _our_state if _is_ours(fresh) else _leaf
         return convert(saved, _names(path), fresh)
 
@@ -78,7 +78,7 @@ def _is_ours(x: Any) -> bool:
     return isinstance(x, tuple) and {"count", "noise_key"} <= set(getattr(x, "_fields", ()))
 
 
-def _names(path: Any) -> Names:
+def _names(path: Path) -> Names:
     """Flax NNX keeps an array under one more key."""
     names = names_of(path)
     return names[:-1] if names[-1:] == ("value",) else names
@@ -113,7 +113,8 @@ def _our_state(saved: dict[Names, Any], prefix: Names, fresh: Any) -> Any:
     history = getattr(fresh, "ledger", None)
     # Any key is as good as another, and without a schedule Optax counts nothing.
     for field in ("noise_key", "count"):
-        if (default := getattr(fresh, field)) is None:
+        default = getattr(fresh, field)
+        if default is None:
             own.pop((field,), None)
         else:
             own.setdefault((field,), default)
@@ -124,7 +125,7 @@ def _our_state(saved: dict[Names, Any], prefix: Names, fresh: Any) -> Any:
         own |= {("ledger", *names): x for names, x in ledger.items()}
     saved |= {prefix + names: x for names, x in own.items()}
 
-    def leaf(path: Any, x: Any) -> Any:
+    def leaf(path: Path, x: Any) -> Any:
         names = _names(path)
         return x if names[0] == "ledger" and not is_kept else _leaf(saved, prefix + names, x)
 
@@ -149,7 +150,7 @@ def _fields_below(saved: dict[Names, Any], prefix: Names, keeps_mu: bool) -> dic
     return fields
 
 
-def _shapes(tree: Any) -> dict[Names, tuple[int, ...]]:
+def _shapes(tree: PyTree) -> dict[Names, tuple[int, ...]]:
     return {_names(path): np.shape(x) for path, x in jax.tree.leaves_with_path(tree)}
 
 
@@ -164,7 +165,9 @@ def _old_ledger(saved: dict[Names, Any]) -> Ledger | History:
     return kind(*map(field, kind._fields))
 
 
-def _settled(tx: Any, state: Any, params: Any) -> tuple[Any, Any]:
+def _settled(
+    tx: optax.GradientTransformation, state: optax.OptState, params: optax.Params
+) -> tuple[Any, Any]:
     update = TracedUpdate(tx, state, params, {}, _settling_step)
     for found in list(update.leaves((Settle, ledgers.SettleLedger))):
         if isinstance(found.job.formula.rule, ledgers.SettleLedger):
@@ -181,7 +184,9 @@ def _settled(tx: Any, state: Any, params: Any) -> tuple[Any, Any]:
     )
 
 
-def _settling_step(optimizer: Optimizer, grads: Any, given: Any, params: Any) -> Any:
+def _settling_step(
+    optimizer: Optimizer, grads: optax.Updates, given: Any, params: optax.Params
+) -> Any:
     if not isinstance(given, _Unsettled):
         return grads
     state, ledger = given
@@ -197,18 +202,22 @@ def _settling_step(optimizer: Optimizer, grads: Any, given: Any, params: Any) ->
 
 
 def _plans_for_ledger(
-    optimizer: Optimizer, state: Any, ledger: Ledger, grads: Any, params: Any
+    optimizer: Optimizer,
+    state: optax.OptState,
+    ledger: Ledger,
+    grads: optax.Updates,
+    params: optax.Params,
 ) -> dict[bool, walk.Plan]:
     rule, plans = ledgers.rule_for(optimizer, state.count, ledger), {}
     for decays, (job, scalars) in optimizer.plans(state, grads, params, applies=False).items():
-        outlook = ledgers.outlook(optimizer, state.count, ledger, decays)
+        own = ledgers.scalars_for(optimizer, state.count, ledger, decays)
         job = Job(replace(job.formula, rule=rule), False, backends.DEFINITION)
-        plans[decays] = walk.Plan(job, scalars._replace(rule=outlook))
+        plans[decays] = walk.Plan(job, scalars._replace(rule=own))
     return plans
 
 
-def _like(grads: Any, saved: dict[Names, Array] | None, field: str) -> Any:
-    def leaf(path: Any, _: Any) -> Array:
+def _like(grads: optax.Updates, saved: dict[Names, Array] | None, field: str) -> Any:
+    def leaf(path: Path, _: Any) -> Array:
         if saved is None or _names(path) not in saved:
             place = _spelled(("ledger", field, *_names(path)))
             raise ValueError(f"old_state has no {place}. {_SAME_CHAIN}")

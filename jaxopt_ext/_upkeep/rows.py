@@ -13,7 +13,7 @@ from jax import Array
 from jaxopt_ext._core import indexing
 from jaxopt_ext._core.shapes import row_axes, row_shape
 from jaxopt_ext._core.sharding import spec_of, vary_alike, with_automatic_sharding
-from jaxopt_ext._core.trees import Path, map_nodes, nodes_of_type, owner
+from jaxopt_ext._core.trees import Path, PyTreeDef, map_nodes, nodes_of_type, owner
 from jaxopt_ext._engine.catch_up import History
 from jaxopt_ext._multi_steps import MultiStepsState
 from jaxopt_ext._upkeep import arguments
@@ -117,7 +117,13 @@ def _hidden(path: Path) -> str:
     )
 
 
-def _renewed(tx: Any, state: Any, params: Any, renew: Renewal, is_stale: Staleness) -> Any:
+def _renewed(
+    tx: optax.GradientTransformation,
+    state: optax.OptState,
+    params: optax.Params,
+    renew: Renewal,
+    is_stale: Staleness,
+) -> Any:
     tables, initial = dict(jax.tree.leaves_with_path(params)), tx.init(params)
     state = _in_structure_of(initial, state)
 
@@ -137,9 +143,9 @@ def _renewed(tx: Any, state: Any, params: Any, renew: Renewal, is_stale: Stalene
     return jax.tree.map_with_path(renewed, state, fresh)
 
 
-def _in_structure_of(initial: Any, state: Any) -> Any:
+def _in_structure_of(initial: Any, state: optax.OptState) -> Any:
     """A model may hold a table's length beside its leaves, as Equinox's `Embedding` does."""
-    structure: Any
+    structure: PyTreeDef
     expected, structure = jax.tree.flatten_with_path(initial)
     found = dict(jax.tree.leaves_with_path(state))
     if type(state) is not type(initial) or list(found) != [path for path, _ in expected]:
@@ -161,7 +167,7 @@ def _as_of(fresh: History, now: History) -> History:
         if like.shape[1:] != np.shape(old)[1:] and np.ndim(old) == like.ndim:
             # Another axis has become the longest, but a stack keeps the rows that it had.
             like = jnp.zeros((len(like), *np.shape(old)[1:]), like.dtype)
-        return like + value
+        return jnp.full_like(like, value)
 
     return fresh._replace(
         seen_at=jax.tree.map(partial(filled, value=now.clock), fresh.seen_at, now.seen_at),

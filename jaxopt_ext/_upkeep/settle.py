@@ -20,7 +20,7 @@ from jaxopt_ext._kernels import backends, primitive
 from jaxopt_ext._rules.catch_up import CatchUp, Settle
 from jaxopt_ext._rules.rule import Slots
 from jaxopt_ext._upkeep import arguments
-from jaxopt_ext._upkeep.traced_update import Found, TracedUpdate
+from jaxopt_ext._upkeep.traced_update import FoundLeaf, TracedUpdate
 
 
 def settle(
@@ -71,7 +71,11 @@ def settle(
 
 
 def _settle(
-    tx: Any, extra_args: dict[str, Any], chosen: dict[Path, Array] | None, state: Any, params: Any
+    tx: optax.GradientTransformation,
+    extra_args: dict[str, Any],
+    chosen: dict[Path, Array] | None,
+    state: optax.OptState,
+    params: optax.Params,
 ) -> tuple[Any, Any]:
     update = TracedUpdate(tx, state, params, extra_args, _settling_step)
     leaves = list(update.leaves(Settle))
@@ -85,7 +89,9 @@ def _settle(
     return update.current()
 
 
-def _settling_step(optimizer: Optimizer, grads: Any, state: Any, params: Any) -> Any:
+def _settling_step(
+    optimizer: Optimizer, grads: optax.Updates, state: optax.OptState, params: optax.Params
+) -> Any:
     layout = optimizer.layout
     layout.check(optimizer.name, state)
     if not isinstance(layout.rule, CatchUp) or not jax.tree.leaves(grads):
@@ -94,7 +100,7 @@ def _settling_step(optimizer: Optimizer, grads: Any, state: Any, params: Any) ->
     return walk.step(plans, grads, params, layout.trees(state), optimizer.decay_mask)[0]
 
 
-def settled(found: Found) -> tuple[Array, Slots]:
+def settled(found: FoundLeaf) -> tuple[Array, Slots]:
     """Every row of a leaf."""
     formula = replace(found.job.formula, applies=True)
     job = replace(found.job, formula=formula, lazy=False, implementation=backends.DEFINITION)
@@ -102,7 +108,7 @@ def settled(found: Found) -> tuple[Array, Slots]:
     return param, slots
 
 
-def _settled_rows(found: Found, ids: Array) -> tuple[Array, Slots]:
+def _settled_rows(found: FoundLeaf, ids: Array) -> tuple[Array, Slots]:
     leaf, scalars = found.leaf, found.scalars
     assert leaf.param is not None and scalars.history is not None
     # In a stack, an id stands for all the rows of one table.

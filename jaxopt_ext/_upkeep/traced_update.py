@@ -29,7 +29,7 @@ _HIDDEN = (
 )
 
 
-class Found(NamedTuple):
+class FoundLeaf(NamedTuple):
     """One leaf of a step, with the values that the step would be given."""
 
     path: Path  # Of its parameter.
@@ -48,9 +48,9 @@ class TracedUpdate:
 
     def __init__(
         self,
-        tx: Any,
-        state: Any,
-        params: Any,
+        tx: optax.GradientTransformation,
+        state: optax.OptState,
+        params: optax.Params,
         extra_args: dict[str, Any],
         visit: Callable[..., Any],
     ) -> None:
@@ -60,7 +60,7 @@ class TracedUpdate:
         extra_args = {"value": jnp.float32(-jnp.inf)} | extra_args
         update = optax.with_extra_args_support(tx).update
 
-        def updates(params: Any, state: Any) -> Any:
+        def updates(params: optax.Params, state: optax.OptState) -> Any:
             return update(optax.tree.zeros_like(params), state, params, **extra_args)[0]
 
         with instead_of_step(visit):
@@ -71,7 +71,7 @@ class TracedUpdate:
         paths = (path for path, _ in jax.tree.leaves_with_path(params))
         self._paths = dict(zip(self._program.inputs, paths, strict=False))
 
-    def leaves(self, rules: Any) -> Iterator[Found]:
+    def leaves(self, rules: Any) -> Iterator[FoundLeaf]:
         """Those of the steps whose rule is an instance of `rules`."""
         for node in self._program.walk():
             job = node.params["call"].job if role(node) == Role.OPTIMIZER else None
@@ -84,9 +84,9 @@ class TracedUpdate:
                 param, slots = jax.tree.map(lambda x: jnp.asarray(self._current[x]), places)
                 scalars, salt = jax.tree.map(self._value, (step.scalars, leaf.salt))
                 own = Leaf(param, param, slots, salt, param.shape)
-                yield Found(self._paths[places[0]], job, scalars, own, result.out, places)
+                yield FoundLeaf(self._paths[places[0]], job, scalars, own, result.out, places)
 
-    def write(self, found: Found, param: Array, slots: Slots) -> None:
+    def write(self, found: FoundLeaf, param: Array, slots: Slots) -> None:
         values = jax.tree.leaves((param, slots))
         self._current.update(zip(jax.tree.leaves(found.places), values, strict=True))
 
@@ -94,7 +94,7 @@ class TracedUpdate:
         """The parameters and the state, with all that has been written."""
         return jax.tree.unflatten(self._structure, self._current.values())
 
-    def scale_of(self, found: Found) -> Array:
+    def scale_of(self, found: FoundLeaf) -> Array:
         """The product of the numbers by which the rest of the chain multiplies its update."""
         scale, update = jnp.float32(1), found.update
         for node in self._program.walk():

@@ -14,6 +14,7 @@ from keras.optimizers.schedules import LearningRateSchedule
 from keras.src.utils.naming import auto_name
 
 import jaxopt_ext as jx
+from jaxopt_ext._core.trees import Path
 from jaxopt_ext._engine.catch_up import History
 from jaxopt_ext._engine.optimizer import with_decoupled_decay
 from jaxopt_ext._engine.options import require_numbers
@@ -73,7 +74,11 @@ class Optimizer(keras.optimizers.Optimizer):
     """
 
     def __init__(
-        self, name: str, learning_rate: Any, weight_decay: Any = None, **options: Any
+        self,
+        name: str,
+        learning_rate: optax.ScalarOrSchedule,
+        weight_decay: Any = None,
+        **options: Any,
     ) -> None:
         if name not in _CONSTRUCTORS:
             raise ValueError(f"name is {name!r}. Pass one of {', '.join(_CONSTRUCTORS)}.")
@@ -104,7 +109,7 @@ class Optimizer(keras.optimizers.Optimizer):
         # Saved models hold these by their order, which is that of the state's leaves.
         self._slots = [self._add_slot(path, value) for path, value in entries]
 
-    def _add_slot(self, path: Any, value: Array) -> keras.Variable:
+    def _add_slot(self, path: Path, value: Array) -> keras.Variable:
         return self.add_variable(
             value.shape,
             lambda *args, **kwargs: value,
@@ -123,7 +128,10 @@ class Optimizer(keras.optimizers.Optimizer):
         """The step takes it, row by row."""
 
     def _backend_update_step(
-        self, grads: Sequence[Array], trainable_variables: Sequence[Any], learning_rate: Any
+        self,
+        grads: Sequence[Array],
+        trainable_variables: Sequence[Any],
+        learning_rate: optax.ScalarOrSchedule,
     ) -> None:
         self._warn_unless_sparse(trainable_variables)
         given: list[Array | None] = [None] * len(self._trainable_variables)
@@ -154,13 +162,15 @@ class Optimizer(keras.optimizers.Optimizer):
     def _settle(self, chosen: tuple[bool, ...], params: Any, state: Any) -> Any:
         settled = jx.settle(self._transformation(1.0), state, params)
 
-        def pick(path: Any, old: Array, new: Array) -> Array:
+        def pick(path: Path, old: Array, new: Array) -> Array:
             """What belongs to a variable stands in a list, at that variable's index."""
             return new if chosen[getattr(path[-1], "idx", 0)] else old
 
         return jax.tree.map_with_path(pick, (params, state), settled)
 
-    def _transformation(self, learning_rate: Any) -> optax.GradientTransformationExtraArgs:
+    def _transformation(
+        self, learning_rate: optax.ScalarOrSchedule
+    ) -> optax.GradientTransformationExtraArgs:
         options, kind = dict(self._options), self._kind
         decays = self._decays() if self.built else []
         mask = None if all(decays) else decays
@@ -236,7 +246,7 @@ def _lags(history: History) -> Array:
     return jnp.array([*is_behind, *(x.any() for x in history.paid or ())]).any()
 
 
-def _as_keras_takes_it(learning_rate: Any) -> Any:
+def _as_keras_takes_it(learning_rate: optax.ScalarOrSchedule) -> Any:
     if not callable(learning_rate):
         return float(learning_rate)
     if not isinstance(learning_rate, LearningRateSchedule):

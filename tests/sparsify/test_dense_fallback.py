@@ -9,8 +9,8 @@ from jax import lax
 from jax.experimental import sparse
 
 import jaxopt_ext as jx
+from jaxopt_ext._sparsify.interpret.handlers import HANDLERS
 from jaxopt_ext._sparsify.interpret.rows import Rows
-from jaxopt_ext._sparsify.interpret.rules import RULES
 from jaxopt_ext._sparsify.primitives import Role
 from tests.sparsify.common import assert_close, normal, training_step, warnings_of
 
@@ -185,7 +185,7 @@ def test_the_last_defence_holds_if_a_rule_drops_the_rows_in_silence(monkeypatch)
             [x.todense() if isinstance(x, Rows) else x for x in map(scope.__getitem__, node.inputs)]
         )
 
-    monkeypatch.setitem(RULES, Role.ELEMENTWISE, (careless,))
+    monkeypatch.setitem(HANDLERS, Role.ELEMENTWISE, (careless,))
     tx = before_adam(optax.scale(2.0))
     _, (message,) = warnings_of(training_step(lookup, tx), PARAMS, tx.init(PARAMS), IDS)
     assert "mul at" in message and CHANGES in message

@@ -141,7 +141,7 @@ def twice(table, ids):
     ],
     ids=["clipped", "mosaic", "stock", "two lookups"],
 )
-def test_ids_that_their_owners_pool_stay_sparse_and_at_home(kind, encode, alone, tx):
+def test_ids_that_their_owners_pool_stay_sparse_and_on_their_shards(kind, encode, alone, tx):
     ours, plain = both(kind, BY_DEVICE, encode, tx, alone, rows=2**16)
     assert collective_bytes(ours) <= collective_bytes(plain) + 16
     assert temporary_bytes(ours) < 2**16 * WIDTH * 4 / 4 / 4
@@ -156,5 +156,5 @@ def test_ids_that_their_owners_pool_stay_sparse_and_at_home(kind, encode, alone,
     ],
     ids=["guarded", "by element", "multi_steps"],
 )
-def test_what_cannot_stay_at_home_travels_and_is_right(tx):
+def test_rows_that_must_leave_their_shard_give_the_same_result(tx):
     both(AxisType.Explicit, BY_DEVICE, pooled_by_owners, tx, ENCODERS["bags"])

@@ -38,7 +38,8 @@ class Native:
     def _refusal(self, job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> str | None:
         if job.implementation is None and (reason := _drawback(job, target, scalars, leaf)):
             return reason
-        if reason := _obstacle(job, target, scalars, leaf):
+        reason = _obstacle(job, target, scalars, leaf)
+        if reason:
             return reason
         command = compiler.find()
         if command is None:
@@ -101,7 +102,8 @@ def _obstacle(job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> str | N
         return "it runs only on a CPU"
     if target.exported:
         return "an exported program cannot carry its library"
-    if reason := shards.refusal(job, target, scalars, leaf):
+    reason = shards.refusal(job, target, scalars, leaf)
+    if reason:
         return reason
     ndim = len(leaf.shape)
     if job.formula.rule.group_axes(ndim) not in ((), call.line_axes(job, ndim)):

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaxopt_ext._kernels.cpu.program import Program, is_float
 from jaxopt_ext._kernels.leaf import Job, Leaf, Result
@@ -15,7 +16,7 @@ from jaxopt_ext._kernels.shards import Shard
 from jaxopt_ext._rules.formula import Scalars
 
 
-class Kind(IntEnum):
+class Traversal(IntEnum):
     DENSE = 0
     LISTED_ROWS = 1
     ALL_ROWS = 2
@@ -24,7 +25,7 @@ class Kind(IntEnum):
 class Geometry(NamedTuple):
     """As in runtime/leaf.h."""
 
-    kind: Kind
+    kind: Traversal
     rows: int
     all_rows: int
     width: int
@@ -114,14 +115,14 @@ def _stack_axes(leaf: Leaf) -> tuple[int, ...]:
     return leaf.stored_shape[: len(leaf.stored_shape) - len(leaf.shape) + 1]
 
 
-def _vector(numbers: list[Any], dtype: Any) -> Array:
+def _vector(numbers: list[Any], dtype: DTypeLike) -> Array:
     return jnp.array(numbers or [0], dtype)
 
 
 def _geometry(job: Job, scalars: Scalars, leaf: Leaf, shard: Shard) -> Geometry:
-    kind = Kind.LISTED_ROWS if job.skips_rows(scalars, leaf) else Kind.ALL_ROWS
+    kind = Traversal.LISTED_ROWS if job.skips_rows(scalars, leaf) else Traversal.ALL_ROWS
     if leaf.ids is None:
-        kind = Kind.DENSE
+        kind = Traversal.DENSE
     shape = shard.shape
     along = line_axes(job, len(shape))
     length = math.prod(shape[axis] for axis in along)

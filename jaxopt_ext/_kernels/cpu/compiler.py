@@ -82,7 +82,8 @@ def _outcome(compiler: Command, source: str) -> str | CompilerFailed:
 
 
 def _load(compiler: Command, source: str, key: str) -> ctypes.CDLL:
-    if library := _from_cache(cache.find(key)):
+    library = _from_cache(cache.find(key))
+    if library:
         return library
     with tempfile.TemporaryDirectory(prefix="jaxopt_ext-") as folder:
         code, built = Path(folder, "step.c"), Path(folder, f"{key}.so")

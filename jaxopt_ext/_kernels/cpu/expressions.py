@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Primitive
+from jax.typing import DTypeLike
 
 from jaxopt_ext._core.jaxprs import AnyJaxpr, evaluate
 
@@ -97,7 +98,7 @@ class Expression:
         return next(jnp.dtype(name) for name, own in C_TYPES.items() if own == self.type)
 
 
-def c_type(dtype: Any) -> str:
+def c_type(dtype: DTypeLike) -> str:
     name = jnp.dtype(dtype).name
     if name not in C_TYPES:
         raise Unprintable(f"it does not take {name}")

@@ -14,10 +14,10 @@ class Store(NamedTuple):
     value: Expression
 
 
-class Stage(NamedTuple):
+class StageFunction(NamedTuple):
     text: str
     spares: int  # The buffers of `tile->spare` that it uses.
-    reads_positions: bool
+    reads_indices: bool
 
 
 def prepare_function(prepared: list[Expression]) -> str:
@@ -29,7 +29,9 @@ def prepare_function(prepared: list[Expression]) -> str:
     return "\n".join(_block("static void prepare(Tile *tile) ", body))
 
 
-def stage_function(number: int, summands: dict[int, Expression], stores: list[Store]) -> Stage:
+def stage_function(
+    number: int, summands: dict[int, Expression], stores: list[Store]
+) -> StageFunction:
     """A function that stores, and adds each of `summands` to the group sum of its number."""
     if any(store.value.level > store.level for store in stores):
         raise Unprintable("its formula gives a row slot a value for each element")
@@ -57,7 +59,8 @@ def stage_function(number: int, summands: dict[int, Expression], stores: list[St
     # Copies fit in registers.
     body = ["const Pointers at = tile->at;", "const real *const history = tile->history;"]
     body += ["(void)history;", *statements(Level.STEP)]
-    if on_lines := statements(Level.LINE) + handed:
+    on_lines = statements(Level.LINE) + handed
+    if on_lines:
         body += _block("EACH_STEP(first, tile->lines) EACH_LANE(i, first) ", on_lines)
     if shared:
         spares = f"tile->spare + {of_elements}, tile->spare + {of_lines}"
@@ -69,8 +72,8 @@ def stage_function(number: int, summands: dict[int, Expression], stores: list[St
     body += [f"add_up(tile, tile->sums[{k}], tile->spare[{i}]);" for i, k in enumerate(summands)]
 
     text = "\n".join(_block(f"static void stage_{number}(Tile *tile) ", body))
-    reads_positions = any("element_position" in x.text for x in names)
-    return Stage(text, of_elements + len(shared), reads_positions)
+    reads_indices = any("element_index" in x.text for x in names)
+    return StageFunction(text, of_elements + len(shared), reads_indices)
 
 
 def row_function(head: str, place: str, value: Expression) -> str:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxopt_ext._core.dtypes import at_least_float32
+from jaxopt_ext._core.trees import PyTreeDef
 from jaxopt_ext._core.weighted_rows import WeightedRows
 from jaxopt_ext._kernels.cpu.expressions import (
     Expression,
@@ -23,7 +24,7 @@ from jaxopt_ext._kernels.cpu.expressions import (
 )
 from jaxopt_ext._kernels.cpu.loops import Store, prepare_function, stage_function
 from jaxopt_ext._kernels.leaf import Job, Leaf
-from jaxopt_ext._rules.formula import Block, Position, Scalars
+from jaxopt_ext._rules.formula import Block, FlatIndex, Scalars
 
 _TEMPLATE = """\
 #include "arithmetic.h"
@@ -90,7 +91,7 @@ def is_float(x: Any) -> bool:
 
 
 @functools.cache
-def _program(job: Job, structure: Any, dtypes: tuple[jnp.dtype, ...]) -> Program:
+def _program(job: Job, structure: PyTreeDef, dtypes: tuple[jnp.dtype, ...]) -> Program:
     scalars, leaf = structure.unflatten([jax.ShapeDtypeStruct((), dtype) for dtype in dtypes])
     operands = _operands(job, scalars, leaf)
     stored_term = c_type(leaf.grad.dtype)
@@ -117,7 +118,7 @@ def _program(job: Job, structure: Any, dtypes: tuple[jnp.dtype, ...]) -> Program
         "ARRAYS": len(operands),
         "RETURNS_UPDATE": not job.formula.applies,
         "HAS_ROW_SLOTS": any(x.per_row for x in operands),
-        "ROUNDS": any(stage.reads_positions for stage in stages),
+        "ROUNDS": any(stage.reads_indices for stage in stages),
         "STAGES": len(stages),
         "SUMS": len(summands),
         "PREPARED": len(translator.prepared),
@@ -169,11 +170,11 @@ def _outputs(
         for k, x in enumerate(operands)
         if x.read
     }
-    row: Any = Expression("u32", Level.LINE, _entry("u32", "tile->row_position"))
-    element: Any = Expression("u32", Level.ELEMENT, _entry("u32", "tile->element_position"))
+    row: Any = Expression("u32", Level.LINE, _entry("u32", "tile->row_index"))
+    element: Any = Expression("u32", Level.ELEMENT, _entry("u32", "tile->element_index"))
     summed = c_type(at_least_float32(leaf.grad.dtype))
     grad: Any = Expression(summed, Level.ELEMENT, "lanes.grad[i - first]")
-    position = Position(row, element)
+    position = FlatIndex(row, element)
     block = Block(grad, arrays.pop("param", None), arrays, position)
     salt = None if leaf.salt is None else Expression("u32", Level.STEP, "tile->salt")
     group_size = Expression(c_type(real), Level.STEP, "tile->group_size")

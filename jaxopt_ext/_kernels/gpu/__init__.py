@@ -100,7 +100,8 @@ def _obstacle(job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> str | N
             f"its kernels need compute capability {OLDEST_CARD}, and the "
             f"{target.card.device_kind} has {target.card.compute_capability}"
         )
-    if reason := shards.refusal(job, target, scalars, leaf):
+    reason = shards.refusal(job, target, scalars, leaf)
+    if reason:
         return reason
     plan = tasks.plan(job, scalars, leaf, shards.shard_shape(job, leaf))
     return pallas_kernels.refusal(plan, id_count=0 if leaf.ids is None else leaf.ids.size)
@@ -116,7 +117,8 @@ def _drawback(job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> str | N
     if not job.formula.applies and not job.skips_rows(scalars, leaf):
         return "a kernel would store the dense update, which XLA fuses into apply_updates"
     plan = tasks.plan(job, scalars, leaf, leaf.shape)
-    if reason := pallas_kernels.drawback(plan):
+    reason = pallas_kernels.drawback(plan)
+    if reason:
         return reason
     order = measurements.order(target.card, "small" if launches.is_small(leaf) else plan.kind)
     if not order:

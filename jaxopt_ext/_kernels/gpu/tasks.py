@@ -16,7 +16,7 @@ from jaxopt_ext._kernels.gpu import sorting
 from jaxopt_ext._kernels.leaf import Job, Leaf, Result
 from jaxopt_ext._kernels.shards import Shard
 from jaxopt_ext._rules.catch_up import Settle
-from jaxopt_ext._rules.formula import Block, Position, Scalars
+from jaxopt_ext._rules.formula import Block, FlatIndex, Scalars
 from jaxopt_ext._rules.rule import Slots
 from pallas_kernels.task import Element, Plan, Task
 
@@ -25,7 +25,7 @@ class Noise(NamedTuple):
     """What sets a shard's rounding apart from that of the others."""
 
     salt: Array
-    start: Position  # Of its first element.
+    start: FlatIndex  # Of its first element.
 
 
 def plan(job: Job, scalars: Scalars, leaf: Leaf, shape: tuple[int, ...]) -> Plan:
@@ -117,17 +117,17 @@ def _rule(
     return job.compute(scalars, leaf, block, group_sum if plan.group_axes else lambda x: x, look_up)
 
 
-def _start_of(shard: Shard, whole: tuple[int, ...]) -> Position:
+def _start_of(shard: Shard, whole: tuple[int, ...]) -> FlatIndex:
     offsets = {
         axis: x.astype(jnp.uint32) * _stride(whole, axis) for axis, x in shard.origin.items()
     }
     zero = jnp.uint32(0)
-    return Position(offsets.get(0, zero), sum(offsets.values(), zero))
+    return FlatIndex(offsets.get(0, zero), sum(offsets.values(), zero))
 
 
 def _position(
-    element: Element, start: Position, shape: tuple[int, ...], whole: tuple[int, ...]
-) -> Position:
+    element: Element, start: FlatIndex, shape: tuple[int, ...], whole: tuple[int, ...]
+) -> FlatIndex:
     """In the `whole` leaf, for an element of a shard that the kernel sees with `shape`."""
     row = element.row if len(shape) == 1 else element.row * _stride(whole, 0)
     column = element.column
@@ -136,7 +136,7 @@ def _position(
         for axis in range(1, len(shape)):
             index = lax.rem(lax.div(element.column, _stride(shape, axis)), np.uint32(shape[axis]))
             column += index * _stride(whole, axis)
-    return Position(start.row + row, start.element + row + column)
+    return FlatIndex(start.row + row, start.element + row + column)
 
 
 def _stride(shape: tuple[int, ...], axis: int) -> np.uint32:

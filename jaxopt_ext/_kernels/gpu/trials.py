@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxopt_ext._core.trees import PyTreeDef
 from jaxopt_ext._core.weighted_rows import WeightedRows
 from jaxopt_ext._kernels import lowering, shards
 from jaxopt_ext._kernels.gpu import tasks
@@ -113,7 +114,7 @@ def _warned(failure: str) -> str:
 class _Trial:
     launch: Launch
     job: Job
-    structure: Any  # Of the scalars and the leaves.
+    structure: PyTreeDef  # Of the scalars and the leaves.
     types: tuple[jax.ShapeDtypeStruct, ...]
     shard_shapes: tuple[tuple[int, ...], ...]
     is_batched: bool

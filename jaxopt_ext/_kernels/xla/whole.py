@@ -15,7 +15,7 @@ from jaxopt_ext._core.dtypes import at_least_float32
 from jaxopt_ext._core.shapes import exceeds
 from jaxopt_ext._kernels.leaf import Job, Leaf, Result
 from jaxopt_ext._kernels.xla.packed import Packed, call_on_packed, pack
-from jaxopt_ext._rules.formula import Block, Position, Scalars
+from jaxopt_ext._rules.formula import Block, FlatIndex, Scalars
 from jaxopt_ext._rules.history import look_up_in
 from jaxopt_ext._rules.rule import Slots
 
@@ -112,7 +112,7 @@ def compute(
     return job.compute(scalars, leaf, block, group_sum, look_up_in(scalars.history))
 
 
-def _position(block: Array, origin: list[Array | int], shape: tuple[int, ...]) -> Position:
+def _position(block: Array, origin: list[Array | int], shape: tuple[int, ...]) -> FlatIndex:
     terms = []
     for axis, start in enumerate(origin[: block.ndim]):
         index = jnp.asarray(start).astype(jnp.uint32)
@@ -121,4 +121,4 @@ def _position(block: Array, origin: list[Array | int], shape: tuple[int, ...]) -
         stride = np.uint32(math.prod(shape[axis + 1 :]) % 2**32)
         terms.append(lax.expand_dims(index * stride, [a for a in range(block.ndim) if a != axis]))
     row, *columns = terms or [jnp.uint32(0)]
-    return Position(row, sum(columns, row))
+    return FlatIndex(row, sum(columns, row))

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxopt_ext._core.graph import Node, Variable
 from jaxopt_ext._sparsify.primitives import MOVES, POINTWISE, Role, known, role
@@ -127,7 +128,7 @@ def _of_constant(value: Any) -> Bounds | None:
     return Bounds(float(array.min()), float(array.max())) if array.size else None
 
 
-def _rounded(found: Bounds, dtype: Any) -> Bounds | None:
+def _rounded(found: Bounds, dtype: DTypeLike) -> Bounds | None:
     with np.errstate(all="ignore"):
         low, high = np.array(found, np.float64).astype(dtype).astype(np.float64).tolist()
     if math.isnan(low) or math.isnan(high):
@@ -153,7 +154,8 @@ def _of_result(node: Node, given: Mapping[Variable, Bounds], depth: int) -> Boun
         return None
     found = []
     for operand, assumed in operands:
-        if (own := bounds(operand, assumed, depth)) is None:
+        own = bounds(operand, assumed, depth)
+        if own is None:
             return None
         found.append(own)
     return rule(node, found)

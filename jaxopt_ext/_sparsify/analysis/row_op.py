@@ -13,14 +13,14 @@ from jaxopt_ext._core import indexing
 from jaxopt_ext._core.graph import Node, Variable
 from jaxopt_ext._core.sharding import typed_like, vary_alike
 from jaxopt_ext._sparsify.primitives import POINTWISE, Role, known, role
-from jaxopt_ext._sparsify.primitives.axes import Kind, Thread
+from jaxopt_ext._sparsify.primitives.axes import AxisMap, Coupling
 from jaxopt_ext._sparsify.primitives.layout import Layout
 from jaxopt_ext._sparsify.primitives.picks import Picks
 
 
-def free_threads(node: Node) -> list[Thread]:
-    threads = [] if node.bodies else known(node).threads(node)
-    return [x for x in threads if x.kind == Kind.FREE and len(x.outputs) == len(node.outputs)]
+def free_threads(node: Node) -> list[AxisMap]:
+    axis_maps = [] if node.bodies else known(node).axis_maps(node)
+    return [x for x in axis_maps if x.kind == Coupling.FREE and len(x.outputs) == len(node.outputs)]
 
 
 def is_uniform(variable: Variable, axes: Iterable[int], depth: int = 16) -> bool:
@@ -40,20 +40,20 @@ def is_uniform(variable: Variable, axes: Iterable[int], depth: int = 16) -> bool
 
 class RowOp(NamedTuple):
     node: Node
-    threads: list[Thread]  # One for each long axis of the rows.
+    axis_maps: list[AxisMap]  # One for each long axis of the rows.
 
     @classmethod
     def making(cls, result: Variable, axes: Iterable[int]) -> RowOp | None:
         """For the rows along those axes of a result. None if they need other rows."""
         node: Any = result.maker
         position = node.outputs.index(result)
-        by_axis = {thread.outputs[position]: thread for thread in free_threads(node)}
-        threads = [by_axis[axis] for axis in sorted(axes) if axis in by_axis]
-        return cls(node, threads) if len(threads) == len(set(axes)) else None
+        by_axis = {axis_map.outputs[position]: axis_map for axis_map in free_threads(node)}
+        axis_maps = [by_axis[axis] for axis in sorted(axes) if axis in by_axis]
+        return cls(node, axis_maps) if len(axis_maps) == len(set(axes)) else None
 
     def axes_of(self, operand: int) -> dict[int, int]:
         """For each axis of the rows that an operand has, that of the first result."""
-        return {x.inputs[operand]: x.outputs[0] for x in self.threads if operand in x.inputs}
+        return {x.inputs[operand]: x.outputs[0] for x in self.axis_maps if operand in x.inputs}
 
     def operand_layout(self, operand: int) -> Layout | None:
         """None if the operand is the same for every row."""
@@ -61,7 +61,9 @@ class RowOp(NamedTuple):
         return Layout.of(self.node.inputs[operand].shape, axes) if axes else None
 
     def result_layout(self, result: int = 0) -> Layout:
-        return Layout.of(self.node.outputs[result].shape, (x.outputs[result] for x in self.threads))
+        return Layout.of(
+            self.node.outputs[result].shape, (x.outputs[result] for x in self.axis_maps)
+        )
 
     def operand_ids(self, operand: int, ids: Array) -> Array:
         layout: Any = self.operand_layout(operand)
@@ -86,7 +88,7 @@ class RowOp(NamedTuple):
             return node.bind([x if own else self._as_one_row(x) for x, own in pairs], **params)
 
         def on_one_row(*row: Array) -> list[Array]:
-            return node.bind(row, **params | known(node).resize(node, self.threads))
+            return node.bind(row, **params | known(node).resize(node, self.axis_maps))
 
         pairs = zip(operands, layouts, strict=True)
         blocks = [x.reshape(count, *own.unit_shape) if own else x for x, own in pairs]

@@ -1,11 +1,11 @@
 """Carrying a fill that should be zero, but may not be, to the rows that it stands for."""
 
 from dataclasses import replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.core import ShapedArray
 
 from jaxopt_ext._core import indexing
 from jaxopt_ext._core.markers import Note, mark
@@ -43,15 +43,15 @@ def _add_unless_zero(layout: Layout, table: Array, ids: Array, fill: Array) -> A
     return lax.cond((fill != 0).any(), add, lambda table: table, table)
 
 
-def sum_of_stack(like: Rows, aval: Any, stack: Parts) -> Rows:
+def sum_of_stack(like: Rows, aval: ShapedArray, stack: Parts) -> Rows:
     """The sum of arrays such as `like`, whose parts are stacked."""
     ids, values = (x.reshape(stack.ids.size, *x.shape[2:]) for x in stack[:2])
     total = Rows.of(aval, like.layout, ids, values)
     if like.zero == Zero.EXACT:
         return total
-    # A row is NaN unless every term whose fill is amiss lists it. Each lists a row once.
-    amiss = (stack.fill != 0).astype(jnp.float32)
-    listings = jnp.broadcast_to(amiss, stack.values.shape).reshape(values.shape)
+    # A row is NaN unless every term whose fill is not zero lists it. Each lists a row once.
+    is_nonzero = (stack.fill != 0).astype(jnp.float32)
+    listings = jnp.broadcast_to(is_nonzero, stack.values.shape).reshape(values.shape)
     listings = Rows.of(aval.update(dtype=jnp.float32), like.layout, ids, listings).merge().values
-    values = jnp.where(listings < amiss.sum(0), jnp.nan, total.merge().values)
+    values = jnp.where(listings < is_nonzero.sum(0), jnp.nan, total.merge().values)
     return replace(total, values=values, fill=stack.fill.sum(0), zero=Zero.EXPECTED)

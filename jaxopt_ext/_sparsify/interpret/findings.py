@@ -9,7 +9,7 @@ from jaxopt_ext._kernels.leaf import Leaf
 
 
 class Obstacle(Enum):
-    """Why a rule could not keep rows, where its operation alone does not tell."""
+    """Why a handler could not keep rows, where its operation alone does not tell."""
 
     ACCUMULATOR = auto()
     BATCHED_STEP = auto()

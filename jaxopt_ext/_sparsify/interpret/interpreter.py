@@ -1,4 +1,4 @@
-"""Walks a graph, and hands each operation to the rules for its role."""
+"""Walks a graph, and hands each operation to the handlers for its role."""
 
 from dataclasses import replace
 from typing import Any
@@ -9,15 +9,15 @@ from jax import lax
 from jaxopt_ext._core.graph import Node, Variable
 from jaxopt_ext._core.sharding import typed_like
 from jaxopt_ext._sparsify.interpret import weighting
+from jaxopt_ext._sparsify.interpret.handlers import HANDLERS
 from jaxopt_ext._sparsify.interpret.rows import Rows, Value
-from jaxopt_ext._sparsify.interpret.rules import RULES
 from jaxopt_ext._sparsify.interpret.scope import Scope
 from jaxopt_ext._sparsify.primitives import known
 from jaxopt_ext._sparsify.primitives.layout import Layout
 
 
 def evaluate(scope: Scope, node: Node) -> None:
-    # What the rules trace is no longer part of a derivative, to a `sparsify` around this one.
+    # What the handlers trace is no longer part of a derivative, to a `sparsify` around this one.
     with node.site.restored(with_names=False):
         results = _by_rule(scope, node)
         operands = [scope.whole(x, node) for x in node.inputs] if results is None else []
@@ -34,11 +34,12 @@ def evaluate(scope: Scope, node: Node) -> None:
 
 
 def _by_rule(scope: Scope, node: Node) -> list[Value] | None:
-    """`known` has checked every parameter, so a rule meets only what it was written for."""
+    """`known` has checked every parameter, so a handler meets only what it was written for."""
     if node.bodies and not scope.concerns(node):
         return None
-    for rule in RULES.get(known(node).role, ()):
-        if (results := rule(scope, node)) is not None:
+    for handler in HANDLERS.get(known(node).role, ()):
+        results = handler(scope, node)
+        if results is not None:
             return [_conformed(scope, node, *x) for x in zip(results, node.outputs, strict=True)]
     return None
 

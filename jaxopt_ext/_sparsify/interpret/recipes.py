@@ -18,14 +18,14 @@ from jaxopt_ext._core.markers import Note, mark
 from jaxopt_ext._core.shapes import exceeds
 from jaxopt_ext._core.sharding import typed_like
 from jaxopt_ext._kernels.owners import read_by_owners
-from jaxopt_ext._rules.position import Reading
+from jaxopt_ext._rules.position import PositionState
 from jaxopt_ext._sparsify.analysis import facts
 from jaxopt_ext._sparsify.analysis.row_op import OneRow, RowOp
 from jaxopt_ext._sparsify.interpret import views
 from jaxopt_ext._sparsify.interpret.crops import Crop
 from jaxopt_ext._sparsify.interpret.rows import Rows, common_layout
 from jaxopt_ext._sparsify.interpret.scope import Scope
-from jaxopt_ext._sparsify.interpret.views import Placement
+from jaxopt_ext._sparsify.interpret.views import PlacedPiece
 from jaxopt_ext._sparsify.primitives import Role, known, role
 from jaxopt_ext._sparsify.primitives.axes import reshape_groups
 from jaxopt_ext._sparsify.primitives.layout import Layout, Refinement
@@ -83,7 +83,8 @@ def computed(request: Request) -> Array | None:
     elif role(stored.maker) in (Role.OPTIMIZER, Role.OPAQUE) or _changes_mesh(node):
         return None
     for recipe in _RECIPES.get(known(node).role, (_row_by_row,)):
-        if (rows := recipe(request)) is not None:
+        rows = recipe(request)
+        if rows is not None:
             scope.findings.read_by_rows.add(request.variable)
             return rows
     return None
@@ -151,8 +152,8 @@ def _cut(request: Request) -> Array | None:
     assert describe
     whole = node.inputs[0]
     piece = describe(node)[node.outputs.index(request.variable)]
-    layout = Placement.whole_layout(piece, request.layout, whole.shape)
-    place = Placement.of(piece, layout, request.whole)
+    layout = PlacedPiece.whole_layout(piece, request.layout, whole.shape)
+    place = PlacedPiece.of(piece, layout, request.whole)
     if place is None:
         return None
     return place.cut(request.of(whole, layout, place.ids_in_whole(request.ids)))
@@ -164,7 +165,7 @@ def _joined(request: Request) -> Array | None:
     pieces = [piece for piece in describe(node) if piece.part.size]
     if not 0 < len(pieces) <= views.MOST_PIECES:
         return None
-    places = [Placement.of(piece, request.layout, request.whole) for piece in pieces]
+    places = [PlacedPiece.of(piece, request.layout, request.whole) for piece in pieces]
     if not all(place and place.part for place in places):
         return None
     rows: Any = jnp.zeros((), request.variable.aval.dtype)
@@ -189,7 +190,8 @@ def _cropped(request: Request) -> Array | None:
 
 def _with_one_row_changed(request: Request) -> Array | None:
     node, layout = request.node, request.layout
-    if (change := OneRow.of(node, layout, request.whole)) is None:
+    change = OneRow.of(node, layout, request.whole)
+    if change is None:
         return None
     return change.apply(request.ids, request.of(node.inputs[0], layout, request.ids))
 
@@ -204,7 +206,7 @@ def _at_position(request: Request) -> Array:
         return own.take(array, layout.moved_ids(request.ids, own, moved))
 
     stored = mark(jnp.asarray(request.whole(table)), Note.AS_STORED)
-    reading = Reading.of(node.params["rule"], *(jnp.asarray(request.whole(x)) for x in state))
+    reading = PositionState.of(node.params["rule"], *(jnp.asarray(request.whole(x)) for x in state))
     listed = replace(reading, slots=jax.tree.map(rows_of, reading.slots))
     rows = listed.position(rows_of(stored))
     if layout.axes == (0,):

@@ -58,26 +58,26 @@ class Rows:
 
     @classmethod
     def of(
-        cls, aval: Any, layout: Layout, ids: Array, values: Array, order: Order = Order.ANY
+        cls, aval: ShapedArray, layout: Layout, ids: Array, values: Array, order: Order = Order.ANY
     ) -> Rows:
         """With zeros in the other rows."""
         fill = jnp.zeros((1, *layout.row_shape), aval.dtype)
         return cls(aval, layout, ids, values, fill, order=order)
 
     @classmethod
-    def empty(cls, aval: Any, layout: Layout) -> Rows:
+    def empty(cls, aval: ShapedArray, layout: Layout) -> Rows:
         zeros = jnp.zeros((0, *layout.row_shape), aval.dtype)
         return cls.of(aval, layout, jnp.zeros(0, jnp.int32), zeros, Order.MERGED)
 
     @classmethod
-    def from_totals(cls, aval: Any, layout: Layout, totals: Array, listed: Array) -> Rows:
+    def from_totals(cls, aval: ShapedArray, layout: Layout, totals: Array, listed: Array) -> Rows:
         """From a value and a flag for every row."""
         return cls.of(
             aval, layout, indexing.full_ids(listed), totals.astype(aval.dtype), Order.FULL
         )
 
     @classmethod
-    def from_row_sparse(cls, aval: Any, layout: Layout, sparse: RowSparse) -> Rows:
+    def from_row_sparse(cls, aval: ShapedArray, layout: Layout, sparse: RowSparse) -> Rows:
         return cls.of(aval, layout, *flat_rows(sparse))
 
     @property
@@ -101,7 +101,7 @@ class Rows:
         typed = (typed_like(x, self.aval, rows=True) for x in (self.ids, self.values, self.fill))
         return Parts(*typed)
 
-    def with_parts(self, parts: Parts, aval: Any) -> Rows:
+    def with_parts(self, parts: Parts, aval: ShapedArray) -> Rows:
         return replace(self, aval=aval, **parts._asdict())
 
     def with_weighted(self, weighted: WeightedRows | None) -> Rows:
@@ -222,7 +222,7 @@ Value = Array | Rows
 
 
 def is_sparse(x: Any) -> bool:
-    """Whether `x` is zero outside its listed rows, unless something is amiss."""
+    """Whether `x` is zero outside its listed rows, unless a NaN has reached them."""
     return isinstance(x, Rows) and x.zero < Zero.NO
 
 
@@ -233,7 +233,7 @@ def common_layout(addends: Sequence[Rows]) -> Layout | None:
     return layout if can_be_cut and layout.has_room_for_ids else None
 
 
-def joined(aval: Any, addends: Sequence[Rows]) -> Rows | None:
+def joined(aval: ShapedArray, addends: Sequence[Rows]) -> Rows | None:
     """The sum of arrays of floats whose fill is exactly zero."""
     layout = common_layout(addends)
     if layout is None:

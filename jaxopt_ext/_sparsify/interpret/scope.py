@@ -1,4 +1,4 @@
-"""The values of one body while it is interpreted, and the steps that all rules share."""
+"""The values of one body while it is interpreted, and the steps that all handlers share."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Scope:
     outer: Scope | None = None
     notes_reads: bool = True
     values: dict[Variable, Any] = field(default_factory=dict)
-    zeros: set[Variable] = field(default_factory=set)  # Inputs that a rule has made zero.
+    zeros: set[Variable] = field(default_factory=set)  # Inputs that a handler has made zero.
     # Each sum that was written in place, and the table that it was written into.
     written: MutableMapping[Variable, Variable] = field(default_factory=dict)
     # What has been read from each table, and so must come before a write to it.

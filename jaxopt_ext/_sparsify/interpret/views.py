@@ -16,7 +16,7 @@ from jaxopt_ext._sparsify.primitives.pieces import Piece, Place
 MOST_PIECES = 256  # Each is traced on its own, and sees every id.
 
 
-class Placement(NamedTuple):
+class PlacedPiece(NamedTuple):
     """A piece in its whole. Its rows are those of the whole that it meets, cut to its size."""
 
     piece: Piece
@@ -24,7 +24,7 @@ class Placement(NamedTuple):
     starts: dict[int, Any]
 
     @classmethod
-    def of(cls, piece: Piece, whole: Layout, read: Callable[[Variable], Any]) -> Placement | None:
+    def of(cls, piece: Piece, whole: Layout, read: Callable[[Variable], Any]) -> PlacedPiece | None:
         """None if it lies along the rows, and so has them all."""
         if set(whole.axes).isdisjoint(piece.places) or not whole.has_room_for_ids:
             return None

@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from jax.core import ShapedArray
+
 from jaxopt_ext._core.graph import Body, Node, Variable
 from jaxopt_ext._sparsify.analysis import facts
 
@@ -64,7 +66,7 @@ class Uses:
 def _is_successor(new: Variable, param: Variable, update: Variable) -> bool:
     """Whether the sum has the parameter's type, and broadcasts nothing."""
 
-    def type_of(aval: Any) -> tuple[Any, ...]:
+    def type_of(aval: ShapedArray) -> tuple[Any, ...]:
         splits = {axis: names for axis, names in enumerate(aval.sharding.spec) if names}
         return aval.shape, aval.dtype, aval.mat, splits
 

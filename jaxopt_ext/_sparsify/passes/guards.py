@@ -9,7 +9,7 @@ from jaxopt_ext._core.graph import Body, Node, Variable, Wire
 from jaxopt_ext._sparsify.analysis import facts
 from jaxopt_ext._sparsify.primitives import Role, role
 
-# As `cond`. It is never bound: the rule for branches always takes it.
+# As `cond`. It is never bound: the handler for branches always takes it.
 guard_p = Primitive("guard")
 
 

@@ -14,14 +14,14 @@ import numpy as np
 from jaxopt_ext._core.graph import Node
 from jaxopt_ext._core.row_aware import row_aware_function
 from jaxopt_ext._sparsify.primitives import axes, pieces, resizing, values
-from jaxopt_ext._sparsify.primitives.axes import Thread
+from jaxopt_ext._sparsify.primitives.axes import AxisMap
 from jaxopt_ext._sparsify.primitives.picks import Mode, Picks
 from jaxopt_ext._sparsify.primitives.pieces import Piece
 from jaxopt_ext._sparsify.primitives.values import at_corners, hull, zero_where
 
 
 class Role(Enum):
-    """Which rules are tried: see `RULES` in rules/__init__.py."""
+    """Which handlers are tried: see `HANDLERS` in handlers/__init__.py."""
 
     ELEMENTWISE = auto()
     SUM = auto()
@@ -60,12 +60,12 @@ POINTWISE = {Role.ELEMENTWISE, Role.SUM, Role.CAST, Role.IDENTITY}
 @dataclass(frozen=True)
 class Known:
     role: Role
-    # Those that its rules and the fields below have been written for. Any other must be None.
+    # Those that its handlers and the fields below have been written for. Any other must be None.
     parameters: str = ""
-    threads: Callable[[Node], list[Thread]] = axes.unknown
+    axis_maps: Callable[[Node], list[AxisMap]] = axes.unknown
     zero: values.ZeroRule = values.moves_zero
     bounds: values.BoundsRule | None = None
-    resize: Callable[[Node, list[Thread]], dict[str, Any]] = resizing.nothing
+    resize: Callable[[Node, list[AxisMap]], dict[str, Any]] = resizing.nothing
     pieces: Callable[[Node], list[Piece]] | None = None
     picks: Callable[[Node], Picks] | None = None
     accepts: Callable[[Node], bool] = lambda node: True
@@ -83,12 +83,12 @@ def _identity(parameters: str = "") -> Known:
     return Known(Role.IDENTITY, parameters, axes.elementwise, _KEEPS_ZERO, hull)
 
 
-def _move(role: Role, parameters: str, threads: Any, **facts: Any) -> Known:
-    return replace(Known(role, parameters, threads, _KEEPS_ZERO, hull), **facts)
+def _move(role: Role, parameters: str, axis_maps: Any, **facts: Any) -> Known:
+    return replace(Known(role, parameters, axis_maps, _KEEPS_ZERO, hull), **facts)
 
 
-def _along(names: str, parameters: str, threads: Any, **facts: Any) -> dict[str, Known]:
-    return dict.fromkeys(names.split(), Known(Role.ALONG, parameters, threads, **facts))
+def _along(names: str, parameters: str, axis_maps: Any, **facts: Any) -> dict[str, Known]:
+    return dict.fromkeys(names.split(), Known(Role.ALONG, parameters, axis_maps, **facts))
 
 
 def _reduction(names: str, **facts: Any) -> dict[str, Known]:
@@ -287,7 +287,7 @@ TABLE: dict[str, Known] = {
 }
 
 _OPAQUE = Known(Role.OPAQUE)
-_ROW_AWARE = Known(Role.ROW_AWARE, threads=axes.side_by_side)
+_ROW_AWARE = Known(Role.ROW_AWARE, axis_maps=axes.side_by_side)
 
 
 def known(node: Node) -> Known:

@@ -11,24 +11,24 @@ from jaxopt_ext._core.shapes import exceeds
 from jaxopt_ext._sparsify.primitives.picks import Picks
 
 
-class Kind(Enum):
+class Coupling(Enum):
     FREE = "each index is computed from that index alone"
     ALONG = "the operation moves or combines elements along it"
     PICKED = "indices lead from one to the other"
 
 
-class Thread(NamedTuple):
+class AxisMap(NamedTuple):
     """One axis on its way through an operation, by the position of each array that has it."""
 
     inputs: dict[int, int]
     outputs: dict[int, int]
-    kind: Kind = Kind.FREE
+    kind: Coupling = Coupling.FREE
 
 
-def _in_place(node: Node, along: Iterable[int] = ()) -> list[Thread]:
+def _in_place(node: Node, along: Iterable[int] = ()) -> list[AxisMap]:
     """Every array of the result's rank keeps its axes where they are."""
     along, shape = set(along), node.outputs[0].shape
-    threads = []
+    axis_maps = []
     for axis, length in enumerate(shape):
         inputs = {
             i: axis
@@ -36,11 +36,13 @@ def _in_place(node: Node, along: Iterable[int] = ()) -> list[Thread]:
             if len(x.shape) == len(shape) and (axis in along or x.shape[axis] == length)
         }
         outputs = dict.fromkeys(range(len(node.outputs)), axis)
-        threads.append(Thread(inputs, outputs, Kind.ALONG if axis in along else Kind.FREE))
-    return threads
+        axis_maps.append(
+            AxisMap(inputs, outputs, Coupling.ALONG if axis in along else Coupling.FREE)
+        )
+    return axis_maps
 
 
-def elementwise(node: Node) -> list[Thread]:
+def elementwise(node: Node) -> list[AxisMap]:
     return _in_place(node)
 
 
@@ -49,26 +51,26 @@ def along(parameter: str) -> Any:
     return lambda node: _in_place(node, jax.tree.leaves(node.params[parameter]))
 
 
-def window(node: Node) -> list[Thread]:
+def window(node: Node) -> list[AxisMap]:
     """For a slice or a tiling: it works along the axes whose length changes."""
     shapes = [x.shape for x in (*node.inputs, *node.outputs) if x.shape]
     return _in_place(node, (a for a, n in enumerate(zip(*shapes, strict=True)) if len(set(n)) > 1))
 
 
-def pad(node: Node) -> list[Thread]:
+def pad(node: Node) -> list[AxisMap]:
     return _in_place(node, (a for a, x in enumerate(node.params["padding_config"]) if any(x)))
 
 
-def iota(node: Node) -> list[Thread]:
+def iota(node: Node) -> list[AxisMap]:
     return _in_place(node, [node.params["dimension"]])
 
 
-def fft(node: Node) -> list[Thread]:
+def fft(node: Node) -> list[AxisMap]:
     rank = len(node.outputs[0].shape)
     return _in_place(node, range(rank - len(node.params["fft_lengths"]), rank))
 
 
-def reduce_window(node: Node) -> list[Thread]:
+def reduce_window(node: Node) -> list[AxisMap]:
     keys = "window_dimensions", "window_strides", "base_dilation", "padding"
     settings = zip(*(node.params[key] for key in keys), strict=True)
     return _in_place(node, (a for a, x in enumerate(settings) if x != (1, 1, 1, (0, 0))))
@@ -77,29 +79,29 @@ def reduce_window(node: Node) -> list[Thread]:
 def without(parameter: str) -> Any:
     """For an operation that removes the axis, or axes, in that parameter."""
 
-    def threads(node: Node) -> list[Thread]:
+    def axis_maps(node: Node) -> list[AxisMap]:
         gone = jax.tree.leaves(node.params[parameter])
         kept = [a for a in range(len(node.inputs[0].shape)) if a not in gone]
         results = range(len(node.outputs))
-        return [Thread({0: a}, dict.fromkeys(results, new)) for new, a in enumerate(kept)]
+        return [AxisMap({0: a}, dict.fromkeys(results, new)) for new, a in enumerate(kept)]
 
-    return threads
+    return axis_maps
 
 
-def stack(node: Node) -> list[Thread]:
+def stack(node: Node) -> list[AxisMap]:
     kept = [a for a in range(len(node.outputs[0].shape)) if a != node.params["axis"]]
     operands = range(len(node.inputs))
-    return [Thread(dict.fromkeys(operands, old), {0: a}) for old, a in enumerate(kept)]
+    return [AxisMap(dict.fromkeys(operands, old), {0: a}) for old, a in enumerate(kept)]
 
 
-def transpose(node: Node) -> list[Thread]:
-    return [Thread({0: old}, {0: new}) for new, old in enumerate(node.params["permutation"])]
+def transpose(node: Node) -> list[AxisMap]:
+    return [AxisMap({0: old}, {0: new}) for new, old in enumerate(node.params["permutation"])]
 
 
-def broadcast(node: Node) -> list[Thread]:
+def broadcast(node: Node) -> list[AxisMap]:
     old, new = node.inputs[0].shape, node.outputs[0].shape
     sources = {b: a for a, b in enumerate(node.params["broadcast_dimensions"]) if old[a] == new[b]}
-    return [Thread({0: sources[b]} if b in sources else {}, {0: b}) for b in range(len(new))]
+    return [AxisMap({0: sources[b]} if b in sources else {}, {0: b}) for b in range(len(new))]
 
 
 def reshape_groups(node: Node) -> Iterator[tuple[list[int], list[int]]]:
@@ -119,45 +121,49 @@ def reshape_groups(node: Node) -> Iterator[tuple[list[int], list[int]]]:
         yield left, right
 
 
-def reshape(node: Node) -> list[Thread]:
-    threads = []
+def reshape(node: Node) -> list[AxisMap]:
+    axis_maps = []
     for old, new in reshape_groups(node):
-        kind = Kind.FREE if len(old) == len(new) == 1 else Kind.ALONG
-        threads += [Thread({0: a}, {0: b}, kind) for a in old for b in new]
-    return threads
+        kind = Coupling.FREE if len(old) == len(new) == 1 else Coupling.ALONG
+        axis_maps += [AxisMap({0: a}, {0: b}, kind) for a in old for b in new]
+    return axis_maps
 
 
-def product(node: Node) -> list[Thread]:
+def product(node: Node) -> list[AxisMap]:
     summed, batch = node.params["dimension_numbers"]
     inputs = [{0: left, 1: right} for left, right in zip(*batch, strict=True)]
     for i, x in enumerate(node.inputs):
         inputs += [{i: a} for a in range(len(x.shape)) if a not in (*summed[i], *batch[i])]
-    return [Thread(x, {0: axis}) for axis, x in enumerate(inputs)]
+    return [AxisMap(x, {0: axis}) for axis, x in enumerate(inputs)]
 
 
-def gather(node: Node) -> list[Thread]:
+def gather(node: Node) -> list[AxisMap]:
     picks = Picks.of_gather(node)
-    threads = [Thread({0: a}, {0: picks.window_dims[a]}) for a in _whole_axes(picks)]
+    axis_maps = [AxisMap({0: a}, {0: picks.window_dims[a]}) for a in _whole_axes(picks)]
     for axis, dim in picks.batching.items():
-        threads.append(Thread({0: axis, 1: dim}, {0: picks.batch_dims[dim]}))
+        axis_maps.append(AxisMap({0: axis, 1: dim}, {0: picks.batch_dims[dim]}))
     for axis in picks.indexed:
-        threads += [Thread({0: axis}, {0: dim}, Kind.PICKED) for dim in _picking_dims(picks, axis)]
-    return threads
+        axis_maps += [
+            AxisMap({0: axis}, {0: dim}, Coupling.PICKED) for dim in _picking_dims(picks, axis)
+        ]
+    return axis_maps
 
 
-def scatter(node: Node) -> list[Thread]:
+def scatter(node: Node) -> list[AxisMap]:
     picks = Picks.of_scatter(node)
     whole = _whole_axes(picks)
-    threads = []
+    axis_maps = []
     for axis in range(len(picks.shape)):
         if axis in whole:
-            threads.append(Thread({0: axis, 2: picks.window_dims[axis]}, {0: axis}))
+            axis_maps.append(AxisMap({0: axis, 2: picks.window_dims[axis]}, {0: axis}))
         elif (dim := picks.batching.get(axis)) is not None:
-            threads.append(Thread({0: axis, 1: dim, 2: picks.batch_dims[dim]}, {0: axis}))
+            axis_maps.append(AxisMap({0: axis, 1: dim, 2: picks.batch_dims[dim]}, {0: axis}))
         else:
-            threads.append(Thread({0: axis}, {0: axis}, Kind.ALONG))
-            threads += [Thread({2: d}, {0: axis}, Kind.PICKED) for d in _picking_dims(picks, axis)]
-    return threads
+            axis_maps.append(AxisMap({0: axis}, {0: axis}, Coupling.ALONG))
+            axis_maps += [
+                AxisMap({2: d}, {0: axis}, Coupling.PICKED) for d in _picking_dims(picks, axis)
+            ]
+    return axis_maps
 
 
 def _whole_axes(picks: Picks) -> list[int]:
@@ -171,28 +177,28 @@ def _picking_dims(picks: Picks, axis: int) -> list[int]:
     return [*dims, picks.window_dims[axis]] if axis in picks.window_dims else dims
 
 
-def _successions(node: Node, pairs: Iterable[tuple[int, int]]) -> list[Thread]:
+def _successions(node: Node, pairs: Iterable[tuple[int, int]]) -> list[AxisMap]:
     """Each result takes the place of an operand."""
     return [
-        Thread({i: axis}, {o: axis}, Kind.ALONG)
+        AxisMap({i: axis}, {o: axis}, Coupling.ALONG)
         for i, o in pairs
         for axis in range(min(len(node.inputs[i].shape), len(node.outputs[o].shape)))
     ]
 
 
-def side_by_side(node: Node) -> list[Thread]:
+def side_by_side(node: Node) -> list[AxisMap]:
     return _successions(node, ((i, i) for i in range(len(node.outputs))))
 
 
-def position(node: Node) -> list[Thread]:
-    return [Thread({0: axis}, {0: axis}) for axis in range(len(node.outputs[0].shape))]
+def position(node: Node) -> list[AxisMap]:
+    return [AxisMap({0: axis}, {0: axis}) for axis in range(len(node.outputs[0].shape))]
 
 
-def listed_rows(node: Node) -> list[Thread]:
+def listed_rows(node: Node) -> list[AxisMap]:
     return _successions(node, [(0, 0), *((o + 1, o) for o in range(len(node.outputs)))])
 
 
-def optimizer_step(node: Node) -> list[Thread]:
+def optimizer_step(node: Node) -> list[AxisMap]:
     call = node.params["call"]
     scalars, leaves = call.tree.unflatten(range(len(node.inputs)))
     likes = [call.job.result_like(scalars, leaf) for leaf in leaves]
@@ -206,9 +212,9 @@ def optimizer_step(node: Node) -> list[Thread]:
     return _successions(node, pairs)
 
 
-def unknown(node: Node) -> list[Thread]:
+def unknown(node: Node) -> list[AxisMap]:
     """A guess that errs towards keeping an axis, so that no table is lost from sight."""
-    threads = []
+    axis_maps = []
     for i, operand in enumerate(node.inputs):
         for o, result in enumerate(node.outputs):
             same_rank = len(operand.shape) == len(result.shape)
@@ -217,5 +223,5 @@ def unknown(node: Node) -> list[Thread]:
                     targets = [a]
                 else:
                     targets = [b for b, n in enumerate(result.shape) if n == length]
-                threads += [Thread({i: a}, {o: b}, Kind.ALONG) for b in targets]
-    return threads
+                axis_maps += [AxisMap({i: a}, {o: b}, Coupling.ALONG) for b in targets]
+    return axis_maps

@@ -52,7 +52,7 @@ def step_on(node: Node, job: Job, scalars: Any, leaves: list[tuple[Leaf, Result]
     return [replace(node, inputs=inputs, outputs=outputs, params={"call": Call(job, tree)})]
 
 
-class Receipt(NamedTuple):
+class OptimizerInput(NamedTuple):
     """An optimizer is given a gradient that is an ordinary array in the traced program."""
 
     node: Node
@@ -61,9 +61,9 @@ class Receipt(NamedTuple):
     needs_rows: bool  # Or it would train otherwise: it is lazy, and a zero gradient moves a row.
 
 
-def receipts(node: Node) -> Iterator[Receipt]:
+def optimizer_inputs(node: Node) -> Iterator[OptimizerInput]:
     if node.name == "on_listed_rows" or node.note is Note.DIFFERENTIATED_STEP:
-        yield Receipt(node, node.inputs[0], None, needs_rows=True)
+        yield OptimizerInput(node, node.inputs[0], None, needs_rows=True)
     elif node.name == "optimizer_step":
         job, step = node.params["call"].job, Step.of(node)
         rule = job.formula.rule
@@ -76,4 +76,4 @@ def receipts(node: Node) -> Iterator[Receipt]:
                 needs_rows = skips_rows
             for leaf in step.leaves:
                 if leaf.ids is None:
-                    yield Receipt(node, leaf.grad, leaf.param, needs_rows)
+                    yield OptimizerInput(node, leaf.grad, leaf.param, needs_rows)

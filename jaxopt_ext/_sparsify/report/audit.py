@@ -1,11 +1,12 @@
 """Checks that each table's gradient reached its optimizer as rows.
 
-It trusts no rule. It compares what the survey found with what the interpreter held, and looks for
-the marks that `Scope.dense` left in the finished program.
+It trusts no handler. It compares what the survey found with what the interpreter held, and looks
+for the marks that `Scope.dense` left in the finished program.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from enum import Enum, auto
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -13,33 +14,39 @@ from jaxopt_ext._core import jaxprs
 from jaxopt_ext._core.graph import Node, Variable
 from jaxopt_ext._core.markers import mark_p
 from jaxopt_ext._core.shapes import exceeds
-from jaxopt_ext._sparsify.analysis.flow import Link, axes_of
+from jaxopt_ext._sparsify.analysis.flow import Axis, Edge, axes_of, reach
 from jaxopt_ext._sparsify.analysis.survey import Survey
 from jaxopt_ext._sparsify.analysis.survey.tables import Table
 from jaxopt_ext._sparsify.interpret.findings import Findings, WholeUse
-from jaxopt_ext._sparsify.primitives import Role, role
-from jaxopt_ext._sparsify.primitives.axes import Kind
+from jaxopt_ext._sparsify.primitives import POINTWISE, Role, role
+from jaxopt_ext._sparsify.primitives.axes import Coupling
 
 
-class Loss(NamedTuple):
-    """A table's gradient is needed whole. At `culprit`, if any, it was last held as rows."""
+class Cause(Enum):
+    DENSE_GRADIENT = auto()
+    DENSE_STEP = auto()  # The optimizer is given rows, but steps on all of the table.
+    TABLE_NORM = auto()  # The update is rows, but depends on a reduction of the table.
+
+
+class Slowdown(NamedTuple):
+    """Work on a whole table. At `culprit`, if any, its gradient was last held as rows."""
 
     table: Table
     noticed: WholeUse
     culprit: WholeUse | None
     changes_training: bool = False
-    is_dense_step: bool = False  # The gradient stayed rows, but its step did not.
+    cause: Cause = Cause.DENSE_GRADIENT
 
 
-def losses(survey: Survey, findings: Findings, program: Any) -> list[Loss]:
+def slowdowns(survey: Survey, findings: Findings, program: Any) -> list[Slowdown]:
     """The worst for each table that has one."""
-    audit, worst = _Audit(survey, findings), dict[Table, Loss]()
+    audit, worst = _Audit(survey, findings), dict[Table, Slowdown]()
     checks = audit.optimizers(), audit.gradients(), audit.marks(program), audit.sums()
-    for checked in (*checks, audit.dense_steps()):
-        for loss in checked:
-            earlier = worst.setdefault(loss.table, loss)
-            if loss.changes_training and not earlier.changes_training:
-                worst[loss.table] = loss
+    for checked in (*checks, audit.dense_steps(), audit.table_norms()):
+        for slowdown in checked:
+            earlier = worst.setdefault(slowdown.table, slowdown)
+            if slowdown.changes_training and not earlier.changes_training:
+                worst[slowdown.table] = slowdown
     return [worst[table] for table in survey.tables if table in worst and not table.is_rejected]
 
 
@@ -47,73 +54,105 @@ class _Audit(NamedTuple):
     survey: Survey
     findings: Findings
 
-    def optimizers(self) -> Iterator[Loss]:
+    def optimizers(self) -> Iterator[Slowdown]:
         """Ours, where they were given an array."""
-        for node, gradient, param, needs_rows in self.survey.updates.receipts:
+        for node, gradient, param, needs_rows in self.survey.updates.optimizer_inputs:
             if (node, gradient) not in self.findings.received:
                 held = param and self.survey.tables.held_in(param)
                 tables = [held] if held and held.expects_rows else self.survey.tables_of(gradient)
                 for table in tables:
-                    yield self._loss(table, WholeUse(gradient, node), needs_rows)
+                    yield self._slowdown(table, WholeUse(gradient, node), needs_rows)
 
-    def dense_steps(self) -> Iterator[Loss]:
+    def dense_steps(self) -> Iterator[Slowdown]:
         """Those that were given rows, but pass over the table to train as they should."""
         for node, leaf in self.findings.dense_steps:
             gradient: Any = leaf.stored_grad
             held = leaf.param and self.survey.tables.held_in(leaf.param)  # type: ignore[arg-type]
             for table in [held] if held else self.survey.tables_of(gradient):
-                yield Loss(table, WholeUse(gradient, node), None, is_dense_step=True)
+                yield Slowdown(table, WholeUse(gradient, node), None, cause=Cause.DENSE_STEP)
 
-    def gradients(self) -> Iterator[Loss]:
+    def gradients(self) -> Iterator[Slowdown]:
         """Those that were dense by the end of the backward pass."""
         for gradient, table in self.survey.gradients.items():
             if gradient not in self.findings.sparse:
-                yield self._loss(table, WholeUse(gradient, gradient.maker))
+                yield self._slowdown(table, WholeUse(gradient, gradient.maker))
 
-    def marks(self, program: Any) -> Iterator[Loss]:
+    def marks(self, program: Any) -> Iterator[Slowdown]:
         """Rows that were made dense for something that is really computed."""
         notes = {x.params["note"] for x in jaxprs.equations(program) if x.primitive is mark_p}
         for note, use in self.findings.whole_uses.items():
             for table in self._tables_of_rows(use.variable) if note in notes else ():
                 # Less than that is a statistic of the gradient, such as a flag for each row.
                 if not all(exceeds(math.prod(x), 2 * use.variable.size) for x in table.shapes):
-                    yield self._loss(table, use)
+                    yield self._slowdown(table, use)
 
-    def sums(self) -> Iterator[Loss]:
-        """Updates that are arrays, though made from rows and by no optimizer of ours."""
+    def sums(self) -> Iterator[Slowdown]:
+        """Updates that are arrays, though made from rows."""
         findings, updates = self.findings, self.survey.updates
         for table, node, change in updates.uses:
             is_by_rows = change in findings.sparse or node.outputs[0] in findings.read_by_rows
             if role(node) == Role.SUM and not is_by_rows:
-                links = list(updates.behind(change))
-                if not any(link.node in updates.received for link in links):
-                    loss = self._loss(table, WholeUse(change, node))
-                    if any(link.source.variable in findings.sparse for link in links):
-                        yield loss
+                edges = list(updates.behind(change))
+                # An optimizer of ours that returns an array is meant to, or is reported as such.
+                steps = [edge.target for edge in edges if edge.node in updates.received]
+                behind = steps or [edge.source for edge in edges]
+                if any(axis.variable in findings.sparse for axis in behind):
+                    yield self._slowdown(table, WholeUse(change, node))
+
+    def table_norms(self) -> Iterator[Slowdown]:
+        """Reductions over a table's rows, on which its update depends."""
+        for node in self.survey.flow.nodes:
+            table = self._reduced_table(node)
+            changes = [use.change for use in self.survey.updates.uses if use.table is table]
+            if table and node.outputs[0] in reach(changes, _operands_after_backward_pass):
+                yield Slowdown(table, WholeUse(node.inputs[0], node), None, cause=Cause.TABLE_NORM)
+
+    def _reduced_table(self, node: Node) -> Table | None:
+        """The table over whose rows `node` reduces a dense array that is computed from it."""
+        if role(node) != Role.REDUCTION or node.inputs[0] in self.findings.sparse:
+            return None
+
+        def is_elementwise(edge: Edge) -> bool:
+            return role(edge.node) in POINTWISE
+
+        reduced = [Axis(node.inputs[0], number) for number in node.params["axes"]]
+        sources = (edge.source for edge in self.survey.flow.upstream(reduced, is_elementwise))
+        for axis in chain(reduced, sources):
+            table = self.survey.tables.by_variable.get(axis.variable)
+            if table and table.expects_rows and axis.number in table.axes:
+                return table
+        return None
 
     def _tables_of_rows(self, variable: Variable) -> list[Table]:
         """In the backward pass it may lie on a side branch, which ends at no table."""
-        links = self.survey.flow.upstream(axes_of(variable), lambda link: link.node.site.backward)
-        earlier = (x.source.variable for x in links if x.source.variable in self.findings.sparse)
+        edges = self.survey.flow.upstream(axes_of(variable), lambda edge: edge.node.site.backward)
+        earlier = (x.source.variable for x in edges if x.source.variable in self.findings.sparse)
         return next(filter(None, map(self.survey.tables_of, chain([variable], earlier))), [])
 
-    def _loss(self, table: Table, noticed: WholeUse, changes_training: bool = False) -> Loss:
-        return Loss(table, noticed, self._culprit(table, noticed), changes_training)
+    def _slowdown(
+        self, table: Table, noticed: WholeUse, changes_training: bool = False
+    ) -> Slowdown:
+        return Slowdown(table, noticed, self._culprit(table, noticed), changes_training)
 
     def _culprit(self, table: Table, noticed: WholeUse) -> WholeUse | None:
         def is_its_rows(variable: Variable) -> bool:
             return variable in self.findings.sparse and table in self.survey.tables_of(variable)
 
-        def follows(link: Link) -> bool:
-            is_forward = link.node.site.differentiated and not link.node.site.backward
-            return not is_forward and (link.kind != Kind.PICKED or _is_gather(link.node))
+        def follows(edge: Edge) -> bool:
+            is_forward = edge.node.site.differentiated and not edge.node.site.backward
+            return not is_forward and (edge.kind != Coupling.PICKED or _is_gather(edge.node))
 
         if noticed.variable in self.findings.sparse:
             return noticed
-        for link in self.survey.flow.upstream(axes_of(noticed.variable), follows):
-            if is_its_rows(link.source.variable):
-                return WholeUse(link.source.variable, link.node)
+        for edge in self.survey.flow.upstream(axes_of(noticed.variable), follows):
+            if is_its_rows(edge.source.variable):
+                return WholeUse(edge.source.variable, edge.node)
         return None
+
+
+def _operands_after_backward_pass(variable: Variable) -> Sequence[Variable]:
+    node = variable.maker
+    return node.inputs if node and not (node.site.differentiated or node.site.backward) else ()
 
 
 def _is_gather(node: Node) -> bool:

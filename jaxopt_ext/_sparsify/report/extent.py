@@ -6,10 +6,10 @@ from jaxopt_ext._core import jaxprs
 from jaxopt_ext._core.graph import Variable
 from jaxopt_ext._core.graph_builder import to_graph
 from jaxopt_ext._core.shapes import exceeds
-from jaxopt_ext._sparsify.analysis.flow import Axis, Flow, Link, axes_of, reach
+from jaxopt_ext._sparsify.analysis.flow import Axis, Edge, Flow, axes_of, reach
 from jaxopt_ext._sparsify.analysis.survey.tables import Table, stored_behind
 from jaxopt_ext._sparsify.primitives import Role, known, role
-from jaxopt_ext._sparsify.primitives.axes import Kind
+from jaxopt_ext._sparsify.primitives.axes import Coupling
 from jaxopt_ext._sparsify.primitives.layout import longest
 from jaxopt_ext._sparsify.primitives.steps import Step
 from jaxopt_ext._sparsify.tracing import Traced
@@ -61,8 +61,8 @@ class Extent:
             return is_long and is_free and not exceeds(least_size, variable.size)
 
         def neighbours(axis: Axis) -> Iterator[Axis]:
-            links: list[Link] = [*self.flow.into(axis), *self.flow.out_of(axis)]
-            ends = (end for x in links if x.kind != Kind.PICKED for end in (x.source, x.target))
+            edges: list[Edge] = [*self.flow.into(axis), *self.flow.out_of(axis)]
+            ends = (end for x in edges if x.kind != Coupling.PICKED for end in (x.source, x.target))
             return filter(is_large, ends)
 
         for axis in reach(starts, neighbours):

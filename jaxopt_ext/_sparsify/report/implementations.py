@@ -40,6 +40,7 @@ def _steps(extent: Extent) -> dict[str, list[Summary]]:
             continue
         for leaf in Step.of(node).leaves:
             arrays = [*job.tables(leaf), *leaf.slots.values(), leaf.stored_grad]
-            if name := next((extent.owners[x] for x in arrays if x in extent.owners), None):
+            name = next((extent.owners[x] for x in arrays if x in extent.owners), None)
+            if name:
                 steps.setdefault(name, []).append(job.summary(jax.tree.map(lambda x: x.aval, leaf)))
     return steps

@@ -37,7 +37,7 @@ def _costs(body: Body, extent: Extent) -> Iterator[tuple[Node, str, list[Variabl
         for inner in node.bodies:
             yield from _costs(inner, extent)
             yield from _copies(inner.outputs, writers)
-        if not (node.bodies or _adds_zeros(node, extent)):
+        if not (node.bodies or _adds_zeros(node, extent) or _is_looked_up_fill(node, extent)):
             yield node, node.name, _touched_whole(node)
         writers |= dict.fromkeys(map(facts.storage, _written_in_place(node)), node)
     yield from _copies(body.outputs, writers)
@@ -65,6 +65,19 @@ def _adds_zeros(node: Node, extent: Extent) -> bool:
     makes_zeros = len(node.outputs) == 1 and facts.is_zero(node.outputs[0])
     users = extent.flow.users[node.outputs[0]] if makes_zeros else [node]
     return bool(users) and all(x.name == "add" and any(map(facts.is_zero, x.inputs)) for x in users)
+
+
+def _is_looked_up_fill(node: Node, extent: Extent) -> bool:
+    """An array of one number, of which only rows are read. XLA never stores it."""
+
+    def is_only_looked_up(array: Variable) -> bool:
+        return array not in extent.flow.program.outputs and all(
+            is_only_looked_up(user.outputs[0]) if facts.is_free(user) else role(user) == Role.GATHER
+            for user in extent.flow.users[array]
+        )
+
+    is_fill = node.name == "broadcast_in_dim" and not node.inputs[0].shape
+    return is_fill and is_only_looked_up(node.outputs[0])
 
 
 def _touched_whole(node: Node) -> list[Variable]:

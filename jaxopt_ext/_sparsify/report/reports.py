@@ -1,7 +1,7 @@
 """Tells the user what made a gradient dense, what follows from that, and what to do."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from jaxopt_ext._core.graph import Node, Variable
@@ -12,8 +12,8 @@ from jaxopt_ext._sparsify.analysis.flow import axes_of
 from jaxopt_ext._sparsify.analysis.survey import Survey
 from jaxopt_ext._sparsify.interpret.findings import Findings, Obstacle
 from jaxopt_ext._sparsify.primitives import MOVES, Role, role
-from jaxopt_ext._sparsify.primitives.steps import Receipt
-from jaxopt_ext._sparsify.report.audit import Loss
+from jaxopt_ext._sparsify.primitives.steps import OptimizerInput
+from jaxopt_ext._sparsify.report.audit import Cause, Slowdown
 
 TRAINING_CHANGES = "The lazy optimizer then moves every row, so training changes."
 ONLY_COST = "Only the cost changes."
@@ -56,7 +56,10 @@ _DECAY = (
     "It adds the table itself, as weight decay does. Leave the table out with a mask, and use the "
     "weight_decay of an optimizer of jaxopt_ext."
 )
-_FLOAT_MASK = "Zero times an array that may hold infinity is not zero. Mask with booleans."
+_DENSE_FACTOR = (
+    "Zero times an array that may hold infinity is not zero. Mask with booleans, or wrap the "
+    "transformation in jx.lazy."
+)
 _STOCK_OPTIMIZER = (
     "It moves rows whose gradient is zero. If it is part of an optimizer, use one of jaxopt_ext, "
     "or wrap yours in jx.lazy."
@@ -65,11 +68,17 @@ _INSIDE_LAZY = (
     "The optimizer inside jx.lazy needs the whole table, as for a norm. Use an elementwise one, "
     "or leave the table out of that part with optax.masked."
 )
+_TABLE_NORM = (
+    "It reduces the whole table, as a trust ratio does. Leave the table out of that part with "
+    "optax.masked."
+)
 _NEEDS_WHOLE = "It needs the whole array. Leave the table out of it, as with optax.masked."
 _SPLIT = (
     "Rows leave a shard_map only if it splits the table by rows alone, and enter only one that "
     "does not split it. Put the whole step inside the shard_map, or look the table up outside it."
 )
+
+_NAMES_SHOWN = 20
 
 _OUR_OPERATIONS = {
     "mark": "the optimizer",
@@ -83,9 +92,11 @@ class Report(NamedTuple):
     line: str
     consequence: str
     cure: str
+    is_dense: bool = True  # Otherwise the gradient stays rows, but the step reads every row.
 
     def __str__(self) -> str:
-        return f"made dense by {self.operation} at {self.line}. {self.consequence} {self.cure}"
+        effect = "made dense" if self.is_dense else "slowed"
+        return f"{effect} by {self.operation} at {self.line}. {self.consequence} {self.cure}"
 
 
 def messages(reports: Iterable[tuple[str, Report]]) -> list[str]:
@@ -95,7 +106,7 @@ def messages(reports: Iterable[tuple[str, Report]]) -> list[str]:
         groups[report].append(table)
     found = []
     for report, (first, *others) in groups.items():
-        message = f"The gradient of {first} is {report}"
+        message = f"The {'gradient' if report.is_dense else 'step'} of {first} is {report}"
         if others:
             named = ", ".join(others[:3]) + (", ..." if others[3:] else "")
             message += f" The same goes for {len(others)} more: {named}"
@@ -103,30 +114,43 @@ def messages(reports: Iterable[tuple[str, Report]]) -> list[str]:
     return found
 
 
+def nothing_accepted(names: Sequence[str]) -> str:
+    listed = ", ".join(names[:_NAMES_SHOWN]) + (", ..." if names[_NAMES_SHOWN:] else "")
+    return (
+        "tables accepts no leaf, so every gradient stays dense. Accept a table, or pass "
+        f"tables=None. It was offered {listed}"
+    )
+
+
 class Reporter(NamedTuple):
     survey: Survey
     findings: Findings
     definition: str  # The line of the sparsified function.
 
-    def report(self, loss: Loss) -> Report:
-        consequence = TRAINING_CHANGES if loss.changes_training else ONLY_COST
-        node, cure = self._diagnosis(loss)
+    def report(self, slowdown: Slowdown) -> Report:
+        consequence = TRAINING_CHANGES if slowdown.changes_training else ONLY_COST
+        node, cure = self._diagnosis(slowdown)
         if node is None:
             return Report("returning it", self.definition, consequence, cure)
         operation = _OUR_OPERATIONS.get(node.name, node.site.operation)
-        return Report(operation, node.site.line, consequence, cure)
+        return Report(
+            operation, node.site.line, consequence, cure, slowdown.cause is not Cause.TABLE_NORM
+        )
 
-    def _diagnosis(self, loss: Loss) -> tuple[Node | None, str]:
-        noticed = loss.noticed
-        if loss.is_dense_step and (step := noticed.user):
-            return self.findings.culprits.get(step, step), dense_step(
-                step.params["call"].job.why_dense
-            )
-        if obstacle := self.findings.obstacles.get((noticed.user, noticed.variable)):
+    def _diagnosis(self, slowdown: Slowdown) -> tuple[Node | None, str]:
+        noticed = slowdown.noticed
+        if slowdown.cause is Cause.TABLE_NORM:
+            return noticed.user, _TABLE_NORM
+        if slowdown.cause is Cause.DENSE_STEP and noticed.user:
+            step = noticed.user
+            culprit = self.findings.culprits.get(step, step)
+            return culprit, dense_step(step.params["call"].job.why_dense)
+        obstacle = self.findings.obstacles.get((noticed.user, noticed.variable))
+        if obstacle:
             return noticed.user, _FOR_OBSTACLES[obstacle]
-        if loss.culprit is None:
-            return self._never_rows(loss)
-        node = loss.culprit.user
+        if slowdown.culprit is None:
+            return self._never_rows(slowdown)
+        node = slowdown.culprit.user
         if node is None:
             return None, _RETURNED
         if node.note is Note.DIFFERENTIATED_STEP:
@@ -134,23 +158,26 @@ class Reporter(NamedTuple):
         if role(node) == Role.SHARD_MAP:
             return node, _SPLIT
         if not node.site.backward:
-            return node, self._after_backward_pass(loss, node)
+            return node, self._after_backward_pass(slowdown, node)
         others = [x for x in self._dense_operands(node) if not self._comes_from_rows(x)]
         if role(node) in (Role.SUM, Role.JOIN) and others:
             return _source_of(others[0]) or node, _USED_WHOLE
         return node, _BEFORE_LOOKUP
 
-    def _never_rows(self, loss: Loss) -> tuple[Node | None, str]:
-        lookups, gradients = loss.table.lookups, self.survey.gradients
-        if products := [node for node in lookups if role(node) == Role.SPARSE_PRODUCT]:
+    def _never_rows(self, slowdown: Slowdown) -> tuple[Node | None, str]:
+        lookups, gradients = slowdown.table.lookups, self.survey.gradients
+        products = [node for node in lookups if role(node) == Role.SPARSE_PRODUCT]
+        if products:
             return products[0], _NO_LOOKUP
-        if loss.table.is_differentiated:
+        if slowdown.table.is_differentiated:
             return lookups[0], _UNRECOGNISED
-        own = next((x for x, table in gradients.items() if table is loss.table), None)
-        return (own and _source_of(own)) or loss.noticed.user, _NO_LOOKUP
+        own = next((x for x, table in gradients.items() if table is slowdown.table), None)
+        return (own and _source_of(own)) or slowdown.noticed.user, _NO_LOOKUP
 
-    def _after_backward_pass(self, loss: Loss, node: Node) -> str:
-        receipts = [x for x in self.survey.updates.receipts if self._is_for(x, loss)]
+    def _after_backward_pass(self, slowdown: Slowdown, node: Node) -> str:
+        optimizer_inputs = [
+            x for x in self.survey.updates.optimizer_inputs if self._is_for(x, slowdown)
+        ]
         others = self._dense_operands(node)
         if node.site.is_inside("MultiSteps"):
             return _MULTI_STEPS
@@ -160,36 +187,37 @@ class Reporter(NamedTuple):
             return _OTHER_BRANCH
         if role(node) in (Role.SCAN, Role.WHILE) or any(map(self._is_carry, others)):
             return _DENSE_CARRY
-        if any(role(x.node) == Role.LISTED_ROWS and self._got_rows(x) for x in receipts):
+        if any(role(x.node) == Role.LISTED_ROWS and self._got_rows(x) for x in optimizer_inputs):
             return _INSIDE_LAZY
-        if role(node) == Role.SUM and any(self._is_scaled_table(x, loss) for x in others):
+        if role(node) == Role.SUM and any(self._is_scaled_table(x, slowdown) for x in others):
             return _DECAY
         if node.name == "mul" and others:
-            return _FLOAT_MASK
-        return _STOCK_OPTIMIZER if role(node) == Role.SUM and not receipts else _NEEDS_WHOLE
+            return _DENSE_FACTOR
+        return _STOCK_OPTIMIZER if role(node) == Role.SUM and not optimizer_inputs else _NEEDS_WHOLE
 
     def _dense_operands(self, node: Node) -> list[Variable]:
         arrays = (x for x in node.inputs if x.shape and not facts.is_zero(x))
         return [x for x in arrays if x not in self.findings.sparse]
 
     def _comes_from_rows(self, gradient: Variable) -> bool:
-        links = self.survey.flow.upstream(axes_of(gradient), lambda link: link.node.site.backward)
-        return any(link.source.variable in self.findings.sparse for link in links)
+        edges = self.survey.flow.upstream(axes_of(gradient), lambda edge: edge.node.site.backward)
+        return any(edge.source.variable in self.findings.sparse for edge in edges)
 
-    def _is_for(self, receipt: Receipt, loss: Loss) -> bool:
-        return loss.table in self.survey.tables_of(receipt.gradient)
+    def _is_for(self, optimizer_input: OptimizerInput, slowdown: Slowdown) -> bool:
+        return slowdown.table in self.survey.tables_of(optimizer_input.gradient)
 
-    def _got_rows(self, receipt: Receipt) -> bool:
-        return (receipt.node, receipt.gradient) in self.findings.received
+    def _got_rows(self, optimizer_input: OptimizerInput) -> bool:
+        return (optimizer_input.node, optimizer_input.gradient) in self.findings.received
 
     def _is_carry(self, variable: Variable) -> bool:
         """One that starts as zeros, and so is no state that the caller keeps."""
-        links = self.survey.flow.into(axes_of(variable)[0]) if variable.maker is None else []
-        return any(facts.is_zero(link.source.variable) for link in links)
+        edges = self.survey.flow.into(axes_of(variable)[0]) if variable.maker is None else []
+        return any(facts.is_zero(edge.source.variable) for edge in edges)
 
-    def _is_scaled_table(self, variable: Variable, loss: Loss) -> bool:
-        factors = product.inputs if (product := variable.made_by("mul")) else [variable]
-        return any(self.survey.tables.held_in(x) is loss.table for x in factors)
+    def _is_scaled_table(self, variable: Variable, slowdown: Slowdown) -> bool:
+        product = variable.made_by("mul")
+        factors = product.inputs if product else [variable]
+        return any(self.survey.tables.held_in(x) is slowdown.table for x in factors)
 
 
 def _source_of(gradient: Variable) -> Node | None:

@@ -37,7 +37,7 @@ typedef struct {
   Pointers at;
   Lanes lanes[TILE / LANES];
   int spread_at[TILE / LANES];  // For each step, where `spread` has put the values of its lines.
-  Buffer row_position, element_position, sums[SUMS + 1], spare[SPARES + 1];
+  Buffer row_index, element_index, sums[SUMS + 1], spare[SPARES + 1];
 } Tile;
 
 #define EACH_ARRAY(k) _Pragma("GCC unroll 16") for (int k = 0; k < ARRAYS; k++)

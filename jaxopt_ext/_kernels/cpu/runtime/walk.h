@@ -138,7 +138,7 @@ static void scatter(const Leaf *leaf, Workspace *space) {
 
 static void number_elements(const Leaf *leaf, Workspace *space) {
   EACH_SEGMENT(segment, space) {
-    u32 *positions = (u32 *)space->tile.element_position + segment->start;
+    u32 *positions = (u32 *)space->tile.element_index + segment->start;
     const u32 start = (u32)(leaf->first_row * leaf->is.width + segment->stored);
     EACH_STEP(first, segment->count) EACH_LANE(i, first) positions[i] = start + (u32)i;
   }
@@ -154,7 +154,7 @@ static void gather_row_slots(const Leaf *leaf, Workspace *space, int64_t first_l
     const int64_t line = first_line + i, row = row_of_line(leaf, line);
     const bool listed = leaf->is.kind == LISTED_ROWS;
     const int64_t next = listed ? row_of_run(leaf, run_ahead(leaf, line)) : row;
-    ((u32 *)space->tile.row_position)[i] = (u32)((leaf->first_row + row) * leaf->is.width);
+    ((u32 *)space->tile.row_index)[i] = (u32)((leaf->first_row + row) * leaf->is.width);
     EACH_ARRAY(k) {
       if (!ARRAY[k].per_row) continue;
       const int size = ARRAY[k].size;

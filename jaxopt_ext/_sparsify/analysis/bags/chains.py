@@ -12,7 +12,7 @@ from jaxopt_ext._core.graph import Variable
 from jaxopt_ext._core.sharding import replicate, vary_alike
 from jaxopt_ext._core.weighted_rows import WeightedRows
 from jaxopt_ext._sparsify.analysis.bags.origins import Gathered, Repeated, WholeRows
-from jaxopt_ext._sparsify.analysis.bags.stages import Factors, Kind, Read, Stage, keeps_range
+from jaxopt_ext._sparsify.analysis.bags.stages import Effect, Factors, Read, Stage, keeps_range
 from jaxopt_ext._sparsify.analysis.flow import Axis
 
 MOST_STAGES = 24
@@ -28,14 +28,16 @@ class Chain(NamedTuple):
         variable = width.variable
         if variable.maker is None or len(later) > MOST_STAGES:
             return None
-        if gathered := Gathered.of(variable.maker):
+        gathered = Gathered.of(variable.maker)
+        if gathered:
             repeats = gathered.result == width and gathered.source.variable.size < variable.size
             return cls(gathered, later)._if_exact() if repeats else None
         for stage in Stage.into(width):
             stages = (stage, *later)
             if stage.before.variable.size < variable.size:
                 return cls(Repeated(stage.before), stages)._if_exact()
-            if chain := cls.behind(stage.before, stages):
+            chain = cls.behind(stage.before, stages)
+            if chain:
                 return chain
         return None
 
@@ -74,7 +76,7 @@ class Chain(NamedTuple):
         """A cast that can overflow or underflow must not be moved past a weight."""
         is_weighted = False
         for stage in self.stages:
-            is_weighted |= stage.kind == Kind.SCALE
+            is_weighted |= stage.kind == Effect.SCALE
             old, new = (x.variable.aval.dtype for x in (stage.before, stage.after))
             if is_weighted and not keeps_range(old, new):
                 return None

@@ -15,7 +15,7 @@ from jaxopt_ext._core.shapes import exceeds
 from jaxopt_ext._core.sharding import replicate
 from jaxopt_ext._core.weighted_rows import WeightedRows
 from jaxopt_ext._kernels.bags import Bags
-from jaxopt_ext._rules.position import Reading
+from jaxopt_ext._rules.position import PositionState
 from jaxopt_ext._sparsify.analysis import facts
 from jaxopt_ext._sparsify.analysis.bags import stages
 from jaxopt_ext._sparsify.analysis.bags.chains import MOST_STAGES, Chain
@@ -37,10 +37,10 @@ class Stored(NamedTuple):
     casts: tuple[Any, ...]
     position: Node | None = None  # That its rows are read through, before the casts.
 
-    def reading(self, read: Read) -> Reading | None:
+    def reading(self, read: Read) -> PositionState | None:
         if self.position is None:
             return None
-        return Reading.of(self.position.params["rule"], *map(read, self.position.inputs[1:]))
+        return PositionState.of(self.position.params["rule"], *map(read, self.position.inputs[1:]))
 
 
 class Pool(NamedTuple):
@@ -107,7 +107,8 @@ def _beginning_at(flow: Flow, lookup: Node) -> Pool | None:
     while chain and len(chain.stages) < MOST_STAGES and (user := _only_user(flow, rows.variable)):
         if _has_explicit_axes(user):
             break
-        if stage := Stage.out_of(rows, user):
+        stage = Stage.out_of(rows, user)
+        if stage:
             chain, rows = chain.then(stage), stage.after
         elif (width := _summed_into(rows, user)) is not None:
             return Pool(user, stored, gathered, chain, rows, width)
@@ -157,18 +158,18 @@ def _only_user(flow: Flow, variable: Variable) -> Node | None:
 
 def _summed_into(rows: Axis, user: Node) -> int | None:
     """The width of the result, if `user` adds up whole rows."""
-    thread = stages.thread_from(rows, user)
-    if thread is None or not stages.is_ordinary(user.outputs[0]):
+    axis_map = stages.thread_from(rows, user)
+    if axis_map is None or not stages.is_ordinary(user.outputs[0]):
         return None
     if role(user) == Role.PRODUCT:
         sums = _weighs_and_sums(rows, user)
     elif user.name == "scatter-add":
         picks = WholeRows.of(Picks.of_scatter(user))
-        has_rows = picks is not None and picks.width == thread.outputs[0]
+        has_rows = picks is not None and picks.width == axis_map.outputs[0]
         sums = has_rows and user.inputs[2] is rows.variable and facts.is_zero(user.inputs[0])
     else:
         sums = user.name == "reduce_sum"
-    return thread.outputs[0] if sums else None
+    return axis_map.outputs[0] if sums else None
 
 
 def _weighs_and_sums(rows: Axis, product: Node) -> bool:

@@ -19,7 +19,7 @@ from jaxopt_ext._sparsify.analysis import facts
 from jaxopt_ext._sparsify.analysis.flow import Axis
 from jaxopt_ext._sparsify.analysis.row_op import free_threads, is_uniform, unsharded
 from jaxopt_ext._sparsify.primitives import Role, known, role
-from jaxopt_ext._sparsify.primitives.axes import Thread
+from jaxopt_ext._sparsify.primitives.axes import AxisMap
 
 Read = Callable[[Variable], Array]
 
@@ -40,7 +40,7 @@ class Factors(NamedTuple):
         return Factors(fn(self.index), fn(self.weights))
 
 
-class Kind(Enum):
+class Effect(Enum):
     KEEP = auto()  # Every row stays where it is.
     MOVE = auto()
     SCALE = auto()
@@ -51,8 +51,8 @@ class Stage(NamedTuple):
     node: Node
     operand: int
     result: int
-    width: Thread
-    kind: Kind
+    width: AxisMap
+    kind: Effect
 
     @classmethod
     def into(cls, width: Axis) -> Iterator[Stage]:
@@ -61,18 +61,19 @@ class Stage(NamedTuple):
         if node is None:
             return
         result = node.outputs.index(width.variable)
-        for thread in free_threads(node):
-            for operand in thread.inputs if thread.outputs[result] == width.number else ():
-                if kind := _kind(node, operand, thread):
-                    yield cls(node, operand, result, thread, kind)
+        for axis_map in free_threads(node):
+            for operand in axis_map.inputs if axis_map.outputs[result] == width.number else ():
+                kind = _kind(node, operand, axis_map)
+                if kind:
+                    yield cls(node, operand, result, axis_map, kind)
 
     @classmethod
     def out_of(cls, width: Axis, user: Node) -> Stage | None:
-        operand, thread = user.inputs.index(width.variable), thread_from(width, user)
-        if thread is None or len(user.outputs) != 1:
+        operand, axis_map = user.inputs.index(width.variable), thread_from(width, user)
+        if axis_map is None or len(user.outputs) != 1:
             return None
-        kind = _kind(user, operand, thread)
-        return cls(user, operand, 0, thread, kind) if kind else None
+        kind = _kind(user, operand, axis_map)
+        return cls(user, operand, 0, axis_map, kind) if kind else None
 
     @property
     def before(self) -> Axis:
@@ -87,12 +88,12 @@ class Stage(NamedTuple):
         return [x for i, x in enumerate(self.node.inputs) if i != self.operand]
 
     def apply(self, factors: Factors, read: Read) -> Factors:
-        if self.kind == Kind.KEEP:
+        if self.kind == Effect.KEEP:
             return factors
-        if self.kind == Kind.MOVE:
+        if self.kind == Effect.MOVE:
             return factors.map(self._moved)
         factors = factors.map(lambda x: self._spread(x, self.operand))
-        if self.kind == Kind.MASK:
+        if self.kind == Effect.MASK:
             return masked(factors, self._other(0, read) == is_true_case(self.operand))
         if self.node.name == "neg":
             return factors._replace(weights=-factors.weights)
@@ -116,12 +117,12 @@ class Stage(NamedTuple):
 
     def _spread(self, x: Array, position: int) -> Array:
         """An operand of width 1, broadcast as the operation does it."""
-        threads = [t for t in free_threads(self.node) if position in t.inputs]
+        axis_maps = [t for t in free_threads(self.node) if position in t.inputs]
         shape = narrow_shape(self.after)
-        kept = [t.inputs[position] for t in threads]
+        kept = [t.inputs[position] for t in axis_maps]
         x = x.transpose(*kept, *(a for a in range(x.ndim) if a not in kept))
         x = x.reshape(x.shape[: len(kept)])
-        return lax.broadcast_in_dim(x, shape, [t.outputs[0] for t in threads])
+        return lax.broadcast_in_dim(x, shape, [t.outputs[0] for t in axis_maps])
 
 
 def masked(factors: Factors, keeps: Array) -> Factors:
@@ -189,20 +190,20 @@ def narrow_shape(width: Axis) -> tuple[int, ...]:
     return tuple(1 if a == width.number else n for a, n in enumerate(width.variable.shape))
 
 
-def thread_from(width: Axis, user: Node) -> Thread | None:
+def thread_from(width: Axis, user: Node) -> AxisMap | None:
     """How `user` carries the width, if it treats each column alone."""
     operand = user.inputs.index(width.variable)
     return next((x for x in free_threads(user) if x.inputs.get(operand) == width.number), None)
 
 
-def _kind(node: Node, operand: int, width: Thread) -> Kind | None:
+def _kind(node: Node, operand: int, width: AxisMap) -> Effect | None:
     rows, result = node.inputs[operand], node.outputs[0]
     if not (is_ordinary(rows) and is_ordinary(result)):
         return None
     if role(node) in (Role.CAST, Role.IDENTITY):
-        return None if is_noted(node) else Kind.KEEP
+        return None if is_noted(node) else Effect.KEEP
     if node.name in _MOVES or (node.name == "reduce_sum" and rows.size == result.size):
-        return Kind.MOVE
+        return Effect.MOVE
 
     def is_same_along_width(position: int) -> bool:
         axes = [width.inputs[position]] if position in width.inputs else []
@@ -212,13 +213,13 @@ def _kind(node: Node, operand: int, width: Thread) -> Kind | None:
         is_mask = node.inputs[0].aval.dtype == jnp.bool_ and facts.is_zero(
             other_case(node, operand)
         )
-        return Kind.MASK if is_mask and is_same_along_width(0) else None
+        return Effect.MASK if is_mask and is_same_along_width(0) else None
     if node.name == "neg":
-        return Kind.SCALE
+        return Effect.SCALE
     if node.name == "mul" or (node.name == "div" and not operand) or _sums_nothing(node):
         factor = node.inputs[1 - operand]
         is_weight = is_factor(factor) and can_weigh(node, factor)
-        return Kind.SCALE if is_weight and is_same_along_width(1 - operand) else None
+        return Effect.SCALE if is_weight and is_same_along_width(1 - operand) else None
     return None
 
 

@@ -11,7 +11,7 @@ from jaxopt_ext._core.graph import Body, Node, Variable
 from jaxopt_ext._core.shapes import exceeds
 from jaxopt_ext._sparsify.analysis import facts
 from jaxopt_ext._sparsify.analysis.bags import pools
-from jaxopt_ext._sparsify.analysis.flow import Axis, Flow, Link, axes_of
+from jaxopt_ext._sparsify.analysis.flow import Axis, Edge, Flow, axes_of
 from jaxopt_ext._sparsify.analysis.survey import paths
 from jaxopt_ext._sparsify.analysis.survey.lookups import (
     WRITES,
@@ -22,7 +22,7 @@ from jaxopt_ext._sparsify.analysis.survey.lookups import (
 from jaxopt_ext._sparsify.analysis.survey.tables import Table, Tables
 from jaxopt_ext._sparsify.analysis.survey.updates import Updates
 from jaxopt_ext._sparsify.primitives import Role, known, role
-from jaxopt_ext._sparsify.primitives.axes import Kind
+from jaxopt_ext._sparsify.primitives.axes import Coupling
 from jaxopt_ext._sparsify.primitives.steps import applies
 
 
@@ -71,16 +71,16 @@ class Survey:
         if self.flow.is_backward(variable):
             axes = [path.axis for path in paths.towards_gradients(self.flow, axes_of(variable))]
         else:
-            axes = [link.source for link in self.flow.upstream(axes_of(variable), self._may_carry)]
+            axes = [edge.source for edge in self.flow.upstream(axes_of(variable), self._may_carry)]
         found = (self.gradients.get(axis.variable) for axis in axes)
         return list(dict.fromkeys(filter(None, found)))
 
-    def _may_carry(self, link: Link) -> bool:
+    def _may_carry(self, edge: Edge) -> bool:
         """Whether a gradient that has left the backward pass can come along it."""
-        if link.target.variable in self.gradients or link.node.site.backward:
+        if edge.target.variable in self.gradients or edge.node.site.backward:
             return False
-        is_new_table = role(link.node) == Role.OPTIMIZER and applies(link.node)
-        return not is_new_table and link.kind != Kind.PICKED
+        is_new_table = role(edge.node) == Role.OPTIMIZER and applies(edge.node)
+        return not is_new_table and edge.kind != Coupling.PICKED
 
     def _name_by_use(self) -> None:
         """A gradient is that of the table which it updates."""
@@ -95,7 +95,7 @@ class Survey:
 
     def _find_idle_leaves(self) -> None:
         """One that the loss does not use may be a table, so it lists no rows."""
-        for node, gradient, _, _ in self.updates.receipts:
+        for node, gradient, _, _ in self.updates.optimizer_inputs:
             if gradient.shape and role(node) == Role.OPTIMIZER and node.params["call"].job.lazy:
                 dense, zeros = self.updates.sources(node, gradient)
                 self.empty.update(() if dense else zeros)

@@ -42,7 +42,8 @@ def looked_up_axes(node: Node) -> list[int]:
 
 def picks_from_a_layer(node: Node, sources: Iterable[Variable]) -> bool:
     """As a loss picks the logit of a label, or a model its last position. That is no lookup."""
-    if (describe := known(node).picks) is None:
+    describe = known(node).picks
+    if describe is None:
         return False
     picks = describe(node)
     picks_elements = len(picks.shape) > 1 and math.prod(picks.sizes) == 1

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 
 from jaxopt_ext._core.graph import Node, Variable
 from jaxopt_ext._core.shapes import exceeds, longest
-from jaxopt_ext._sparsify.analysis.flow import Axis, Flow, Link, axes_of
+from jaxopt_ext._sparsify.analysis.flow import Axis, Edge, Flow, axes_of
 from jaxopt_ext._sparsify.analysis.survey import paths
 from jaxopt_ext._sparsify.analysis.survey.lookups import READS, looked_up_axes, picks_from_a_layer
 from jaxopt_ext._sparsify.primitives import MOVES, Role, role
-from jaxopt_ext._sparsify.primitives.axes import Kind
+from jaxopt_ext._sparsify.primitives.axes import Coupling
 from jaxopt_ext._sparsify.primitives.steps import applies
 
 CLOSED_OVER = "a table that the function closes over"
@@ -54,12 +54,21 @@ class Tables:
         self.lookups -= self._views
         if self.by_variable:
             self.lookups |= set(filter(self._is_slice_of_a_table, flow.nodes))
-        for variable, name in names.items() if accepts else ():
-            if variable.is_float and variable.shape and accepts:
-                if accepts(name):
-                    self.add(variable).is_declared = True
-                elif variable in self.by_variable:
-                    self.by_variable[variable].is_rejected = True
+        # The names that `accepts` was offered, if it took none. Those that are looked up lead.
+        self.all_rejected: list[str] = []
+        if accepts:
+            self._declare(accepts)
+
+    def _declare(self, accepts: Callable[[str], bool]) -> None:
+        offered = [x for x in self.names if x.is_float and x.shape]
+        for variable in offered:
+            if accepts(self.names[variable]):
+                self.add(variable).is_declared = True
+            elif variable in self.by_variable:
+                self.by_variable[variable].is_rejected = True
+        if not any(table.is_declared for table in self):
+            offered.sort(key=lambda variable: variable not in self.by_variable)
+            self.all_rejected = [self.names[x] for x in offered]
 
     def __iter__(self) -> Iterator[Table]:
         return iter(self.by_variable.values())
@@ -71,7 +80,7 @@ class Tables:
 
     def held_in(self, variable: Variable) -> Table | None:
         """The table that `variable` is, perhaps moved, cast or updated."""
-        sources = (link.source.variable for link in self.flow.upstream(axes_of(variable), _holds))
+        sources = (edge.source.variable for edge in self.flow.upstream(axes_of(variable), _holds))
         found = self.by_variable.get(variable)
         return found or next((self.by_variable[x] for x in sources if x in self.by_variable), None)
 
@@ -128,22 +137,22 @@ def _read_axes(node: Node) -> list[Axis]:
 def stored_behind(flow: Flow, axis: Axis) -> Axis | None:
     """The nearest argument or constant with this axis, or else itself. None after a lookup."""
 
-    def follows(link: Link) -> bool:
-        return link.source.variable.is_float and not link.node.site.differentiated
+    def follows(edge: Edge) -> bool:
+        return edge.source.variable.is_float and not edge.node.site.differentiated
 
     if flow.origin(axis.variable) is None:
         return axis
-    for link in flow.upstream([axis], follows):
-        if link.kind == Kind.PICKED and role(link.node) == Role.GATHER:
+    for edge in flow.upstream([axis], follows):
+        if edge.kind == Coupling.PICKED and role(edge.node) == Role.GATHER:
             return None
-        if flow.origin(link.source.variable) is None:
-            return link.source
+        if flow.origin(edge.source.variable) is None:
+            return edge.source
     return axis
 
 
-def _holds(link: Link) -> bool:
-    node = link.node
-    if link.kind == Kind.PICKED or node.site.backward:
+def _holds(edge: Edge) -> bool:
+    node = edge.node
+    if edge.kind == Coupling.PICKED or node.site.backward:
         return False
     passes_on = role(node) in {*MOVES, Role.CAST, Role.SUM, Role.POSITION}
     passes_on |= node.name in ("get", "select_n")

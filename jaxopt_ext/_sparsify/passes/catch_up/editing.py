@@ -9,7 +9,7 @@ import jax
 from jaxopt_ext._core.graph import Body, Node, Variable
 from jaxopt_ext._core.graph_builder import in_place_of
 from jaxopt_ext._sparsify.analysis.flow import reach
-from jaxopt_ext._sparsify.passes.catch_up.routes import Move, Routes, Way
+from jaxopt_ext._sparsify.passes.catch_up.routes import Move, MoveKind, Routes
 from jaxopt_ext._sparsify.primitives import Role, role
 from jaxopt_ext._sparsify.primitives.steps import Step, step_on
 
@@ -60,11 +60,11 @@ def substitute_in_outputs(body: Body, owner: Node | None, new: dict[Variable, Va
 
 def bodies_of_source(routes: Routes, wire: Move) -> list[Body]:
     """Those in which something else could be put in its place. A loop's exit has none."""
-    if wire.way == Way.ENTRY:
+    if wire.way == MoveKind.ENTRY:
         return [routes.body_of[wire.node]]
     place = _place_among_outputs(wire)
     own = wire.node.bodies[-1:] if role(wire.node) == Role.WHILE else wire.node.bodies
-    is_carry = wire.way == Way.EXIT and any(x.target is wire.source for x in wire.node.entries)
+    is_carry = wire.way == MoveKind.EXIT and any(x.target is wire.source for x in wire.node.entries)
     is_loop = role(wire.node) in (Role.SCAN, Role.WHILE)
     if is_loop and is_carry and not _shift(wire):
         return []
@@ -74,19 +74,19 @@ def bodies_of_source(routes: Routes, wire: Move) -> list[Body]:
 def rewire(wire: Move, body: Body, new: Variable) -> None:
     """Has `wire` start from `new`, which is a variable of `body`."""
     node = wire.node
-    if wire.way == Way.ENTRY:
+    if wire.way == MoveKind.ENTRY:
         inputs = node.bodies[-1].inputs  # They end as the node's own do.
         node.inputs[inputs.index(wire.target) - len(inputs)] = new
     else:
         body.outputs[_place_among_outputs(wire)] = new
-    wires = node.exits if wire.way == Way.EXIT else node.entries
+    wires = node.exits if wire.way == MoveKind.EXIT else node.entries
     place = next(i for i, x in enumerate(wires) if x[:2] == wire[:2])
     wires[place] = wires[place]._replace(source=new)
 
 
 def _place_among_outputs(wire: Move) -> int:
     target = wire.target
-    if wire.way == Way.REPEAT:
+    if wire.way == MoveKind.REPEAT:
         target = next(x.target for x in wire.node.exits if x.source is target and not x.shift)
     return wire.node.outputs.index(target)
 

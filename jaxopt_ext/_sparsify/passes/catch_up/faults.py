@@ -7,7 +7,7 @@ from jaxopt_ext._core.graph import Node, Variable
 from jaxopt_ext._sparsify.analysis.flow import reach
 from jaxopt_ext._sparsify.passes.catch_up import editing, writes
 from jaxopt_ext._sparsify.passes.catch_up.lag import Visit, seen_from
-from jaxopt_ext._sparsify.passes.catch_up.routes import Routes, Way
+from jaxopt_ext._sparsify.passes.catch_up.routes import MoveKind, Routes
 from jaxopt_ext._sparsify.passes.catch_up.stored import Outcome, StoredTables, steps_on
 from jaxopt_ext._sparsify.primitives import Role, role
 from jaxopt_ext._sparsify.primitives.steps import Step, rule_of
@@ -98,7 +98,7 @@ def _changes(stored: StoredTables, visit: Visit, table: Variable) -> Iterator[No
     """What makes `table` from something else than a stored one with this state."""
     routes = stored.routes
     strangers = stored.strangers_into(table)
-    yield from (move.node for move in strangers if move.way != Way.ENTRY)
+    yield from (move.node for move in strangers if move.way != MoveKind.ENTRY)
     is_computed = table.maker and not routes.into[table] and role(table.maker) != Role.OPTIMIZER
     if (strangers or is_computed) and not _is_new(routes, visit, table):
         yield table.maker or strangers[0].node

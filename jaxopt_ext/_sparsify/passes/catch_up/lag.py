@@ -12,7 +12,7 @@ from jaxopt_ext._core.shapes import row_axes, row_shape
 from jaxopt_ext._kernels.leaf import Job, Result
 from jaxopt_ext._rules.catch_up import CatchUp
 from jaxopt_ext._sparsify.analysis import facts
-from jaxopt_ext._sparsify.passes.catch_up.routes import IN_PLACE, Move, Routes, Way
+from jaxopt_ext._sparsify.passes.catch_up.routes import IN_PLACE, Move, MoveKind, Routes
 from jaxopt_ext._sparsify.primitives import Role, role
 from jaxopt_ext._sparsify.primitives.steps import Step
 
@@ -63,7 +63,9 @@ def is_same(routes: Routes, one: Lag, other: Lag) -> bool:
 
 def moved(routes: Routes, lag: Lag, move: Move, forwards: bool = True) -> Lag | None:
     """The state at the other end of a table's `move`, if it makes that move too."""
-    if move.way == Way.WRITE and not forwards:  # Their state may have been reset with those rows.
+    if (
+        move.way == MoveKind.WRITE and not forwards
+    ):  # Their state may have been reset with those rows.
         return jax.tree.map(lambda x: _before_writes(routes, x), lag)
     if move.way in IN_PLACE:
         return lag
@@ -97,18 +99,18 @@ def _fits(table: tuple[int, ...], slot: tuple[int, ...]) -> bool:
 
 def _before_writes(routes: Routes, variable: Variable) -> Variable:
     for move in routes.into[routes.earliest_alike(variable)]:
-        if move.way == Way.WRITE:
+        if move.way == MoveKind.WRITE:
             return _before_writes(routes, move.source)
     return variable
 
 
 def _kind(move: Move) -> Hashable:
     """Equal for moves that are made together."""
-    if move.way == Way.CHOICE:
+    if move.way == MoveKind.CHOICE:
         flag = facts.scalar_behind(move.node.inputs[0])
         return flag and facts.expression(flag), move.node.inputs.index(move.source)
-    if move.way == Way.EXIT and role(move.node) == Role.BRANCHES:
+    if move.way == MoveKind.EXIT and role(move.node) == Role.BRANCHES:
         place = move.node.outputs.index(move.target)
         return move.node, tuple(body.outputs[place] is move.source for body in move.node.bodies)
-    wires = move.node.exits if move.way == Way.EXIT else move.node.entries
+    wires = move.node.exits if move.way == MoveKind.EXIT else move.node.entries
     return move.node, move.way, next((x.shift for x in wires if x[:2] == move[:2]), 0)

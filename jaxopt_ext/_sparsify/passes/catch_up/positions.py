@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 from jax.extend.core import Primitive
+from jax.sharding import PartitionSpec
 
 from jaxopt_ext._core.graph import Body, Node, Variable, Wire
 from jaxopt_ext._core.shapes import exceeds
@@ -17,7 +18,7 @@ from jaxopt_ext._rules.catch_up import CatchUp, Settle
 from jaxopt_ext._sparsify.analysis.survey import Survey
 from jaxopt_ext._sparsify.passes.catch_up import editing, faults, writes
 from jaxopt_ext._sparsify.passes.catch_up.lag import Lag, Visit, seen_from
-from jaxopt_ext._sparsify.passes.catch_up.routes import Move, Routes, Way
+from jaxopt_ext._sparsify.passes.catch_up.routes import Move, MoveKind, Routes
 from jaxopt_ext._sparsify.passes.catch_up.stored import StoredTables
 from jaxopt_ext._sparsify.primitives import Role, role
 from jaxopt_ext._sparsify.primitives.steps import Step, rule_of
@@ -94,7 +95,7 @@ class Positions:
         routes = stored.routes
         for table in stored.lagging:
             for move in stored.wires_that_read(table):
-                is_entry = move.way == Way.ENTRY and role(move.node) == Role.SHARD_MAP
+                is_entry = move.way == MoveKind.ENTRY and role(move.node) == Role.SHARD_MAP
                 if not is_entry or move.target in self._given_state:
                     continue
                 if lag := seen_from(
@@ -128,8 +129,9 @@ class _Reads:
                 editing.substitute(node, {table: new})
         for move in (x for x in self.wires if x.node not in earlier):
             for body in editing.bodies_of_source(routes, move):
-                user = move.node if move.way == Way.ENTRY else None
-                if new := self._position(body, user):
+                user = move.node if move.way == MoveKind.ENTRY else None
+                new = self._position(body, user)
+                if new:
                     editing.rewire(move, body, new)
         if self.is_returned_alone and (new := self._position(routes.program, None)):
             editing.substitute_in_outputs(routes.program, None, {table: new})
@@ -164,7 +166,7 @@ def _hand_in(move: Move, lag: Lag) -> None:
     node.params = node.params | {"in_specs": tuple(specs)}
 
 
-def _shard_like(x: Variable, table: Variable, spec: Any) -> tuple[Any, Any]:
+def _shard_like(x: Variable, table: Variable, spec: PartitionSpec) -> tuple[Any, Any]:
     """Its type inside a `shard_map` that gives `table` by `spec`, and its own spec."""
     entries = [spec[a] if a < len(spec) and n != 1 else None for a, n in enumerate(x.shape)]
     shape = tuple(table.shape[a] if entries[a] else n for a, n in enumerate(x.shape))

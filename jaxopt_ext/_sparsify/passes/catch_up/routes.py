@@ -19,7 +19,7 @@ _TRANSPARENT = (Role.BRANCHES, Role.SCAN, Role.WHILE, Role.CHECKPOINT, Role.SHAR
 _SIDE_BY_SIDE = ("device_put", "optimization_barrier")
 
 
-class Way(Enum):
+class MoveKind(Enum):
     VIEW = auto()
     WRITE = auto()  # Of some rows.
     SUM = auto()  # With the update of its step.
@@ -29,14 +29,14 @@ class Way(Enum):
     EXIT = auto()
 
 
-IN_PLACE = (Way.VIEW, Way.WRITE)
+IN_PLACE = (MoveKind.VIEW, MoveKind.WRITE)
 
 
 class Move(NamedTuple):
     source: Variable
     target: Variable
     node: Node
-    way: Way
+    way: MoveKind
 
 
 class Routes:
@@ -77,10 +77,12 @@ class Routes:
             self._enter(body)
         entered = set()
         for source, target, _ in node.entries:  # A carry's start comes first.
-            self._add(Move(source, target, node, Way.REPEAT if target in entered else Way.ENTRY))
+            self._add(
+                Move(source, target, node, MoveKind.REPEAT if target in entered else MoveKind.ENTRY)
+            )
             entered.add(target)
         for source, target, _ in node.exits:
-            self._add(Move(source, target, node, Way.EXIT))
+            self._add(Move(source, target, node, MoveKind.EXIT))
 
     def _add(self, move: Move) -> None:
         self.out_of[move.source].append(move)
@@ -100,18 +102,20 @@ class Routes:
 
     def _add_sum(self, total: Node, table: Variable) -> None:
         """A narrow table is widened for it, and then cast back."""
-        self._add(Move(table, total.outputs[0], total, Way.SUM))
+        self._add(Move(table, total.outputs[0], total, MoveKind.SUM))
         if (cast := table.maker) and facts.widens(cast) and not facts.is_free(cast):
-            self._add(Move(cast.inputs[0], table, cast, Way.VIEW))
+            self._add(Move(cast.inputs[0], table, cast, MoveKind.VIEW))
             for user in self.users[total.outputs[0]]:
                 if role(user) == Role.CAST:
-                    self._add(Move(total.outputs[0], user.outputs[0], user, Way.VIEW))
+                    self._add(Move(total.outputs[0], user.outputs[0], user, MoveKind.VIEW))
 
     def moves_of_update(self, update: Variable) -> list[Move]:
         """Unlike a table it may be cast, and may not be written to."""
         casts = (node for node in self.users[update] if role(node) == Role.CAST)
-        moves = [move for move in self.out_of[update] if move.way not in (Way.WRITE, Way.SUM)]
-        return [*moves, *(Move(update, node.outputs[0], node, Way.VIEW) for node in casts)]
+        moves = [
+            move for move in self.out_of[update] if move.way not in (MoveKind.WRITE, MoveKind.SUM)
+        ]
+        return [*moves, *(Move(update, node.outputs[0], node, MoveKind.VIEW) for node in casts)]
 
     def sums_with(self, update: Variable) -> Iterator[tuple[Node, Variable]]:
         """Each sum that applies it, with the table."""
@@ -125,7 +129,7 @@ class Routes:
         found = reach([variable], lambda x: (move.source for move in self.into[x]))
         return [x for x in found if not self.into[x]]
 
-    def earliest(self, variable: Variable, ways: Collection[Way] = IN_PLACE) -> Variable:
+    def earliest(self, variable: Variable, ways: Collection[MoveKind] = IN_PLACE) -> Variable:
         """What it was before all moves of those kinds."""
         for move in self.into[variable]:
             if move.way in ways:
@@ -135,7 +139,7 @@ class Routes:
     def earliest_alike(self, variable: Variable) -> Variable:
         """With the same value and shape."""
         for move in self.into[variable]:
-            if move.way == Way.VIEW and move.source.shape == variable.shape:
+            if move.way == MoveKind.VIEW and move.source.shape == variable.shape:
                 return self.earliest_alike(move.source)
         return variable
 
@@ -164,12 +168,14 @@ def reads_as_stored(node: Node) -> bool:
 
 def _moves(node: Node) -> Iterator[Move]:
     if node.name in _SIDE_BY_SIDE:
-        yield from (Move(*x, node, Way.VIEW) for x in zip(node.inputs, node.outputs, strict=True))
+        yield from (
+            Move(*x, node, MoveKind.VIEW) for x in zip(node.inputs, node.outputs, strict=True)
+        )
     elif facts.is_free(node):
-        yield Move(node.inputs[0], node.outputs[0], node, Way.VIEW)
+        yield Move(node.inputs[0], node.outputs[0], node, MoveKind.VIEW)
     elif node.site.differentiated:
         return
     elif node.name == "select_n" and facts.scalar_behind(node.inputs[0]):
-        yield from (Move(x, node.outputs[0], node, Way.CHOICE) for x in node.inputs[1:])
+        yield from (Move(x, node.outputs[0], node, MoveKind.CHOICE) for x in node.inputs[1:])
     elif role(node) in (Role.SCATTER, Role.JOIN) and known(node).picks:
-        yield Move(node.inputs[0], node.outputs[0], node, Way.WRITE)
+        yield Move(node.inputs[0], node.outputs[0], node, MoveKind.WRITE)

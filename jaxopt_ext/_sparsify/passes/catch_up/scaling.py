@@ -72,7 +72,8 @@ def _fold(body: Body, node: Node) -> None:
     absorbed = {factor.node for chain in alike.values() for factor in chain}
     body.nodes = [x for x in body.nodes if x not in absorbed]
     scale = step.scalars.rule.scale
-    if others := chains.keys() - alike.keys():
+    others = chains.keys() - alike.keys()
+    if others:
         (dense,) = editing.make_dense(body, node, others, _UNEVEN)
         one = Variable(scale.aval, constant=np.ones((), scale.aval.dtype))
         editing.substitute(dense, {scale: one})

@@ -9,7 +9,13 @@ from jaxopt_ext._core.graph import Node, Variable
 from jaxopt_ext._sparsify.analysis.flow import reach
 from jaxopt_ext._sparsify.analysis.survey import Survey
 from jaxopt_ext._sparsify.passes.catch_up.lag import Lag, Visit, is_same, moved
-from jaxopt_ext._sparsify.passes.catch_up.routes import IN_PLACE, Move, Routes, Way, reads_as_stored
+from jaxopt_ext._sparsify.passes.catch_up.routes import (
+    IN_PLACE,
+    Move,
+    MoveKind,
+    Routes,
+    reads_as_stored,
+)
 from jaxopt_ext._sparsify.primitives import Role, role
 from jaxopt_ext._sparsify.primitives.steps import Step, applies
 
@@ -65,7 +71,8 @@ class StoredTables:
             if update in routes.program.outputs:
                 outcome.returned_updates.append((update, lag))
             for move in moves:
-                if later := moved(routes, lag, move):
+                later = moved(routes, lag, move)
+                if later:
                     waiting.append((move.target, later))
                 else:
                     outcome.other_users.append(move.node)
@@ -108,19 +115,19 @@ class StoredTables:
         """It, and what it was before, as far back as its state goes with it."""
         yield table, lag
         for move in self.routes.into[table]:
-            is_only_way = move.way in (*IN_PLACE, Way.ENTRY)
+            is_only_way = move.way in (*IN_PLACE, MoveKind.ENTRY)
             if is_only_way and (earlier := moved(self.routes, lag, move, forwards=False)):
                 yield from self._before(move.source, earlier)
 
     def _passes_on(self, move: Move) -> bool:
         """Otherwise it is a read. But rows are best read where a `shard_map` has them."""
-        enters_a_map = move.way == Way.ENTRY and role(move.node) == Role.SHARD_MAP
-        return move.way != Way.SUM and (move.target in self.routes.kept or enters_a_map)
+        enters_a_map = move.way == MoveKind.ENTRY and role(move.node) == Role.SHARD_MAP
+        return move.way != MoveKind.SUM and (move.target in self.routes.kept or enters_a_map)
 
     def is_with_its_state(self, move: Move) -> bool:
         if move.source not in self.held or move.target not in self.held:
             return False
-        if move.way in (*IN_PLACE, Way.SUM):
+        if move.way in (*IN_PLACE, MoveKind.SUM):
             return True
         lag = moved(self.routes, self.held[move.source].lag, move)
         return lag is not None and is_same(self.routes, lag, self.held[move.target].lag)
@@ -130,7 +137,7 @@ class StoredTables:
         return [move for move in self.routes.into[table] if not self.is_with_its_state(move)]
 
     def onward(self, table: Variable) -> Iterator[Variable]:
-        moves = (move for move in self.routes.out_of[table] if move.way != Way.SUM)
+        moves = (move for move in self.routes.out_of[table] if move.way != MoveKind.SUM)
         return (move.target for move in moves if self.is_with_its_state(move))
 
     def up(self, table: Variable) -> Iterator[Variable]:
@@ -149,11 +156,15 @@ class StoredTables:
 
     def wires_that_read(self, table: Variable) -> list[Move]:
         """Those that take it into or out of a body, without its state."""
-        wires = (x for x in self.routes.out_of[table] if x.way in (Way.ENTRY, Way.REPEAT, Way.EXIT))
+        wires = (
+            x
+            for x in self.routes.out_of[table]
+            if x.way in (MoveKind.ENTRY, MoveKind.REPEAT, MoveKind.EXIT)
+        )
         return [move for move in wires if not self.is_with_its_state(move)]
 
     def writes(self, table: Variable) -> list[Node]:
-        moves = (move for move in self.routes.out_of[table] if move.way == Way.WRITE)
+        moves = (move for move in self.routes.out_of[table] if move.way == MoveKind.WRITE)
         return [move.node for move in moves if self.is_with_its_state(move)]
 
     def times_returned(self, lag: Lag) -> int:

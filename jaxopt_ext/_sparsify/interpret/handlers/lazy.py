@@ -6,7 +6,7 @@ from jax import Array
 from jaxopt_ext._core import indexing
 from jaxopt_ext._core.graph import Node, Variable
 from jaxopt_ext._sparsify.analysis import facts
-from jaxopt_ext._sparsify.analysis.flow import Link, axes_of, reach
+from jaxopt_ext._sparsify.analysis.flow import Edge, axes_of, reach
 from jaxopt_ext._sparsify.interpret import recipes
 from jaxopt_ext._sparsify.interpret.findings import Obstacle
 from jaxopt_ext._sparsify.interpret.flat import Flat
@@ -18,7 +18,8 @@ from jaxopt_ext._sparsify.primitives.layout import Refinement
 
 def on_listed_rows(scope: Scope, node: Node) -> list[Value] | None:
     """Computes only the listed rows of the update and of the new state."""
-    if (gradient := _gradient(scope, node)) is None:
+    gradient = _gradient(scope, node)
+    if gradient is None:
         return None
     scope.findings.received.add((node, node.inputs[0]))
     layout, ids, flat = gradient.layout, gradient.merge().ids, Flat(gradient.layout.leading)
@@ -47,7 +48,8 @@ def on_listed_rows(scope: Scope, node: Node) -> list[Value] | None:
 
 def is_listed(scope: Scope, node: Node) -> list[Value]:
     (result,) = node.outputs
-    if (gradient := _gradient(scope, node)) is None:
+    gradient = _gradient(scope, node)
+    if gradient is None:
         return [jnp.ones(result.shape, bool)]
     flags = jnp.ones(gradient.merge().values.shape, bool)
     return [Rows.of(result.aval, gradient.layout, gradient.ids, flags, gradient.order)]
@@ -60,7 +62,8 @@ def _state(node: Node) -> tuple[list[Variable], list[Variable]]:
 
 def _gradient(scope: Scope, node: Node) -> Rows | None:
     gradient = node.inputs[0]
-    if not is_sparse(rows := scope[gradient]):
+    rows = scope[gradient]
+    if not is_sparse(rows):
         return None
     if Flat.of(rows) is None:
         scope.findings.obstacles[node, gradient] = Obstacle.NOT_FLAT
@@ -74,13 +77,13 @@ def _gradient(scope: Scope, node: Node) -> Rows | None:
 def _is_switched(scope: Scope, new: Variable, old: Variable) -> bool:
     """Whether it is emptied or kept on some steps only. An unlisted row would miss those."""
 
-    def updates_state(link: Link) -> bool:
-        made = link.target.variable
-        is_given = made is old or made in scope.findings.sparse or link.node.site.differentiated
-        return not is_given and role(link.node) != Role.LISTED_ROWS
+    def updates_state(edge: Edge) -> bool:
+        made = edge.target.variable
+        is_given = made is old or made in scope.findings.sparse or edge.node.site.differentiated
+        return not is_given and role(edge.node) != Role.LISTED_ROWS
 
-    links = list(scope.survey.flow.upstream(axes_of(new), updates_state))
-    carriers = reach([old], lambda x: (y.target.variable for y in links if y.source.variable is x))
+    edges = list(scope.survey.flow.upstream(axes_of(new), updates_state))
+    carriers = reach([old], lambda x: (y.target.variable for y in edges if y.source.variable is x))
     nodes = [x.maker for x in carriers if x is not old and x.maker and not x.maker.bodies]
     scalars = filter(None, (facts.scalar_behind(x) for node in nodes for x in node.inputs))
     return any(x.aval.dtype == jnp.bool_ for x in reach(scalars, _scalars_behind))

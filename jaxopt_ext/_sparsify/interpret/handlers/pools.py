@@ -1,4 +1,4 @@
-"""The rule for the sum that ends a pooled lookup."""
+"""The handler for the sum that ends a pooled lookup."""
 
 from typing import Any
 
@@ -6,8 +6,8 @@ import jax.numpy as jnp
 
 from jaxopt_ext._core.graph import Node
 from jaxopt_ext._kernels.pooling import pool
+from jaxopt_ext._sparsify.interpret.handlers import lookups
 from jaxopt_ext._sparsify.interpret.rows import Value
-from jaxopt_ext._sparsify.interpret.rules import lookups
 from jaxopt_ext._sparsify.interpret.scope import Scope
 
 

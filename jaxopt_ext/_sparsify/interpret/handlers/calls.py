@@ -1,4 +1,4 @@
-"""The rule for `jax.checkpoint`. A `jit` needs none: it is inlined."""
+"""The handler for `jax.checkpoint`. A `jit` needs none: it is inlined."""
 
 import jax
 from jax import Array, lax

@@ -1,14 +1,14 @@
-"""The rules, by the role that `primitives` gives an operation.
+"""The handlers, by the role that `primitives` gives an operation.
 
-A rule takes a scope and a node. It returns a value for each result, or None to pass the node on:
-to the next rule, and in the end to JAX, with its operands whole. So a missing rule costs only
+A handler takes a scope and a node. It returns a value for each result, or None to pass the node on:
+to the next handler, and in the end to JAX, with its operands whole. So a missing handler costs only
 speed, and the audit reports it.
 """
 
 from collections.abc import Callable
 
 from jaxopt_ext._core.graph import Node
-from jaxopt_ext._sparsify.interpret.rules import (
+from jaxopt_ext._sparsify.interpret.handlers import (
     arithmetic,
     branches,
     calls,
@@ -28,9 +28,9 @@ from jaxopt_ext._sparsify.interpret.rules import (
 from jaxopt_ext._sparsify.interpret.scope import Scope
 from jaxopt_ext._sparsify.primitives import Role
 
-Rule = Callable[[Scope, Node], list | None]
+Handler = Callable[[Scope, Node], list | None]
 
-RULES: dict[Role, tuple[Rule, ...]] = {
+HANDLERS: dict[Role, tuple[Handler, ...]] = {
     Role.ELEMENTWISE: (arithmetic.by_rows,),
     Role.SUM: (sums.of_rows, sums.into_table, arithmetic.by_rows),
     Role.CAST: (sums.into_narrow_table, arithmetic.by_rows),

@@ -6,14 +6,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import PartitionSpec
 
 from jaxopt_ext._core.graph import Node, Variable
 from jaxopt_ext._core.row_aware import row_aware_function
 from jaxopt_ext._core.shapes import exceeds
 from jaxopt_ext._core.sharding import typed_like
 from jaxopt_ext._sparsify.interpret import fills
+from jaxopt_ext._sparsify.interpret.handlers import shards
 from jaxopt_ext._sparsify.interpret.rows import Parts, Rows, Value, is_sparse, totals
-from jaxopt_ext._sparsify.interpret.rules import shards
 from jaxopt_ext._sparsify.interpret.scope import Scope
 from jaxopt_ext._sparsify.primitives.layout import Layout
 from jaxopt_ext._sparsify.primitives.values import Zero
@@ -44,10 +45,10 @@ def row_aware(scope: Scope, node: Node) -> list[Value] | None:
     pairs = zip(given, node.inputs, strict=True)
     leaves = [x.to_row_sparse() if is_sparse(x) else scope.whole(v, node) for x, v in pairs]
     unsure = [i for i, x in enumerate(given) if is_sparse(x) and x.zero != Zero.EXACT]
-    amiss = [fills.nan_unless_zero(given[i].parts.fill).sum() for i in unsure]
+    nan_flags = [fills.nan_unless_zero(given[i].parts.fill).sum() for i in unsure]
     function = row_aware_function(node.params)
     assert function
-    outputs = function(*leaves, *amiss)
+    outputs = function(*leaves, *nan_flags)
     results: list[Any] = [
         Rows.from_row_sparse(variable.aval, x.layout, out) if is_sparse(x) else out
         for x, out, variable in zip(given, outputs, node.outputs, strict=False)
@@ -62,7 +63,7 @@ def shard_map(scope: Scope, node: Node) -> list[Value]:
     """Rows pass in and out where they are the same on every device, and out of a split table."""
     params, (body,), inner = node.params, node.bodies, scope.nested()
 
-    def packed(scope: Scope, variable: Variable, spec: Any) -> Any:
+    def packed(scope: Scope, variable: Variable, spec: PartitionSpec) -> Any:
         value = scope[variable]
         return value.parts if is_sparse(value) and not any(spec) else scope.whole(variable, node)
 
@@ -71,7 +72,7 @@ def shard_map(scope: Scope, node: Node) -> list[Value]:
             return shards.arrived(x, variable.aval)
         return like.with_parts(x, variable.aval) if isinstance(x, Parts) else x
 
-    def result(variable: Variable, spec: Any) -> Any:
+    def result(variable: Variable, spec: PartitionSpec) -> Any:
         if shards.can_leave(inner[variable], spec):
             return shards.leaving(inner[variable], spec)
         return packed(inner, variable, spec)
@@ -92,7 +93,7 @@ def shard_map(scope: Scope, node: Node) -> list[Value]:
     return list(map(unpacked, outputs, (inner[x] for x in body.outputs), node.outputs))
 
 
-def _without_whole_axes(spec: Any) -> Any:
+def _without_whole_axes(spec: PartitionSpec) -> Any:
     """The same spec, as short as it can be, so that it also fits the ids of rows."""
     entries = list(spec[axis] for axis in range(len(spec)))
     while entries and entries[-1] is None:

@@ -1,4 +1,4 @@
-"""The rule for every operation that acts on each row of a gradient alone."""
+"""The handler for every operation that acts on each row of a gradient alone."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,7 +20,7 @@ from jaxopt_ext._sparsify.interpret.rows import Order, Rows, Value, is_sparse
 from jaxopt_ext._sparsify.interpret.scope import Scope
 from jaxopt_ext._sparsify.primitives import MOVES, POINTWISE, known, role
 from jaxopt_ext._sparsify.primitives.layout import Layout
-from jaxopt_ext._sparsify.primitives.values import Operand, Zero
+from jaxopt_ext._sparsify.primitives.values import OperandFacts, Zero
 
 
 def by_rows(scope: Scope, node: Node) -> list[Value] | None:
@@ -67,9 +67,9 @@ def in_one_row(scope: Scope, node: Node) -> list[Value] | None:
 def _aligned(scope: Scope, node: Node) -> tuple[RowOp, dict[int, Rows]] | None:
     """The operation, and its sparse operands in the rows that it acts on."""
     sparse = {i: scope[x] for i, x in enumerate(node.inputs) if scope.holds_rows([x])}
-    threads, axes = free_threads(node), set()
+    axis_maps, axes = free_threads(node), set()
     for i, rows in sparse.items():
-        onward = {x.inputs[i]: x.outputs[0] for x in threads if i in x.inputs}
+        onward = {x.inputs[i]: x.outputs[0] for x in axis_maps if i in x.inputs}
         kept = [axis for axis in rows.layout.long_axes if axis in onward]
         if rows.layout.longest_axis not in kept:
             return None
@@ -96,7 +96,7 @@ def _zero(scope: Scope, node: Node, zeros: dict[int, Zero]) -> Zero:
     clipped = facts.clipped_around_zero(node)
     bounds = facts.trusted_bounds if node.name in ("mul", "div") else facts.bounds
     operands = [
-        Operand(
+        OperandFacts(
             zeros.get(i, Zero.EXACT if scope.is_zero(x) else Zero.NO),
             None if i in zeros else bounds(x),
         )
@@ -107,7 +107,7 @@ def _zero(scope: Scope, node: Node, zeros: dict[int, Zero]) -> Zero:
 
 
 def _held_in(result: Variable, zero: Zero) -> Zero:
-    """Only a float can show that something is amiss."""
+    """Only a float can hold the NaN that marks a failed zero."""
     return zero if result.is_float or zero == Zero.EXACT else Zero.NO
 
 
@@ -121,15 +121,15 @@ def _others_end_alike(scope: Scope, node: Node, sparse: dict[int, Rows], zero: Z
 
 
 def _carried_fills(op: RowOp, operands: Sequence[Rows]) -> tuple[Zero, list[Array]]:
-    """Zeros, or NaN where an operand's fill is amiss."""
+    """Zeros, or NaN where an operand's fill is not zero."""
     node = op.node
-    amiss = [nan_unless_zero(x.fill) for x in operands if x.zero == Zero.EXPECTED]
-    amiss = amiss if role(node) in POINTWISE else [fill.sum() for fill in amiss]
+    nan_flags = [nan_unless_zero(x.fill) for x in operands if x.zero == Zero.EXPECTED]
+    nan_flags = nan_flags if role(node) in POINTWISE else [fill.sum() for fill in nan_flags]
     fills = []
     for i, result in enumerate(node.outputs):
         zeros = jnp.zeros((1, *op.result_layout(i).row_shape), result.aval.dtype)
-        fills.append(sum((x.astype(zeros.dtype) for x in amiss if result.is_float), zeros))
-    return Zero.EXPECTED if amiss else Zero.EXACT, fills
+        fills.append(sum((x.astype(zeros.dtype) for x in nan_flags if result.is_float), zeros))
+    return Zero.EXPECTED if nan_flags else Zero.EXACT, fills
 
 
 def _listed(

@@ -11,8 +11,8 @@ from jaxopt_ext._core.graph import Node
 from jaxopt_ext._core.shapes import exceeds
 from jaxopt_ext._core.sharding import typed_like
 from jaxopt_ext._sparsify.interpret import fills
+from jaxopt_ext._sparsify.interpret.handlers.forms import Forms
 from jaxopt_ext._sparsify.interpret.rows import Parts, Rows, Value, totals
-from jaxopt_ext._sparsify.interpret.rules.forms import Forms
 from jaxopt_ext._sparsify.primitives.layout import Layout
 from jaxopt_ext._sparsify.primitives.values import Zero
 

@@ -1,9 +1,10 @@
-"""The rule for a matrix product that sums over the rows of a gradient."""
+"""The handler for a matrix product that sums over the rows of a gradient."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaxopt_ext._core import indexing
 from jaxopt_ext._core.dtypes import at_least_float32
@@ -29,7 +30,7 @@ class _Block(NamedTuple):
 
 
 def of_vectors(scope: Scope, node: Node) -> list[Value] | None:
-    """`vdot(g, g)` is a sum of products, for which there are rules."""
+    """`vdot(g, g)` is a sum of products, for which there are handlers."""
     (result,) = node.outputs
     if result.shape or not result.is_float or any(len(x.shape) != 1 for x in node.inputs):
         return None
@@ -38,7 +39,7 @@ def of_vectors(scope: Scope, node: Node) -> list[Value] | None:
     return scope.expand(node, partial(_dot, dtype=result.aval.dtype), *node.inputs)
 
 
-def _dot(x: Array, y: Array, dtype: Any) -> Array:
+def _dot(x: Array, y: Array, dtype: DTypeLike) -> Array:
     wide = at_least_float32(dtype)
     return lax.reduce_sum(x.astype(wide) * y.astype(wide), (0,)).astype(dtype)
 

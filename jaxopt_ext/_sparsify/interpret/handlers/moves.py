@@ -9,7 +9,7 @@ from jaxopt_ext._sparsify.interpret import views
 from jaxopt_ext._sparsify.interpret.crops import Crop
 from jaxopt_ext._sparsify.interpret.rows import Rows, Value, joined
 from jaxopt_ext._sparsify.interpret.scope import Scope
-from jaxopt_ext._sparsify.interpret.views import Placement
+from jaxopt_ext._sparsify.interpret.views import PlacedPiece
 from jaxopt_ext._sparsify.primitives import known
 from jaxopt_ext._sparsify.primitives.axes import reshape_groups
 from jaxopt_ext._sparsify.primitives.layout import Layout
@@ -27,7 +27,8 @@ def reshape(scope: Scope, node: Node) -> list[Value] | None:
         return None
     fine, layout = layouts
     if fine != rows.layout:
-        if (rows := scope.exact(source, node)) is None:
+        rows = scope.exact(source, node)
+        if rows is None:
             return None
         rows = rows.refined(fine)
     values, fill = (x.reshape(x.shape[0], *layout.row_shape) for x in (rows.values, rows.fill))
@@ -59,7 +60,8 @@ def join(scope: Scope, node: Node) -> list[Value] | None:
     is_lookup = node.name == "dynamic_update_slice" and not scope.holds_rows(node.inputs)
     if is_lookup or not (scope.holds_rows(node.inputs) or node in scope.survey.beginnings):
         return None
-    if len(pieces := _pieces(node)) > views.MOST_PIECES:
+    pieces = _pieces(node)
+    if len(pieces) > views.MOST_PIECES:
         return None
     weighted = [_in_whole(scope, node, x) for x in pieces if not scope.is_zero(x.part)]
     if node.name == "pad" and not scope.is_zero(node.inputs[1]):
@@ -88,8 +90,8 @@ def _pieces(node: Node) -> list[Piece]:
     return known(node).pieces(node)  # type: ignore[misc]
 
 
-def _placed(scope: Scope, node: Node, piece: Piece, whole: Layout) -> Placement | None:
-    return Placement.of(piece, whole, lambda start: scope.whole(start, node))
+def _placed(scope: Scope, node: Node, piece: Piece, whole: Layout) -> PlacedPiece | None:
+    return PlacedPiece.of(piece, whole, lambda start: scope.whole(start, node))
 
 
 def _in_whole(scope: Scope, node: Node, piece: Piece) -> Rows | None:
@@ -99,7 +101,7 @@ def _in_whole(scope: Scope, node: Node, piece: Piece) -> Rows | None:
     axes = scope.survey.beginnings.get(node, [])
     axes = [axis for axis in piece.places if axes and axis <= max(axes)]
     if rows:
-        axes += Placement.whole_layout(piece, rows.layout, result.shape).axes
+        axes += PlacedPiece.whole_layout(piece, rows.layout, result.shape).axes
     elif not (axes and result.is_float) or scope.holds_rows([piece.part]):
         return None
     place = _placed(scope, node, piece, Layout.of(result.shape, axes))

@@ -1,4 +1,4 @@
-"""The rule for the rows that `jx.multi_steps` holds."""
+"""The handler for the rows that `jx.multi_steps` holds."""
 
 import jax.numpy as jnp
 

@@ -5,6 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from jaxopt_ext._core import indexing
 from jaxopt_ext._core.dtypes import at_least_float32
@@ -43,7 +44,7 @@ def _within_rows(node: Node, layout: Layout) -> list[int]:
     return [i for i, axis in enumerate(layout.other_axes, 1) if axis in node.params["axes"]]
 
 
-def _neutral(name: str, dtype: Any) -> Any:
+def _neutral(name: str, dtype: DTypeLike) -> Any:
     """The value that changes no reduction."""
     if name in ("reduce_sum", "reduce_or"):
         return 0

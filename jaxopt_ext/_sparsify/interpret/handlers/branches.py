@@ -1,4 +1,4 @@
-"""The rule for `cond`, and for a guard. A result stays rows if each branch gives rows or zeros."""
+"""The handler for `cond`, and for a guard. A result stays rows if each branch gives rows or zeros."""
 
 from dataclasses import replace
 from functools import partial, reduce
@@ -11,9 +11,9 @@ from jax import Array, lax
 from jaxopt_ext._core.graph import Node
 from jaxopt_ext._core.indexing import PADDING
 from jaxopt_ext._core.weighted_rows import WeightedRows
+from jaxopt_ext._sparsify.interpret.handlers import forms
+from jaxopt_ext._sparsify.interpret.handlers.forms import Forms, TracedBody
 from jaxopt_ext._sparsify.interpret.rows import Order, Parts, Rows, Value, common_layout
-from jaxopt_ext._sparsify.interpret.rules import forms
-from jaxopt_ext._sparsify.interpret.rules.forms import Forms, Traced
 from jaxopt_ext._sparsify.interpret.scope import Scope
 from jaxopt_ext._sparsify.primitives.values import Zero
 
@@ -37,7 +37,7 @@ def cond(scope: Scope, node: Node) -> list[Value]:
     agreed = [_agreed(scope, node, branches, i) for i in range(len(node.outputs))]
     rooms = [_room_for_weighted(branches, i, like) for i, like in enumerate(agreed)]
 
-    def run(branch: Traced) -> list[Any]:
+    def run(branch: TracedBody) -> list[Any]:
         results = zip(branch.call(), branch.sparse, agreed, rooms, strict=True)
         return [_shared_form(*result) for result in results]
 
@@ -54,7 +54,7 @@ def cond(scope: Scope, node: Node) -> list[Value]:
     return results
 
 
-def _agreed(scope: Scope, node: Node, branches: list[Traced], position: int) -> Rows | None:
+def _agreed(scope: Scope, node: Node, branches: list[TracedBody], position: int) -> Rows | None:
     """Rows of the layout and the size that every branch can give a result."""
     sparse = [rows for branch in branches if (rows := branch.sparse[position])]
     for branch, body in zip(branches, node.bodies, strict=True):
@@ -89,7 +89,9 @@ def _padded_parts(result: Forms, own: Rows | None, like: Rows) -> Parts:
     return replace(rows, ids=ids, values=values).parts
 
 
-def _room_for_weighted(branches: list[Traced], position: int, like: Rows | None) -> _Room | None:
+def _room_for_weighted(
+    branches: list[TracedBody], position: int, like: Rows | None
+) -> _Room | None:
     sparse = [rows for branch in branches if (rows := branch.sparse[position])]
     if like is None or any(x.layout != like.layout for x in sparse):
         return None

@@ -10,9 +10,9 @@ from jaxopt_ext._core import jaxprs
 from jaxopt_ext._core.graph import Body, Node, Variable
 from jaxopt_ext._core.jax_internals import scan_sizes
 from jaxopt_ext._core.sharding import typed_like
+from jaxopt_ext._sparsify.interpret.handlers import forms
+from jaxopt_ext._sparsify.interpret.handlers.collectors import Collector, collector_for
 from jaxopt_ext._sparsify.interpret.rows import Rows, Value, is_sparse
-from jaxopt_ext._sparsify.interpret.rules import forms
-from jaxopt_ext._sparsify.interpret.rules.collectors import Collector, collector_for
 from jaxopt_ext._sparsify.interpret.scope import Scope
 
 

@@ -1,4 +1,4 @@
-"""The rule for the step of this package's optimizers."""
+"""The handler for the step of this package's optimizers."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -66,7 +66,10 @@ def step(scope: Scope, node: Node) -> list[Value] | None:
 
 
 def _gradient(scope: Scope, node: Node, leaf: Any) -> _Gradient | None:
-    if leaf.ids is not None or not is_sparse(rows := scope[leaf.grad]):
+    if leaf.ids is not None:
+        return None
+    rows = scope[leaf.grad]
+    if not is_sparse(rows):
         return None
     call = node.params["call"]
     found = Obstacle.BATCHED_STEP if call.batched else _as_the_rule_needs(call.job, leaf, rows)
@@ -83,7 +86,8 @@ def _as_the_rule_needs(job: Job, leaf: Leaf, rows: Rows) -> _Gradient | Obstacle
     groups = rule.group_axes(len(shape))
     if job.lazy and rows.layout.longest_axis in groups:
         return Obstacle.GROUPS_ACROSS_ROWS
-    if (flat := Flat.of(rows)) is None:
+    flat = Flat.of(rows)
+    if flat is None:
         return Obstacle.NOT_FLAT
     merged_axes = len(shape) - len(flat.shape)
     keeps_groups = rule.group_axes(len(flat.shape)) == tuple(a - merged_axes for a in groups)
@@ -111,9 +115,9 @@ def _with_rows(
     # A lazy optimizer ignores what unlisted rows hold; any other must see NaN.
     if not job.lazy and rows.zero != Zero.EXACT:
         ids = after_reads(rows.ids) if applies else rows.ids
-        amiss = replace(rows, ids=ids, fill=fills.nan_unless_zero(rows.fill))
-        param = fills.spread(param, amiss) if param is not None and applies else param
-        slots = {name: fills.spread(x, amiss) for name, x in slots.items()}
+        with_nan_fill = replace(rows, ids=ids, fill=fills.nan_unless_zero(rows.fill))
+        param = fills.spread(param, with_nan_fill) if param is not None and applies else param
+        slots = {name: fills.spread(x, with_nan_fill) for name, x in slots.items()}
     param, slots = jax.tree.map(flat.flattened, (param, slots))
     grad = rows.for_engine(flat.layout, keeps_size=not applies)
     if applies:
@@ -123,15 +127,15 @@ def _with_rows(
 
 def _restored(job: Job, result: Result, gradient: _Gradient, variable: Variable) -> Result:
     (out, ids, slots), (rows, flat) = result, gradient
-    is_amiss = not (job.lazy or job.formula.applies) and rows.zero != Zero.EXACT
+    may_hold_nan = not (job.lazy or job.formula.applies) and rows.zero != Zero.EXACT
     fill = fills.nan_unless_zero(rows.fill).astype(variable.aval.dtype)
     if ids is not None:
         is_swept = isinstance(job.formula.rule, CatchUp)
         out = Rows.of(variable.aval, flat.layout, ids, out, Order.ANY if is_swept else Order.MERGED)
-        if is_amiss:
+        if may_hold_nan:
             fill = fill if flat.layout == rows.layout else out.fill + fill.sum()
             out = replace(out, fill=fill, zero=Zero.EXPECTED)
-    elif is_amiss:
+    elif may_hold_nan:
         out = fills.add_to_unlisted(flat.restored(out), rows.layout, rows.ids, fill)
     else:
         out = flat.restored(out)

@@ -19,7 +19,7 @@ class Forms(NamedTuple):
     weighted: WeightedRows | None = None
 
 
-class Traced(NamedTuple):
+class TracedBody(NamedTuple):
     scope: Scope
     sparse: list[Rows | None]  # For the layout and the size of each result. Its tracers are stale.
     call: Callable[..., list[Forms]]
@@ -27,7 +27,7 @@ class Traced(NamedTuple):
 
 def trace(
     scope: Scope, node: Node, body: Body, enter: Callable[..., Any] | None = None, *avals: Any
-) -> Traced:
+) -> TracedBody:
     """`enter(inner_scope, *arrays)` gives the body its inputs, from arrays of `avals`."""
     inner, sparse = scope.nested(), []
 
@@ -47,4 +47,4 @@ def trace(
         return forms
 
     call = jaxprs.pruned(run, *avals)
-    return Traced(inner, sparse, call)
+    return TracedBody(inner, sparse, call)
