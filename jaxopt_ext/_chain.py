@@ -19,6 +19,19 @@ def chain(*transformations: optax.GradientTransformation) -> optax.GradientTrans
     """As `optax.chain`, with the same state, but every member accepts `RowSparse` gradients.
 
     A member that needs a table's dense gradient gets it, with a warning.
+
+    Args:
+        *transformations: Any Optax transformations, in the order in which they act.
+
+    Returns:
+        An Optax transformation.
+
+    Example:
+        >>> import jax.numpy as jnp, optax, jaxopt_ext as jx
+        >>> tx, table = jx.chain(optax.clip(1.0), jx.sgd(0.5)), jnp.ones(3)
+        >>> grad = jx.RowSparse([1], jnp.array([9.0]), num_rows=3)
+        >>> jx.step(tx, grad, tx.init(table), table)[0].tolist()
+        [1.0, 0.5, 1.0]
     """
     whole = optax.chain(*transformations)
 

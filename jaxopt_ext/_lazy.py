@@ -12,12 +12,25 @@ from jaxopt_ext._sparsify.primitives.listed import on_listed_rows_p
 
 
 def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
-    """Runs an elementwise Optax optimizer, such as Lion or RMSProp, on the listed rows only.
+    """Runs an elementwise Optax optimizer, such as Lion or RMSProp, on the rows that are used.
 
-    Other rows keep their weights and state. A dense gradient updates every row, and the state is
-    that of `tx`. An optimizer that takes a norm over the table, such as LAMB, still reads all of
-    it, and a warning says so. So does an accumulator, such as `optax.MultiSteps`, which would
-    lose updates if it skipped rows.
+    Other rows keep their weights and state, so training differs from that of `tx` alone. A dense
+    gradient updates every row. An optimizer that takes a norm over the table, such as LAMB, still
+    reads all of it, and a warning says so. So does an accumulator, such as `optax.MultiSteps`,
+    which would lose updates if it skipped rows.
+
+    Args:
+        tx: The Optax transformation.
+
+    Returns:
+        An Optax transformation with the state of `tx`.
+
+    Example:
+        >>> import jax.numpy as jnp, optax, jaxopt_ext as jx
+        >>> tx, table = jx.lazy(optax.lion(0.25, weight_decay=1.0)), jnp.ones(3)
+        >>> grad = jx.RowSparse([1], jnp.ones(1), num_rows=3)
+        >>> jx.step(tx, grad, tx.init(table), table)[0].tolist()
+        [1.0, 0.5, 1.0]
     """
     inner = optax.with_extra_args_support(tx)
 

@@ -42,7 +42,8 @@ class MultiStepsState(NamedTuple):
             _check_fits(name, grad, ids, so_far, every_k)
             share = jnp.asarray(grad).astype(so_far.dtype) / every_k
             if ids is None:
-                total = mark(so_far, Note.DENSE_SUM) + share
+                share = mark(share, Note.DENSE_SUM)
+                total = so_far + share
                 mean = so_far = jnp.where(self.mini_step == 0, share, total)
             else:
                 mean, ids, so_far = hold(share, ids, so_far, self.mini_step, name)
@@ -82,21 +83,25 @@ def multi_steps(
     row is listed if any of them lists it. The other calls give updates of zero. The gradients
     come from `jx.sparsify`, or as `RowSparse`.
 
-    >>> import jax.numpy as jnp, jaxopt_ext as jx
-    >>> tx, table = jx.multi_steps(jx.sgd(1.0), every_k=2, max_ids=1), jnp.ones(3)
-    >>> state = tx.init(table)
-    >>> for row in (0, 2):
-    ...     table, state = jx.step(tx, jx.RowSparse([row], jnp.ones(1), 3), state, table)
-    ...     print(table.tolist())
-    [1.0, 1.0, 1.0]
-    [0.5, 1.0, 0.5]
-
     Args:
         tx: Any transformation.
         every_k: The number of calls that make one step.
         max_ids: A prefix tree of the parameters, or a function that gives one. For a table it has
             the most ids that one call may list, repeats and padding included; more is an error
             when the step is traced. For a dense leaf it has None.
+
+    Returns:
+        An Optax transformation.
+
+    Example:
+        >>> import jax.numpy as jnp, jaxopt_ext as jx
+        >>> tx, table = jx.multi_steps(jx.sgd(1.0), every_k=2, max_ids=1), jnp.ones(3)
+        >>> state = tx.init(table)
+        >>> for row in (0, 2):
+        ...     table, state = jx.step(tx, jx.RowSparse([row], jnp.ones(1), 3), state, table)
+        ...     print(table.tolist())
+        [1.0, 1.0, 1.0]
+        [0.5, 1.0, 0.5]
     """
     every_k = _count("every_k", every_k)
     inner = optax.with_extra_args_support(tx)

@@ -25,17 +25,18 @@ MAX_ROWS = 2**31 - 1
 class RowSparse:
     """A gradient or update of a table `[num_rows, ...]` that is zero outside the rows `ids`.
 
-    >>> import jax.numpy as jnp, jaxopt_ext as jx
-    >>> grad = jx.RowSparse(jnp.array([2, 0, 2, -1]), jnp.ones(4), num_rows=3)
-    >>> grad.todense().tolist()
-    [1.0, 0.0, 2.0]
-
     Args:
         ids: Integers of any shape, in any order. Repeats act as their sum. A negative id is
             padding, whatever its values hold. An id of `num_rows` or more is an error; under
             `jit` it is ignored, and `checkify` reports it.
         values: Floats of shape `ids.shape + table.shape[1:]`.
         num_rows: The length of the table.
+
+    Example:
+        >>> import jax.numpy as jnp, jaxopt_ext as jx
+        >>> grad = jx.RowSparse(jnp.array([2, 0, 2, -1]), jnp.ones(4), num_rows=3)
+        >>> grad.todense().tolist()
+        [1.0, 0.0, 2.0]
     """
 
     __slots__ = ("_guarded_ids", "_merged", "_num_rows", "_values")

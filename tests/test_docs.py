@@ -1,9 +1,11 @@
+import inspect
 import re
 from pathlib import Path
 
 import pytest
 
 import jaxopt_ext as jx
+import jaxopt_ext.keras
 
 ROOT = Path(__file__).parent.parent
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
@@ -30,3 +32,15 @@ def test_links_lead_somewhere(page):
 def test_the_api_page_has_every_public_name():
     listed = re.findall(r"^\| `(\w+)\(", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
     assert sorted(listed) == sorted(jx.__all__)
+
+
+@pytest.mark.parametrize("module", [jx, jaxopt_ext.keras])
+def test_every_public_docstring_has_its_arguments_its_result_and_an_example(module):
+    for name in module.__all__:
+        public = getattr(module, name)
+        doc = inspect.getdoc(public)
+        entries = re.findall(r"^    ([\w*, ]+): ", doc.partition("\nArgs:")[2], re.MULTILINE)
+        described = set(re.findall(r"\w+", " ".join(entries)))
+        assert set(inspect.signature(public).parameters) <= described, name
+        assert "\nReturns:" in doc or inspect.isclass(public), name
+        assert "\nExample:\n    >>> " in doc, name

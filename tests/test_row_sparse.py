@@ -164,3 +164,16 @@ def test_real_random_keys_are_not_disturbed():
     rows()
     with pytest.raises(NotImplementedError):
         _ = jax.random.key(0).real
+
+
+@pytest.mark.parametrize("inner", [jx.adam(0.1), jx.lazy(optax.adam(0.1))])
+def test_a_chain_outside_jit_compiles_only_on_its_first_calls(inner, caplog):
+    tx, table = jx.chain(optax.clip_by_global_norm(1.0), inner), jnp.ones((50, 2))
+    grad, state = jx.RowSparse(jnp.array([1, 2]), jnp.ones((2, 2)), 50), tx.init(table)
+    compiles = []
+    for _ in range(3):
+        caplog.clear()
+        with jax.log_compiles():
+            table, state = jx.step(tx, grad, state, table)
+        compiles.append(caplog.text.count("Compiling"))
+    assert compiles[0] and not compiles[-1]

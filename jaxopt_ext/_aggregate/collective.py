@@ -33,12 +33,6 @@ def all_mean(
     If each worker passes its mean over its own samples, all get the mean over the joined batch,
     with identical bits. Sums run in at least float32.
 
-    >>> import jax, jax.numpy as jnp, jaxopt_ext as jx
-    >>> mean = lambda loss, n: jx.all_mean(loss, "workers", num_samples=n)
-    >>> losses, counts = jnp.array([1.0, 5.0, jnp.nan]), jnp.array([3, 1, 0])
-    >>> jax.vmap(mean, axis_name="workers")(losses, counts).tolist()
-    [2.0, 2.0, 2.0]
-
     Args:
         tree: Gradients, losses and metrics: arrays and `RowSparse`. Floats keep their dtype;
             integers and booleans come back as float32. A `RowSparse` travels as ids and rows,
@@ -48,6 +42,16 @@ def all_mean(
             nothing, whatever it holds. If all have 0, the mean is zero.
         bucket_bytes: Leaves of up to this size share one buffer, and so one collective.
         wire_dtype: A narrower float dtype to send floats in. Scalars are always sent in full.
+
+    Returns:
+        A tree like `tree`, which is the same on every worker.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, jaxopt_ext as jx
+        >>> mean = lambda loss, n: jx.all_mean(loss, "workers", num_samples=n)
+        >>> losses, counts = jnp.array([1.0, 5.0, jnp.nan]), jnp.array([3, 1, 0])
+        >>> jax.vmap(mean, axis_name="workers")(losses, counts).tolist()
+        [2.0, 2.0, 2.0]
     """
     axes = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
     options = checks.checked_options(bucket_bytes, wire_dtype)
@@ -68,13 +72,20 @@ def aggregate(
     bucket_bytes: int = checks.BUCKET_BYTES,
     wire_dtype: DTypeLike | None = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """`all_mean` as a transformation, to put first in a chain. `update` takes `num_samples=`.
+    """`all_mean` as a transformation, to put first in a chain.
 
-    >>> import jax, jax.numpy as jnp, optax, jaxopt_ext as jx
-    >>> tx = optax.chain(jx.aggregate("workers"), jx.sgd(1.0))
-    >>> update = lambda grad, n: tx.update(grad, tx.init(grad), num_samples=n)[0]
-    >>> jax.vmap(update, axis_name="workers")(jnp.array([1.0, 5.0]), jnp.array([3, 1])).tolist()
-    [-2.0, -2.0]
+    Args:
+        axis_name, bucket_bytes, wire_dtype: As for `all_mean`.
+
+    Returns:
+        An Optax transformation, whose `update` takes this worker's `num_samples=`.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, optax, jaxopt_ext as jx
+        >>> tx = optax.chain(jx.aggregate("workers"), jx.sgd(1.0))
+        >>> update = lambda grad, n: tx.update(grad, tx.init(grad), num_samples=n)[0]
+        >>> jax.vmap(update, axis_name="workers")(jnp.array([1.0, 5.0]), jnp.array([3, 1])).tolist()
+        [-2.0, -2.0]
     """
     options = checks.checked_options(bucket_bytes, wire_dtype)
 

@@ -20,20 +20,21 @@ class HostAggregator:
     Every worker builds one and makes the same calls on it, outside `jit`. If their trees differ,
     or the input of one is refused, all of them raise.
 
-    >>> import jax.numpy as jnp, jaxopt_ext as jx
-    >>> from mpi4py import MPI
-    >>> workers = jx.HostAggregator(MPI.COMM_WORLD, delay=1)
-    >>> workers.aggregate({"loss": jnp.float32(2)}, num_samples=8) is None
-    True
-    >>> float(workers.flush()["loss"])
-    2.0
-
     Args:
         comm: An mpi4py communicator.
         delay: With 1, each exchange runs in the background while the caller computes the next
             step, and `aggregate` returns the mean of the call before.
         bucket_bytes: Leaves of up to this size share one buffer, and so one collective.
         wire_dtype: A narrower float dtype to send floats in. Scalars are always sent in full.
+
+    Example:
+        >>> import jax.numpy as jnp, jaxopt_ext as jx
+        >>> from mpi4py import MPI
+        >>> workers = jx.HostAggregator(MPI.COMM_WORLD, delay=1)
+        >>> workers.aggregate({"loss": jnp.float32(2)}, num_samples=8) is None
+        True
+        >>> float(workers.flush()["loss"])
+        2.0
     """
 
     def __init__(

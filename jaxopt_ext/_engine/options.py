@@ -33,11 +33,12 @@ class Keywords(TypedDict, total=False):
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """
-    Every optimizer also takes:
+    """The arguments that every optimizer takes.
+
+    Args:
         rescale_grad, clip_gradient: The rule sees `clip(rescale_grad * g, ±clip_gradient)`,
             after repeated ids are summed and before weight decay.
-        catch_up: Whether rows that a gradient does not list still train as in the dense
+        catch_up: Whether rows that a step does not look up still train as in the dense
             optimizer, at no cost until they are used. If False, they keep their weights and
             state, as in PyTorch's `SparseAdam`.
         lazy: Whether a step skips those rows. If False, it passes over the whole table.
@@ -89,8 +90,9 @@ def with_shared_keywords(constructor: Callable[P, T]) -> Callable[P, T]:
         return constructor(*args, **kwargs)
 
     checked.__signature__ = signature  # type: ignore[attr-defined]
-    docs = (inspect.cleandoc(x.__doc__ or "") for x in (constructor, Options))
-    checked.__doc__ = "\n\n".join(docs)
+    own_docs, shared_docs = (inspect.getdoc(x) or "" for x in (constructor, Options))
+    shared_args = shared_docs.partition("Args:")[2]
+    checked.__doc__ = own_docs.replace("\n\nReturns:", f"{shared_args}\n\nReturns:")
     return checked
 
 

@@ -1,5 +1,8 @@
 """The layout of an optimizer's state. Saved states depend on it, so it must not change."""
 
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -134,10 +137,25 @@ def _fill(
         if isinstance(param, jax.ShapeDtypeStruct):
             sharding = row_slots.by_rows(param.sharding) if slot.per_row else param.sharding
             return jnp.full_like(jax.ShapeDtypeStruct(shape, own, sharding=sharding), value)
+        if _is_sampled.get() and isinstance(param, jax.core.Tracer):
+            return jnp.full(shape, value, own)
         return _filled(param, value, own, row_axes(shape) if slot.per_row else None)
 
     slots = jax.tree.map(fill, params)
     return row_slots.annotated_by_rows(slots) if slot.per_row else slots
+
+
+_is_sampled = ContextVar("is_sampled", default=False)
+
+
+@contextlib.contextmanager
+def sampled() -> Iterator[None]:
+    """Only some rows will be read of a state made inside it, so its slots need no sharding."""
+    token = _is_sampled.set(True)
+    try:
+        yield
+    finally:
+        _is_sampled.reset(token)
 
 
 @jax.jit(static_argnums=(2, 3), inline=True)

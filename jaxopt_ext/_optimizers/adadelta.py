@@ -105,6 +105,19 @@ def adadelta(
         weight_decay: A number or a schedule; `weight_decay * w` is added to the gradient.
         weight_decay_mask: A prefix tree of the parameters, or a function that gives one, that
             is True where weights decay.
+
+    Returns:
+        An Optax transformation.
+
+    Example:
+        >>> import jax.numpy as jnp, jaxopt_ext as jx
+        >>> tx, table = jx.adadelta(1.0, eps=0.001), jnp.ones((3, 2))
+        >>> grad = jx.RowSparse([1], jnp.array([[1.0, -2.0]]), num_rows=3)
+        >>> table, state = jx.step(tx, grad, tx.init(table), table)
+        >>> print(table.round(2))
+        [[1.  1. ]
+         [0.9 1.1]
+         [1.  1. ]]
     """
     options.require_given(rho=rho, eps=eps)
     options.require_numbers(learning_rate=learning_rate, weight_decay=weight_decay)

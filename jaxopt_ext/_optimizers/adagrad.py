@@ -90,6 +90,19 @@ def adagrad(
         initial_accumulator_value: Where `sum_of_squares` starts.
         eps: A number or a schedule, added inside the square root.
         weight_decay: A number or a schedule; `weight_decay * w` is added to the gradient.
+
+    Returns:
+        An Optax transformation.
+
+    Example:
+        >>> import jax.numpy as jnp, jaxopt_ext as jx
+        >>> tx, table = jx.adagrad(0.5), jnp.ones((3, 2))
+        >>> grad = jx.RowSparse([1], jnp.array([[1.0, -2.0]]), num_rows=3)
+        >>> table, state = jx.step(tx, grad, tx.init(table), table)
+        >>> print(table.round(2))
+        [[1.   1.  ]
+         [0.52 1.49]
+         [1.   1.  ]]
     """
     values = learning_rate, initial_accumulator_value, eps, weight_decay
     return _build("adagrad", Adagrad(), AdagradState, values, keywords)
@@ -112,6 +125,19 @@ def rowwise_adagrad(
         learning_rate: A number or a schedule.
         eps: A number or a schedule, added outside the square root.
         weight_decay: A number or a schedule; `weight_decay * w` is added to the gradient.
+
+    Returns:
+        An Optax transformation.
+
+    Example:
+        >>> import jax.numpy as jnp, jaxopt_ext as jx
+        >>> tx, table = jx.rowwise_adagrad(0.5), jnp.ones((3, 2))
+        >>> grad = jx.RowSparse([1], jnp.array([[1.0, -2.0]]), num_rows=3)
+        >>> table, state = jx.step(tx, grad, tx.init(table), table)
+        >>> print(table.round(2))
+        [[1.   1.  ]
+         [0.68 1.63]
+         [1.   1.  ]]
     """
     values = learning_rate, 0.0, eps, weight_decay
     return _build("rowwise_adagrad", RowwiseAdagrad(), RowwiseAdagradState, values, keywords)

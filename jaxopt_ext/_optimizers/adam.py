@@ -250,6 +250,19 @@ def adam(
         nesterov: Whether to use Nesterov momentum (NAdam).
         weight_decay: A number or a schedule; `weight_decay * w` is added to the gradient of
             the rows that are listed.
+
+    Returns:
+        An Optax transformation.
+
+    Example:
+        >>> import jax.numpy as jnp, jaxopt_ext as jx
+        >>> tx, table = jx.adam(0.1), jnp.ones((3, 2))
+        >>> grad = jx.RowSparse([1], jnp.array([[1.0, -2.0]]), num_rows=3)
+        >>> table, state = jx.step(tx, grad, tx.init(table), table)
+        >>> print(table.round(2))
+        [[1.  1. ]
+         [0.9 1.1]
+         [1.  1. ]]
     """
     values = learning_rate, b1, b2, eps, eps_root, weight_decay
     rule = _rule(b1, eps_root, mu_dtype, nesterov)
@@ -272,8 +285,28 @@ def adamw(
 ) -> optax.GradientTransformationExtraArgs:
     """Adam with decoupled weight decay (Loshchilov and Hutter, 2019), as `optax.adamw`.
 
-    The step is that of `adam`, less `learning_rate * weight_decay * w`. `mask` is a prefix tree
-    of the parameters, or a function that gives one, that is True where weights decay.
+    The step is that of `adam`, less `learning_rate * weight_decay * w`.
+
+    Args:
+        learning_rate: A number or a schedule.
+        b1, b2, eps, eps_root, mu_dtype, nesterov: As for `adam`.
+        weight_decay: A number or a schedule.
+        mask: A prefix tree of the parameters, or a function that gives one, that is True where
+            weights decay.
+
+    Returns:
+        An Optax transformation.
+
+    Example:
+        >>> import jax.numpy as jnp, jaxopt_ext as jx
+        >>> tx, table = jx.adamw(0.5, weight_decay=0.5), jnp.ones((3, 2))
+        >>> grad = jx.RowSparse([1], jnp.array([[1.0, -2.0]]), num_rows=3)
+        >>> table, state = jx.step(tx, grad, tx.init(table), table)
+        >>> table, state = jx.settle(tx, state, table)  # The other rows decay too.
+        >>> print(table.round(2))
+        [[0.75 0.75]
+         [0.25 1.25]
+         [0.75 0.75]]
     """
     options.require_numbers(weight_decay=weight_decay)
     values = learning_rate, b1, b2, eps, eps_root, None
@@ -294,7 +327,25 @@ def rowwise_adam(
     weight_decay: optax.ScalarOrSchedule | None = None,
     **keywords: Unpack[options.Keywords],
 ) -> optax.GradientTransformationExtraArgs:
-    """`adam` with one second moment a row: `nu`, shaped `[rows, 1]`, averages the row's `g**2`."""
+    """`adam` with one second moment a row: `nu`, shaped `[rows, 1]`, averages the row's `g**2`.
+
+    Args:
+        learning_rate: A number or a schedule.
+        b1, b2, eps, eps_root, mu_dtype, nesterov, weight_decay: As for `adam`.
+
+    Returns:
+        An Optax transformation.
+
+    Example:
+        >>> import jax.numpy as jnp, jaxopt_ext as jx
+        >>> tx, table = jx.rowwise_adam(0.1), jnp.ones((3, 2))
+        >>> grad = jx.RowSparse([1], jnp.array([[1.0, -2.0]]), num_rows=3)
+        >>> table, state = jx.step(tx, grad, tx.init(table), table)
+        >>> print(table.round(2))
+        [[1.   1.  ]
+         [0.94 1.13]
+         [1.   1.  ]]
+    """
     values = learning_rate, b1, b2, eps, eps_root, weight_decay
     rule = _rule(b1, eps_root, mu_dtype, nesterov, rowwise=True)
     return _build("rowwise_adam", rule, RowwiseAdamState, values, keywords).transformation()

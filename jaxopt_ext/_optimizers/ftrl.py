@@ -113,6 +113,19 @@ def ftrl(
         warm_start: Whether to start from the weights as they are. If False, `z` gains
             `g - w * (the growth of sqrt(n)) / learning_rate`, as in the textbook, which forgets
             the initial weights at their first update, and scales the weights with the rate.
+
+    Returns:
+        An Optax transformation.
+
+    Example:
+        >>> import jax.numpy as jnp, jaxopt_ext as jx
+        >>> tx, table = jx.ftrl(1.0, l1=1.5), jnp.ones((3, 2))
+        >>> grad = jx.RowSparse([1], jnp.array([[1.0, -2.0]]), num_rows=3)
+        >>> table, state = jx.step(tx, grad, tx.init(table), table)
+        >>> print(table.round(2))
+        [[1.   1.  ]
+         [0.   1.17]
+         [1.   1.  ]]
     """
     values = learning_rate, beta, l1, l2, initial_accumulator_value
     return _build("ftrl", Ftrl(warm_start), FtrlState, values, keywords)
@@ -132,8 +145,23 @@ def group_ftrl(
 ) -> optax.GradientTransformationExtraArgs:
     """`ftrl` with a group lasso, which prunes whole rows of a table or inputs of a layer.
 
-    The soft threshold, `l1 * sqrt(shape[axis])`, acts on the norm along `axis`, by default the
-    last.
+    Args:
+        learning_rate, beta, l2, initial_accumulator_value, warm_start: As for `ftrl`.
+        l1: The soft threshold, `l1 * sqrt(shape[axis])`, acts on the norm of each group.
+        axis: The axis along which a group lies; by default the last.
+
+    Returns:
+        An Optax transformation.
+
+    Example:
+        >>> import jax.numpy as jnp, jaxopt_ext as jx
+        >>> tx, table = jx.group_ftrl(1.0, l1=3.0), jnp.ones((3, 2))
+        >>> grad = jx.RowSparse([1], jnp.array([[1.0, 1.0]]), num_rows=3)
+        >>> table, state = jx.step(tx, grad, tx.init(table), table)
+        >>> print(table.round(2))
+        [[1. 1.]
+         [0. 0.]
+         [1. 1.]]
     """
     rule = GroupFtrl(warm_start, -1 if axis is None else options.static_integer("axis", axis))
     values = learning_rate, beta, l1, l2, initial_accumulator_value

@@ -132,6 +132,19 @@ def sgd(
         weight_decay: A number or a schedule.
         lr_in_momentum: Whether the trace sums `-learning_rate * g`, as MXNet's does. Only a
             changing rate tells the difference.
+
+    Returns:
+        An Optax transformation.
+
+    Example:
+        >>> import jax.numpy as jnp, jaxopt_ext as jx
+        >>> tx, table = jx.sgd(0.5), jnp.ones((3, 2))
+        >>> grad = jx.RowSparse([1], jnp.array([[1.0, -2.0]]), num_rows=3)
+        >>> table, state = jx.step(tx, grad, tx.init(table), table)
+        >>> print(table.round(2))
+        [[1.  1. ]
+         [0.5 2. ]
+         [1.  1. ]]
     """
     options.require_given(learning_rate=learning_rate)
     options.require_numbers(

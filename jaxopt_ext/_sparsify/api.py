@@ -40,19 +40,11 @@ def sparsify(
 
     Decorate a whole training step, inside `jax.jit`, and donate the parameters and the state.
     Operations that keep zero rows zero act on the rows, the optimizers of this package receive
-    the rows, and anything else gets the dense array. A row that was looked up is listed. Where
-    the optimizer lets other rows lag, `fn` reads and writes them as the dense optimizer has them.
+    the rows, and anything else gets the dense array. The rows that are not looked up are not
+    touched, but `fn` reads and writes them as the dense optimizer would have them.
 
     A `RowSparse` argument looks to `fn` like its dense array. A result that is computed from one,
     and stays sparse, is a `RowSparse`.
-
-    >>> import jax, jax.numpy as jnp, jaxopt_ext as jx
-    >>> @jax.jit(donate_argnums=0)
-    ... @jx.sparsify
-    ... def step(table, ids):
-    ...     return table - 0.5 * jax.grad(lambda table: table[ids].sum())(table)
-    >>> step(jnp.ones(3), jnp.array([1])).tolist()
-    [1.0, 0.5, 1.0]
 
     Args:
         fn: A function that JAX can trace. Leaves that are not arrays pass through unchanged, and
@@ -61,6 +53,19 @@ def sparsify(
         tables: From a leaf's name, as `explain` prints it, to whether it is a table. One that it
             accepts is a table even in a step that does not look it up: a zero gradient lists no
             rows, and a dense one is reported. One that it rejects stays dense, in silence.
+            If it accepts none, that is reported.
+
+    Returns:
+        A function with the arguments and the results of `fn`.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, jaxopt_ext as jx
+        >>> @jax.jit(donate_argnums=0)
+        ... @jx.sparsify
+        ... def step(table, ids):
+        ...     return table - 0.5 * jax.grad(lambda table: table[ids].sum())(table)
+        >>> step(jnp.ones(3), jnp.array([1])).tolist()
+        [1.0, 0.5, 1.0]
     """
     if tables is not None and not callable(tables):
         raise TypeError(
@@ -78,7 +83,22 @@ def accepting_rows(fn: Callable[P, T]) -> Callable[P, T]:
 def value_and_grad(
     fun: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False, **options: Any
 ) -> Callable[..., Any]:
-    """As `jax.value_and_grad`, but the leaf of a table that is only looked up is a `RowSparse`."""
+    """As `jax.value_and_grad`, but the leaf of a table that is only looked up is a `RowSparse`.
+
+    Args:
+        fun: A function that returns a scalar loss.
+        argnums, has_aux, **options: As for `jax.value_and_grad`.
+
+    Returns:
+        A function with the arguments of `fun`, which returns its value and the gradient.
+
+    Example:
+        >>> import jax.numpy as jnp, jaxopt_ext as jx
+        >>> loss = lambda table, ids: table[ids].sum()
+        >>> value, grad = jx.value_and_grad(loss)(jnp.ones(1000), jnp.array([7, 3]))
+        >>> float(value), grad.ids.tolist()
+        (2.0, [7, 3])
+    """
     dense = jax.value_and_grad(fun, argnums, has_aux, **options)
     return _sparsified(dense, _Rewriter(fun, returns_rows=True))
 
@@ -86,7 +106,21 @@ def value_and_grad(
 def grad(
     fun: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False, **options: Any
 ) -> Callable[..., Any]:
-    """As `jax.grad`, but the leaf of a table that is only looked up is a `RowSparse`."""
+    """As `jax.grad`, but the leaf of a table that is only looked up is a `RowSparse`.
+
+    Args:
+        fun: A function that returns a scalar loss.
+        argnums, has_aux, **options: As for `jax.grad`.
+
+    Returns:
+        A function with the arguments of `fun`, which returns the gradient.
+
+    Example:
+        >>> import jax.numpy as jnp, jaxopt_ext as jx
+        >>> grad = jx.grad(lambda table, ids: table[ids].sum())(jnp.ones(1000), jnp.array([7, 3]))
+        >>> grad.ids.tolist(), grad.values.tolist()
+        ([7, 3], [1.0, 1.0])
+    """
     dense = jax.grad(fun, argnums, has_aux, **options)
     return _sparsified(dense, _Rewriter(fun, returns_rows=True))
 

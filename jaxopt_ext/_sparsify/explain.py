@@ -53,11 +53,29 @@ class _Stop(Exception):
 
 
 def explain(fn: Callable[..., Any]) -> Callable[..., str]:
-    """`explain(fn)(*args)` reports what `fn` costs under `sparsify`, without running it.
+    """Reports what a step costs under `sparsify`, without running it.
 
     The report has each table, sparse or dense and why; the implementation that updates it, and
     why; every table-sized operation that is left, with its leaf, bytes and line; and the tables
-    that are not donated. Pass the jitted step, so that it can see the donation.
+    that are not donated.
+
+    Args:
+        fn: The step. Pass the jitted one, so that its donation can be seen.
+
+    Returns:
+        A function that takes the arguments of `fn`, or their shapes, and returns the report.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, jaxopt_ext as jx
+        >>> @jax.jit(donate_argnums=0)
+        ... @jx.sparsify
+        ... def step(table, ids):
+        ...     return table - jax.grad(lambda table: table[ids].sum())(table)
+        >>> print(jx.explain(step)(jnp.ones((1000, 8)), jnp.array([1])))
+        Tables:
+          table [1000, 8]: sparse
+        Table-sized operations: none
+        Donation: complete
     """
 
     def report(*args: Any, **kwargs: Any) -> str:

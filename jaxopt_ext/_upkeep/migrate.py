@@ -40,13 +40,6 @@ def migrate(
 
     Rows that lagged under the old state are settled first, so the parameters may change too.
 
-    >>> import jax.numpy as jnp, optax, jaxopt_ext as jx
-    >>> params = jnp.ones(3)
-    >>> _, old_state = optax.adam(0.1).update(params, optax.adam(0.1).init(params))
-    >>> params, state = jx.migrate(jx.adam(0.1), old_state, params)
-    >>> int(state.count)
-    1
-
     Args:
         tx: One of our optimizers, or any chain or wrapper that holds some, with the
             hyperparameters of the old run.
@@ -57,6 +50,14 @@ def migrate(
 
     Returns:
         The new `(params, state)`.
+
+    Example:
+        >>> import jax.numpy as jnp, optax, jaxopt_ext as jx
+        >>> params = jnp.ones(3)
+        >>> _, old_state = optax.adam(0.1).update(params, optax.adam(0.1).init(params))
+        >>> params, state = jx.migrate(jx.adam(0.1), old_state, params)
+        >>> int(state.count)
+        1
     """
     arguments.check_params(params)
     given, params = params, jax.tree.map(jnp.asarray, arguments.plain(params))

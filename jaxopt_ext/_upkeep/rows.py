@@ -15,6 +15,7 @@ from jaxopt_ext._core.shapes import row_axes, row_shape
 from jaxopt_ext._core.sharding import spec_of, vary_alike, with_automatic_sharding
 from jaxopt_ext._core.trees import Path, PyTreeDef, map_nodes, nodes_of_type, owner
 from jaxopt_ext._engine.catch_up import History
+from jaxopt_ext._engine.state import sampled
 from jaxopt_ext._multi_steps import MultiStepsState
 from jaxopt_ext._upkeep import arguments
 
@@ -31,11 +32,20 @@ def resize(
 
     Other rows keep their state, and new ones start fresh, as of now: they owe no weight decay.
 
-    >>> import jax.numpy as jnp, jaxopt_ext as jx
-    >>> tx = jx.adagrad(0.1, initial_accumulator_value=0.5)
-    >>> _, state = tx.update(jnp.ones(2), tx.init(jnp.ones(2)))
-    >>> jx.resize(tx, state, jnp.ones(3)).sum_of_squares.tolist()
-    [1.5, 1.5, 0.5]
+    Args:
+        tx: One of our optimizers, or any chain or wrapper that holds some.
+        state: The state of `tx` for the old tables, or the `opt_state` of an `nnx.Optimizer`.
+        params: The parameters, with the new tables.
+
+    Returns:
+        The new state.
+
+    Example:
+        >>> import jax.numpy as jnp, jaxopt_ext as jx
+        >>> tx = jx.adagrad(0.1, initial_accumulator_value=0.5)
+        >>> _, state = tx.update(jnp.ones(2), tx.init(jnp.ones(2)))
+        >>> jx.resize(tx, state, jnp.ones(3)).sum_of_squares.tolist()
+        [1.5, 1.5, 0.5]
     """
     arguments.check_params(params)
     given = state
@@ -67,13 +77,6 @@ def reset_rows(
 
     Under `jax.jit`, with the state donated, it costs only those rows. Set their weights yourself.
 
-    >>> import jax.numpy as jnp, jaxopt_ext as jx
-    >>> tx, params = jx.adagrad(0.1, initial_accumulator_value=0.5), {"items": jnp.ones(3)}
-    >>> _, state = tx.update(params, tx.init(params))
-    >>> state = jx.reset_rows(tx, state, params, {"items": jnp.array([2, -1])})
-    >>> state.sum_of_squares["items"].tolist()
-    [1.5, 1.5, 0.5]
-
     Args:
         tx: One of our optimizers, or any chain or wrapper that holds some.
         state: The state of `tx`, or the `opt_state` of an `nnx.Optimizer`.
@@ -81,6 +84,17 @@ def reset_rows(
         ids: A prefix tree of `params`, with an array of ids for each table, and None for what
             stays as it is. Ids may repeat, and negative ones are padding. One beyond its table is
             an error; under `jit` it is ignored, and `checkify` reports it.
+
+    Returns:
+        The new state.
+
+    Example:
+        >>> import jax.numpy as jnp, jaxopt_ext as jx
+        >>> tx, params = jx.adagrad(0.1, initial_accumulator_value=0.5), {"items": jnp.ones(3)}
+        >>> _, state = tx.update(params, tx.init(params))
+        >>> state = jx.reset_rows(tx, state, params, {"items": jnp.array([2, -1])})
+        >>> state.sum_of_squares["items"].tolist()
+        [1.5, 1.5, 0.5]
     """
     arguments.check_params(params)
     given = state
@@ -107,7 +121,8 @@ def reset_rows(
     def is_reset(table: Path, held: Array) -> Any:
         return table in chosen and jnp.isin(held, chosen[table], method="sort")
 
-    return arguments.as_given(_renewed(tx, state, params, reset, is_reset), given)
+    with sampled():
+        return arguments.as_given(_renewed(tx, state, params, reset, is_reset), given)
 
 
 def _hidden(path: Path) -> str:

@@ -37,12 +37,6 @@ def settle(
     table elsewhere, as when you evaluate or export. It takes no step, so training may go on from
     its results, or from its arguments.
 
-    >>> import jax.numpy as jnp, jaxopt_ext as jx
-    >>> tx, table = jx.sgd(0.5, weight_decay=1.0), jnp.ones(100)
-    >>> table, state = jx.step(tx, jx.RowSparse([0], jnp.zeros(1), 100), tx.init(table), table)
-    >>> table[:2].tolist(), jx.settle(tx, state, table)[0][:2].tolist()
-    ([0.5, 1.0], [0.5, 0.5])
-
     Args:
         tx: One of our optimizers, or any chain or wrapper that holds some.
         state: The state of `tx`, or the `opt_state` of an `nnx.Optimizer`.
@@ -53,6 +47,13 @@ def settle(
 
     Returns:
         The new `(params, state)`.
+
+    Example:
+        >>> import jax.numpy as jnp, jaxopt_ext as jx
+        >>> tx, table = jx.sgd(0.5, weight_decay=1.0), jnp.ones(100)
+        >>> table, state = jx.step(tx, jx.RowSparse([0], jnp.zeros(1), 100), tx.init(table), table)
+        >>> table[:2].tolist(), jx.settle(tx, state, table)[0][:2].tolist()
+        ([0.5, 1.0], [0.5, 0.5])
     """
     arguments.check_params(params)
     if nodes_of_type(params, History):

@@ -28,9 +28,23 @@ def sparsify(
 ) -> keras.Model:
     """Makes the model's `fit` and `train_on_batch` cost only the rows that they look up.
 
-    It changes `model`, and returns it. A saved model does not keep this, so call it again after
-    `load_model`. `strict` and `tables` are those of `jx.sparsify`; a leaf's name holds the
-    variable's path.
+    A saved model does not keep this, so call it again after `load_model`.
+
+    Args:
+        model: The model, which is changed in place.
+        strict, tables: As for `jx.sparsify`. A leaf's name holds the variable's path.
+
+    Returns:
+        `model`.
+
+    Example:
+        >>> import keras, numpy as np
+        >>> from jaxopt_ext import keras as jxk
+        >>> model = keras.Sequential([keras.layers.Embedding(3, 1, embeddings_initializer="ones")])
+        >>> jxk.sparsify(model).compile(jxk.Optimizer("sgd", 0.25), "mse")
+        >>> _ = model.train_on_batch(np.array([1]), np.zeros((1, 1)))
+        >>> model.get_weights()[0].tolist()
+        [[1.0], [0.5], [1.0]]
     """
     if not isinstance(model, keras.Model):
         raise TypeError(f"model must be a keras.Model, not a {type(model).__name__}.")

@@ -71,6 +71,14 @@ class Optimizer(keras.optimizers.Optimizer):
         **options: The other arguments of that optimizer, with `coupled_weight_decay` for the
             decay that it adds to the gradient; and Keras's `clipnorm`, `clipvalue`,
             `global_clipnorm` and `loss_scale_factor`.
+
+    Example:
+        >>> import keras
+        >>> from jaxopt_ext import keras as jxk
+        >>> weight = keras.Variable([1.0, 1.0])
+        >>> _ = jxk.Optimizer("sgd", 0.5).apply([keras.ops.array([1.0, 0.0])], [weight])
+        >>> weight.numpy().tolist()
+        [0.5, 1.0]
     """
 
     def __init__(

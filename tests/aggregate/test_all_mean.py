@@ -61,7 +61,7 @@ def test_equals_the_joined_batch(mapping, options, tolerance):
         assert len({np.asarray(shard.data).tobytes() for shard in leaf.addressable_shards}) == 1
 
 
-def test_pmap():
+def test_the_mean_under_pmap_is_that_of_the_whole_batch():
     def step(params, ids, targets):
         tree, count = common.local(params, ids, targets)
         loss, grads = mean(tree, num_samples=count)
@@ -224,6 +224,6 @@ def test_a_gradient_that_autodiff_has_summed_is_refused_and_the_cure_works():
         (NameError, "no shard_map or pmap", 1.0, {}),
     ],
 )
-def test_bad_input(error, message, tree, options):
+def test_bad_leaves_and_options_are_refused(error, message, tree, options):
     with pytest.raises(error, match=message):
         mean(tree, **options)

@@ -104,7 +104,7 @@ def test_the_mean_is_on_the_devices_of_the_tree():
         assert found[0].devices() == tree[0].devices()
 
 
-def test_bad_use(monkeypatch):
+def test_a_bad_delay_communicator_or_caller_is_refused(monkeypatch):
     with pytest.raises(ValueError, match="delay is 2"):
         jx.HostAggregator(MPI.COMM_SELF, delay=2)
     with pytest.raises(TypeError, match="mpi4py communicator"):

@@ -31,7 +31,7 @@ def test_two_processes_under_jax_distributed():
 
 
 @pytest.mark.parametrize("workers", [2, 3])
-def test_under_mpiexec(workers):
+def test_workers_under_mpiexec_get_the_mean(workers):
     # `-m mpi4py` ends all workers when one fails.
     worker = [sys.executable, "-m", "mpi4py", "-m", "tests.aggregate.mpi_worker"]
     assert run_together(mpiexec(workers) + worker)[0].count("passed") == workers

@@ -20,7 +20,7 @@ def assert_moved(table, by):
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("implementation", ["native", "xla", "mosaic"])
-def test_plain_sgd(implementation, mode):
+def test_plain_sgd_sums_repeats_before_it_rounds(implementation, mode):
     tx = jx.sgd(1.0, implementation=implementation)
     step = lambda ids, rows: advance(tx, mode, TABLE, tx.init(TABLE), jx.RowSparse(ids, rows, 100))
     assert_moved(run(step, IDS, TINY)[0], -MOVED)

@@ -20,7 +20,7 @@ from tests.training import EVERY, MODES, assert_same_bits, run
 
 
 @pytest.mark.parametrize("name", edges.EDGES)
-def test_edge_cases(name):
+def test_the_kernel_agrees_with_xla_on_edge_cases(name):
     edges.assert_agree(*(edges.train(edges.EDGES[name], x) for x in ("native", "xla")))
 
 

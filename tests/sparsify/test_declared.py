@@ -80,3 +80,19 @@ def test_a_rejected_leaf_takes_the_dense_step_in_silence(penalty):
 def test_tables_must_be_a_function():
     with pytest.raises(TypeError, match="a function from a leaf's name"):
         jx.sparsify(of_users, tables=["users"])
+
+
+def test_a_tables_that_accepts_nothing_is_reported_with_the_names():
+    step, args = training_step(of_users, ADAM), (PARAMS, ADAM.init(PARAMS), IDS)
+    message, nothing = (
+        r"accepts no leaf.* offered params\['users'\], ",
+        lambda name: name == "users",
+    )
+    with pytest.raises(ValueError, match=message):
+        jax.eval_shape(jx.sparsify(step, strict=True, tables=nothing), *args)
+    lenient = jx.sparsify(step, tables=nothing)
+    with pytest.warns(UserWarning, match=message) as caught:
+        jax.eval_shape(lenient, *args)
+        jax.eval_shape(lenient, *args[:2], IDS[:1])
+    assert len(caught) == 1
+    assert "accepts no leaf" in jx.explain(lenient)(*args)

@@ -122,6 +122,7 @@ DENSE = {
     "while": (lookup, on_gradient(halved_until_small), "while at", "in a scan"),
     "infinity": (lookup, on_gradient(lambda g: g * np.full((8, 2), np.inf)), "mul at", "booleans"),
     "groups across rows": (lookup, jx.group_ftrl(0.1, l1=0.1, axis=0), "the optimizer at", "axis"),
+    "schedule-free": (lookup, optax.contrib.schedule_free(ADAM, 0.1), "add at", COSTS),
     "a norm in lazy": (lookup, jx.lazy(optax.lamb(0.1)), COSTS, "inside jx.lazy"),
 }
 
@@ -140,6 +141,28 @@ def test_the_result_is_dense_and_the_warning_says_why(name):
     assert ("wrap yours" in message) == (name == "adam")  # The others have done that, or need not.
     with pytest.raises(ValueError, match="made dense"):
         jax.eval_shape(jx.sparsify(step, strict=True), *args)
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        jx.lazy(optax.lars(0.1)),
+        optax.chain(ADAM, optax.scale_by_param_block_rms()),
+        optax.chain(optax.adaptive_grad_clip(0.1), ADAM),
+    ],
+)
+def test_an_update_that_needs_a_norm_of_the_table_warns_even_if_strict(tx):
+    step = jx.sparsify(training_step(lookup, tx), strict=True)
+    with pytest.warns(UserWarning, match=r"step of params\['emb'\] \[8, 2\] is slowed by"):
+        jax.eval_shape(step, PARAMS, tx.init(PARAMS), IDS)
+
+
+def test_a_norm_that_is_only_logged_does_not_warn(recwarn):
+    def step(params, state):
+        return training_step(lookup, ADAM)(params, state, IDS), optax.tree.norm(params)
+
+    jax.eval_shape(jx.sparsify(step), PARAMS, ADAM.init(PARAMS))
+    assert not recwarn.list
 
 
 def test_sixty_tables_with_one_cause_give_one_warning():
@@ -179,7 +202,7 @@ def test_the_derivative_of_a_lazy_step_of_ours_is_reported():
     assert CHANGES in message and "outside jx.sparsify" in message
 
 
-def test_the_last_defence_holds_if_a_rule_drops_the_rows_in_silence(monkeypatch):
+def test_the_last_defence_holds_if_a_handler_drops_the_rows_in_silence(monkeypatch):
     def careless(scope, node):
         return node.bind(
             [x.todense() if isinstance(x, Rows) else x for x in map(scope.__getitem__, node.inputs)]

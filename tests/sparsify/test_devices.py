@@ -105,7 +105,7 @@ def averaged_in_the_chain(params, state, ids):
 
 @pytest.mark.parametrize("step", [summed_by_autodiff, averaged_by_all_mean, averaged_in_the_chain])
 @pytest.mark.parametrize("decorator", ["inside", "outside"])
-def test_shard_map(step, decorator, state, joined):
+def test_a_step_under_shard_map_equals_that_on_one_device(step, decorator, state, joined):
     mesh = mesh_of(AxisType.Explicit)
     mapped = jax.shard_map(mesh=mesh, in_specs=(P(), P(), P("data")), out_specs=P())
     sparsify = lambda fn: jx.sparsify(fn, strict=True)
@@ -122,7 +122,7 @@ def test_the_gradient_of_a_shard_map(state, joined):
     assert_row_sized(jx.sparsify(training_step(mapped, TX), strict=True), args, joined)
 
 
-def test_pmap(state, joined):
+def test_a_step_under_pmap_equals_that_on_one_device(state, joined):
     def step(params, state, ids):
         value, grads = jx.all_mean(jax.value_and_grad(loss)(params, ids), "data")
         return *jx.step(TX, grads, state, params), value

@@ -131,3 +131,17 @@ def test_it_names_the_implementation_under_vmap_and_grad():
 
 def test_a_function_with_no_lookups():
     assert jx.explain(jnp.sin)(PARAMS["items"]) == "No table is looked up."
+
+
+@pytest.mark.parametrize("tx", [jx.adamw(0.1), jx.adagrad(0.1), jx.rowwise_adam(0.1)])
+def test_rows_that_are_reset_are_not_table_sized(tx):
+    @jax.jit(donate_argnums=(0, 1))
+    @jx.sparsify
+    def step(table, state, ids):
+        state = jx.reset_rows(tx, state, table, ids)
+        return jx.step(tx, jax.grad(lambda t: t[ids].sum())(table), state, table)
+
+    table = jax.ShapeDtypeStruct((200_000, 32), jnp.float32)
+    args = table, jax.eval_shape(tx.init, table), np.arange(64)
+    assert "Table-sized operations: none" in jx.explain(step)(*args)
+    assert step.lower(*args).compile().memory_analysis().temp_size_in_bytes < table.size

@@ -37,7 +37,7 @@ def test_a_linen_train_state(dtype):
     assert_sparse_and_equal(step, state, (), IDS, tolerance=1e-5 if dtype == jnp.float32 else 1e-3)
 
 
-def test_equinox_filters():
+def test_an_equinox_model_stays_sparse_under_its_filters():
     embedding = eqx.nn.Embedding(weight=jnp.asarray(normal(ROWS, WIDTH)))
     model = embedding, eqx.nn.Lambda(jax.nn.gelu), jnp.ones(WIDTH)
 

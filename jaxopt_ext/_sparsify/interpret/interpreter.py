@@ -19,7 +19,7 @@ from jaxopt_ext._sparsify.primitives.layout import Layout
 def evaluate(scope: Scope, node: Node) -> None:
     # What the handlers trace is no longer part of a derivative, to a `sparsify` around this one.
     with node.site.restored(with_names=False):
-        results = _by_rule(scope, node)
+        results = _by_handler(scope, node)
         operands = [scope.whole(x, node) for x in node.inputs] if results is None else []
     if results is None:
         with node.site.restored():
@@ -33,7 +33,7 @@ def evaluate(scope: Scope, node: Node) -> None:
         )
 
 
-def _by_rule(scope: Scope, node: Node) -> list[Value] | None:
+def _by_handler(scope: Scope, node: Node) -> list[Value] | None:
     """`known` has checked every parameter, so a handler meets only what it was written for."""
     if node.bodies and not scope.concerns(node):
         return None

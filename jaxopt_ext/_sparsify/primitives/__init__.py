@@ -104,6 +104,10 @@ def _sums_over_whole_axes(node: Node) -> bool:
     return not any(isinstance(axis, int) for axis in node.params["axes"])
 
 
+def _has_results(node: Node) -> bool:
+    return bool(node.outputs)
+
+
 def _starts_are_scalars(node: Node) -> bool:
     """And so say nothing else, such as a size."""
     arrays = 1 if node.name == "dynamic_slice" else 2
@@ -196,7 +200,9 @@ TABLE: dict[str, Known] = {
     ),
     "rev": _move(Role.CUT, "dimensions", axes.along("dimensions"), pieces=pieces.of_reversal),
     "split": _move(Role.CUT, "sizes axis", axes.along("axis"), pieces=pieces.of_split),
-    "unstack": _move(Role.CUT, "axis", axes.without("axis"), pieces=pieces.of_stack),
+    "unstack": _move(
+        Role.CUT, "axis", axes.without("axis"), pieces=pieces.of_stack, accepts=_has_results
+    ),
     "concatenate": _move(
         Role.JOIN, "dimension", axes.along("dimension"), pieces=pieces.of_concatenation
     ),

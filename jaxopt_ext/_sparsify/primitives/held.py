@@ -36,6 +36,7 @@ def stored(
         raise ValueError(
             f"{name} lists {ids.size} ids, but jx.multi_steps has room for {room} in one call. "
             f"Raise its max_ids to {ids.size}."
+            " A state that has trained gets the room from jx.resize."
         )
     # Rows beyond the ids are left as they were: padding hides them.
     ids = jnp.pad(ids, (0, room - ids.size), constant_values=indexing.PADDING)

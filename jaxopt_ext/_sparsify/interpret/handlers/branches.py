@@ -1,4 +1,4 @@
-"""The handler for `cond`, and for a guard. A result stays rows if each branch gives rows or zeros."""
+"""The handler for `cond` and guards. A result stays rows if each branch gives rows or zeros."""
 
 from dataclasses import replace
 from functools import partial, reduce

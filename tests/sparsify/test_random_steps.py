@@ -1,6 +1,6 @@
 """Random training steps keep the three promises: right, loud, and never worse.
 
-`RANDOM_STEPS=2000 pytest tests/sparsify/test_promises.py` draws more of them.
+`RANDOM_STEPS=2000 pytest tests/sparsify/test_random_steps.py` draws more of them.
 """
 
 import os
