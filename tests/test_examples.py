@@ -72,7 +72,7 @@ def test_the_wordnet_example_reports_quality_neighbours_and_speed():
     output = run(sys.executable, "-m", "examples.wordnet", "--epochs", "0.3")
     assert float(re.search(r"MRR (\S+),", output)[1]) > 0.001  # A guess scores 0.0001.
     assert "params['concepts']: native" in output
-    assert "near dog.n" in output and "with optax.adam" in output
+    assert "near dog.n" in output
 
 
 @pytest.mark.slow

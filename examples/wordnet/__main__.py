@@ -19,7 +19,6 @@ OURS, DENSE = "jx.adam", "optax.adam"
 
 class Run(NamedTuple):
     params: model.Params
-    seconds_per_step: float
     curve: list[tuple[float, float]]  # Seconds of training, and the held-out MRR by then.
 
 
@@ -57,7 +56,7 @@ def train(name: str, graph: data.Graph, batches: Any, evaluations: int = 0) -> R
         if done in evaluate_at:
             settled, _ = jx.settle(tx, state, params)
             curve.append((sum(times), np.mean(1 / model.ranks(settled, graph, graph.test))))
-    return Run(jx.settle(tx, state, params)[0], float(np.median(times)), curve)
+    return Run(jx.settle(tx, state, params)[0], curve)
 
 
 def plot(runs: dict[str, Run], path: Path) -> None:
@@ -101,10 +100,8 @@ def main() -> None:
     for name in ("dog.n", "violin.n", "Paris.n", "happy.a"):
         print(f"  near {name}: {', '.join(model.neighbours(ours.params, graph, name))}")
 
-    dense = train(DENSE, graph, batches if args.compare else [x[:30] for x in batches], evaluations)
-    mine, theirs = ours.seconds_per_step * 1e3, dense.seconds_per_step * 1e3
-    print(f"A step takes {mine:.1f} ms; with {DENSE}, {theirs:.1f} ms ({theirs / mine:.0f}x)")
     if args.compare:
+        dense = train(DENSE, graph, batches, evaluations)
         plot({OURS: ours, DENSE: dense}, args.compare)
         print(f"Wrote {args.compare}")
 

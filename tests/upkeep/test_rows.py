@@ -174,3 +174,22 @@ def test_an_equinox_embedding_grows():
     tx, small, large = jx.adam(0.1), *(eqx.nn.Embedding(weight=jnp.ones((n, 1))) for n in (2, 3))
     state = jx.resize(tx, tx.update(small, tx.init(small))[1], large)
     assert tx.update(large, state)[1].mu.weight[:, 0] == pytest.approx([0.19, 0.19, 0.1])
+
+
+def test_rows_that_are_dropped_from_the_middle_leave_the_others_on_the_dense_path():
+    def trained(tx):
+        @jx.sparsify
+        def step(carry, ids):
+            table, state = carry
+            return jx.step(tx, jax.grad(lambda t: jnp.sin(t[ids]).sum())(table), state, table), None
+
+        ids, kept = np.random.default_rng(0).integers(200, size=(40, 4)), np.arange(1, 600, 3)
+        table = jnp.linspace(-1, 1, 1200).reshape(600, 2)
+        (table, state), _ = jax.lax.scan(step, (table, tx.init(table)), kept[ids])
+        table, state = jx.settle(tx, state, table)
+        table, state = table[kept], optax.tree.map_params(tx, lambda x: x[kept], state)
+        (table, state), _ = jax.lax.scan(step, (table, state), ids)
+        return jx.settle(tx, state, table)[0]
+
+    ours, dense = (jx.adamw(0.01, weight_decay=0.1, lazy=lazy) for lazy in (True, False))
+    np.testing.assert_allclose(run(lambda: trained(ours)), run(lambda: trained(dense)), atol=1e-4)
