@@ -1,5 +1,11 @@
 import os
+import shlex
+from collections import Counter
 from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.resolve()
 
 # Set before JAX starts: four virtual devices for the sharded tests, and quick compilation.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
@@ -10,6 +16,25 @@ os.environ.setdefault(
     "--xla_cpu_parallel_codegen_split_count=1",
 )
 # The tests build a few hundred native kernels, which the user's own cache can do without.
-os.environ["XDG_CACHE_HOME"] = str(Path(__file__).parent.resolve() / ".native_cache")
+os.environ["XDG_CACHE_HOME"] = str(ROOT / ".native_cache")
 os.environ["KERAS_HOME"] = os.path.join(os.environ["XDG_CACHE_HOME"], "keras")
 os.environ["KERAS_BACKEND"] = "jax"
+
+
+@pytest.fixture(autouse=True)
+def quick_c_compiler(request, monkeypatch):
+    if "CC" not in os.environ and not request.path.is_relative_to(ROOT / "tests/native"):
+        monkeypatch.setenv("CC", shlex.quote(str(ROOT / "tests/quick_cc")))
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
+def pytest_collection_modifyitems(items):
+    """Of a test that is marked `sweep(n)`, every nth case is quick, and the others are slow."""
+    seen = Counter()
+    for item in items:
+        sweep = item.get_closest_marker("sweep")
+        if sweep:
+            test = item.path, item.originalname
+            if seen[test] % sweep.args[0]:
+                item.add_marker(pytest.mark.slow)
+            seen[test] += 1

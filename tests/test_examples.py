@@ -51,6 +51,7 @@ def test_the_movielens_example_beats_popularity_as_dense_adam_does():
     assert ours > 1.5 * popularity and ours == pytest.approx(dense, abs=2)
 
 
+@pytest.mark.slow
 def test_pruning_keeps_better_pixels_than_chance(tmp_path):
     results = prune_features.sweep((0, 9))
     (everything, _, _), (kept, accuracy, by_chance) = results
@@ -68,7 +69,7 @@ def test_no_held_out_pair_of_concepts_is_linked_in_training():
 
 
 @pytest.mark.slow
-def test_the_wordnet_example_reports_quality_neighbours_and_speed():
+def test_the_wordnet_example_reports_quality_and_neighbours():
     output = run(sys.executable, "-m", "examples.wordnet", "--epochs", "0.3")
     assert float(re.search(r"MRR (\S+),", output)[1]) > 0.001  # A guess scores 0.0001.
     assert "params['concepts']: native" in output

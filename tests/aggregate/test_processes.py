@@ -23,6 +23,7 @@ def mpiexec(workers):
     return [shutil.which("mpiexec", path=path), "-n", str(workers)]
 
 
+@pytest.mark.slow
 def test_two_processes_under_jax_distributed():
     command = [sys.executable, "-m", "tests.aggregate.distributed_worker", free_address()]
     outputs = run_together([*command, "0"], [*command, "1"])
@@ -30,6 +31,7 @@ def test_two_processes_under_jax_distributed():
     assert first == second
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("workers", [2, 3])
 def test_workers_under_mpiexec_get_the_mean(workers):
     # `-m mpi4py` ends all workers when one fails.
@@ -80,6 +82,7 @@ future.result()
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [1, 2])
 def test_a_worker_ends_only_after_the_thread_that_gave_its_last_mean(workers):
     (output,) = run_together([*mpiexec(workers), sys.executable, "-c", LINGERING])

@@ -58,6 +58,7 @@ LOSSES = {
 }
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("name", LOSSES)
 def test_every_read_sees_the_position(name):
     assert distance_from_optax(adamw, with_loss(LOSSES[name]), wrap=STRICT) < CLOSE
@@ -161,6 +162,7 @@ STEPS = {
 }
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("name", STEPS)
 def test_a_step_may_stand_anywhere_and_rows_may_be_written(name):
     assert distance_from_optax(adamw, STEPS[name], wrap=STRICT) < CLOSE
@@ -257,6 +259,7 @@ NO_CLOSED_FORM = {
 }
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("name", NO_CLOSED_FORM)
 def test_what_has_no_closed_form_takes_a_dense_step_and_says_so(name):
     with pytest.warns(UserWarning, match="passes over the whole table.*catch_up=False"):
@@ -396,6 +399,7 @@ def test_a_table_that_is_not_looked_up_costs_no_pass(catch_up):
     assert (new["b"] != TASKS["b"]).any(1).sum() <= (32 if catch_up else 0)
 
 
+@pytest.mark.sweep(5)
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("split", [jax.P("x"), jax.P()], ids=["by rows", "replicated"])
 def test_a_table_is_read_through_its_position_inside_a_shard_map(split, axis_type):
@@ -419,6 +423,7 @@ def test_a_table_is_read_through_its_position_inside_a_shard_map(split, axis_typ
     assert "Table-sized operations: none" in report
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("split", [jax.P("x"), jax.P(None, "x")], ids=["rows", "columns"])
 def test_a_sharded_table_trains_as_a_whole_one(split, axis_type):

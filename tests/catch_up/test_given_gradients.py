@@ -71,10 +71,12 @@ def distances():
     return {name: distance(ours, dense[0], TABLE) for name, (ours, dense) in found.items()}
 
 
+@pytest.mark.slow
 def test_it_ends_where_dense_training_does():
     assert not {name: x for name, x in distances().items() if not x < SETTINGS[name][1]}
 
 
+@pytest.mark.sweep(7)
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("implementation", ["native", "xla", "mosaic"])
 def test_every_backend_catches_up_tables_of_any_rank(implementation, mode):
@@ -108,6 +110,7 @@ def test_dense_gradients_and_other_batch_sizes_may_come_on_any_step():
     assert distance(*run(both), TABLE) < ROUNDING
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("b1", [0.9, 0.999])
 def test_rows_outlive_the_history_and_the_clock_wraps(b1):
     """So many rows, and so few ids, that only the least sweep visits them."""

@@ -27,6 +27,7 @@ from tests.saved_states import (
 from tests.training import OPTIMIZERS, assert_close, assert_same_bits, run, scattered, train
 
 
+@pytest.mark.slow
 def test_a_run_restored_by_orbax_reaches_the_same_bits(tmp_path):
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "3", after(3))

@@ -37,6 +37,7 @@ def test_a_lazy_step_needs_a_few_times_the_rows(name, mode):
     assert temporaries(EVERY[name](), mode, 10_000_000) < 4 * ROW_BYTES
 
 
+@pytest.mark.sweep(5)
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("name", EVERY)
 def test_on_xla_it_holds_the_listed_rows_of_each_array_at_once(name, mode):

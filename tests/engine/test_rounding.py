@@ -111,6 +111,7 @@ def test_float16_squares_neither_underflow_nor_overflow():
     assert -0.03 < param[0] < 0
 
 
+@pytest.mark.slow
 def test_16_bit_tables_take_the_float32_step_rounded_once():
     table = normal(0, 4, 3, dtype=np.float16)
     values = np.r_[np.zeros((1, 3)), normal(1, 2, 3) * 1e-4].astype(np.float16)

@@ -31,6 +31,7 @@ def rows(ids=IDS, values=VALUES):
     return jx.RowSparse(ids, values, 8)
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("mode", MODES)
 def test_vmap_over_rates_and_gradients_equals_a_loop(mode):
     def trained(rate, ids):
@@ -61,6 +62,7 @@ def test_derivatives_through_training_are_those_of_optax(mode, lazy):
     assert_close(found, expected, 1e-4, 1e-5)
 
 
+@pytest.mark.slow
 def test_the_derivative_by_the_rate_is_finite_for_every_optimizer():
     def loss(rate, make):
         return train(make.func(rate, *make.args[1:], **make.keywords), TABLE, rows())[0].sum()
@@ -139,6 +141,7 @@ def test_init_shards_the_state_like_the_parameters(axis_type, wrap):
     assert state.nu.sharding.is_equivalent_to(NamedSharding(mesh, P("x")), 2)
 
 
+@pytest.mark.slow
 def test_a_state_moves_between_implementations_and_shardings():
     def place(tree, axis_type):
         mesh = jax.make_mesh((4,), ("x",), (axis_type,))

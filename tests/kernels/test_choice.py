@@ -228,6 +228,7 @@ def test_a_tiny_step_that_raises_warns_and_gets_xla(rehearsal):
         assert chosen(jx.adam(0.1), [(9, 9)]) == 0
 
 
+@pytest.mark.slow
 @needs_mosaic_gpu
 def test_a_norm_whose_kernel_does_not_compile_is_left_to_other_operations(rehearsal, monkeypatch):
     def fail(*arguments):

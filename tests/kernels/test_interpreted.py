@@ -32,6 +32,7 @@ def launched(monkeypatch):
     jax.clear_caches()
 
 
+@pytest.mark.sweep(5)
 @pytest.mark.parametrize("name", EDGES)
 def test_the_kernel_agrees_with_xla(name):
     assert_agree(train(EDGES[name], "mosaic"), train(EDGES[name], "xla"))
@@ -112,6 +113,7 @@ def pooled_loss(params, ids):
     return sum(jnp.sin(x[ids % len(x)].sum(1)).sum() for x in params)
 
 
+@pytest.mark.slow
 @needs_mosaic_gpu
 @pytest.mark.parametrize(
     "wrap",
@@ -140,6 +142,7 @@ def test_the_norms_of_tables_of_one_width_are_one_launch(wrap, as_on_a_gpu):
     ]
 
 
+@pytest.mark.sweep(2)
 @needs_mosaic_gpu
 @pytest.mark.parametrize("work_of_a_sort", [0, 2**28])
 def test_short_tables_get_the_sums_of_the_plain_step(work_of_a_sort, as_on_a_gpu, monkeypatch):

@@ -44,12 +44,14 @@ def compare(optimizer, implementation, spec, axis_type=AxisType.Explicit, ids=ID
     assert_agree(found, expected)
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_xla_updates_row_shards_in_place(name):
     axis_type = (AxisType.Explicit, AxisType.Auto)[list(OPTIMIZERS).index(name) % 2]
     compare(OPTIMIZERS[name], "xla", [("x", "y")], axis_type)
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(
     ("optimizer", "spec", "options"),
@@ -70,6 +72,7 @@ def test_kernels_update_shards_in_place(backend, optimizer, spec, options):
     compare(optimizer, backend, spec, **options)
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("backend", [*BACKENDS, "xla"])
 def test_a_table_on_automatic_axes_is_updated_where_it_lies(backend):
     compare(partial(jx.sgd, 2**-7, 0.5, stochastic_rounding=True), backend, ["y"], AxisType.Auto)
@@ -96,6 +99,7 @@ def test_a_kernel_refuses_shardings_that_it_would_have_to_gather():
         compare(partial(jx.group_ftrl, 0.1), "mosaic", [None, "x"])
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("spec", [("x", "y"), ("x",), (None, "y")])
 def test_sharded_tables_under_vmap(spec):
     mesh = jax.make_mesh((2, 2), ("x", "y"))

@@ -19,11 +19,13 @@ from tests.native.cases import ROW_SHAPES, check, random_leaves
 from tests.training import EVERY, MODES, assert_same_bits, run
 
 
+@pytest.mark.sweep(5)
 @pytest.mark.parametrize("name", edges.EDGES)
 def test_the_kernel_agrees_with_xla_on_edge_cases(name):
     edges.assert_agree(*(edges.train(edges.EDGES[name], x) for x in ("native", "xla")))
 
 
+@pytest.mark.sweep(5)
 @pytest.mark.parametrize(("seed", "name"), [*enumerate(EVERY)])
 def test_every_optimizer_at_every_width_with_nan_and_infinity(seed, name):
     make = partial(EVERY[name], lazy=seed % 3 > 0, clip_gradient=0.75 if seed % 4 == 0 else None)
@@ -39,6 +41,7 @@ def test_groups_along_any_axis(axis):
     check(make, random_leaves(axis, row_shapes=rows))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_16_bits_are_rounded_with_the_noise_of_xla(dtype, mode):
@@ -52,6 +55,7 @@ def test_a_16_bit_row_slot_is_rounded_with_the_noise_of_xla():
     check(make, random_leaves(0, row_shapes=[(), (16,), (2, 16), (1024,)]), rtol=0, atol=0)
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("name", ["adamw_catch_up", "group_ftrl"])
 def test_float64_keeps_its_precision(name):
     with jax.enable_x64():

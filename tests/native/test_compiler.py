@@ -101,6 +101,7 @@ def test_one_library_and_one_call_serve_leaves_of_all_shapes(wrap_compiler):
     assert builds() == 1
 
 
+@pytest.mark.slow
 def test_the_cache_is_filled_at_once_reused_and_mended(wrap_compiler, tmp_path):
     builds = wrap_compiler()
     assert [finish(x) for x in [start("-c", STEP) for _ in range(3)]] == [STEPPED] * 3
@@ -112,6 +113,7 @@ def test_the_cache_is_filled_at_once_reused_and_mended(wrap_compiler, tmp_path):
     assert finish(start("-c", STEP)) == STEPPED and builds() == before + 1
 
 
+@pytest.mark.slow
 def test_a_killed_compile_leaves_nothing_to_load(wrap_compiler, tmp_path):
     half_written = (
         'for x; do [ "$last" = -o ] && echo ELF > "$x" && kill -9 $PPID $$; last=$x; done'
@@ -124,6 +126,7 @@ def test_a_killed_compile_leaves_nothing_to_load(wrap_compiler, tmp_path):
     assert finish(start("-c", STEP)) == STEPPED
 
 
+@pytest.mark.slow
 def test_another_processor_gets_its_own_library(wrap_compiler, tmp_path):
     builds = wrap_compiler('set -- "-DFEATURE=$FEATURE" "$@"')
     for feature in (1, 2, 1):
@@ -165,6 +168,7 @@ def test_a_failed_allocation_is_an_error(tmp_path, monkeypatch):
         step(np.zeros(1000, np.int32)).block_until_ready()
 
 
+@pytest.mark.slow
 def test_the_persistent_compilation_cache_is_hit_by_a_new_process(tmp_path):
     counted = (
         "import jax\nhits = []\n"

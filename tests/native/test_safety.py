@@ -16,12 +16,14 @@ from tests.native.common import finish, native_calls, start
 from tests.training import MODES, advance, assert_close, assert_same_bits, normal, random_rows
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("lazy", [True, False])
 def test_ids_outside_the_table_are_padding(lazy, mode):
     cases.check_hostile_ids(lazy, mode)
 
 
+@pytest.mark.slow
 def test_offsets_have_64_bits():
     rows, tx = 2**25 + 2, jx.sgd(1.0, implementation="native")  # Over 2**31 elements.
     table = jnp.zeros((rows, 64), jnp.bfloat16)
@@ -75,6 +77,7 @@ print(digest.hexdigest())
 """
 
 
+@pytest.mark.slow
 def test_the_bits_do_not_depend_on_the_number_of_threads():
     processes = [start("-c", DIGEST, PJRT_NPROC=n, JAX_NUM_CPU_DEVICES=1) for n in (1, 2, 7)]
     assert len({finish(process) for process in processes}) == 1

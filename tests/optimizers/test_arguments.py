@@ -78,6 +78,7 @@ def test_init_takes_shapes_for_parameters(dtype):
         assert_same_bits(make().init(shapes), make().init(params))
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("dtype", DTYPES[1:])
 @pytest.mark.parametrize("name", ["adam", "adamw", "rowwise_adam"])
 def test_injected_numbers_that_16_bits_cannot_hold_give_no_nan(name, dtype):

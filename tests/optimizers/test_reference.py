@@ -37,12 +37,13 @@ def test_every_recording_is_matched_or_has_a_reason():
 
 
 @pytest.mark.parametrize("case", reference.CASES, ids=lambda case: case.name)
-@pytest.mark.parametrize("implementation", ["native", "xla"])
+@pytest.mark.parametrize("implementation", ["native", pytest.param("xla", marks=pytest.mark.slow)])
 def test_update_and_step_match_the_recording(case, implementation):
     for found in trajectories(family(case), implementation)[case.name]:
         reference.compare(case, *found)
 
 
+@pytest.mark.sweep(5)
 @pytest.mark.parametrize(("case", "mode"), kernel_runs(), ids=lambda x: getattr(x, "name", x))
 def test_the_gpu_kernels_match_the_recording(case, mode):
     reference.check_case(case, "mosaic", mode)

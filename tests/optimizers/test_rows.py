@@ -73,6 +73,7 @@ def rows_of(tree, rows):
     return [x[rows] for x in jax.tree.leaves(tree) if x.shape[:1] == (ROWS,)]
 
 
+@pytest.mark.sweep(3)
 @every_optimizer
 def test_lazy_false_equals_the_dense_gradient(name):
     for seed in SEEDS:

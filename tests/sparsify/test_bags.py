@@ -39,6 +39,7 @@ def check_training(loss, tx, params=TABLE, batch=BATCH, **options):
     check(training_step(loss, tx), params, tx.init(params), batch, **options)
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("name", POOLINGS)
 def test_each_spelling_stays_pooled(name):
     lookups = 2 if name == "two lookups" else 1
@@ -47,6 +48,7 @@ def test_each_spelling_stays_pooled(name):
     check_training(loss_of(POOLINGS[name]), jx.sgd(0.1), **options)
 
 
+@pytest.mark.sweep(5)
 @pytest.mark.parametrize("rows", [ROWS, 20])
 @pytest.mark.parametrize("implementation", ["native", "mosaic", "xla"])
 @pytest.mark.parametrize("lazy", [True, False])

@@ -127,6 +127,7 @@ DENSE = {
 }
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("name", DENSE)
 def test_the_result_is_dense_and_the_warning_says_why(name):
     loss, tx, *phrases = DENSE[name]

@@ -54,6 +54,7 @@ def assert_row_sized(step, args, expected, **options):
     assert_close(compiled(*args), expected)
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("table_spec", [P(), P("data")], ids=["replicated", "sharded"])
 def test_plain_jit_with_a_sharded_batch(kind, table_spec, state, joined):
@@ -103,6 +104,7 @@ def averaged_in_the_chain(params, state, ids):
     return params, state, jax.lax.pmean(value, "data")
 
 
+@pytest.mark.sweep(5)
 @pytest.mark.parametrize("step", [summed_by_autodiff, averaged_by_all_mean, averaged_in_the_chain])
 @pytest.mark.parametrize("decorator", ["inside", "outside"])
 def test_a_step_under_shard_map_equals_that_on_one_device(step, decorator, state, joined):

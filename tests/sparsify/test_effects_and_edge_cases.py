@@ -143,6 +143,7 @@ def test_clipping_a_joined_schedule_or_a_special_first_step_is_no_accumulator(ma
     assert not warnings_of(step, TABLE, tx.init(TABLE), IDS)[1]
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("tx", [optax.adagrad(0.1), jx.lazy(optax.lion(0.1)), jx.adam(0.1)])
 @pytest.mark.parametrize("ids", [IDS, np.tile(IDS, 4)], ids=["few ids", "more ids than rows"])
 def test_index_checks_pass_on_valid_ids_only(tx, ids):

@@ -70,6 +70,7 @@ def by_cond(ok, update, old):
     return lax.cond(ok, update, lambda: old)
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("params", [PARAMS, BROKEN], ids=["finite", "not finite"])
 @pytest.mark.parametrize(
     ("check", "guard", "last"),

@@ -97,6 +97,7 @@ def assert_lazy(shape, look_up, rows, tx, **options):
     assert_sparse_and_equal(step, table, state, IDS, reference=only_on(listed, step), **options)
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("name", READS)
 def test_only_the_rows_that_are_read_take_a_step(name):
     in_place = name not in ("window", "constant row") or IS_NEW_JAX
@@ -114,6 +115,7 @@ def test_by_default_every_way_to_read_trains_as_optax_does(name):
         assert distance_from_optax(lambda x: adamw(x, 0.1), step, normal(*shape), batches) < CLOSE
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("name", ["vmap", "last axis"])
 @pytest.mark.parametrize(
     "tx",

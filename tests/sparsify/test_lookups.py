@@ -67,6 +67,7 @@ LOOKUPS = {
 }
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("lookup", LOOKUPS)
 def test_a_lookup_stays_sparse(lookup):
     tx, table = optax.sgd(0.1), normal(ROWS, WIDTH)

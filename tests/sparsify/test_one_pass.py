@@ -35,6 +35,7 @@ def step_with(tx, finish, pass_params=True):
     return step
 
 
+@pytest.mark.sweep(7)
 @pytest.mark.parametrize("implementation", ["native", "xla", "mosaic"])
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_it_gives_the_bits_of_jx_step_on_every_backend(implementation, dtype):

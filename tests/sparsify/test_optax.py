@@ -161,6 +161,7 @@ def from_the_first(grad, params, batches):
     return optax.tree.scale(0.5, lax.scan(add, grad(params, batches[0]), batches[1:])[0])
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("accumulate", [in_python, in_scan, from_the_first])
 def test_microbatches_act_as_one_joined_batch(accumulate):
     tx = jx.adam(0.1)

@@ -129,6 +129,7 @@ def random_inputs(rng):
     return table, other, rng.integers(-2, ROWS + 2, (2, 4)), scalars.astype(np.float32)
 
 
+@pytest.mark.sweep(5)
 @pytest.mark.filterwarnings("ignore:The gradient of")
 @pytest.mark.parametrize("seed", range(17))
 def test_a_random_program_gives_the_dense_result(seed):

@@ -61,6 +61,7 @@ def migrated(tx, *runs):
     return run(lambda runs: [jx.migrate(tx, state, params) for params, state in runs], runs)
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("name", TWINS)
 def test_a_released_ledger_is_settled_and_training_goes_on_as_with_optax(released, name):
     tx = released_states.optimizers()[name]
@@ -119,6 +120,7 @@ OPTAX_CHAINS = {
 }
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("name", OPTAX_CHAINS)
 def test_training_goes_on_from_the_same_chain_in_optax(name):
     make = OPTAX_CHAINS[name]

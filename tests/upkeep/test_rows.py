@@ -50,6 +50,7 @@ def assert_rows(tx, found, old, params, is_fresh):
         )
 
 
+@pytest.mark.sweep(3)
 @every_optimizer
 def test_only_new_and_reset_rows_are_fresh(name):
     tx, ids = OPTIMIZERS[name], {"table": np.int32([[5, -1], [2, 5]]), "head": None}
