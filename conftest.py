@@ -22,13 +22,13 @@ os.environ["KERAS_BACKEND"] = "jax"
 
 
 @pytest.fixture(autouse=True)
-def quick_c_compiler(request, monkeypatch):
+def quick_c_compiler(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> None:
     if "CC" not in os.environ and not request.path.is_relative_to(ROOT / "tests/native"):
         monkeypatch.setenv("CC", shlex.quote(str(ROOT / "tests/quick_cc")))
 
 
 @pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(items: list[pytest.Function]) -> None:
     """Of a test that is marked `sweep(n)`, every nth case is quick, and the others are slow."""
     seen = Counter()
     for item in items:
