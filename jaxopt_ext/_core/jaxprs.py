@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Literal, Primitive, jaxpr_as_fun, jaxprs_in_params
 from jax.interpreters import partial_eval
 
@@ -44,7 +45,8 @@ def run_eagerly(jaxpr: AnyJaxpr, inputs: Sequence[Any]) -> list[Any]:
 
     def apply(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
         if eqn.primitive.name == "cond" and not isinstance(operands[0], jax.core.Tracer):
-            return run_eagerly(eqn.params["branches"][int(operands[0])], operands[1:])
+            results = run_eagerly(eqn.params["branches"][int(operands[0])], operands[1:])
+            return list(map(jnp.array, results))  # A branch may return an operand, or a literal.
         with eqn.ctx.manager:
             return bind(eqn.primitive, operands, eqn.params)
 

@@ -16,9 +16,9 @@ class Note(Enum):
     UPDATE_SCALE = auto()
     # On a table where it is meant as it is stored, and not at its position.
     AS_STORED = auto()
-    # In a branch that is taken only once a gradient has become NaN.
-    ONLY_AFTER_NAN = auto()
-    # On the sum that `multi_steps` keeps for a leaf that is given no `max_ids`.
+    # In a branch that an ordinary step does not take, as after a NaN. `explain` leaves it out.
+    RARE_BRANCH = auto()
+    # On a gradient that `multi_steps` adds to a dense sum, for want of `max_ids`.
     DENSE_SUM = auto()
 
 

@@ -18,6 +18,7 @@ from jax.experimental import checkify
 
 from jaxopt_ext._core.dtypes import at_least_float32
 from jaxopt_ext._core.indexing import PADDING
+from jaxopt_ext._core.markers import Note, mark
 from jaxopt_ext._core.shapes import exceeds
 from jaxopt_ext._core.weighted_rows import WeightedRows
 from jaxopt_ext._kernels import primitive, stacks
@@ -159,7 +160,8 @@ def _settled_if(is_due: Array, job: Job, scalars: Scalars, leaf: Leaf) -> Result
     """With every row settled, on the steps when that is due."""
 
     def settle(param: Array, slots: Any) -> Result:
-        listing_none = on_rows(replace(leaf, param=param, slots=slots), jnp.zeros(0, jnp.int32))
+        no_ids = mark(jnp.zeros(0, jnp.int32), Note.RARE_BRANCH)
+        listing_none = on_rows(replace(leaf, param=param, slots=slots), no_ids)
         return primitive.step(replace(job, lazy=False), scalars, [listing_none])[0]
 
     def leave(param: Array, slots: Any) -> Result:

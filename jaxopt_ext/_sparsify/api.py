@@ -53,7 +53,7 @@ def sparsify(
         tables: From a leaf's name, as `explain` prints it, to whether it is a table. One that it
             accepts is a table even in a step that does not look it up: a zero gradient lists no
             rows, and a dense one is reported. One that it rejects stays dense, in silence.
-            If it accepts none, that is reported.
+            If it accepts no table, that is reported.
 
     Returns:
         A function with the arguments and the results of `fn`.

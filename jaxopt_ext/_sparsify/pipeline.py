@@ -49,7 +49,7 @@ class Rewritten(NamedTuple):
     structure: PyTreeDef  # Of its results, among which there may be a `RowSparse`.
     survey: Survey | None = None
     reports: Mapping[Table, Report] = MappingProxyType({})
-    all_rejected: Sequence[str] = ()  # The names that `accepts` was offered, if it took none.
+    all_rejected: Sequence[str] = ()  # The names that `accepts` was offered, if it took no table.
 
 
 def rewrite(
@@ -74,7 +74,8 @@ def rewrite(
     with _own_settings():
         # 3. passes/ edit the graph, and analyze it again after each edit.
         survey = _run_passes(program, analyze, findings)
-        unchanged = unchanged._replace(all_rejected=survey.tables.all_rejected)
+        if options.accepts:
+            unchanged = unchanged._replace(all_rejected=survey.names_if_none_accepted())
         if not (survey.tables.by_variable or survey.empty or findings.has_positions):
             return unchanged
 

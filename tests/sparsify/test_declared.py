@@ -96,3 +96,17 @@ def test_a_tables_that_accepts_nothing_is_reported_with_the_names():
         jax.eval_shape(lenient, *args[:2], IDS[:1])
     assert len(caught) == 1
     assert "accepts no leaf" in jx.explain(lenient)(*args)
+
+
+@pytest.mark.parametrize("part", ["mu", "weights"])
+def test_a_tables_that_accepts_only_state_or_data_is_reported(part):
+    loss = lambda params, batch: of_users(params, batch["ids"]) * batch["weights"].sum()
+    step = jx.sparsify(training_step(loss, ADAM), strict=True, tables=lambda name: part in name)
+    with pytest.raises(ValueError, match="accepts no leaf that is looked up or trained"):
+        jax.eval_shape(step, PARAMS, ADAM.init(PARAMS), {"ids": IDS, "weights": normal(2)})
+
+
+def test_a_step_that_looks_up_only_rejected_leaves_is_not_reported():
+    step = jx.sparsify(training_step(of_users, ADAM), strict=True, tables=lambda x: "items" in x)
+    params, _, _ = jax.jit(step)(PARAMS, warmed(ADAM), IDS)
+    np.testing.assert_array_equal(params["items"], PARAMS["items"])

@@ -150,6 +150,8 @@ def test_the_result_is_dense_and_the_warning_says_why(name):
         jx.lazy(optax.lars(0.1)),
         optax.chain(ADAM, optax.scale_by_param_block_rms()),
         optax.chain(optax.adaptive_grad_clip(0.1), ADAM),
+        optax.chain(optax.adaptive_grad_clip(0.1), jx.adam(0.1)),
+        optax.chain(optax.scale_by_trust_ratio(), jx.adamw(0.1)),
     ],
 )
 def test_an_update_that_needs_a_norm_of_the_table_warns_even_if_strict(tx):

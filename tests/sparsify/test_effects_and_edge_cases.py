@@ -172,3 +172,14 @@ def test_a_padded_table_under_other_settings(setting):
     with setting():
         args = table, tx.init(table), np.array([1, 5, 1], np.int32)
         assert_close(jax.jit(jx.sparsify(step, strict=True))(*args), jax.jit(step)(*args))
+
+
+def test_outside_jit_a_cond_gives_arrays_of_its_own():
+    def step(table, other, flag):
+        kept = lax.cond(flag, lambda: (other, other, 1.0), lambda: (-other, 2 * other, 0.0))
+        return table - gradient(table), kept
+
+    other = jnp.ones(3)
+    _, kept = jx.sparsify(step)(TABLE, other, np.True_)
+    assert all(isinstance(x, jax.Array) for x in kept)
+    assert len({x.unsafe_buffer_pointer() for x in (other, *kept)}) == 4

@@ -145,3 +145,22 @@ def test_rows_that_are_reset_are_not_table_sized(tx):
     args = table, jax.eval_shape(tx.init, table), np.arange(64)
     assert "Table-sized operations: none" in jx.explain(step)(*args)
     assert step.lower(*args).compile().memory_analysis().temp_size_in_bytes < table.size
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        optax.inject_hyperparams(jx.adam)(0.1),
+        optax.apply_if_finite(jx.adam(0.1), 3),
+        jx.multi_steps(jx.adam(0.1), 2, max_ids=4),
+    ],
+)
+def test_neither_the_history_nor_a_rare_sweep_is_table_sized(tx):
+    @jax.jit(donate_argnums=(0, 1))
+    @jx.sparsify
+    def step(table, state, ids):
+        return jx.step(tx, jax.grad(lambda t: t[ids].sum())(table), state, table)
+
+    table = jax.ShapeDtypeStruct((2000, 4), jnp.float32)
+    report = jx.explain(step)(table, jax.eval_shape(tx.init, table), np.arange(4))
+    assert "Table-sized operations: none" in report

@@ -38,7 +38,7 @@ def spread(table: Array, rows: Rows) -> Array:
 @jax.jit(static_argnums=0)
 def _add_unless_zero(layout: Layout, table: Array, ids: Array, fill: Array) -> Array:
     def add(table: Array) -> Array:
-        return add_to_unlisted(table, layout, ids, mark(fill, Note.ONLY_AFTER_NAN))
+        return add_to_unlisted(table, layout, ids, mark(fill, Note.RARE_BRANCH))
 
     return lax.cond((fill != 0).any(), add, lambda table: table, table)
 

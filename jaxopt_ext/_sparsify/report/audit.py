@@ -113,7 +113,7 @@ class _Audit(NamedTuple):
             return None
 
         def is_elementwise(edge: Edge) -> bool:
-            return role(edge.node) in POINTWISE and not edge.node.site.backward
+            return role(edge.node) in {*POINTWISE, Role.POSITION} and not edge.node.site.backward
 
         reduced = [Axis(node.inputs[0], number) for number in node.params["axes"]]
         sources = (edge.source for edge in self.survey.flow.upstream(reduced, is_elementwise))

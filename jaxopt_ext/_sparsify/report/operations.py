@@ -32,7 +32,7 @@ def _costs(body: Body, extent: Extent) -> Iterator[tuple[Node, str, list[Variabl
     """Each operation that always runs, with the arrays that it reads or writes whole."""
     writers: dict[Variable, Node] = {}
     for node in body.nodes:
-        if any(x.note is Note.ONLY_AFTER_NAN for inner in node.bodies for x in inner.nodes):
+        if any(x.note is Note.RARE_BRANCH for inner in node.bodies for x in inner.nodes):
             continue
         for inner in node.bodies:
             yield from _costs(inner, extent)

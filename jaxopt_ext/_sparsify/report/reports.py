@@ -117,8 +117,8 @@ def messages(reports: Iterable[tuple[str, Report]]) -> list[str]:
 def nothing_accepted(names: Sequence[str]) -> str:
     listed = ", ".join(names[:_NAMES_SHOWN]) + (", ..." if names[_NAMES_SHOWN:] else "")
     return (
-        "tables accepts no leaf, so every gradient stays dense. Accept a table, or pass "
-        f"tables=None. It was offered {listed}"
+        "tables accepts no leaf that is looked up or trained, so every gradient stays dense. "
+        f"Accept a table, or pass tables=None. It was offered {listed}"
     )
 
 

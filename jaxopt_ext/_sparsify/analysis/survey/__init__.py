@@ -58,6 +58,19 @@ class Survey:
         self.pools = {node: x for node, x in found.items() if node not in self.beginnings}
         self.pooled_lookups = {x.gathered.node for x in self.pools.values()}
 
+    def names_if_none_accepted(self) -> list[str]:
+        """Those that `tables=` was offered, with the tables first, if it has missed them all."""
+        accepted = [table for table in self.tables if table.is_declared]
+        rejected = [table for table in self.tables if table.is_rejected]
+        if any(table.lookups or table in self.gradients.values() for table in accepted):
+            return []
+        if accepted and not any(table.is_differentiated for table in rejected):
+            return []
+        offered = dict.fromkeys(
+            [*(table.variable for table in rejected), *self.tables.candidates()]
+        )
+        return [self.tables.names[x] for x in offered]
+
     def involves(self, node: Node) -> bool:
         """Whether it has to be rewritten even if it is given no rows."""
         begins = node in self.beginnings or not self.empty.isdisjoint(node.outputs)

@@ -54,21 +54,19 @@ class Tables:
         self.lookups -= self._views
         if self.by_variable:
             self.lookups |= set(filter(self._is_slice_of_a_table, flow.nodes))
-        # The names that `accepts` was offered, if it took none. Those that are looked up lead.
-        self.all_rejected: list[str] = []
         if accepts:
             self._declare(accepts)
 
     def _declare(self, accepts: Callable[[str], bool]) -> None:
-        offered = [x for x in self.names if x.is_float and x.shape]
-        for variable in offered:
+        for variable in self.candidates():
             if accepts(self.names[variable]):
                 self.add(variable).is_declared = True
             elif variable in self.by_variable:
                 self.by_variable[variable].is_rejected = True
-        if not any(table.is_declared for table in self):
-            offered.sort(key=lambda variable: variable not in self.by_variable)
-            self.all_rejected = [self.names[x] for x in offered]
+
+    def candidates(self) -> list[Variable]:
+        """The leaves that `tables=` is offered."""
+        return [x for x in self.names if x.is_float and x.shape]
 
     def __iter__(self) -> Iterator[Table]:
         return iter(self.by_variable.values())
