@@ -182,7 +182,7 @@ def _as_of(fresh: History, now: History) -> History:
         if like.shape[1:] != np.shape(old)[1:] and np.ndim(old) == like.ndim:
             # Another axis has become the longest, but a stack keeps the rows that it had.
             like = jnp.zeros((len(like), *np.shape(old)[1:]), like.dtype)
-        return jnp.full_like(like, value)
+        return like + value  # Unlike `full_like`, this keeps the sharding under `jit`.
 
     return fresh._replace(
         seen_at=jax.tree.map(partial(filled, value=now.clock), fresh.seen_at, now.seen_at),

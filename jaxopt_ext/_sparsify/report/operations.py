@@ -8,7 +8,7 @@ import jax
 from jaxopt_ext._core.graph import Body, Node, Variable
 from jaxopt_ext._core.markers import Note
 from jaxopt_ext._sparsify.analysis import facts
-from jaxopt_ext._sparsify.primitives import Role, known, role
+from jaxopt_ext._sparsify.primitives import POINTWISE, Role, known, role
 from jaxopt_ext._sparsify.primitives.steps import Step, applies
 from jaxopt_ext._sparsify.report.extent import Extent
 
@@ -68,16 +68,17 @@ def _adds_zeros(node: Node, extent: Extent) -> bool:
 
 
 def _is_looked_up_fill(node: Node, extent: Extent) -> bool:
-    """An array of one number, of which only rows are read. XLA never stores it."""
+    """Whether it makes an array of one number, of which only rows are read. XLA stores none."""
+    if not _makes_fill(node) or node.outputs[0] in extent.flow.program.outputs:
+        return False
+    users = extent.flow.users[node.outputs[0]]
+    return all(role(user) == Role.GATHER or _is_looked_up_fill(user, extent) for user in users)
 
-    def is_only_looked_up(array: Variable) -> bool:
-        return array not in extent.flow.program.outputs and all(
-            is_only_looked_up(user.outputs[0]) if facts.is_free(user) else role(user) == Role.GATHER
-            for user in extent.flow.users[array]
-        )
 
-    is_fill = node.name == "broadcast_in_dim" and not node.inputs[0].shape
-    return is_fill and is_only_looked_up(node.outputs[0])
+def _makes_fill(node: Node | None, depth: int = 4) -> bool:
+    if not (node and depth and (node.name == "broadcast_in_dim" or role(node) in POINTWISE)):
+        return False
+    return all(not x.shape or _makes_fill(x.maker, depth - 1) for x in node.inputs)
 
 
 def _touched_whole(node: Node) -> list[Variable]:
