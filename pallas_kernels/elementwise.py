@@ -14,6 +14,8 @@ from jax.extend.core import JaxprEqn, Literal, Primitive
 
 _sum_p = Primitive("group_sum")
 _sum_p.def_abstract_eval(lambda x: x)
+_max_p = Primitive("group_max")
+_max_p.def_abstract_eval(lambda x: x)
 _look_up_p = Primitive("look_up")
 _look_up_p.def_abstract_eval(lambda index, dtype: index.update(dtype=dtype))
 
@@ -23,12 +25,28 @@ class Arguments(NamedTuple):
     look_up: Callable[[Array], Array]
 
 
+class Reduction(NamedTuple):
+    """A sum or a maximum over a group."""
+
+    is_max: bool
+    dtype: jnp.dtype
+
+
+Reduce = Callable[[Reduction, Array], Array]
+
+
 class Elementwise:
     def __init__(self, fn: Callable[..., Any], values: tuple[Any, ...], table: Any) -> None:
-        """`fn` takes `values`, a sum over a group, and a lookup in `table`. Only dtypes matter."""
+        """`fn` takes `values`, a group's sum and maximum, and a lookup in `table`.
+
+        Only dtypes matter.
+        """
+
+        def look_up(index: Array) -> Array:
+            return _look_up_p.bind(index, dtype=table.dtype)
 
         def on_one_element(*given: Any) -> Any:
-            return fn(*given, _sum_p.bind, lambda index: _look_up_p.bind(index, dtype=table.dtype))
+            return fn(*given, _sum_p.bind, _max_p.bind, look_up)
 
         scalars = jax.tree.map(lambda x: jax.ShapeDtypeStruct((), x.dtype), values)
         with jax.disable_jit():  # `jnp` would hide operations in calls.
@@ -36,34 +54,36 @@ class Elementwise:
         self._jaxpr: Any = traced.jaxpr
         self._consts = traced.consts
         self._structure = jax.tree.structure(results)
-        self._sums = [i for i, eqn in enumerate(self._jaxpr.eqns) if eqn.primitive is _sum_p]
+        self._reducing = [
+            i for i, eqn in enumerate(self._jaxpr.eqns) if eqn.primitive in (_sum_p, _max_p)
+        ]
 
     @property
-    def sum_dtypes(self) -> list[jnp.dtype]:
-        return [self._jaxpr.eqns[i].outvars[0].aval.dtype for i in self._sums]
+    def reductions(self) -> list[Reduction]:
+        eqns = (self._jaxpr.eqns[i] for i in self._reducing)
+        return [Reduction(x.primitive is _max_p, x.outvars[0].aval.dtype) for x in eqns]
 
-    def __call__(self, arguments: Arguments, group_sum: Callable[[Array], Array]) -> Any:
-        results = self._evaluate(self._jaxpr.eqns, self._jaxpr.outvars, arguments, group_sum)
+    def __call__(self, arguments: Arguments, reduce: Reduce) -> Any:
+        results = self._evaluate(self._jaxpr.eqns, self._jaxpr.outvars, arguments, reduce)
         return jax.tree.unflatten(self._structure, results)
 
-    def summand(
-        self, index: int, arguments: Arguments, group_sum: Callable[[Array], Array]
-    ) -> Array:
-        """What the sum of that number adds up. `group_sum` is asked only for those before it."""
-        eqns, end = self._jaxpr.eqns, self._sums[index]
-        return self._evaluate(eqns[:end], eqns[end].invars, arguments, group_sum)[0]
+    def terms(self, index: int, arguments: Arguments, reduce: Reduce) -> Array:
+        """Of the reduction of that number. `reduce` is asked only for those before it."""
+        eqns, end = self._jaxpr.eqns, self._reducing[index]
+        return self._evaluate(eqns[:end], eqns[end].invars, arguments, reduce)[0]
 
     def _evaluate(
         self,
         eqns: Sequence[JaxprEqn],
         wanted: Sequence[Any],
         arguments: Arguments,
-        group_sum: Callable[[Array], Array],
+        reduce: Reduce,
     ) -> list[Array]:
         values = dict(zip(self._jaxpr.constvars, self._consts, strict=True))
         values.update(zip(self._jaxpr.invars, jax.tree.leaves(arguments.values), strict=True))
         replacements: dict[Primitive, Callable[..., Array]] = _REPLACEMENTS | {
-            _sum_p: group_sum,
+            _sum_p: lambda x: reduce(Reduction(False, x.dtype), x),
+            _max_p: lambda x: reduce(Reduction(True, x.dtype), x),
             _look_up_p: lambda index, dtype: arguments.look_up(index),
         }
 

@@ -82,15 +82,10 @@ class Gpu:
         return _per_thread(emit, [], (vector, THREADS), jnp.uint32)
 
     def sum(self, x: Array, lanes: int) -> Array:
-        def emit(total: ir.Value, *others: ir.Value) -> list[ir.Value]:
-            for other in others:
-                total = arith.addf(total, other)
-            for power in range(lanes.bit_length() - 1):
-                exchanged = mgpu.utils.shfl_bfly(_as_word(total), 2**power)
-                total = arith.addf(total, arith.bitcast(total.type, exchanged))
-            return [total]
+        return _reduce(arith.addf, x, lanes)
 
-        return _per_thread(emit, [x], (THREADS,), x.dtype)
+    def max(self, x: Array, lanes: int) -> Array:
+        return _reduce(arith.maximumf, x, lanes)
 
     def sync_warp(self) -> None:
         plgpu.inline_mgpu()(lambda _: mgpu.utils.warp_barrier())()
@@ -106,6 +101,18 @@ class Gpu:
             return [llvm.inline_asm(x.type, [x], text, "=b,b", has_side_effects=True)]
 
         pl.when(_per_thread(vote, [condition], (), jnp.bool_))(body)
+
+
+def _reduce(combine: Callable[[ir.Value, ir.Value], ir.Value], x: Array, lanes: int) -> Array:
+    def emit(total: ir.Value, *others: ir.Value) -> list[ir.Value]:
+        for other in others:
+            total = combine(total, other)
+        for power in range(lanes.bit_length() - 1):
+            exchanged = mgpu.utils.shfl_bfly(_as_word(total), 2**power)
+            total = combine(total, arith.bitcast(total.type, exchanged))
+        return [total]
+
+    return _per_thread(emit, [x], (THREADS,), x.dtype)
 
 
 class _Access(NamedTuple):

@@ -75,6 +75,9 @@ class Interpreter:
     def sum(self, x: Array, lanes: int) -> Array:
         return jnp.repeat(x.reshape(len(x), -1, lanes).sum((0, 2)), lanes)
 
+    def max(self, x: Array, lanes: int) -> Array:
+        return jnp.repeat(x.reshape(len(x), -1, lanes).max((0, 2)), lanes)
+
     def sync_warp(self) -> None:
         """Here all threads keep in step."""
 

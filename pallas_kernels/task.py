@@ -23,10 +23,11 @@ class Element(NamedTuple):
     column: Array
 
 
-# From the scalars of the launch and of the task, an element, a function that sums over its group,
-# and one that looks up the launch's table at an index of its row, to the output and the new slots.
+# From the scalars of the launch and of the task, an element, functions for the sum and the maximum
+# over its group, and one that looks up the launch's table at an index of its row, to the output and
+# the new slots.
 Function = Callable[[Array], Array]
-Rule = Callable[[Any, Any, Element, Function, Function], tuple[Array, Slots]]
+Rule = Callable[[Any, Any, Element, Function, Function, Function], tuple[Array, Slots]]
 
 
 class Plan(NamedTuple):

@@ -71,6 +71,9 @@ class Threads(Protocol):
     def sum(self, x: Array, lanes: int) -> Array:
         """Over the elements of each `lanes` neighbouring threads. The whole warp must call it."""
 
+    def max(self, x: Array, lanes: int) -> Array:
+        """As `sum`. A NaN among them gives NaN."""
+
     def sync_warp(self) -> None:
         """No thread of a warp goes on before the others have come here."""
 

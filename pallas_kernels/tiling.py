@@ -17,7 +17,7 @@ from pallas_kernels.launch import Program
 from pallas_kernels.task import Plan
 from pallas_kernels.threads import THREADS, WARP, Place
 
-DTYPES = frozenset(map(jnp.dtype, ["bfloat16", "float16", "float32", "float64", "uint32"]))
+DTYPES = frozenset(map(jnp.dtype, ["bfloat16", "float16", "float32", "float64", "int32", "uint32"]))
 LONGEST_VECTOR = 4  # Elements. More would cost registers, and with them warps in flight.
 LONGEST_LOAD = 16  # Bytes.
 SECTOR = 8  # Elements of float32 in the shortest read from memory.

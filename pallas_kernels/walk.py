@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.elementwise import Elementwise
+from pallas_kernels.elementwise import Elementwise, Reduce, Reduction
 from pallas_kernels.threads import Place, T, Threads
 from pallas_kernels.tiling import Line, Tiling
 
@@ -36,33 +36,42 @@ class Walk(NamedTuple):
     def apply(
         self, rule: Elementwise, read: Callable[[Place], Any], write: Callable[[Chunk, Any], None]
     ) -> None:
-        """`read` gives the rule's arguments. Several chunks are read once more for each sum."""
+        """`read` gives the rule's arguments. Several chunks are read again for each reduction."""
         totals: list[Array] = []
 
-        def add(chunk: Chunk, total: Array) -> Array:
-            summand = rule.summand(len(totals), read(chunk.place), _in_turn(totals))
-            return total + self._masked(chunk.place, summand)
+        def accumulate(reduction: Reduction, chunk: Chunk, total: Array) -> Array:
+            terms = rule.terms(len(totals), read(chunk.place), _in_turn(totals))
+            terms = self._masked(chunk.place, reduction, terms)
+            return lax.max(total, terms) if reduction.is_max else total + terms
 
         def update(chunk: Chunk, _: None) -> None:
-            group_sum = _in_turn(totals) if totals else partial(self._sum_at_once, chunk.place)
-            write(chunk, rule(read(chunk.place), group_sum))
+            reduce = _in_turn(totals) if totals else partial(self._reduce_at_once, chunk.place)
+            write(chunk, rule(read(chunk.place), reduce))
 
         if self.tiling.chunks > 1:
-            for dtype in rule.sum_dtypes:
-                total = self.over_chunks(add, self.threads.zeros(self.tiling.vector, dtype))
-                totals.append(self.threads.sum(total, self.tiling.lanes))
+            for reduction in rule.reductions:
+                total = self.over_chunks(partial(accumulate, reduction), self._neutral(reduction))
+                totals.append(self._across_lanes(reduction, total))
         self.over_chunks(update, None)
 
-    def _sum_at_once(self, place: Place, x: Array) -> Array:
-        return self.threads.sum(self._masked(place, x), self.tiling.lanes)
+    def _reduce_at_once(self, place: Place, reduction: Reduction, x: Array) -> Array:
+        return self._across_lanes(reduction, self._masked(place, reduction, x))
 
-    def _masked(self, place: Place, x: Array) -> Array:
-        zeros = self.threads.zeros(self.tiling.vector, x.dtype)
-        mask = jnp.broadcast_to(place.mask, zeros.shape)
-        return lax.select(mask, jnp.broadcast_to(x, zeros.shape), zeros)
+    def _across_lanes(self, reduction: Reduction, x: Array) -> Array:
+        reduce = self.threads.max if reduction.is_max else self.threads.sum
+        return reduce(x, self.tiling.lanes)
+
+    def _neutral(self, reduction: Reduction) -> Array:
+        zeros = self.threads.zeros(self.tiling.vector, reduction.dtype)
+        return zeros - jnp.inf if reduction.is_max else zeros
+
+    def _masked(self, place: Place, reduction: Reduction, x: Array) -> Array:
+        neutral = self._neutral(reduction)
+        mask = jnp.broadcast_to(place.mask, neutral.shape)
+        return lax.select(mask, jnp.broadcast_to(x, neutral.shape), neutral)
 
 
-def _in_turn(totals: Sequence[Array]) -> Callable[[Array], Array]:
-    """Stands in for a rule's sums, whose results are known."""
+def _in_turn(totals: Sequence[Array]) -> Reduce:
+    """Stands in for a rule's reductions, whose results are known."""
     remaining = iter(totals)
-    return lambda _: next(remaining)
+    return lambda *_: next(remaining)

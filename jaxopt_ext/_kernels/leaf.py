@@ -24,7 +24,7 @@ class Leaf:
 
     grad: Array | WeightedRows
     param: Array | None
-    slots: Slots
+    slots: Slots  # A row slot may lack its last axes, of length 1. Results keep each shape.
     salt: Array | None  # Sets its rounding noise apart from that of the other leaves.
     shape: tuple[int, ...] = field(metadata={"static": True})
     # The shape of the tables before and after the step, if they are flattened for it.
@@ -105,6 +105,7 @@ class Job:
         leaf: Leaf,
         block: Block,
         group_sum: Callable[[Array], Array],
+        group_max: Callable[[Array], Array],
         look_up: Callable[[Array], Array],
         group_size: Array | None = None,  # For code that serves leaves of many shapes.
     ) -> tuple[Array, Slots]:
@@ -112,7 +113,7 @@ class Job:
         if leaf.salt is not None and scalars.noise_key is not None:
             scalars = scalars._replace(noise_key=rounding.scramble(scalars.noise_key ^ leaf.salt))
         size = self.group_size(leaf) if group_size is None else group_size
-        setting = Setting(group_sum, size, self.skips_rows(scalars, leaf), look_up)
+        setting = Setting(group_sum, group_max, size, self.skips_rows(scalars, leaf), look_up)
         return self.formula(scalars._replace(history=None), block, setting, self.output_dtype(leaf))
 
     def result_like(self, scalars: Scalars, leaf: Leaf) -> Result:

@@ -35,7 +35,8 @@ def _traced(rule: Rule, structure: PyTreeDef, dtypes: tuple[jnp.dtype, ...]) -> 
         """The update and each slot, summed over a lazy step and one that is not."""
         steps = []
         for lazy in (False, True):
-            update, changed = rule(h, grad, param, slots, Setting(lambda x: x, 1, lazy, look_up))
+            setting = Setting(jnp.asarray, jnp.asarray, 1, lazy, look_up)
+            update, changed = rule(h, grad, param, slots, setting)
             steps.append([update, *((slots | changed)[name] for name in names)])
         return [x + y for x, y in zip(*steps, strict=True)]
 
@@ -57,5 +58,5 @@ def _traced(rule: Rule, structure: PyTreeDef, dtypes: tuple[jnp.dtype, ...]) -> 
 
 
 def _as_given(slot: Slot) -> jax.ShapeDtypeStruct:
-    counts = slot.dtype is not None and jnp.issubdtype(slot.dtype, jnp.integer)
-    return jax.ShapeDtypeStruct((), slot.dtype if counts else jnp.float32)
+    is_float = slot.dtype is None or jnp.issubdtype(slot.dtype, jnp.floating)
+    return jax.ShapeDtypeStruct((), jnp.float32 if is_float else slot.dtype)

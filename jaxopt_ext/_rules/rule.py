@@ -15,6 +15,9 @@ H = TypeVar("H")
 
 Slots = dict[str, Array]
 
+# How far `Rule.catch_up` moves a row is linear in the fields of its entry that have these names.
+MOVEMENT_FIELDS = "growth", "moved"
+
 
 class Slot(NamedTuple):
     """A field of the state that is a tree like the parameters."""
@@ -37,6 +40,7 @@ class Setting(NamedTuple):
     """What a rule is told about the leaf that it is given a block of."""
 
     group_sum: Callable[[Array], Array]  # Sums over the rule's `group_axes`, and keeps them.
+    group_max: Callable[[Array], Array]  # Likewise. A NaN among them gives NaN.
     group_size: Array | int
     lazy: bool  # Rows that the gradient does not list are skipped.
     look_up: Callable[[Array], Array]  # Reads the step's history, at flat uint32 indices.
@@ -74,6 +78,11 @@ class Rule(Generic[H]):
     def row_slots(self) -> tuple[str, ...]:
         return tuple(name for name, slot in self.slots.items() if slot.per_row)
 
+    @property
+    def takes_stacks(self) -> bool:
+        """Whether `[tables, rows, width]` is to it one table with all those rows."""
+        return all(self.slots[name].stacks for name in self.row_slots) and not self.group_axes(3)
+
     # The rest is for `catch_up`: what steps without a gradient do to a row, in closed form. An
     # entry is a `NamedTuple` of the numbers that describe a run of them. Here they do nothing.
 
@@ -108,6 +117,10 @@ class Rule(Generic[H]):
     def catch_up(self, entry: Any, param: Array, slots: Slots) -> tuple[Any, Slots]:
         """How far the steps of `entry` move a row, and its slots after them."""
         return 0, {name: slots[name] for name in self.slots}
+
+    def for_reading(self, param: Array, slots: Slots) -> Slots:
+        """The slots that `jx.settle` changes further, in a row that has caught up."""
+        return {}
 
     def tail(self, entry: Any, slots: Slots, share: Array) -> Array:
         """That share of the tail that was to be expected when `entry` was the newest."""

@@ -127,12 +127,12 @@ def test_a_rule_that_reads_the_parameter_gets_it_without_saying_so(implementatio
 
 
 def test_a_formula_that_cannot_be_printed_runs_on_xla():
-    squash, grad = lambda grad, param: jnp.tanh(grad), jx.RowSparse([1], [0.5], 3)
+    squash, grad = lambda grad, param: jnp.arctan(grad), jx.RowSparse([1], [0.5], 3)
     options = Options()
     tx = Optimizer("new", Function(squash), State, lambda count: (), options).transformation()
     table = np.zeros(3, np.float32)
     np.testing.assert_allclose(
-        jx.step(tx, grad, tx.init(table), table)[0], [0, np.tanh(0.5), 0], 1e-6
+        jx.step(tx, grad, tx.init(table), table)[0], [0, np.arctan(0.5), 0], 1e-6
     )
-    with pytest.raises(ValueError, match=r'implementation="native".*its formula has tanh'):
+    with pytest.raises(ValueError, match=r'implementation="native".*its formula has atan'):
         update_by(squash, "native", table)

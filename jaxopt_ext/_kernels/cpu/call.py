@@ -46,7 +46,7 @@ def step(
     numbers = jax.tree.leaves(scalars._replace(history=None))
     operands = [
         _vector([x.astype(program.real) for x in numbers if is_float(x)], program.real),
-        _vector([x for x in numbers if not is_float(x)], jnp.uint32),
+        _vector([x.astype(jnp.uint32) for x in numbers if not is_float(x)], jnp.uint32),
         _vector([], program.real)
         if scalars.history is None
         else scalars.history.astype(program.real),

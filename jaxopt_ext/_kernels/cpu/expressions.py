@@ -1,10 +1,11 @@
 """A traced formula as a graph of C expressions on single numbers."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,7 +19,9 @@ from jaxopt_ext._core.jaxprs import AnyJaxpr, evaluate
 group_sum_p = Primitive("group_sum")
 group_sum_p.def_abstract_eval(lambda x: x)
 
-# And for `Setting.look_up`.
+# And for `Setting.group_max` and `Setting.look_up`.
+group_max_p = Primitive("group_max")
+group_max_p.def_abstract_eval(lambda x: x)
 look_up_p = Primitive("look_up")
 look_up_p.def_abstract_eval(lambda index, dtype: index.update(dtype=dtype))
 
@@ -36,26 +39,40 @@ C_TYPES = {
 }
 _STORED_ONLY = ("bf16", "f16")
 _FLOATS = ("f32", "f64")
-_WRAPPING = (*_FLOATS, "u32", "u64")  # C leaves the overflow of signed integers undefined.
+_ARITHMETIC = (*_FLOATS, "i32", "u32", "i64", "u64")
+_SIGNED = (*_FLOATS, "i32", "i64")
 _BITS = ("flag", "i32", "u32", "i64", "u64")
 _NUMBERS = (*_FLOATS, *_BITS)
+# C leaves the overflow of signed integers undefined, so they are computed as unsigned ones.
+_WRAPPING = {"i32": "(u32)", "i64": "(u64)"}
+# Calls into the C library, which are slow, and make their loop scalar.
+_LIBRARY_CALLS = ("log", "log1p", "expm1", "sin", "cos", "sinh", "cosh", "acosh", "atanh")
+_SLOW = (*_LIBRARY_CALLS, "pow")
 
 # For each primitive, its C, and the types of its last operand, `{type}`, for which that is right.
 _OPERATIONS: dict[str, tuple[str, tuple[str, ...]]] = {
-    "add": ("{0} + {1}", _WRAPPING),
-    "sub": ("{0} - {1}", _WRAPPING),
-    "mul": ("{0} * {1}", _WRAPPING),
-    "neg": ("-{0}", _WRAPPING),
-    "square": ("{0} * {0}", _WRAPPING),
+    "add": ("{wrapping}{0} + {1}", _ARITHMETIC),
+    "sub": ("{wrapping}{0} - {1}", _ARITHMETIC),
+    "mul": ("{wrapping}{0} * {1}", _ARITHMETIC),
+    "neg": ("-{wrapping}{0}", _ARITHMETIC),
+    "square": ("{wrapping}{0} * {0}", _ARITHMETIC),
     "div": ("{0} / {1}", _FLOATS),
-    "abs": ("abs_{type}({0})", _FLOATS),
+    "abs": ("abs_{type}({0})", _SIGNED),
+    "sign": ("pick_{type}({0} > 0, 1, pick_{type}({0} < 0, -1, {0}))", _SIGNED),
+    "floor": ("FOR_FLOAT(floor, {0})", _FLOATS),
+    "ceil": ("FOR_FLOAT(ceil, {0})", _FLOATS),
+    "is_finite": ("abs_{type}({0}) < INFINITY", _FLOATS),
     "sqrt": ("sqrt_{type}({0})", _FLOATS),
     "rsqrt": ("1 / sqrt_{type}({0})", _FLOATS),
     "exp": ("exp_{type}({0})", _FLOATS),
-    "log": ("log_{type}({0})", _FLOATS),
+    "exp2": ("exp_{type}(({type})0x1.62e42fefa39efp-1 * {0})", _FLOATS),  # ln(2), as XLA does it.
+    "tanh": ("tanh_{type}({0})", _FLOATS),
+    "logistic": ("1 / (1 + exp_{type}(-{0}))", _FLOATS),
+    **{name: (f"FOR_FLOAT({name}, {{0}})", _FLOATS) for name in _LIBRARY_CALLS},
     "pow": ("pow_{type}({0}, {1})", _FLOATS),
-    "max": ("max_{type}({0}, {1})", _FLOATS),
-    "min": ("min_{type}({0}, {1})", _FLOATS),
+    "max": ("max_{type}({0}, {1})", _ARITHMETIC),
+    "min": ("min_{type}({0}, {1})", _ARITHMETIC),
+    "clamp": ("min_{type}(max_{type}({0}, {1}), {2})", _ARITHMETIC),
     "eq": ("{0} == {1}", _NUMBERS),
     "ne": ("{0} != {1}", _NUMBERS),
     "lt": ("{0} < {1}", _NUMBERS),
@@ -70,7 +87,6 @@ _OPERATIONS: dict[str, tuple[str, tuple[str, ...]]] = {
     "select_n": ("pick_{type}({0}, {2}, {1})", _NUMBERS),
 }
 _IDENTITIES = ("broadcast_in_dim", "copy", "reshape", "stop_gradient")
-_SLOW = ("log", "pow")  # Calls into the C library.
 
 
 class Unprintable(Exception):
@@ -98,6 +114,13 @@ class Expression:
         return next(jnp.dtype(name) for name, own in C_TYPES.items() if own == self.type)
 
 
+class Reduction(NamedTuple):
+    """A sum or a maximum over a group. The runtime calls both sums."""
+
+    terms: Expression
+    is_max: bool
+
+
 def c_type(dtype: DTypeLike) -> str:
     name = jnp.dtype(dtype).name
     if name not in C_TYPES:
@@ -109,7 +132,7 @@ def c_type(dtype: DTypeLike) -> str:
 class Translator:
     """Turns jaxprs on scalars into expressions, and collects what must be computed before them."""
 
-    summands: list[Expression] = field(default_factory=list)  # Of each of `tile->sums`.
+    reductions: list[Reduction] = field(default_factory=list)  # For each of `tile->sums`.
     prepared: list[Expression] = field(default_factory=list)  # For each of `tile->prepared`.
 
     def translate(self, jaxpr: AnyJaxpr, inputs: Sequence[Expression]) -> list[Expression]:
@@ -118,11 +141,15 @@ class Translator:
     def _equation(self, eqn: JaxprEqn, operands: list[Expression]) -> list[Expression]:
         if eqn.primitive.name == "jit":
             return self.translate(eqn.params["jaxpr"], operands)
-        if eqn.primitive is group_sum_p:
-            (summand,) = operands
-            text = f"tile->sums[{len(self.summands)}][i]"
-            self.summands.append(summand)
-            return [Expression(summand.type, Level.LINE, text, stage=summand.stage + 1)]
+        if eqn.primitive in (group_sum_p, group_max_p):
+            (terms,) = operands
+            if terms.type not in _FLOATS:
+                raise Unprintable(f"its formula has {eqn.primitive.name} on ({terms.type})")
+            text = f"tile->sums[{len(self.reductions)}][i]"
+            self.reductions.append(Reduction(terms, is_max=eqn.primitive is group_max_p))
+            return [Expression(terms.type, Level.LINE, text, stage=terms.stage + 1)]
+        if eqn.primitive.name == "integer_pow" and operands[0].type in _ARITHMETIC:
+            return [_integer_power(operands[0], eqn.params["y"])]
         result = _operation(eqn, operands)
         if result.level == Level.STEP and eqn.primitive.name in _SLOW:
             text = f"({result.type})tile->prepared[{len(self.prepared)}]"
@@ -142,6 +169,28 @@ def _operation(eqn: JaxprEqn, operands: list[Expression]) -> Expression:
     return Expression(result, level, text, tuple(operands), stage)
 
 
+def _integer_power(x: Expression, exponent: int) -> Expression:
+    """By repeated squaring, in the order that XLA takes."""
+
+    def combined(text: str, *operands: Expression) -> Expression:
+        return Expression(x.type, x.level, _for_type(text, x.type), operands, x.stage)
+
+    if exponent == 0:
+        return Expression(x.type, Level.STEP, "1")
+    if exponent < 0:  # JAX allows it only for floats.
+        return combined("1 / {0}", _integer_power(x, -exponent))
+    product, _ = _OPERATIONS["mul"]
+    squares = [x]
+    while len(squares) < exponent.bit_length():
+        squares.append(combined(product, squares[-1], squares[-1]))
+    factors = [square for bit, square in enumerate(squares) if exponent >> bit & 1]
+    return functools.reduce(functools.partial(combined, product), factors)
+
+
+def _for_type(text: str, type: str) -> str:
+    return text.replace("{type}", type).replace("{wrapping}", _WRAPPING.get(type, ""))
+
+
 def _text(eqn: JaxprEqn, operands: list[str], result: str) -> str | None:
     name = eqn.primitive.name
     if name in _IDENTITIES:
@@ -152,12 +201,10 @@ def _text(eqn: JaxprEqn, operands: list[str], result: str) -> str | None:
         return conversion(operands[0], result)
     if name == "bitcast_convert_type" and {operands[0], result} in ({"f32", "u32"}, {"f64", "u64"}):
         return f"bitcast_{operands[0]}_{result}({{0}})"
-    if name == "integer_pow" and eqn.params["y"] == 2:
-        name = "square"
     if name == "select_n" and operands[0] != "flag":
         return None
     text, types = _OPERATIONS.get(name, ("", ()))
-    return text.replace("{type}", operands[-1]) if operands and operands[-1] in types else None
+    return _for_type(text, operands[-1]) if operands and operands[-1] in types else None
 
 
 def conversion(source: str, result: str) -> str | None:

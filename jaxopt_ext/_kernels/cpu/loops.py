@@ -3,9 +3,18 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from jaxopt_ext._kernels.cpu.expressions import Expression, Level, Unprintable
+from jaxopt_ext._kernels.cpu.expressions import Expression, Level, Reduction, Unprintable
 
 Names = dict[Expression, str]
+
+# For each type, the C that puts a line's value into a `real`, and the C that takes it out again.
+_AS_REAL = {
+    "f32": ("(real){}", "(f32)({})"),
+    "f64": ("(real){}", "(f64)({})"),
+    "flag": ("(real){}", "(flag)({} != 0)"),
+    "i32": ("hide_word((u32){})", "(i32)hidden_word({})"),
+    "u32": ("hide_word({})", "hidden_word({})"),
+}
 
 
 class Store(NamedTuple):
@@ -30,13 +39,14 @@ def prepare_function(prepared: list[Expression]) -> str:
 
 
 def stage_function(
-    number: int, summands: dict[int, Expression], stores: list[Store]
+    number: int, reductions: dict[int, Reduction], stores: list[Store]
 ) -> StageFunction:
-    """A function that stores, and adds each of `summands` to the group sum of its number."""
+    """A function that stores, and takes each of `reductions` into the sums of its number."""
     if any(store.value.level > store.level for store in stores):
         raise Unprintable("its formula gives a row slot a value for each element")
     terms = [
-        Store(f"tile->spare[{i}][i]", Level.ELEMENT, x) for i, x in enumerate(summands.values())
+        Store(f"tile->spare[{i}][i]", Level.ELEMENT, x.terms)
+        for i, x in enumerate(reductions.values())
     ]
     stores = stores + terms
     names = _named_in_order(store.value for store in stores)
@@ -46,11 +56,10 @@ def stage_function(
     of_lines, of_elements = len(terms), len(terms) + len(shared)
     handed, received = [], []
     for i, x in enumerate(shared):
-        handed.append(f"tile->spare[{of_lines + i}][i] = (real){names[x]};")
-        value = f"tile->spare[{of_elements + i}][spread_at + (i - first)]" + " != 0" * (
-            x.type == "flag"
-        )
-        received.append(f"{x.type} {names[x]} = ({x.type})({value});")
+        put, take = _AS_REAL[x.type]
+        handed.append(f"tile->spare[{of_lines + i}][i] = {put.format(names[x])};")
+        value = take.format(f"tile->spare[{of_elements + i}][spread_at + (i - first)]")
+        received.append(f"{x.type} {names[x]} = {value};")
 
     def statements(level: Level) -> list[str]:
         own = [f"{x.place} = {names[x.value]};" for x in stores if x.level == level]
@@ -69,7 +78,9 @@ def stage_function(
     find_lanes = f"const Lanes lanes = next_lanes(tile, &at, first, {number});"
     find_shared = ["const int64_t spread_at = tile->spread_at[first / LANES];"] if shared else []
     body += _block("EACH_STEP(first, tile->elements) ", [find_lanes, *find_shared, *on_lanes])
-    body += [f"add_up(tile, tile->sums[{k}], tile->spare[{i}]);" for i, k in enumerate(summands)]
+    for i, (k, reduction) in enumerate(reductions.items()):
+        function = "keep_greatest" if reduction.is_max else "add_up"
+        body.append(f"{function}(tile, tile->sums[{k}], tile->spare[{i}]);")
 
     text = "\n".join(_block(f"static void stage_{number}(Tile *tile) ", body))
     reads_indices = any("element_index" in x.text for x in names)
@@ -88,8 +99,9 @@ def _shared_by_lines(names: Names, stores: list[Store]) -> list[Expression]:
     wanted = [y for x in names if x.level == Level.ELEMENT for y in x.operands]
     wanted += [store.value for store in stores if store.level == Level.ELEMENT]
     shared = list(dict.fromkeys(x for x in wanted if x.level == Level.LINE))
-    if any(x.type not in ("flag", "f32", "f64") for x in shared):
-        raise Unprintable("its formula combines elements with an integer of their row")
+    for x in shared:
+        if x.type not in _AS_REAL:
+            raise Unprintable(f"its formula combines elements with a {x.dtype} of their row")
     return shared
 
 

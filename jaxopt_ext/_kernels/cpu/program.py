@@ -19,6 +19,7 @@ from jaxopt_ext._kernels.cpu.expressions import (
     Unprintable,
     c_type,
     conversion,
+    group_max_p,
     group_sum_p,
     look_up_p,
 )
@@ -35,6 +36,7 @@ typedef {summed_term} summed_term;
 #define WIDEN_TERM(x) {widen_term}
 enum {{ {constants} }};
 static const Array ARRAY[ARRAYS] = {{{arrays}}};
+static const real EMPTY_SUM[SUMS + 1] = {{{empty_sums}}};
 
 #include "tile.h"
 
@@ -65,10 +67,11 @@ class Operand(NamedTuple):
 
     def place(self, pointer: str) -> str:
         """Where a loop finds its current entry."""
+        stored = "uint8_t" if self.dtype == jnp.bool_ else c_type(self.dtype)
         if self.per_row:
-            return _entry(c_type(self.dtype), pointer)
+            return _entry(stored, pointer)
         start = "lanes.table" if self.read else "lanes.update"
-        return _entry(c_type(self.dtype), pointer, f"{start} + (i - first)")
+        return _entry(stored, pointer, f"{start} + (i - first)")
 
 
 class Program(NamedTuple):
@@ -102,15 +105,15 @@ def _program(job: Job, structure: PyTreeDef, dtypes: tuple[jnp.dtype, ...]) -> P
 
     translator = Translator()
     outputs = _outputs(job, scalars, leaf, operands, real, translator)
-    summands = translator.summands
+    reductions = translator.reductions
     stores = [
         Store(x.place(f"at.new[{k}]"), x.level, outputs[x.name])
         for k, x in enumerate(operands)
         if x.written
     ]
-    last = max((x.stage + 1 for x in summands), default=0)
+    last = max((x.terms.stage + 1 for x in reductions), default=0)
     stages = [
-        stage_function(i, {k: x for k, x in enumerate(summands) if x.stage == i}, [])
+        stage_function(i, {k: x for k, x in enumerate(reductions) if x.terms.stage == i}, [])
         for i in range(last)
     ]
     stages.append(stage_function(last, {}, stores))
@@ -120,7 +123,7 @@ def _program(job: Job, structure: PyTreeDef, dtypes: tuple[jnp.dtype, ...]) -> P
         "HAS_ROW_SLOTS": any(x.per_row for x in operands),
         "ROUNDS": any(stage.reads_indices for stage in stages),
         "STAGES": len(stages),
-        "SUMS": len(summands),
+        "SUMS": len(reductions),
         "PREPARED": len(translator.prepared),
         "SPARES": max(stage.spares for stage in stages),
     }
@@ -131,6 +134,7 @@ def _program(job: Job, structure: PyTreeDef, dtypes: tuple[jnp.dtype, ...]) -> P
         widen_term=str(conversion(stored_term, c_type(summed))).format("(x)"),
         constants=", ".join(f"{name} = {int(value)}" for name, value in constants.items()),
         arrays=", ".join(map(describe, operands)),
+        empty_sums=", ".join("-INFINITY" if x.is_max else "0" for x in reductions) or "0",
         prepare=prepare_function(translator.prepared),
         stages="\n\n".join(stage.text for stage in stages),
         calls="\n".join(f"  if (stage == {i}) stage_{i}(tile);" for i in range(len(stages))),
@@ -184,7 +188,9 @@ def _outputs(
     def step(scalars: Scalars, block: Block, salt: Array | None, group_size: Array) -> Any:
         own = replace(leaf, salt=salt)
         look_up = functools.partial(look_up_p.bind, dtype=real)
-        out, slots = job.compute(scalars, own, block, group_sum_p.bind, look_up, group_size)
+        out, slots = job.compute(
+            scalars, own, block, group_sum_p.bind, group_max_p.bind, look_up, group_size
+        )
         return {operands[0].name: out} | slots
 
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct((), x.dtype), inputs)
@@ -204,8 +210,9 @@ def _scalar_reads(scalars: Scalars, real: jnp.dtype) -> Iterator[Expression]:
         if is_float(x):
             yield Expression(c_type(real), Level.STEP, f"tile->floats[{floats}]")
             floats += 1
-        elif x.dtype == jnp.uint32:
-            yield Expression("u32", Level.STEP, f"tile->integers[{integers}]")
+        elif x.dtype in (jnp.uint32, jnp.int32, jnp.bool_):
+            own = c_type(x.dtype)
+            yield Expression(own, Level.STEP, f"({own})tile->integers[{integers}]")
             integers += 1
         else:
             raise Unprintable(f"one of its scalars has dtype {x.dtype}")

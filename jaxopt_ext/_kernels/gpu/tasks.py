@@ -107,6 +107,7 @@ def _rule(
     noise: Noise | None,
     element: Element,
     group_sum: Callable[[Array], Array],
+    group_max: Callable[[Array], Array],
     look_up: Callable[[Array], Array],
 ) -> tuple[Array, Slots]:
     position = None
@@ -114,7 +115,9 @@ def _rule(
         leaf = replace(leaf, salt=noise.salt)
         position = _position(element, noise.start, plan.shape, leaf.shape)
     block = Block(element.grad, element.param, element.slots, position)
-    return job.compute(scalars, leaf, block, group_sum if plan.group_axes else lambda x: x, look_up)
+    if not plan.group_axes:  # Each element is its own group.
+        group_sum = group_max = jnp.asarray
+    return job.compute(scalars, leaf, block, group_sum, group_max, look_up)
 
 
 def _start_of(shard: Shard, whole: tuple[int, ...]) -> FlatIndex:

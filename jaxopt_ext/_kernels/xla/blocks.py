@@ -71,8 +71,12 @@ def step(axis: int, job: Job, scalars: Scalars, leaf: Leaf) -> Result:
         block = whole.compute(job, scalars, current, grad, read, origin)
         if length % size:
             fresh = start + lax.iota(jnp.int32, size) >= index * size
-            fresh = lax.expand_dims(fresh, [a for a in range(grad.ndim) if a != axis])
-            block = jax.tree.map(lambda new, x: jnp.where(fresh, new, read(x)), block, arrays)
+
+            def where_fresh(new: Array, old: Array) -> Array:
+                mask = lax.expand_dims(fresh, [a for a in range(new.ndim) if a != axis])
+                return jnp.where(mask, new, read(old))
+
+            block = jax.tree.map(where_fresh, block, arrays)
         return Pending(start, block)
 
     # Written one iteration late: writing in the iteration that reads makes XLA copy each array.

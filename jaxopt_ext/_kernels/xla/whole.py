@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -101,15 +100,26 @@ def compute(
     """
     param = leaf.param if job.formula.reads_param(scalars) else None
     position = None if leaf.salt is None else _position(grad, origin, leaf.shape)
-    block = Block(grad, jax.tree.map(read, param), jax.tree.map(read, leaf.slots), position)
-    group_sum = partial(jnp.sum, axis=job.formula.rule.group_axes(grad.ndim), keepdims=True)
+    stored = jax.tree.map(read, leaf.slots)
+    slots = {name: indexing.along_rows(x, grad) for name, x in stored.items()}
+    block = Block(grad, jax.tree.map(read, param), slots, position)
+    axes = job.formula.rule.group_axes(grad.ndim)
+
+    def group_sum(x: Array) -> Array:
+        # As in the kernels, a value that the group shares counts once for each element.
+        return jnp.sum(jnp.broadcast_to(x, grad.shape), axes, keepdims=True)
+
+    def group_max(x: Array) -> Array:
+        return lax.expand_dims(lax.reduce_max(jnp.broadcast_to(x, grad.shape), axes), axes)
 
     def in_block(hyperparameter: Array) -> Array:
         is_array = hyperparameter.ndim > 0
         return read(jnp.broadcast_to(hyperparameter, leaf.shape)) if is_array else hyperparameter
 
     scalars = scalars._replace(rule=jax.tree.map(in_block, scalars.rule))
-    return job.compute(scalars, leaf, block, group_sum, look_up_in(scalars.history))
+    look_up = look_up_in(scalars.history)
+    out, slots = job.compute(scalars, leaf, block, group_sum, group_max, look_up)
+    return out, {name: x.reshape(stored[name].shape) for name, x in slots.items()}
 
 
 def _position(block: Array, origin: list[Array | int], shape: tuple[int, ...]) -> FlatIndex:

@@ -44,14 +44,34 @@ DEFINE_INTEGER_PICK(u32)
 DEFINE_INTEGER_PICK(i64)
 DEFINE_INTEGER_PICK(u64)
 
-// Unlike C's `fmax` and `fmin`, these keep NaN.
+#define DEFINE_INTEGER_EXTREMES(type)                                         \
+  INLINE type max_##type(type a, type b) { return pick_##type(a > b, a, b); } \
+  INLINE type min_##type(type a, type b) { return pick_##type(a < b, a, b); }
+DEFINE_INTEGER_EXTREMES(i32)
+DEFINE_INTEGER_EXTREMES(u32)
+DEFINE_INTEGER_EXTREMES(i64)
+DEFINE_INTEGER_EXTREMES(u64)
+
+INLINE i32 abs_i32(i32 x) { return pick_i32(x < 0, (i32)-(u32)x, x); }
+INLINE i64 abs_i64(i64 x) { return pick_i64(x < 0, (i64)-(u64)x, x); }
+
+// Unlike C's `fmax` and `fmin`, these keep NaN. As in XLA, -0 is less than 0: equal numbers differ
+// at most in their sign bit.
 #define DEFINE_FLOAT_PICKS(type, bits)                                                        \
   INLINE type pick_##type(flag when, type yes, type no) {                                     \
     bits picked = pick_##bits(when, bitcast_##type##_##bits(yes), bitcast_##type##_##bits(no)); \
     return bitcast_##bits##_##type(picked);                                                   \
   }                                                                                           \
-  INLINE type max_##type(type a, type b) { return pick_##type((a > b) | (a != a), a, b); }    \
-  INLINE type min_##type(type a, type b) { return pick_##type((a < b) | (a != a), a, b); }
+  INLINE type max_##type(type a, type b) {                                                    \
+    bits of_a = bitcast_##type##_##bits(a), of_b = bitcast_##type##_##bits(b);                \
+    bits picked = pick_##bits((a >= b) | (a != a), of_a, of_b);                               \
+    return bitcast_##bits##_##type(picked & (of_b | -(bits)(a != b)));                        \
+  }                                                                                           \
+  INLINE type min_##type(type a, type b) {                                                    \
+    bits of_a = bitcast_##type##_##bits(a), of_b = bitcast_##type##_##bits(b);                \
+    bits picked = pick_##bits((a <= b) | (a != a), of_a, of_b);                               \
+    return bitcast_##bits##_##type(picked | (of_b & -(bits)(a == b)));                        \
+  }
 DEFINE_FLOAT_PICKS(f32, u32)
 DEFINE_FLOAT_PICKS(f64, u64)
 
@@ -59,26 +79,46 @@ DEFINE_FLOAT_PICKS(f64, u64)
 #define abs_f64 fabs
 #define sqrt_f32 sqrtf
 #define sqrt_f64 sqrt
-#define log_f32 logf
-#define log_f64 log
 #define pow_f32 powf
 #define pow_f64 pow
 #define exp_f64 exp
+#define tanh_f64 tanh
+
+// The C library's function of that name, for the type of `x`.
+#define FOR_FLOAT(name, x) _Generic(x, f32: name##f, f64: name)(x)
 
 INLINE f32 power_of_two(i32 exponent) { return bitcast_u32_f32((u32)(exponent + 127) << 23); }
 
-// A call to `expf` would make a loop scalar. This is 2^n * e^r, with |r| <= ln(2) / 2.
-INLINE f32 exp_f32(f32 x) {
+// e^x is 2^n * (1 + excess), for the n that is nearest to x / ln(2).
+typedef struct {
+  i32 n;
+  f32 excess;
+} Power;
+
+INLINE Power power_of_e(f32 x) {
   const f32 rounder = 0x1.8p23f;  // Adding it leaves the nearest integer in the low bits.
   const f32 ln2_high = 0x1.62e4p-1f, ln2_low = 0x1.7f7d1cp-20f, per_ln2 = 0x1.715476p0f;
-  f32 bounded = pick_f32(x > -110, pick_f32(x < 90, x, 90), -110);
-  f32 shifted = bounded * per_ln2 + rounder;
+  f32 shifted = x * per_ln2 + rounder;
   i32 n = (i32)(bitcast_f32_u32(shifted) - bitcast_f32_u32(rounder));
-  f32 r = (bounded - (f32)n * ln2_high) - (f32)n * ln2_low;
+  f32 r = (x - (f32)n * ln2_high) - (f32)n * ln2_low;
   f32 high_terms = 1.f / 24 + r * (1.f / 120 + r * (1.f / 720 + r * (1.f / 5040)));
-  f32 series = 1 + (r + r * r * (1.f / 2 + r * (1.f / 6 + r * high_terms)));
+  return (Power){n, r + r * r * (1.f / 2 + r * (1.f / 6 + r * high_terms))};
+}
+
+// A call to `expf` would make a loop scalar.
+INLINE f32 exp_f32(f32 x) {
+  const Power power = power_of_e(pick_f32(x > -110, pick_f32(x < 90, x, 90), -110));
+  const i32 half = power.n / 2;
   // In two factors, since 2^n alone may be out of range.
-  return pick_f32(x != x, x, series * power_of_two(n / 2) * power_of_two(n - n / 2));
+  return pick_f32(x != x, x, (1 + power.excess) * power_of_two(half) * power_of_two(power.n - half));
+}
+
+// From e^(2|x|) - 1, which is found without cancellation. Beyond 10 it rounds to 1.
+INLINE f32 tanh_f32(f32 x) {
+  const f32 size = fabsf(x);
+  const Power power = power_of_e(2 * pick_f32(size < 10, size, 10));
+  const f32 scale = power_of_two(power.n), grown = scale * power.excess + (scale - 1);
+  return pick_f32(x != x, x, copysignf(grown / (grown + 2), x));
 }
 
 // Drops the `count` low bits, rounding to the nearest and ties to even.

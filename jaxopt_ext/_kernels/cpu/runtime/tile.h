@@ -56,6 +56,10 @@ INLINE Lanes next_lanes(const Tile *tile, const Pointers *at, int64_t first, int
   return lanes;
 }
 
+// An integer of 32 bits as a `real` that is only copied. A float32 could not hold its value.
+INLINE real hide_word(u32 x) { return sizeof(real) == sizeof x ? bitcast_u32_f32(x) : (real)x; }
+INLINE u32 hidden_word(real x) { return sizeof x == sizeof(u32) ? bitcast_f32_u32(x) : (u32)x; }
+
 // Gives each element the value of its line, in each of `count` buffers. If a line is whole steps of
 // LANES they all share one, so that the buffers stay in the fastest cache.
 INLINE void spread(Tile *tile, Buffer *restrict elements, Buffer *restrict lines, int count) {
@@ -115,6 +119,45 @@ INLINE void add_up(const Tile *tile, real *restrict sums, const real *restrict e
       const real *terms = elements + (outer * depth + i) * columns;
 #pragma omp simd
       for (int column = 0; column < columns; column++) sums[column] += terms[column];
+    }
+  }
+}
+
+INLINE real greater(real a, real b) {
+  return sizeof(real) == sizeof(f32) ? max_f32(a, b) : (real)max_f64(a, b);
+}
+
+INLINE real greatest(const real *terms, int count) {
+  real found = -INFINITY;
+  int done = 0;
+  if (count >= LANES) {
+    real lanes[LANES];
+    memcpy(lanes, terms, sizeof lanes);
+    for (done = LANES; done + LANES <= count; done += LANES)
+      EACH_LANE(i, 0) lanes[i] = greater(lanes[i], terms[done + i]);
+#pragma GCC unroll 4
+    for (int half = LANES / 2; half > 0; half /= 2) {
+#pragma omp simd
+      for (int i = 0; i < half; i++) lanes[i] = greater(lanes[i], lanes[half + i]);
+    }
+    found = lanes[0];
+  }
+  for (; done < count; done++) found = greater(found, terms[done]);
+  return found;
+}
+
+// As `add_up`, for the maximum of each line.
+INLINE void keep_greatest(const Tile *tile, real *restrict maxima, const real *restrict elements) {
+  const int outers = tile->outers, depth = tile->depth, columns = tile->columns;
+  for (int outer = 0; outer < outers; outer++, maxima += columns) {
+    if (columns == 1) {
+      *maxima = greater(*maxima, greatest(elements + outer * depth, depth));
+      continue;
+    }
+    for (int i = 0; i < depth; i++) {
+      const real *terms = elements + (outer * depth + i) * columns;
+#pragma omp simd
+      for (int k = 0; k < columns; k++) maxima[k] = greater(maxima[k], terms[k]);
     }
   }
 }

@@ -184,7 +184,8 @@ static void update_lines(const Leaf *leaf, Workspace *space, int64_t index) {
   tile->outers = least(leaf->outers, leaf->slabs - outer);
   tile->columns = least(leaf->columns, inner - column);
   tile->lines = tile->outers * tile->columns;
-  for (int i = 0; i < SUMS; i++) memset(tile->sums[i], 0, tile->lines * sizeof(real));
+  for (int k = 0; k < SUMS; k++)
+    EACH_STEP(first, tile->lines) EACH_LANE(i, first) tile->sums[k][i] = EMPTY_SUM[k];
 
   if (HAS_ROW_SLOTS) gather_row_slots(leaf, space, outer);
   for (int stage = 0; stage < STAGES; stage++) {
