@@ -2,6 +2,7 @@
 
 from jaxopt_ext._aggregate.collective import aggregate, all_mean
 from jaxopt_ext._aggregate.host import HostAggregator
+from jaxopt_ext._averaged import averaged
 from jaxopt_ext._chain import chain
 from jaxopt_ext._engine.step import step
 from jaxopt_ext._lazy import lazy
@@ -29,6 +30,7 @@ __all__ = [
     "adamw",
     "aggregate",
     "all_mean",
+    "averaged",
     "chain",
     "explain",
     "ftrl",

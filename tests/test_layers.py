@@ -26,6 +26,8 @@ LAYERS = [
     "_sparsify.explain",
     "_chain",
     "_lazy",
+    "_per_row",
+    "_averaged",
     "_multi_steps",
     "_upkeep",
     "_aggregate",

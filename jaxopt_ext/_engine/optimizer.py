@@ -24,7 +24,7 @@ from jaxopt_ext._engine.state import StateFields
 from jaxopt_ext._kernels.leaf import Job
 from jaxopt_ext._row_sparse import is_row_sparse
 from jaxopt_ext._rules import decoupled, history, rounding
-from jaxopt_ext._rules.catch_up import CatchUp, CatchUpScalars, Now
+from jaxopt_ext._rules.catch_up import CatchUp, CatchUpScalars, Now, Settle
 from jaxopt_ext._rules.dependence import dependence
 from jaxopt_ext._rules.formula import Formula, Scalars
 from jaxopt_ext._rules.rule import Rule
@@ -137,6 +137,7 @@ class Optimizer(FusedUpdate):
         now = Now(jnp.asarray(ledger.clock), None)
         for decays, (job, scalars) in plans.items():
             entries = _whole(getattr(ledger, ENTRIES_FIELD[decays or not is_masked]))
+            job = replace(job, formula=replace(job.formula, rule=Settle(rule, is_for_reading=True)))
             plans[decays] = walk.Plan(*sweep.settling(job, scalars, entries, now))
         return plans
 

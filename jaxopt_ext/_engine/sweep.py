@@ -83,10 +83,10 @@ def after_step(
 
 
 def settling(job: Job, scalars: Scalars, entries: Array, now: Now) -> tuple[Job, Scalars]:
-    """From those of a step, the job and the scalars that settle its rows."""
-    rule: Any = job.formula.rule
-    inner = rule.inner if isinstance(rule, CatchUp | Settle) else rule
-    job = Job(replace(job.formula, rule=Settle(inner)), True, job.implementation)
+    """From those of a step or a settlement, the job and the scalars that settle its rows."""
+    rule = job.formula.rule
+    settle = Settle(rule.inner) if isinstance(rule, CatchUp) else rule
+    job = Job(replace(job.formula, rule=settle), True, job.implementation)
     key = jax.tree.map(rounding.scramble, scalars.noise_key)  # The step draws from the key itself.
     return job, Scalars(now, noise_key=key, history=entries)
 

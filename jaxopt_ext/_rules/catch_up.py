@@ -36,8 +36,7 @@ class _WithHistory(Rule[Any]):
 
     @property
     def slots(self) -> dict[str, Slot]:
-        # All row slots of a leaf have one shape, and the rule's own are by the first axis.
-        stacks = not self.inner.row_slots
+        stacks = self.inner.takes_stacks  # All row slots of a leaf have one shape.
         own = {"seen_at": Slot(per_row=True, stacks=stacks, dtype=jnp.dtype(jnp.uint32))}
         if self.inner.has_tail:
             own["paid"] = Slot(per_row=True, stacks=stacks, dtype=jnp.dtype(jnp.float32))
@@ -83,10 +82,14 @@ class Settle(_WithHistory):
 
     is_optimizer = False
 
+    is_for_reading: bool = False  # The caller has asked for it, and so has done with the last step.
+
     def __call__(
         self, now: Now, grad: Array, param: Array, slots: Slots, setting: Setting
     ) -> tuple[Array, Slots]:
         shift, current = caught_up(self.inner, self.entry(slots, setting), param, slots)
+        if self.is_for_reading:
+            current |= self.inner.for_reading(param + shift, current)
         advance, own = self.leaving(now, current, slots.get("paid") if setting.lazy else None)
         return shift + advance + jnp.zeros_like(grad), current | own
 

@@ -179,6 +179,8 @@ class Reporter(NamedTuple):
             x for x in self.survey.updates.optimizer_inputs if self._is_for(x, slowdown)
         ]
         others = self._dense_operands(node)
+        if role(node) == Role.OPTIMIZER and node.params["call"].job.why_dense:
+            return dense_step(node.params["call"].job.why_dense)
         if node.site.is_inside("MultiSteps"):
             return _MULTI_STEPS
         if any(x.maker and x.maker.note is Note.DENSE_SUM for x in node.inputs):

@@ -81,10 +81,10 @@ def _gradient(scope: Scope, node: Node, leaf: Any) -> _Gradient | None:
 
 def _as_the_rule_needs(job: Job, leaf: Leaf, rows: Rows) -> _Gradient | Obstacle:
     rule, shape = job.formula.rule, rows.layout.shape
-    if rule.row_slots:
-        return _in_rows_of(Layout.of(shape, range(job.row_axes(leaf))), rows)
     groups = rule.group_axes(len(shape))
-    if job.lazy and rows.layout.longest_axis in groups:
+    if rule.row_slots and not (job.lazy and 0 in groups):
+        return _in_rows_of(Layout.of(shape, range(job.row_axes(leaf))), rows)
+    if job.lazy and (rule.row_slots or rows.layout.longest_axis in groups):
         return Obstacle.GROUPS_ACROSS_ROWS
     flat = Flat.of(rows)
     if flat is None:
