@@ -5,6 +5,7 @@ Internal to jaxopt_ext. From the top down:
 update, norm          the kernels
 sums, runs            the sums of repeated ids; the sort that finds them
 elementwise, scalars  a rule and its numbers, inside a kernel
+operations            what a rule may do
 walk                  a rule along a row or group of any width
 tiling                which thread takes which elements
 launch                one kernel for several leaves, and for a batch

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.extend.core import JaxprEqn, Literal, Primitive
+
+from pallas_kernels import operations
 
 _sum_p = Primitive("group_sum")
 _sum_p.def_abstract_eval(lambda x: x)
@@ -23,6 +25,7 @@ _look_up_p.def_abstract_eval(lambda index, dtype: index.update(dtype=dtype))
 class Arguments(NamedTuple):
     values: tuple[Any, ...]
     look_up: Callable[[Array], Array]
+    math: Callable[..., Array]  # `Threads.math`
 
 
 class Reduction(NamedTuple):
@@ -59,6 +62,18 @@ class Elementwise:
         ]
 
     @property
+    def refusal(self) -> str | None:
+        """Why no kernel can be trusted with it, if none can."""
+        for var in self._jaxpr.invars:
+            if var.aval.dtype.name not in operations.DTYPES:
+                return f"it does not take {var.aval.dtype.name}"
+        for eqn in self._jaxpr.eqns:
+            if not operations.is_tested(eqn):
+                given = ", ".join(x.aval.str_short(short_dtypes=True) for x in eqn.invars)
+                return f"its formula has {eqn.primitive.name} on ({given})"
+        return None
+
+    @property
     def reductions(self) -> list[Reduction]:
         eqns = (self._jaxpr.eqns[i] for i in self._reducing)
         return [Reduction(x.primitive is _max_p, x.outvars[0].aval.dtype) for x in eqns]
@@ -81,10 +96,10 @@ class Elementwise:
     ) -> list[Array]:
         values = dict(zip(self._jaxpr.constvars, self._consts, strict=True))
         values.update(zip(self._jaxpr.invars, jax.tree.leaves(arguments.values), strict=True))
-        replacements: dict[Primitive, Callable[..., Array]] = _REPLACEMENTS | {
-            _sum_p: lambda x: reduce(Reduction(False, x.dtype), x),
-            _max_p: lambda x: reduce(Reduction(True, x.dtype), x),
-            _look_up_p: lambda index, dtype: arguments.look_up(index),
+        replacements: dict[str, Callable[..., Array]] = operations.REPLACEMENTS | {
+            _sum_p.name: lambda x: reduce(Reduction(False, x.dtype), x),
+            _max_p.name: lambda x: reduce(Reduction(True, x.dtype), x),
+            _look_up_p.name: lambda index, dtype: arguments.look_up(index),
         }
 
         def read(var: Any) -> Array:
@@ -92,10 +107,13 @@ class Elementwise:
             return jnp.asarray(var.val, dtype) if isinstance(var, Literal) else values[var]
 
         for eqn in eqns:
-            operation = replacements.get(eqn.primitive, eqn.primitive.bind)
+            name = eqn.primitive.name
             operands = _alike([read(var) for var in eqn.invars])
             (result,) = eqn.outvars
-            values[result] = operation(*operands, **eqn.params)
+            if name in operations.FROM_LIBRARY:
+                values[result] = arguments.math(name, *operations.in_one_shape(*operands))
+            else:
+                values[result] = replacements.get(name, eqn.primitive.bind)(*operands, **eqn.params)
         return [read(var) for var in wanted]
 
 
@@ -103,24 +121,3 @@ def _alike(operands: list[Array]) -> list[Array]:
     """In the largest of their shapes. Scalars stay."""
     shape = max((jnp.shape(x) for x in operands), key=len)
     return [jnp.broadcast_to(x, shape) if jnp.ndim(x) else x for x in operands]
-
-
-def _select(*operands: Array) -> Array:
-    shape = max((jnp.shape(x) for x in operands), key=len)
-    return lax.select_n(*(jnp.broadcast_to(x, shape) for x in operands))
-
-
-def _convert(x: Array, *, new_dtype: Any, **_: Any) -> Array:
-    if x.dtype == jnp.bool_:
-        return _select(x, jnp.zeros((), new_dtype), jnp.ones((), new_dtype))
-    return lax.convert_element_type(x, new_dtype)
-
-
-# What Mosaic GPU lacks or has wrong, and what a trace on scalars has tied to their shape.
-_REPLACEMENTS: dict[Primitive, Callable[..., Array]] = {
-    lax.broadcast_in_dim_p: lambda x, **_: x,
-    lax.convert_element_type_p: _convert,
-    lax.not_p: lambda x: x ^ jnp.array(-1).astype(x.dtype),
-    lax.select_n_p: _select,
-    lax.stop_gradient_p: lambda x: x,
-}

@@ -17,6 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm
+from jaxlib.mlir.dialects import math as math_dialect
 from jaxlib.mlir.dialects import vector as vector_dialect
 
 from pallas_kernels.threads import THREADS, Buffer, Kernel, Place, T
@@ -86,6 +87,15 @@ class Gpu:
 
     def max(self, x: Array, lanes: int) -> Array:
         return _reduce(arith.maximumf, x, lanes)
+
+    def math(self, name: str, *operands: Array) -> Array:
+        function = getattr(math_dialect, "powf" if name == "pow" else name)  # From libdevice.
+
+        def emit(*numbers: ir.Value) -> list[ir.Value]:
+            count = len(numbers) // len(operands)
+            return [function(*numbers[i::count]) for i in range(count)]
+
+        return _per_thread(emit, operands, operands[0].shape, operands[0].dtype)
 
     def sync_warp(self) -> None:
         plgpu.inline_mgpu()(lambda _: mgpu.utils.warp_barrier())()

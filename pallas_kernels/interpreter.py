@@ -78,6 +78,9 @@ class Interpreter:
     def max(self, x: Array, lanes: int) -> Array:
         return jnp.repeat(x.reshape(len(x), -1, lanes).max((0, 2)), lanes)
 
+    def math(self, name: str, *operands: Array) -> Array:
+        return getattr(lax, name)(*operands)
+
     def sync_warp(self) -> None:
         """Here all threads keep in step."""
 

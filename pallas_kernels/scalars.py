@@ -27,7 +27,8 @@ class Packed:
         for i, dtype in enumerate(self.dtypes):
             first = 0 if self.is_shared else program.task * self.dtypes.count(dtype)
             index = jnp.int32(self.dtypes[:i].count(dtype)) + first
-            leaves.append(program.threads.load(self.arrays[dtype], at(index, jnp.bool_(True))))
+            number = program.threads.load(self.arrays[dtype], at(index, jnp.bool_(True)))
+            leaves.append(number != 0 if dtype == "bool" else number)
         return self.structure.unflatten(leaves)
 
 
@@ -38,4 +39,6 @@ def pack(trees: Sequence[Any]) -> Packed:
     arrays = {
         dtype: jnp.stack([x for x in scalars if x.dtype == dtype]) for dtype in sorted(set(dtypes))
     }
+    if "bool" in arrays:  # A load takes at least 16 bits.
+        arrays["bool"] = arrays["bool"].astype(jnp.int32)
     return Packed(arrays, structure, dtypes, is_shared=len(trees) == 1)

@@ -74,6 +74,9 @@ class Threads(Protocol):
     def max(self, x: Array, lanes: int) -> Array:
         """As `sum`. A NaN among them gives NaN."""
 
+    def math(self, name: str, *operands: Array) -> Array:
+        """The function of that name in `lax`, on floats of one shape."""
+
     def sync_warp(self) -> None:
         """No thread of a warp goes on before the others have come here."""
 

@@ -156,7 +156,7 @@ class _Memory:
         def look_up(index: Array) -> Array:
             return load(self.reads.table, at(index.astype(jnp.int32), place.mask))
 
-        return Arguments(values, look_up)
+        return Arguments(values, look_up, self.program.threads.math)
 
     def write(self, chunk: Chunk, results: tuple[Array, Slots]) -> None:
         threads, (out, slots) = self.program.threads, results

@@ -114,6 +114,10 @@ def assert_agree(found, expected):
     jax.tree.map(check, found, expected)
 
 
+def _bits(x):
+    return lax.bitcast_convert_type(x.astype(jnp.float32), jnp.uint32)
+
+
 # Of two floats of an element.
 ON_FLOATS = {
     **{
@@ -131,11 +135,15 @@ ON_FLOATS = {
     **{f"x**{n}": lambda x, y, n=n: lax.integer_pow_p.bind(x, y=n) for n in (-3, -1, 0, 1, 2, 7)},
     "pow": lax.pow,
     "2**x": lambda x, y: 2.0**x,
+    "scalars": lambda x, y: x * lax.pow(lax.log1p(lax.sign(np.float32(3))), np.float32(-2)),
+    "bits": lambda x, y: lax.bitcast_convert_type(_bits(x) & np.uint32(2**31 - 1), jnp.float32),
+    "copy": lambda x, y: jnp.copy(x),
     "relu": lambda x, y: jnp.maximum(x, 0),
     "clamp": lambda x, y: lax.clamp(y, x, jnp.full_like(x, 2)),
     "select": lambda x, y: jnp.where(((x < y) | ~(x > 0)) ^ ((y > 1) & (x < 3)), x, y),
     "flags": lambda x, y: jnp.where(x > y, x > 1, (x < 0) == (y < 0)) != (y > 2),
     "to bool": lambda x, y: x.astype(bool),
+    "to float16": lambda x, y: x.astype(jnp.float16),
     "to bfloat16": lambda x, y: lax.min(x, y).astype(jnp.bfloat16),
 }
 # Of two integers of a row.
@@ -144,10 +152,17 @@ ON_INTEGERS = {
     **{f"int {name}": ON_FLOATS[name] for name in ("abs", "neg", "sign", "square", "to bool")},
     **{f"int {name}": ON_FLOATS[name] for name in ("eq", "ne", "lt", "le", "gt", "ge", "select")},
     "int x**7": ON_FLOATS["x**7"],
-    "int bits": lambda i, j: (i & j) ^ (i | 5),
+    "int bits": lambda i, j: (i & j) ^ (i | 5) ^ ~j,
+    "int decay": lambda i, j: lax.pow(np.float32(-0.9), i.astype(jnp.float32)) < -0.5,
+    "int from bool": lambda i, j: (i > 0).astype(i.dtype) - (j > 0).astype(i.dtype),
     "int to float": lambda i, j: i.astype(jnp.float32) > j.astype(jnp.uint32).astype(jnp.float32),
-    "int unsigned": lambda i, j: lax.max(i.astype(jnp.uint32) >> 3, j.astype(jnp.uint32)),
+    "int shift": lambda i, j: i.astype(jnp.uint32) >> j.astype(jnp.uint32),
     "int increment": lambda i, j: jnp.where(i < MOST, i + 1, MOST),
+}
+ON_INTEGERS |= {
+    f"u{name}": lambda i, j, name=name: ON_INTEGERS[name](jnp.uint32(i), jnp.uint32(j))
+    for name in ON_INTEGERS
+    if name not in ("int abs", "int neg", "int sign")
 }
 # For these even the sign of a zero must agree.
 EXACT = ("abs", "neg", "sign", "floor", "ceil", "max", "min", "relu", "clamp", "tanh", "logistic")
@@ -171,6 +186,11 @@ class Tabulating(Rule[None]):
             return ON_INTEGERS[name](slots["i"], slots["j"])
 
         return grad, {name: result(name) for name in self.names}
+
+
+def for_mosaic(dtype):
+    lacking = ("sin", "cos", "pow", "2**x") if dtype == np.float64 else ()
+    return Tabulating(tuple(name for name in Tabulating().names if name not in lacking))
 
 
 def table_for(rule, dtype=np.float32):

@@ -1,18 +1,23 @@
 """What a rule may do, on every backend. `ptx/checks.py` does the same in the GPU's machine code."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
+from jaxopt_ext._kernels import backends
 from jaxopt_ext._kernels.leaf import Leaf
 from jaxopt_ext._rules.rule import Rule
+from pallas_kernels.operations import TESTED
 from tests.kernels import formulas
 from tests.kernels.formulas import Numbers, Reducing, Tabulating, assert_agree, in_numpy, step
-from tests.kernels.programs import largest_collective
+from tests.kernels.programs import largest_collective, launches
+from tests.kernels.test_lowering import needs_mosaic_gpu
 
 KERNELS = ["native", "mosaic"]
 BACKENDS = [*KERNELS, "xla"]
@@ -103,11 +108,59 @@ def test_a_maximum_along_any_axis_keeps_nan(implementation, axis):
 @pytest.mark.parametrize("implementation", KERNELS)
 @pytest.mark.parametrize("dtype", [np.float32, slow(np.float64)])
 def test_every_operation_agrees_with_xla(implementation, dtype):
-    rule = Tabulating()
+    rule = formulas.for_mosaic(dtype) if implementation == "mosaic" else Tabulating()
     leaf = formulas.table_for(rule, dtype)
     with jax.enable_x64(dtype == np.float64):
         found, expected = (step(rule, x)(None, leaf) for x in (implementation, "xla"))
     formulas.assert_same_table(found, expected)
+
+
+def test_the_gpu_takes_no_operation_that_the_table_lacks():
+    def on_one_element(x, i):
+        floats = [operation(x, x) for operation in formulas.ON_FLOATS.values()]
+        return floats, [operation(i, i) for operation in formulas.ON_INTEGERS.values()]
+
+    with jax.disable_jit():
+        eqns = jax.make_jaxpr(on_one_element)(np.float32(0), np.int32(0)).eqns
+    elsewhere = {"group_sum", "group_max", "look_up", "broadcast_in_dim"}
+    assert set(TESTED) - elsewhere <= {eqn.primitive.name for eqn in eqns}
+
+
+@dataclass(frozen=True)
+class Function(Rule[None]):
+    function: Callable
+
+    def group_axes(self, ndim):
+        return (1,)
+
+    def __call__(self, h, grad, param, slots, setting):
+        return self.function(grad, setting), {}
+
+
+ONES = Leaf(np.ones((4, 4), np.float32), np.ones((4, 4), np.float32), {}, None, (4, 4))
+REFUSED = {
+    "erf": lambda x, _: lax.erf(x),
+    "convert_element_type": lambda x, _: x.astype(jnp.int32).astype(x.dtype),
+    "add": lambda x, _: x.astype(jnp.bfloat16) + 1,
+    "select_n": lambda x, _: lax.select_n((x > 0).astype(jnp.int32), x, -x, x),
+    "group_max": lambda x, setting: x * setting.group_max((x > 0).astype(jnp.int32)),
+}
+
+
+@pytest.mark.parametrize("implementation", KERNELS)
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_kernel_refuses_an_operation_by_its_name(implementation, name):
+    with pytest.raises(ValueError, match=f'"{implementation}".*its formula has {name} on'):
+        step(Function(REFUSED[name]), implementation)(None, ONES)
+
+
+@needs_mosaic_gpu
+def test_on_a_gpu_xla_runs_a_formula_that_is_refused():
+    traced = jax.jit(step(Function(REFUSED["erf"]), None)).trace(None, ONES)
+    with backends.recording() as record:
+        assert not launches(traced.lower(lowering_platforms=("cuda",)).as_text())
+    ((choice,),) = record.values()
+    assert "not mosaic, since its formula has erf" in choice.reason
 
 
 def test_the_native_tanh_is_within_a_few_ulp():

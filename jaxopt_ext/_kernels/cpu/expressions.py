@@ -201,6 +201,8 @@ def _text(eqn: JaxprEqn, operands: list[str], result: str) -> str | None:
         return conversion(operands[0], result)
     if name == "bitcast_convert_type" and {operands[0], result} in ({"f32", "u32"}, {"f64", "u64"}):
         return f"bitcast_{operands[0]}_{result}({{0}})"
+    if name == "not" and result != "flag":
+        return "~{0}"
     if name == "select_n" and operands[0] != "flag":
         return None
     text, types = _OPERATIONS.get(name, ("", ()))

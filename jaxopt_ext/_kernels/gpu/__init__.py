@@ -104,7 +104,8 @@ def _obstacle(job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> str | N
     if reason:
         return reason
     plan = tasks.plan(job, scalars, leaf, shards.shard_shape(job, leaf))
-    return pallas_kernels.refusal(plan, id_count=0 if leaf.ids is None else leaf.ids.size)
+    id_count = 0 if leaf.ids is None else leaf.ids.size
+    return pallas_kernels.refusal(plan, id_count) or tasks.formula_refusal(job, scalars, leaf)
 
 
 def _drawback(job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> str | None:

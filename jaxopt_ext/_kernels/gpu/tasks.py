@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
-from typing import NamedTuple
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +12,15 @@ import numpy as np
 from jax import Array, lax
 
 import pallas_kernels
+from jaxopt_ext._core.trees import PyTreeDef
+from jaxopt_ext._core.weighted_rows import WeightedRows
 from jaxopt_ext._kernels.gpu import sorting
 from jaxopt_ext._kernels.leaf import Job, Leaf, Result
 from jaxopt_ext._kernels.shards import Shard
 from jaxopt_ext._rules.catch_up import Settle
 from jaxopt_ext._rules.formula import Block, FlatIndex, Scalars
 from jaxopt_ext._rules.rule import Slots
+from pallas_kernels.elementwise import Elementwise
 from pallas_kernels.task import Element, Plan, Task
 
 
@@ -46,6 +49,25 @@ def plan(job: Job, scalars: Scalars, leaf: Leaf, shape: tuple[int, ...]) -> Plan
         row_slots,
         frozenset(x.dtype for x in arrays),
     )
+
+
+def formula_refusal(job: Job, scalars: Scalars, leaf: Leaf) -> str | None:
+    """Why kernels cannot do the arithmetic of this step, if they cannot."""
+    grad = leaf.grad if leaf.ids is None else WeightedRows(leaf.ids, leaf.stored_grad)
+    arrays, structure = jax.tree.flatten((scalars, replace(leaf, grad=grad)))
+    return _formula_refusal(job, structure, tuple(x.dtype for x in arrays))
+
+
+@cache
+def _formula_refusal(job: Job, structure: PyTreeDef, dtypes: tuple[jnp.dtype, ...]) -> str | None:
+    scalars, leaf = structure.unflatten([jax.ShapeDtypeStruct((), dtype) for dtype in dtypes])
+
+    def formula(scalars: Scalars, block: Block, salt: Array | None, *functions: Any) -> Any:
+        return job.compute(scalars, replace(leaf, salt=salt), block, *functions)
+
+    index: Any = jax.ShapeDtypeStruct((), jnp.uint32)
+    block = Block(leaf.stored_grad, leaf.param, leaf.slots, FlatIndex(index, index))
+    return Elementwise(formula, (scalars, block, leaf.salt), scalars.history).refusal
 
 
 # Launches that are alike, and a launch and its trial, are traced once, and so compiled once.

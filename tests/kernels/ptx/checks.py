@@ -7,6 +7,7 @@ of each check that passes.
 import itertools
 import re
 import sys
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +20,7 @@ from examples.wordnet import __main__ as demo
 from examples.wordnet import data as wordnet_data
 from examples.wordnet import model as wordnet_model
 from tests import reference
-from tests.kernels import cards, edges
+from tests.kernels import cards, edges, formulas
 from tests.kernels.models import models
 from tests.kernels.programs import operations
 from tests.kernels.ptx.gpu import emulated
@@ -176,6 +177,29 @@ def the_demo_on_real_batches():
         assert np.abs(error).max() < 1e-3 * np.abs(moved).max(), name
 
 
+def reductions_and_integer_row_slots():
+    rule = formulas.Reducing()
+    for shape, listed, lazy in [
+        ((8, 5), True, True),
+        ((8, 3, 211), True, False),
+        ((8, 300), False, True),
+        ((8,), True, True),
+    ]:
+        leaf = formulas.leaf_for(rule, shape, listed)
+        step = jax.jit(formulas.step(rule, "mosaic", lazy))
+        found, _ = soundly(partial(step, formulas.Numbers(), leaf))
+        formulas.assert_agree(found, formulas.in_numpy(leaf, lazy))
+
+
+def every_operation_that_a_rule_may_use():
+    for dtype in np.float32, np.float64:
+        rule = formulas.for_mosaic(dtype)
+        leaf = formulas.table_for(rule, dtype)
+        with jax.enable_x64(dtype == np.float64):
+            found, _ = soundly(partial(formulas.step(rule, "mosaic"), None, leaf))
+            formulas.assert_same_table(found, formulas.step(rule, "xla")(None, leaf))
+
+
 def _without_names(kernel):
     return str(kernel.instructions).replace("emulated_", "")
 
@@ -230,6 +254,8 @@ CHECKS = [
     shards_of_rows_and_columns,
     float64_and_float32_beside_it,
     the_demo_on_real_batches,
+    reductions_and_integer_row_slots,
+    every_operation_that_a_rule_may_use,
     a_missing_barrier_is_seen_as_a_race,
     programs_that_do_the_same_work_are_seen_as_a_race,
     accesses_without_their_masks_are_seen_to_stray,

@@ -43,9 +43,22 @@ def _plain(function, modifiers, *operands):
     return function(*(typed(x, modifiers[-1]) for x in operands))
 
 
-def _extremum(keeps_nan, drops_nan, modifiers, x, y):
-    function = keeps_nan if "NaN" in modifiers else drops_nan
-    return function(typed(x, modifiers[-1]), typed(y, modifiers[-1]))
+def _add(modifiers, x, y):
+    if "rz" not in modifiers:
+        return _plain(operator.add, modifiers, x, y)
+    assert modifiers == ["rz", "f32"], modifiers
+    x, y = typed(x, "f32"), typed(y, "f32")
+    nearest = x + y
+    is_beyond = np.abs(nearest) > np.abs(x.astype(np.float64) + y)
+    return np.where(is_beyond, np.nextafter(nearest, np.float32(0)), nearest)
+
+
+def _extremum(keeps_nan, drops_nan, join_signs, modifiers, x, y):
+    """-0 is less than 0."""
+    function, kind = keeps_nan if "NaN" in modifiers else drops_nan, modifiers[-1]
+    of_equals = typed(join_signs(x, y), kind)
+    x, y = typed(x, kind), typed(y, kind)
+    return np.where(x == y, of_equals, function(x, y))
 
 
 def _multiply(modifiers, x, y, addend=None):
@@ -61,8 +74,9 @@ def _multiply(modifiers, x, y, addend=None):
 
 
 def _fused(modifiers, *operands):
-    """In float64 the product of two float32 is exact."""
-    x, y, z = (typed(x, modifiers[-1]).astype(np.float64) for x in operands)
+    """In float64 the product of two float32 is exact. That of two float64 is only closer."""
+    wide = np.longdouble if modifiers[-1] == "f64" else np.float64
+    x, y, z = (typed(x, modifiers[-1]).astype(wide) for x in operands)
     exact = x * y + z
     nearest = exact.astype(DTYPES[modifiers[-1]])
     if "rm" in modifiers:
@@ -88,8 +102,10 @@ def _compare(modifiers, x, y, other=None):
 
 def _convert(modifiers, *operands):
     *options, target, source = modifiers
-    assert not set(options) - {"rn", "ftz", "sat"}, modifiers
+    assert not set(options) - {"rn", "ftz", "sat", *_TO_WHOLE}, modifiers
     values = [typed(x, source) for x in operands]
+    for option in set(options) & set(_TO_WHOLE):
+        values = [_TO_WHOLE[option](x) for x in values]
     if "sat" in options:
         values = [np.fmin(np.fmax(x, 0), 1) for x in values]
     if target.endswith("x2"):
@@ -120,12 +136,14 @@ def _permute_bytes(modifiers, low, high, selector):
     return result
 
 
+_TO_WHOLE = {"rni": np.rint, "rzi": np.trunc, "rmi": np.floor, "rpi": np.ceil}
 _LOGIC = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
 _PLAIN = _LOGIC | {
     "abs": np.abs,
-    "add": operator.add,
+    "copysign": lambda sign, size: np.copysign(size, sign),
     "div": _quotient,
     "ex2": np.exp2,
+    "lg2": np.log2,
     "neg": operator.neg,
     "not": operator.invert,
     "rcp": np.reciprocal,
@@ -135,13 +153,14 @@ _PLAIN = _LOGIC | {
     "sub": operator.sub,
 }
 _OPERATIONS = {name: partial(_plain, function) for name, function in _PLAIN.items()} | {
+    "add": _add,
     "bfe": _field,
     "cvt": _convert,
     "cvta": lambda modifiers, address: address,
     "fma": _fused,
     "mad": _multiply,
-    "max": partial(_extremum, np.maximum, np.fmax),
-    "min": partial(_extremum, np.minimum, np.fmin),
+    "max": partial(_extremum, np.maximum, np.fmax, operator.and_),
+    "min": partial(_extremum, np.minimum, np.fmin, operator.or_),
     "mul": _multiply,
     "prmt": _permute_bytes,
     "selp": lambda modifiers, x, y, which: np.where(typed(which, "pred"), x, y),

@@ -170,6 +170,8 @@ def _constant(operand):
         return int(operand[2:], 16)
     if "_param_" in operand:  # Its address, for which its number will do.
         return int(operand.rpartition("_")[2])
+    if operand.startswith("__local_depot"):  # A stack, for the sine of a huge number. None is run.
+        return 0
     if operand.startswith("%"):
         return 0x7FC0DEAD  # The compiler may pass on a register that it never set.
     return int(operand.rstrip("U"), 0) % 2**64
