@@ -76,7 +76,9 @@ class Interpreter:
         return jnp.repeat(x.reshape(len(x), -1, lanes).sum((0, 2)), lanes)
 
     def max(self, x: Array, lanes: int) -> Array:
-        return jnp.repeat(x.reshape(len(x), -1, lanes).max((0, 2)), lanes)
+        x = x.reshape(len(x), -1, lanes)
+        has_nan = jnp.isnan(x).any((0, 2))  # On a CPU, the maximum of jax 0.10 may drop it.
+        return jnp.repeat(jnp.where(has_nan, jnp.nan, x.max((0, 2))), lanes)
 
     def math(self, name: str, *operands: Array) -> Array:
         return getattr(lax, name)(*operands)

@@ -110,7 +110,11 @@ def compute(
         return jnp.sum(jnp.broadcast_to(x, grad.shape), axes, keepdims=True)
 
     def group_max(x: Array) -> Array:
-        return lax.expand_dims(lax.reduce_max(jnp.broadcast_to(x, grad.shape), axes), axes)
+        x = jnp.broadcast_to(x, grad.shape)
+        greatest = lax.reduce_max(x, axes)
+        if jnp.issubdtype(x.dtype, jnp.floating):  # On a CPU, jax 0.10 may drop a NaN.
+            greatest = jnp.where(jnp.isnan(x).any(axes), jnp.nan, greatest)
+        return lax.expand_dims(greatest, axes)
 
     def in_block(hyperparameter: Array) -> Array:
         is_array = hyperparameter.ndim > 0
