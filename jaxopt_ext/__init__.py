@@ -12,6 +12,7 @@ from jaxopt_ext._optimizers.adagrad import adagrad, rowwise_adagrad
 from jaxopt_ext._optimizers.adam import adam, adamw, rowwise_adam
 from jaxopt_ext._optimizers.ftrl import ftrl, group_ftrl
 from jaxopt_ext._optimizers.sgd import sgd
+from jaxopt_ext._per_row import per_row
 from jaxopt_ext._row_sparse import RowSparse
 from jaxopt_ext._sparsify.api import grad, sparsify, value_and_grad
 from jaxopt_ext._sparsify.explain import explain
@@ -39,6 +40,7 @@ __all__ = [
     "lazy",
     "migrate",
     "multi_steps",
+    "per_row",
     "reset_rows",
     "resize",
     "rowwise_adagrad",

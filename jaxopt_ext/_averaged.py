@@ -10,6 +10,7 @@ import optax
 from jax import Array
 
 from jaxopt_ext._chain import RowsUpdate
+from jaxopt_ext._core.markers import is_on_listed_rows
 from jaxopt_ext._engine import checks, options, row_slots
 from jaxopt_ext._engine.catch_up import History
 from jaxopt_ext._engine.optimizer import FusedUpdate, Optimizer
@@ -96,6 +97,11 @@ class _WithAverage:
 
     def init(self, params: optax.Params) -> tuple[Any, Any, Any]:
         """The average, what is pending of it, and the optimizer's own state."""
+        if is_on_listed_rows.value:
+            raise ValueError(
+                "jx.averaged is inside jx.lazy or jx.per_row, where the average of a row that is "
+                "not listed would stand still. Put it around them."
+            )
         zeros, nothing_pending, own = self._parts(self.optimizer.layout.init(params))
         average = jax.tree.map(lambda zero, x: (zero + x).astype(zero.dtype), zeros, params)
         # So the average starts from the weights as they are first seen, should they be set later.

@@ -50,8 +50,15 @@ def chain(*transformations: optax.GradientTransformation) -> optax.GradientTrans
 class RowsUpdate(FusedUpdate):
     """An `update` and its step, which are written for arrays, made to accept `RowSparse`."""
 
-    def __init__(self, update: Callable[..., Any], step: Callable[..., Any]) -> None:
-        self._update, self._step = accepting_row_sparse(update), accepting_row_sparse(step)
+    def __init__(self, update: Callable[..., Any], step: Callable[..., Any] | None = None) -> None:
+        def applied(
+            grads: optax.Updates, state: optax.OptState, params: optax.Params, **extra_args: Any
+        ) -> tuple[Any, Any]:
+            updates, state = update(grads, state, params, **extra_args)
+            return optax.apply_updates(params, updates), state
+
+        self._update = _accepting_row_sparse(update)
+        self._step = _accepting_row_sparse(step or applied)
 
     def __call__(
         self,
@@ -68,7 +75,7 @@ class RowsUpdate(FusedUpdate):
         return self._step(grads, state, params, **extra_args)
 
 
-def accepting_row_sparse(fn: Callable[..., Any]) -> Callable[..., Any]:
+def _accepting_row_sparse(fn: Callable[..., Any]) -> Callable[..., Any]:
     def named(
         grads: optax.Updates, state: optax.OptState, params: optax.Params, extra_args: Any
     ) -> Any:

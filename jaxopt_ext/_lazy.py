@@ -1,26 +1,32 @@
 """`lazy`: a stock Optax optimizer on the listed rows."""
 
+from collections import defaultdict
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from jaxopt_ext._chain import accepting_row_sparse
-from jaxopt_ext._core.trees import PyTreeDef, owner
-from jaxopt_ext._sparsify.primitives.listed import on_listed_rows_p
+from jaxopt_ext._chain import RowsUpdate
+from jaxopt_ext._core.markers import is_on_listed_rows
+from jaxopt_ext._core.row_state import RowState
+from jaxopt_ext._core.shapes import row_axes
+from jaxopt_ext._core.trees import Path, PyTreeDef, nodes_of_type
+from jaxopt_ext._sparsify.primitives.listed import Operands, on_listed_rows
 
 
 def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
-    """Runs an elementwise Optax optimizer, such as Lion or RMSProp, on the rows that are used.
+    """Runs an Optax optimizer that treats each row alone, such as Lion, on the rows that are used.
 
-    Other rows keep their weights and state, so training differs from that of `tx` alone. A dense
-    gradient updates every row. An optimizer that takes a norm over the table, such as LAMB, still
-    reads all of it, and a warning says so. So does an accumulator, such as `optax.MultiSteps`,
-    which would lose updates if it skipped rows.
+    Other rows keep their weights and all their state, so training differs from that of `tx` alone.
+    A dense gradient updates every row. The step on a table becomes one kernel.
+
+    An optimizer that mixes rows, as LAMB does by a norm of the table, is reported: use
+    `jx.per_row`. So is one that cannot skip steps, such as an accumulator or schedule-free.
 
     Args:
-        tx: The Optax transformation.
+        tx: The Optax transformation. Its state for a table may be shaped like the table, or
+            `[rows]`, or `[rows, 1]`. An optimizer of ours inside it has `catch_up=False`.
 
     Returns:
         An Optax transformation with the state of `tx`.
@@ -34,31 +40,54 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
     """
     inner = optax.with_extra_args_support(tx)
 
+    def init(params: optax.Params) -> optax.OptState:
+        with is_on_listed_rows(True):
+            return tx.init(params)
+
     def update(
         grads: optax.Updates, state: optax.OptState, params: optax.Params = None, **extra_args: Any
     ) -> tuple[Any, Any]:
-        updates, new_state = inner.update(grads, state, params, **extra_args)
+        with is_on_listed_rows(True):
+            updates, new_state = inner.update(grads, state, params, **extra_args)
         structure: PyTreeDef
         state_structure: PyTreeDef
         entries, structure = jax.tree.flatten_with_path(grads)
         outputs = structure.flatten_up_to(updates)
-        old = dict(jax.tree.leaves_with_path(state))
-        new, state_structure = jax.tree.flatten_with_path(new_state)
-        leaves = dict(new)
-        owned: dict[Any, list[Any]] = {path: [] for path, _ in entries}
-        for path in leaves:
-            parameter = owner(path, owned)
-            if parameter is not None and path in old:
-                owned[parameter].append(path)
-        for i, (path, grad) in enumerate(entries):
-            shape = jnp.shape(grad)
-            paths = [p for p in owned[path] if jnp.shape(leaves[p]) == jnp.shape(old[p]) == shape]
-            if shape:
-                before = (jnp.asarray(old[p], leaves[p].dtype) for p in paths)
-                outputs[i], *after = on_listed_rows_p.bind(
-                    grad, outputs[i], *(leaves[p] for p in paths), *before
-                )
-                leaves.update(zip(paths, after, strict=True))
-        return structure.unflatten(outputs), state_structure.unflatten(leaves.values())
+        weights = dict(jax.tree.leaves_with_path(params))
+        new_entries, state_structure = jax.tree.flatten_with_path(new_state)
+        old, new = dict(jax.tree.leaves_with_path(state)), dict(new_entries)
+        slots = _slots_by_table(RowState(init, grads), old, new)
+        averages = bool(nodes_of_type(state, optax.contrib.ScheduleFreeState))
 
-    return optax.GradientTransformationExtraArgs(tx.init, accepting_row_sparse(update))
+        for i, (path, grad) in enumerate(entries):
+            if jnp.ndim(grad):
+                after = [new[slot] for slot in slots[path]]
+                before = [jnp.asarray(old[slot], new[slot].dtype) for slot in slots[path]]
+                outputs[i], *after = on_listed_rows(
+                    Operands(grad, outputs[i], after, before, weights.get(path)),
+                    row_axes=_row_axes(grad.shape, [x.shape for x in after]),
+                    averages_all_steps=averages,
+                )
+                new.update(zip(slots[path], after, strict=True))
+        return structure.unflatten(outputs), state_structure.unflatten(new.values())
+
+    return optax.GradientTransformationExtraArgs(init, RowsUpdate(update))
+
+
+def _slots_by_table(
+    rows: RowState, old: dict[Path, Any], new: dict[Path, Any]
+) -> dict[Path | None, list[Path]]:
+    slots = defaultdict(list)
+    for path, x in new.items():
+        if path in old and jnp.shape(old[path]) == jnp.shape(x):
+            slots[rows.table_of(path, jnp.shape(x))].append(path)
+    return slots
+
+
+def _row_axes(table: tuple[int, ...], slots: list[tuple[int, ...]]) -> int | None:
+    """More than one in a stack of tables, with slots such as `[tables, rows, 1]`."""
+
+    def shared_axes(slot: tuple[int, ...]) -> int:
+        return max(n for n in range(1, row_axes(slot) + 1) if slot[:n] == table[:n])
+
+    return min((shared_axes(slot) for slot in slots if slot != table), default=None)

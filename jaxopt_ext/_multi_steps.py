@@ -143,13 +143,7 @@ def multi_steps(
             mini_step=turn, gradient_step=steps, inner_opt_state=inner_state
         )
 
-    def step(
-        grads: optax.Updates, state: optax.OptState, params: optax.Params, **extra_args: Any
-    ) -> tuple[Any, Any]:
-        updates, state = update(grads, state, params, **extra_args)
-        return optax.apply_updates(params, updates), state
-
-    return optax.GradientTransformationExtraArgs(init, RowsUpdate(update, step))
+    return optax.GradientTransformationExtraArgs(init, RowsUpdate(update))
 
 
 def _count(name: str, value: Any) -> int:

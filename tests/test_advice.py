@@ -245,9 +245,17 @@ SLOW_STEPS = {
         (lookup, jx.lazy(optax.MultiSteps(optax.lion(0.1), 2))),
         (lookup, jx.multi_steps(jx.lazy(optax.lion(0.1)), 2, max_ids=3)),
     ),
-    "Use an elementwise one": (
+    "mixes rows.* Use jx.per_row": (
         (lookup, jx.lazy(optax.lamb(0.1))),
-        (lookup, jx.lazy(optax.adam(0.1))),
+        (lookup, jx.per_row(optax.lamb(0.1))),
+    ),
+    "cannot tell that it treats each row alone. Use jx.per_row": (
+        (lookup, jx.lazy(optax.novograd(0.1))),
+        (lookup, jx.per_row(optax.novograd(0.1))),
+    ),
+    "schedule-free.* Use jx.per_row": (
+        (lookup, jx.lazy(optax.contrib.schedule_free_sgd(0.1))),
+        (lookup, jx.per_row(optax.contrib.schedule_free_sgd(0.1))),
     ),
     "slowed by norm.* out of that part with optax.masked": (
         (lookup, optax.chain(jx.sgd(0.1), TRUST)),

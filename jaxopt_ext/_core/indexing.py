@@ -98,7 +98,9 @@ def _scatter(method: str, table: Array, ids: Array, rows: Array) -> Array:
     def write(table: Array, ids: Array, rows: Array) -> Array:
         return getattr(table.at[ids], method)(rows, mode="drop", wrap_negative_indices=False)
 
-    ids, rows = replicate((ids, rows.astype(table.dtype)))
+    if rows.dtype != table.dtype:  # Random keys have no `astype`.
+        rows = rows.astype(table.dtype)
+    ids, rows = replicate((ids, rows))
     return with_automatic_sharding(write, spec_of(table), table, ids, rows)
 
 
@@ -106,7 +108,8 @@ def after(ids: Array, reads: Iterable[Array]) -> Array:
     """`ids`, made to depend on `reads`. XLA copies a table unless its write follows every read."""
     for x in reads:
         if x.size and jax.typeof(x).mat.varying <= jax.typeof(ids).mat.varying:
-            first = _first(x)
+            is_key = jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+            first = _first(jax.random.key_data(x) if is_key else x)
             with jax.sharding.use_abstract_mesh(mesh_of(ids)):
                 first = on_current_mesh(first)
             ids = jnp.where((first < 1) & (first > 1), 0, ids)  # XLA cannot see that it is false.

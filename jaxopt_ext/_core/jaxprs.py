@@ -1,6 +1,7 @@
 """Walking a jaxpr: the one evaluator, and the removal of dead code."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -58,6 +59,15 @@ def pruned(fn: Callable[..., Any], *args: Any) -> Callable[..., Any]:
     closed, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
     flat, results = jaxpr_as_fun(without_dead_code(closed)), jax.tree.structure(shapes)
     return lambda *args: jax.tree.unflatten(results, flat(*jax.tree.leaves(args)))
+
+
+def closure_converted(fn: Callable[..., list[Any]], *args: Any) -> tuple[Callable[..., Any], Any]:
+    """A function of `(constants, *args)` that holds no tracer, and those constants."""
+    closed = jax.make_jaxpr(fn)(*args)
+    constants, inputs = list(closed.consts), jax.tree.leaves(args)
+    opened_up = jax.make_jaxpr(partial(jax.core.eval_jaxpr, closed.jaxpr))(constants, *inputs)
+    flat = jaxpr_as_fun(opened_up)
+    return lambda *args: flat(*jax.tree.leaves(args)), constants
 
 
 def equations(closed: AnyJaxpr) -> Iterator[JaxprEqn]:

@@ -20,11 +20,16 @@ class Note(Enum):
     RARE_BRANCH = auto()
     # On a gradient that `multi_steps` adds to a dense sum, for want of `max_ids`.
     DENSE_SUM = auto()
+    # On a number that an optimizer of ours is given while `is_on_listed_rows`.
+    HYPERPARAMETER = auto()
 
 
 # While an update is traced only to find the optimizers in it, and so needs no workers around it:
 # what each gives for its updates, from the optimizer, the gradients, its state and the parameters.
 instead_of_step = jax.make_user_context(None)
+
+# Inside `jx.lazy` and `jx.per_row`. Our optimizers are then plain arithmetic, and do not catch up.
+is_on_listed_rows = jax.make_user_context(False)
 
 # While a backend is traced for the program that is being lowered.
 is_lowering = jax.make_user_context(False)

@@ -14,7 +14,7 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxopt_ext._core.markers import Note, instead_of_step, mark
+from jaxopt_ext._core.markers import Note, instead_of_step, is_on_listed_rows, mark
 from jaxopt_ext._core.sharding import replicate, spec_of, typed_like
 from jaxopt_ext._core.trees import PyTree
 from jaxopt_ext._engine import sweep, walk
@@ -56,7 +56,10 @@ class Optimizer(FusedUpdate):
     longest_gap: int | Array = history.LONGEST_GAP
 
     def transformation(self) -> optax.GradientTransformationExtraArgs:
-        return optax.GradientTransformationExtraArgs(self.layout.init, self)
+        return optax.GradientTransformationExtraArgs(self.init, self)
+
+    def init(self, params: optax.Params) -> optax.OptState:
+        return self._here().layout.init(params)
 
     def __call__(
         self,
@@ -65,12 +68,17 @@ class Optimizer(FusedUpdate):
         params: optax.Params | None = None,
         **extra_args: Any,
     ) -> tuple[optax.Updates, optax.OptState]:
-        return self._run(updates, state, params, applies=False)
+        return self._here()._run(updates, state, params, applies=False)
 
     def step(
         self, grads: optax.Updates, state: optax.OptState, params: optax.Params, **extra_args: Any
     ) -> tuple[optax.Params, optax.OptState]:
-        return self._run(grads, state, params, applies=True)
+        return self._here()._run(grads, state, params, applies=True)
+
+    def _here(self) -> "Optimizer":
+        if is_on_listed_rows.value:
+            return replace(self, options=replace(self.options, catch_up=False))
+        return self
 
     @cached_property
     def layout(self) -> StateFields:

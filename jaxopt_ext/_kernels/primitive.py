@@ -16,11 +16,12 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxopt_ext._core.markers import Note, mark
+from jaxopt_ext._core.markers import Note, is_on_listed_rows, mark
 from jaxopt_ext._core.sharding import vary_alike
 from jaxopt_ext._core.trees import PyTreeDef
 from jaxopt_ext._kernels import backends, donation, lowering
 from jaxopt_ext._kernels.leaf import Job, Leaf, Result, Target
+from jaxopt_ext._kernels.xla import whole
 from jaxopt_ext._rules.formula import Scalars
 from jaxopt_ext._rules.rule import Sum
 
@@ -43,6 +44,9 @@ class Call:
 
 
 def step(job: Job, scalars: Scalars, leaves: list[Leaf]) -> list[Result]:
+    if is_on_listed_rows.value:
+        scalars = jax.tree.map(partial(mark, note=Note.HYPERPARAMETER), scalars)
+        return [whole.step(job, scalars, leaf) for leaf in leaves]
     operands, tree = jax.tree.flatten(vary_alike((scalars, leaves)))
     outputs = step_p.bind(*operands, call=Call(job, tree))
     likes = [job.result_like(scalars, leaf) for leaf in leaves]

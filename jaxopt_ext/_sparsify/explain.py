@@ -20,6 +20,7 @@ class _Listener:
     untrained: list[Table] = field(default_factory=list)
     passed_on: list[Table] = field(default_factory=list)  # As a `RowSparse`, to `jx.chain`.
     stepped: set[Table] = field(default_factory=set)  # By an optimizer of ours.
+    without_kernel: dict[Table, str] = field(default_factory=dict)
     named_by_user: set[Table] = field(default_factory=set)
     all_rejected: Sequence[str] = ()
     is_decorated: bool = False
@@ -30,6 +31,7 @@ class _Listener:
         survey = rewritten.survey
         if survey is None:
             return
+        self.without_kernel |= rewritten.without_kernel
         trained = set(survey.gradients.values())
         for table in survey.tables:
             if table.is_rejected:
@@ -117,7 +119,9 @@ def _lines(traced: Traced, heard: _Listener) -> Iterator[str]:
             by_name[extent.titles[table]] = verdict
     yield "Tables:"
     yield from (f"  {title}: {verdict}" for title, verdict in by_name.items())
-    yield from implementations.lines(traced, extent, [x for x in verdicts if x in heard.stepped])
+    stepped = [x for x in verdicts if x in heard.stepped]
+    without_kernel = {x: why for x, why in heard.without_kernel.items() if x in verdicts}
+    yield from implementations.lines(traced, extent, stepped, without_kernel)
     yield from operations.lines(extent)
     yield from _donation(traced, extent)
 

@@ -23,7 +23,7 @@ from jaxopt_ext._sparsify.interpret import interpreter
 from jaxopt_ext._sparsify.interpret.findings import Findings, Obstacle
 from jaxopt_ext._sparsify.interpret.rows import Rows, is_sparse
 from jaxopt_ext._sparsify.interpret.scope import Scope
-from jaxopt_ext._sparsify.passes import guards, one_pass, skipped_updates
+from jaxopt_ext._sparsify.passes import guards, one_pass, row_rules, skipped_updates
 from jaxopt_ext._sparsify.passes.catch_up import scaling
 from jaxopt_ext._sparsify.passes.catch_up.positions import Positions
 from jaxopt_ext._sparsify.passes.shared_norms import with_shared_norms
@@ -50,6 +50,7 @@ class Rewritten(NamedTuple):
     survey: Survey | None = None
     reports: Mapping[Table, Report] = MappingProxyType({})
     all_rejected: Sequence[str] = ()  # The names that `accepts` was offered, if it took no table.
+    without_kernel: Mapping[Table, str] = MappingProxyType({})  # On rows, but in XLA, and why.
 
 
 def rewrite(
@@ -88,7 +89,12 @@ def rewrite(
     reports = {x.table: reporter.report(x) for x in audit.slowdowns(survey, findings, sparse)}
 
     if findings.changed_anything or options.tags_tables:
-        return Rewritten(sparse, structure, survey, reports, unchanged.all_rejected)
+        without_kernel = {
+            table: reason
+            for marker, reason in findings.without_rule.items()
+            for table in survey.tables_of(marker.inputs[0])
+        }
+        return Rewritten(sparse, structure, survey, reports, unchanged.all_rejected, without_kernel)
     return unchanged._replace(reports=reports)
 
 
@@ -102,6 +108,8 @@ def _own_settings() -> Iterator[None]:
 def _run_passes(program: Body, analyze: Callable[[], Survey], findings: Findings) -> Survey:
     scaling.fold(program)
     skipped_updates.apply_inside(program)
+    if row_rules.has_markers(program):
+        findings.without_rule = row_rules.make_steps(program, analyze())
     one_pass.fuse(program)
     survey = analyze()
 

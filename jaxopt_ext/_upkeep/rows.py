@@ -11,7 +11,7 @@ import optax
 from jax import Array
 
 from jaxopt_ext._core import indexing
-from jaxopt_ext._core.shapes import row_axes, row_shape
+from jaxopt_ext._core.row_state import RowState
 from jaxopt_ext._core.sharding import spec_of, vary_alike, with_automatic_sharding
 from jaxopt_ext._core.trees import Path, PyTreeDef, map_nodes, nodes_of_type, owner
 from jaxopt_ext._engine.catch_up import History
@@ -51,6 +51,7 @@ def resize(
     given = state
     state, params = arguments.plain((state, params))
     shapes = {path: np.shape(x) for path, x in jax.tree.leaves_with_path(params)}
+    rows = RowState(tx.init, params)
 
     def resized(path: Path, old: Any, fresh: Any) -> Any:
         if np.shape(old) == fresh.shape:
@@ -60,7 +61,7 @@ def resize(
                 f"state{jax.tree_util.keystr(path)} has shape {np.shape(old)}, but these params "
                 f"need {fresh.shape}. Only the number of rows, the first axis, may change."
             )
-        if not any(_has_rows_of(shape, fresh.shape) for shape in shapes.values()):
+        if rows.table_of(path, fresh.shape) is None:
             raise ValueError(_hidden(path))
         return _with_first_rows(fresh, old)
 
@@ -100,6 +101,7 @@ def reset_rows(
     given = state
     state, params = arguments.plain((state, params))
     tables, chosen = dict(jax.tree.leaves_with_path(params)), arguments.ids_by_table(ids, params)
+    row_state = RowState(tx.init, params)
 
     def reset(path: Path, old: Any, fresh: Any) -> Any:
         if np.shape(old) != fresh.shape:
@@ -107,11 +109,11 @@ def reset_rows(
                 f"state{jax.tree_util.keystr(path)} has shape {np.shape(old)}, but these params "
                 f"need {fresh.shape}. Call jx.resize first."
             )
-        table = owner(path, tables)
-        if table is not None and table not in chosen:
+        table = row_state.table_of(path, fresh.shape)
+        parameter = owner(path, tables) if table is None else table
+        if parameter is not None and parameter not in chosen:
             return old
-        shape = () if table is None else np.shape(tables[table])
-        if table is None or not _has_rows_of(shape, fresh.shape):
+        if table is None:
             if fresh.ndim and any(fresh.size >= len(tables[x]) for x in chosen):
                 raise ValueError(_hidden(path))
             return old
@@ -188,10 +190,6 @@ def _as_of(fresh: History, now: History) -> History:
         seen_at=jax.tree.map(partial(filled, value=now.clock), fresh.seen_at, now.seen_at),
         paid=jax.tree.map(partial(filled, value=1), fresh.paid, now.paid),
     )
-
-
-def _has_rows_of(table: tuple[int, ...], shape: tuple[int, ...]) -> bool:
-    return shape in (table, row_shape(table, row_axes(shape)))
 
 
 def _with_first_rows(fresh: Array, old: Any) -> Array:

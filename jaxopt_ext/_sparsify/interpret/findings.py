@@ -12,6 +12,7 @@ class Obstacle(Enum):
     """Why a handler could not keep rows, where its operation alone does not tell."""
 
     ACCUMULATOR = auto()
+    AVERAGE = auto()
     BATCHED_STEP = auto()
     GROUPS_ACROSS_ROWS = auto()
     NOT_FLAT = auto()
@@ -35,6 +36,7 @@ class Findings:
     has_positions: bool = False  # Or the program was changed otherwise for `catch_up`.
     dense_steps: list[tuple[Node, Leaf]] = field(default_factory=list)  # Though given rows.
     culprits: dict[Node, Node] = field(default_factory=dict)  # What made such a step dense.
+    without_rule: dict[Node, str] = field(default_factory=dict)  # Markers of `jx.lazy`, and why.
 
     @property
     def changed_anything(self) -> bool:

@@ -40,3 +40,13 @@ class Flat(NamedTuple):
     def restored(self, table: Any) -> Any:
         stack = self.layout.shape[: len(self.layout.axes)]
         return table.reshape(*stack, *table.shape[1:]) if self.changes_shape else table
+
+
+def in_rows_of(layout: Layout, rows: Rows) -> Rows | None:
+    """What an optimizer calls a row may be larger than what was looked up."""
+    own = rows.layout
+    if Flat.of(rows, layout) is None or own.longest_axis not in layout.axes:
+        return None
+    if set(own.axes) <= set(layout.axes):
+        return rows
+    return rows.coarsened(Layout.of(own.shape, set(own.axes) & set(layout.axes)))

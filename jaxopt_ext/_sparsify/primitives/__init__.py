@@ -264,8 +264,9 @@ TABLE: dict[str, Known] = {
     "optimization_barrier": Known(Role.OPAQUE, "", axes.side_by_side),
     "optimizer_step": Known(Role.OPTIMIZER, "call", axes.optimizer_step),
     "position": Known(Role.POSITION, "rule", axes.position),
-    "on_listed_rows": Known(Role.LISTED_ROWS, "", axes.listed_rows),
-    "is_listed": Known(Role.LISTED_MASK, "", axes.side_by_side),
+    "on_listed_rows": Known(Role.LISTED_ROWS, "listing", axes.listed_rows),
+    "per_row": Known(Role.LISTED_ROWS, "listing", axes.listed_rows),
+    "is_listed": Known(Role.LISTED_MASK, "listing", axes.side_by_side),
     "hold_rows": Known(Role.HOLD, "name", axes.side_by_side),
     "custom_jvp_call": Known(
         Role.CUSTOM_DERIVATIVE, "call_jaxpr jvp_jaxpr_fun num_consts symbolic_zeros"

@@ -1,16 +1,16 @@
 """This package's own operations in a graph: where an optimizer receives a gradient."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 
 from jaxopt_ext._core.graph import Node, Variable
 from jaxopt_ext._core.markers import Note
+from jaxopt_ext._core.sites import Site
 from jaxopt_ext._kernels.backends import DEFINITION
 from jaxopt_ext._kernels.leaf import Job, Leaf, Result
-from jaxopt_ext._kernels.primitive import Call
+from jaxopt_ext._kernels.primitive import Call, step_p
 from jaxopt_ext._rules.catch_up import CatchUp
 from jaxopt_ext._rules.rule import Rule
 
@@ -45,11 +45,13 @@ def rule_of(node: Node) -> Rule | None:
 
 def step_on(node: Node, job: Job, scalars: Any, leaves: list[tuple[Leaf, Result]]) -> list[Node]:
     """A step like `node` that gives those results, if there are any."""
-    if not leaves:
-        return []
+    return [new_step(node.site, job, scalars, leaves)] if leaves else []
+
+
+def new_step(site: Site, job: Job, scalars: Any, leaves: list[tuple[Leaf, Result]]) -> Node:
     inputs, tree = jax.tree.flatten((scalars, [leaf for leaf, _ in leaves]))
     outputs = jax.tree.leaves([result for _, result in leaves])
-    return [replace(node, inputs=inputs, outputs=outputs, params={"call": Call(job, tree)})]
+    return Node(step_p, {"call": Call(job, tree)}, inputs, outputs, site)
 
 
 class OptimizerInput(NamedTuple):
@@ -62,7 +64,7 @@ class OptimizerInput(NamedTuple):
 
 
 def optimizer_inputs(node: Node) -> Iterator[OptimizerInput]:
-    if node.name == "on_listed_rows" or node.note is Note.DIFFERENTIATED_STEP:
+    if node.name in ("on_listed_rows", "per_row") or node.note is Note.DIFFERENTIATED_STEP:
         yield OptimizerInput(node, node.inputs[0], None, needs_rows=True)
     elif node.name == "optimizer_step":
         job, step = node.params["call"].job, Step.of(node)

@@ -14,6 +14,7 @@ from jaxopt_ext._core import jaxprs
 from jaxopt_ext._core.graph import Node, Variable
 from jaxopt_ext._core.markers import mark_p
 from jaxopt_ext._core.shapes import exceeds
+from jaxopt_ext._sparsify.analysis import laziness
 from jaxopt_ext._sparsify.analysis.flow import Axis, Edge, axes_of, reach
 from jaxopt_ext._sparsify.analysis.survey import Survey
 from jaxopt_ext._sparsify.analysis.survey.tables import Table
@@ -26,6 +27,7 @@ class Cause(Enum):
     DENSE_GRADIENT = auto()
     DENSE_STEP = auto()  # The optimizer is given rows, but steps on all of the table.
     TABLE_NORM = auto()  # The update is rows, but depends on a reduction of the table.
+    MIXED_ROWS = auto()  # Likewise, inside `jx.lazy`, and perhaps of its state.
 
 
 class Slowdown(NamedTuple):
@@ -42,7 +44,7 @@ def slowdowns(survey: Survey, findings: Findings, program: Any) -> list[Slowdown
     """The worst for each table that has one."""
     audit, worst = _Audit(survey, findings), dict[Table, Slowdown]()
     checks = audit.optimizers(), audit.gradients(), audit.marks(program), audit.sums()
-    for checked in (*checks, audit.dense_steps(), audit.table_norms()):
+    for checked in (*checks, audit.dense_steps(), audit.mixed_rows(), audit.table_norms()):
         for slowdown in checked:
             earlier = worst.setdefault(slowdown.table, slowdown)
             if slowdown.changes_training and not earlier.changes_training:
@@ -98,6 +100,14 @@ class _Audit(NamedTuple):
                 behind = steps or [edge.source for edge in edges]
                 if any(axis.variable in findings.sparse for axis in behind):
                     yield self._slowdown(table, WholeUse(change, node))
+
+    def mixed_rows(self) -> Iterator[Slowdown]:
+        for marker in self.findings.without_rule:
+            mixer = laziness.mixer_of_rows(self.survey, marker)
+            for table in self.survey.tables_of(marker.inputs[0]) if mixer else ():
+                yield Slowdown(
+                    table, WholeUse(marker.inputs[0], mixer), None, cause=Cause.MIXED_ROWS
+                )
 
     def table_norms(self) -> Iterator[Slowdown]:
         """Reductions over a table's rows, on which its update depends."""

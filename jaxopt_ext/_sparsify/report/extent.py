@@ -75,7 +75,7 @@ class Extent:
             for leaf in Step.of(node).leaves if role(node) == Role.OPTIMIZER else ():
                 arrays = [x for x in (leaf.param, *leaf.slots.values()) if x]
                 if arrays and leaf.ids is not None:
-                    rows = [axes_of(x)[-len(leaf.shape)] for x in arrays]
+                    rows = [axes_of(x)[len(node.params["call"].batched)] for x in arrays]
                     name = self.owners.get(arrays[0]) or self._leaf(rows[0]) or "a table"
                     self._claim(rows, name)
 

@@ -1,6 +1,6 @@
 """The part of `explain` that tells which backend updates each table, and why."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 from jax.extend.core import jaxpr_as_fun
@@ -16,7 +16,16 @@ from jaxopt_ext._sparsify.tracing import Traced
 _NOT_LOWERED = f"{backends.DEFINITION} (the step is differentiated, or its result is not used)"
 
 
-def lines(traced: Traced, extent: Extent, stepped: Sequence[Table]) -> Iterator[str]:
+def lines(
+    traced: Traced, extent: Extent, stepped: Sequence[Table], without_kernel: Mapping[Table, str]
+) -> list[str]:
+    found = list(_of_steps(traced, extent, stepped))
+    for table, reason in without_kernel.items():
+        found.append(f"  {extent.names[table]}: {backends.DEFINITION} ({reason})")
+    return ["Implementations:", *dict.fromkeys(found)] if found else []
+
+
+def _of_steps(traced: Traced, extent: Extent, stepped: Sequence[Table]) -> Iterator[str]:
     steps = _steps(extent)
     if not steps:
         steps = {extent.names[table]: [] for table in stepped}
@@ -25,7 +34,6 @@ def lines(traced: Traced, extent: Extent, stepped: Sequence[Table]) -> Iterator[
         return
     with backends.recording() as record:
         jax.jit(jaxpr_as_fun(traced.jaxpr), keep_unused=True).lower(*traced.inputs)
-    yield "Implementations:"
     for table, own in steps.items():
         choices = [choice for step in own for choice in record.get(step, ())]
         verdicts = dict.fromkeys(f"{x.backend.name} ({x.reason})" for x in choices)

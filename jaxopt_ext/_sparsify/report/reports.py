@@ -7,7 +7,7 @@ from typing import NamedTuple
 from jaxopt_ext._core.graph import Node, Variable
 from jaxopt_ext._core.markers import Note
 from jaxopt_ext._engine.walk import dense_step
-from jaxopt_ext._sparsify.analysis import facts
+from jaxopt_ext._sparsify.analysis import facts, laziness
 from jaxopt_ext._sparsify.analysis.flow import axes_of
 from jaxopt_ext._sparsify.analysis.survey import Survey
 from jaxopt_ext._sparsify.interpret.findings import Findings, Obstacle
@@ -22,6 +22,10 @@ _FOR_OBSTACLES = {
     Obstacle.ACCUMULATOR: (
         "jx.lazy is around an accumulator, which would lose the updates of the rows that the last "
         "microbatch does not list. Put jx.multi_steps around jx.lazy instead."
+    ),
+    Obstacle.AVERAGE: (
+        "jx.lazy is around a schedule-free optimizer, whose average of a rare row would hardly "
+        "move. Use jx.per_row, under which each row averages its own steps."
     ),
     Obstacle.BATCHED_STEP: "The optimizer is under a vmap. Put jx.sparsify inside it.",
     Obstacle.GROUPS_ACROSS_ROWS: "Its groups run across the rows. Group along another axis.",
@@ -65,12 +69,16 @@ _STOCK_OPTIMIZER = (
     "or wrap yours in jx.lazy."
 )
 _INSIDE_LAZY = (
-    "The optimizer inside jx.lazy needs the whole table, as for a norm. Use an elementwise one, "
-    "or leave the table out of that part with optax.masked."
+    "It is inside jx.lazy, which cannot tell that it treats each row alone. Use jx.per_row, which "
+    "runs any operation on rows."
+)
+_MIXES_ROWS = (
+    "The optimizer inside jx.lazy mixes rows, as a norm of the table does. Use jx.per_row, under "
+    "which each row is a parameter of its own."
 )
 _TABLE_NORM = (
     "It reduces the whole table, as a trust ratio does. Leave the table out of that part with "
-    "optax.masked."
+    "optax.masked, or give each row a norm of its own with jx.per_row."
 )
 _NEEDS_WHOLE = "It needs the whole array. Leave the table out of it, as with optax.masked."
 _SPLIT = (
@@ -84,6 +92,7 @@ _OUR_OPERATIONS = {
     "mark": "the optimizer",
     "on_listed_rows": "jx.lazy",
     "optimizer_step": "the optimizer",
+    "per_row": "jx.per_row",
 }
 
 
@@ -133,14 +142,15 @@ class Reporter(NamedTuple):
         if node is None:
             return Report("returning it", self.definition, consequence, cure)
         operation = _OUR_OPERATIONS.get(node.name, node.site.operation)
-        return Report(
-            operation, node.site.line, consequence, cure, slowdown.cause is not Cause.TABLE_NORM
-        )
+        is_dense = slowdown.cause not in (Cause.TABLE_NORM, Cause.MIXED_ROWS)
+        return Report(operation, node.site.line, consequence, cure, is_dense)
 
     def _diagnosis(self, slowdown: Slowdown) -> tuple[Node | None, str]:
         noticed = slowdown.noticed
         if slowdown.cause is Cause.TABLE_NORM:
             return noticed.user, _TABLE_NORM
+        if slowdown.cause is Cause.MIXED_ROWS:
+            return noticed.user, _MIXES_ROWS
         if slowdown.cause is Cause.DENSE_STEP and noticed.user:
             step = noticed.user
             culprit = self.findings.culprits.get(step, step)
@@ -185,12 +195,18 @@ class Reporter(NamedTuple):
             return _MULTI_STEPS
         if any(x.maker and x.maker.note is Note.DENSE_SUM for x in node.inputs):
             return _NO_MAX_IDS
+        markers = [
+            x.node
+            for x in optimizer_inputs
+            if role(x.node) == Role.LISTED_ROWS and self._got_rows(x)
+        ]
+        if markers:
+            mixes = any(laziness.mixer_of_rows(self.survey, marker) for marker in markers)
+            return _MIXES_ROWS if mixes else _INSIDE_LAZY
         if role(node) == Role.BRANCHES:
             return _OTHER_BRANCH
         if role(node) in (Role.SCAN, Role.WHILE) or any(map(self._is_carry, others)):
             return _DENSE_CARRY
-        if any(role(x.node) == Role.LISTED_ROWS and self._got_rows(x) for x in optimizer_inputs):
-            return _INSIDE_LAZY
         if role(node) == Role.SUM and any(self._is_scaled_table(x, slowdown) for x in others):
             return _DECAY
         if node.name == "mul" and others:

@@ -74,7 +74,7 @@ class Survey:
     def involves(self, node: Node) -> bool:
         """Whether it has to be rewritten even if it is given no rows."""
         begins = node in self.beginnings or not self.empty.isdisjoint(node.outputs)
-        is_edited = node.name in ("guard", "position") or role(node) == Role.OPTIMIZER
+        is_edited = node.name in ("guard", "per_row", "position") or role(node) == Role.OPTIMIZER
         return begins or is_edited or node in self.tables.lookups
 
     def tables_of(self, variable: Variable) -> list[Table]:

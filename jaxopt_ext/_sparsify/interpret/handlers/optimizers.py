@@ -16,7 +16,7 @@ from jaxopt_ext._kernels.leaf import Job, Leaf, Result
 from jaxopt_ext._rules.catch_up import CatchUp
 from jaxopt_ext._sparsify.interpret import fills
 from jaxopt_ext._sparsify.interpret.findings import Obstacle
-from jaxopt_ext._sparsify.interpret.flat import Flat
+from jaxopt_ext._sparsify.interpret.flat import Flat, in_rows_of
 from jaxopt_ext._sparsify.interpret.rows import Order, Rows, Value, is_sparse
 from jaxopt_ext._sparsify.interpret.scope import Scope
 from jaxopt_ext._sparsify.primitives.layout import Layout
@@ -97,14 +97,8 @@ def _as_the_rule_needs(job: Job, leaf: Leaf, rows: Rows) -> _Gradient | Obstacle
 
 
 def _in_rows_of(layout: Layout, rows: Rows) -> _Gradient | Obstacle:
-    """What the rule calls a row may be larger than what was looked up."""
-    flat, own = Flat.of(rows, layout), rows.layout
-    if flat is None or own.longest_axis not in layout.axes:
-        return Obstacle.NOT_FLAT
-    if set(own.axes) <= set(layout.axes):
-        return _Gradient(rows, flat)
-    coarse = rows.coarsened(Layout.of(own.shape, set(own.axes) & set(layout.axes)))
-    return _Gradient(coarse, flat) if coarse else Obstacle.NOT_FLAT
+    coarse = in_rows_of(layout, rows)
+    return _Gradient(coarse, Flat(layout)) if coarse else Obstacle.NOT_FLAT
 
 
 def _with_rows(
