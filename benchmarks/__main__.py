@@ -7,7 +7,7 @@ import platform
 import jax
 
 SUITES = (
-    *("catch_up", "distance", "rows", "scaling", "dense", "models", "bags"),
+    *("catch_up", "distance", "rules", "rows", "scaling", "dense", "models", "bags"),
     *("rewrite", "upkeep", "keras", "workers"),
 )
 

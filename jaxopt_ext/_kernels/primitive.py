@@ -16,7 +16,7 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxopt_ext._core.markers import Note, is_on_listed_rows, mark
+from jaxopt_ext._core.markers import Note, instead_of_step, is_on_listed_rows, mark
 from jaxopt_ext._core.sharding import vary_alike
 from jaxopt_ext._core.trees import PyTreeDef
 from jaxopt_ext._kernels import backends, donation, lowering
@@ -44,7 +44,7 @@ class Call:
 
 
 def step(job: Job, scalars: Scalars, leaves: list[Leaf]) -> list[Result]:
-    if is_on_listed_rows.value:
+    if is_on_listed_rows.value and instead_of_step.value is None:  # `migrate` looks for steps.
         scalars = jax.tree.map(partial(mark, note=Note.HYPERPARAMETER), scalars)
         return [whole.step(job, scalars, leaf) for leaf in leaves]
     operands, tree = jax.tree.flatten(vary_alike((scalars, leaves)))
