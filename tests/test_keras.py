@@ -343,8 +343,7 @@ def test_a_warning_names_the_variable():
     ("make", "message"),
     [
         (lambda: Optimizer("lion", 0.1), "Pass one of sgd"),
-        (lambda: Optimizer("adam", 0.1, use_ema=True), "use_ema cannot be honoured"),
-        (lambda: Optimizer("adam", 0.1, gradient_accumulation_steps=2), "cannot be honoured"),
+        (lambda: Optimizer("adamw", 0.1, mask=[True]), "mask cannot be honoured"),
         (lambda: Optimizer("adam", 0.1, beta_1=0.5), "beta_1"),
         (lambda: Optimizer("adam", 0.1, amsgrad=True), "amsgrad"),
         (lambda: Optimizer("adam", 0.1, eps=-1), "0 or more"),

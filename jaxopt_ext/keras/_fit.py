@@ -2,14 +2,15 @@
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
-from keras.src.backend.common.stateless_scope import in_stateless_scope
+from keras.src.backend.common.stateless_scope import StatelessScope, in_stateless_scope
 
 from jaxopt_ext._sparsify import api
-from jaxopt_ext.keras._optimizer import Optimizer
+from jaxopt_ext.keras import _room
+from jaxopt_ext.keras._optimizer import Optimizer, overwrite_later
 
 # Keras calls the first at the end of each epoch, before it validates and before any callback; and
 # the next two whenever it evaluates or predicts.
@@ -61,13 +62,45 @@ def sparsify(
     sparse = api.sparsify(by_path, strict=strict, tables=tables)
 
     def train_step(state: tuple[Any, ...], data: Any) -> Any:
-        return sparse(dict(zip(_names(model), state[0], strict=True)), tuple(state[1:]), data)
+        weights = dict(zip(_names(model), state[0], strict=True))
+        overwriting = _overwriting(model, plain)
+        token = overwrite_later.set(overwriting)
+        try:
+            results = sparse(weights, tuple(state[1:]), data)
+        finally:
+            overwrite_later.reset(token)
+        if not overwriting:
+            return results
+        logs, new = results
+        return logs, _overwritten(model, overwriting, state, new)
+
+    def measure(state: _room.State, batch: Any) -> _room.Needs:
+        return _room.measure(model, plain, _names(model), tables, state, batch)
 
     train_step.plain = plain  # type: ignore[attr-defined]
     model.train_step, model.train_function = train_step, None
+    model.make_train_function = _making_room(model, _plain(model.make_train_function), measure)
     for name in _NEED_SETTLED_ROWS:
         setattr(model, name, _after_settling(model, _plain(getattr(model, name))))
     return model
+
+
+def _overwriting(model: keras.Model, train_step: Callable[..., Any]) -> list[Optimizer]:
+    """Those that can overwrite the weights with their average after the step, and not in it."""
+    if getattr(train_step, "__func__", None) is not keras.Model.train_step:
+        return []  # It might call the optimizer twice, or go on to use the weights.
+    return [x for x in _ours(model.optimizer) if x.use_ema and x.ema_overwrite_frequency]
+
+
+def _overwritten(
+    model: keras.Model, optimizers: Sequence[Optimizer], old: _room.State, new: _room.State
+) -> _room.State:
+    weights, slots = model.trainable_variables, model.optimizer.variables
+    before = dict(zip(map(id, slots), old[2], strict=True))
+    with StatelessScope(list(zip([*weights, *slots], [*new[0], *new[2]], strict=True))):
+        for optimizer in optimizers:
+            optimizer._overwrite_if_due(before[id(optimizer._iterations)])
+        return [x.value for x in weights], new[1], [x.value for x in slots], new[3]
 
 
 def _plain(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -80,8 +113,23 @@ def _after_settling(model: keras.Model, plain: Callable[..., Any]) -> Callable[.
     def method(*args: Any, **kwargs: Any) -> Any:
         if not in_stateless_scope():  # Each step asks for its metrics too.
             for optimizer in _ours(getattr(model, "optimizer", None)):
-                optimizer.finalize_variable_values(model.weights)
+                optimizer.settle()
         return plain(*args, **kwargs)
+
+    method.plain = plain  # type: ignore[attr-defined]
+    return method
+
+
+def _making_room(
+    model: keras.Model, plain: Callable[..., Any], measure: Callable[..., _room.Needs]
+) -> Callable[..., Any]:
+    @functools.wraps(plain)
+    def method(*args: Any, **kwargs: Any) -> None:
+        plain(*args, **kwargs)
+        accumulating = [x for x in _ours(model.optimizer) if x.gradient_accumulation_steps]
+        if accumulating and not isinstance(model.train_function, _room.TrainFunction):
+            remake = functools.partial(plain, force=True)
+            model.train_function = _room.TrainFunction(model, accumulating, remake, measure)
 
     method.plain = plain  # type: ignore[attr-defined]
     return method
