@@ -132,6 +132,6 @@ def _peek(iterator: Iterator[Any], steps: int) -> tuple[list[Any], list[Any]]:
 
 def _shapes(batches: list[Any], first_axis: int = 0) -> list[Any]:
     def shape(x: jax.Array) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(x.shape[first_axis:], x.dtype)
+        return jax.ShapeDtypeStruct(x.shape[first_axis:], jax.dtypes.canonicalize_dtype(x.dtype))
 
     return jax.tree.map(shape, batches)
