@@ -3,6 +3,7 @@
 import inspect
 import pickle
 import warnings
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -166,6 +167,16 @@ def test_an_injected_rate_counts_the_steps_of_the_run_under_partition(name):
 def test_a_row_may_have_several_axes(shape):
     tx, table = optax.lamb(RATE), TABLE.reshape(shape)
     assert_close(trained(jx.per_row(tx), table), row_by_row(tx, table))
+
+
+@pytest.mark.parametrize("width", [64, pytest.param(1100, marks=pytest.mark.slow)])
+def test_rows_that_fill_a_tile_or_overflow_it_train_alike(width):
+    tx, table = optax.lamb(RATE, weight_decay=0.1), jnp.asarray(np.resize(TABLE, (ROWS, width)))
+    ours = jx.per_row(tx)
+    grad = jx.RowSparse(np.arange(20), jnp.cos(table[:20]), ROWS)
+    found, _ = jax.jit(partial(jx.step, ours))(grad, ours.init(table), table)
+    change = jax.vmap(lambda row: tx.update(jnp.cos(row), tx.init(row), row)[0])(table[:20])
+    assert_close(found, table.at[:20].add(change), tolerance=1e-5)
 
 
 @pytest.mark.slow

@@ -1,10 +1,10 @@
 """The formula printed as C, compiled on this machine, and called through XLA's FFI.
 
-program, expressions, loops    the formula's C
-runtime/                       the C around it: sorting, moving rows, threads
-compiler, cache                building it once
-call                           running it on leaves
-pool                           pooled lookups, and the norm of their gradient
+program, expressions, stages, loops    the formula's C
+runtime/                               the C around it: sorting, moving rows, threads
+compiler, cache                        building it once
+call                                   running it on leaves
+pool                                   pooled lookups, and the norm of their gradient
 """
 
 import warnings

@@ -48,6 +48,7 @@ _WRAPPING = {"i32": "(u32)", "i64": "(u64)"}
 # Calls into the C library, which are slow, and make their loop scalar.
 _LIBRARY_CALLS = ("log", "log1p", "expm1", "sin", "cos", "sinh", "cosh", "acosh", "atanh")
 _SLOW = (*_LIBRARY_CALLS, "pow")
+_COSTLY = (*_SLOW, "div", "exp", "logistic", "rsqrt", "sqrt", "tanh")
 
 # For each primitive, its C, and the types of its last operand, `{type}`, for which that is right.
 _OPERATIONS: dict[str, tuple[str, tuple[str, ...]]] = {
@@ -108,6 +109,7 @@ class Expression:
     text: str  # With `{0}`, `{1}`, ... for the operands.
     operands: tuple["Expression", ...] = ()
     stage: int = 0  # The passes over its group that must end before it is known.
+    is_costly: bool = False  # To compute again, from what changes less often.
 
     @property
     def dtype(self) -> jnp.dtype:
@@ -134,9 +136,14 @@ class Translator:
 
     reductions: list[Reduction] = field(default_factory=list)  # For each of `tile->sums`.
     prepared: list[Expression] = field(default_factory=list)  # For each of `tile->prepared`.
+    _known: dict[tuple[Any, ...], Expression] = field(default_factory=dict)
 
     def translate(self, jaxpr: AnyJaxpr, inputs: Sequence[Expression]) -> list[Expression]:
-        return evaluate(jaxpr, inputs, self._equation, _constant)
+        return evaluate(jaxpr, inputs, self._equation, lambda *x: self._once(_constant(*x)))
+
+    def _once(self, x: Expression) -> Expression:
+        """The compiler cannot tell that two values of a line are equal once they are in buffers."""
+        return self._known.setdefault((x.type, x.text, x.operands), x)
 
     def _equation(self, eqn: JaxprEqn, operands: list[Expression]) -> list[Expression]:
         if eqn.primitive.name == "jit":
@@ -150,7 +157,7 @@ class Translator:
             return [Expression(terms.type, Level.LINE, text, stage=terms.stage + 1)]
         if eqn.primitive.name == "integer_pow" and operands[0].type in _ARITHMETIC:
             return [_integer_power(operands[0], eqn.params["y"])]
-        result = _operation(eqn, operands)
+        result = self._once(_operation(eqn, operands))
         if result.level == Level.STEP and eqn.primitive.name in _SLOW:
             text = f"({result.type})tile->prepared[{len(self.prepared)}]"
             self.prepared.append(result)
@@ -166,7 +173,10 @@ def _operation(eqn: JaxprEqn, operands: list[Expression]) -> Expression:
         types = ", ".join(x.type for x in operands)
         raise Unprintable(f"its formula has {eqn.primitive.name} on ({types})")
     level, stage = max(x.level for x in operands), max(x.stage for x in operands)
-    return Expression(result, level, text, tuple(operands), stage)
+    is_costly = eqn.primitive.name in _COSTLY or any(
+        x.is_costly for x in operands if x.level == level
+    )
+    return Expression(result, level, text, tuple(operands), stage, is_costly)
 
 
 def _integer_power(x: Expression, exponent: int) -> Expression:

@@ -23,6 +23,12 @@ class Store(NamedTuple):
     value: Expression
 
 
+class Stage(NamedTuple):
+    number: int
+    reductions: dict[int, Reduction]  # By their place in `tile->sums`.
+    stores: list[Store]
+
+
 class StageFunction(NamedTuple):
     text: str
     spares: int  # The buffers of `tile->spare` that it uses.
@@ -38,10 +44,8 @@ def prepare_function(prepared: list[Expression]) -> str:
     return "\n".join(_block("static void prepare(Tile *tile) ", body))
 
 
-def stage_function(
-    number: int, reductions: dict[int, Reduction], stores: list[Store]
-) -> StageFunction:
-    """A function that stores, and takes each of `reductions` into the sums of its number."""
+def stage_function(name: str, stage: Stage) -> StageFunction:
+    number, reductions, stores = stage
     if any(store.value.level > store.level for store in stores):
         raise Unprintable("its formula gives a row slot a value for each element")
     terms = [
@@ -82,7 +86,7 @@ def stage_function(
         function = "keep_greatest" if reduction.is_max else "add_up"
         body.append(f"{function}(tile, tile->sums[{k}], tile->spare[{i}]);")
 
-    text = "\n".join(_block(f"static void stage_{number}(Tile *tile) ", body))
+    text = "\n".join(_block(f"static void {name}_{number}(Tile *tile) ", body))
     reads_indices = any("element_index" in x.text for x in names)
     return StageFunction(text, of_elements + len(shared), reads_indices)
 

@@ -12,6 +12,7 @@ from jax import Array
 from jaxopt_ext._core.dtypes import at_least_float32
 from jaxopt_ext._core.trees import PyTreeDef
 from jaxopt_ext._core.weighted_rows import WeightedRows
+from jaxopt_ext._kernels.cpu import stages
 from jaxopt_ext._kernels.cpu.expressions import (
     Expression,
     Level,
@@ -50,6 +51,8 @@ static void formula(int stage, Tile *tile) {{
 
 #include "handler.h"
 """
+_CALL = "  if (stage == {0}) stage_{0}(tile);"
+_KEEPING_CALL = "  if (stage == {0}) (holds_whole_lines(tile) ? keeping_{0} : stage_{0})(tile);"
 
 
 class Operand(NamedTuple):
@@ -111,21 +114,22 @@ def _program(job: Job, structure: PyTreeDef, dtypes: tuple[jnp.dtype, ...]) -> P
         for k, x in enumerate(operands)
         if x.written
     ]
-    last = max((x.terms.stage + 1 for x in reductions), default=0)
-    stages = [
-        stage_function(i, {k: x for k, x in enumerate(reductions) if x.terms.stage == i}, [])
-        for i in range(last)
-    ]
-    stages.append(stage_function(last, {}, stores))
+    plain = stages.from_scratch(reductions, stores)
+    keeping = stages.keeping_costly_values(plain, c_type(real))
+    functions = [stage_function("stage", stage) for stage in plain.stages]
+    if keeping.kept:
+        functions += [stage_function("keeping", stage) for stage in keeping.stages]
+    call = _KEEPING_CALL if keeping.kept else _CALL
     constants = {
         "ARRAYS": len(operands),
         "RETURNS_UPDATE": not job.formula.applies,
         "HAS_ROW_SLOTS": any(x.per_row for x in operands),
-        "ROUNDS": any(stage.reads_indices for stage in stages),
-        "STAGES": len(stages),
+        "ROUNDS": any(stage.reads_indices for stage in functions),
+        "STAGES": len(plain.stages),
+        "KEPT": keeping.kept,
         "SUMS": len(reductions),
         "PREPARED": len(translator.prepared),
-        "SPARES": max(stage.spares for stage in stages),
+        "SPARES": max(stage.spares for stage in functions),
     }
     source = _TEMPLATE.format(
         real=c_type(real),
@@ -136,8 +140,8 @@ def _program(job: Job, structure: PyTreeDef, dtypes: tuple[jnp.dtype, ...]) -> P
         arrays=", ".join(map(describe, operands)),
         empty_sums=", ".join("-INFINITY" if x.is_max else "0" for x in reductions) or "0",
         prepare=prepare_function(translator.prepared),
-        stages="\n\n".join(stage.text for stage in stages),
-        calls="\n".join(f"  if (stage == {i}) stage_{i}(tile);" for i in range(len(stages))),
+        stages="\n\n".join(stage.text for stage in functions),
+        calls="\n".join(call.format(stage.number) for stage in plain.stages),
     )
     return Program(source, real, operands)
 

@@ -38,7 +38,10 @@ typedef struct {
   Lanes lanes[TILE / LANES];
   int spread_at[TILE / LANES];  // For each step, where `spread` has put the values of its lines.
   Buffer row_index, element_index, sums[SUMS + 1], spare[SPARES + 1];
+  Buffer kept[KEPT + 1];  // From one stage for the next.
 } Tile;
+
+INLINE bool holds_whole_lines(const Tile *tile) { return tile->depth == tile->group_size; }
 
 #define EACH_ARRAY(k) _Pragma("GCC unroll 16") for (int k = 0; k < ARRAYS; k++)
 #define EACH_STEP(first, count) for (int64_t first = 0, end = count; first < end; first += LANES)
