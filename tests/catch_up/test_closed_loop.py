@@ -266,6 +266,36 @@ def test_what_has_no_closed_form_takes_a_dense_step_and_says_so(name):
         assert distance_from_optax(*NO_CLOSED_FORM[name]) < CLOSE
 
 
+def replaced_now_and_then(tx, table, state, ids):
+    table, state = plain_step(tx, table, state, ids)
+
+    def replace():
+        settled, new = jx.settle(tx, state, table)
+        return 0.9 * settled, new
+
+    return jax.lax.cond(ids[0, 0] % 7 == 0, replace, lambda: (table, state))
+
+
+def settled_without_its_state(tx, table, state, ids):
+    table, state = plain_step(tx, table, state, ids)
+    return jx.settle(tx, state, table)[0], state
+
+
+def changed_before_it_is_settled(tx, table, state, ids):
+    table, state = plain_step(tx, table, state, ids)
+    for_a_log = jx.settle(tx, state, table)[0][0, 0]
+    return jx.settle(tx, state, table * (0.99 + 0 * for_a_log))
+
+
+@pytest.mark.sweep(3)
+@pytest.mark.parametrize(
+    "step", [replaced_now_and_then, settled_without_its_state, changed_before_it_is_settled]
+)
+def test_settling_on_one_route_does_not_excuse_parting_on_another(step):
+    with pytest.warns(UserWarning, match="passes over the whole table"):
+        assert distance_from_optax(adamw, step) < CLOSE
+
+
 @pytest.mark.filterwarnings("ignore:The gradient of")
 def test_a_table_that_is_frozen_after_its_optimizer_keeps_its_bits():
     tx = optax.chain(adamw(jx), optax.set_to_zero())

@@ -48,7 +48,8 @@ def _faults(
     after = list(reach((table for table, _ in outcome.tables), stored.onward))
     for table in dict.fromkeys([*before, *after]):
         yield from (Fault(node, _SHARED) for node in _other_optimizers(stored.routes, visit, table))
-    if _goes_on(stored.routes, visit) and not _goes_on_together(stored, outcome, after):
+    is_parted = _goes_on(stored.routes, visit) and not _goes_on_together(stored, outcome, after)
+    if is_parted or _also_goes_on_alone(stored, visit, outcome, after):
         yield _what_parts(stored, visit, after)
     for table in before:
         yield from (Fault(node, _TABLE_IS_CHANGED) for node in _changes(stored, visit, table))
@@ -88,6 +89,25 @@ def _goes_on_together(stored: StoredTables, outcome: Outcome, after: list[Variab
             leaves = (Step.of(node).leaves[i] for i in steps_on(node, table))
             if any(leaf.slots.get("seen_at") in state for leaf in leaves):
                 return True
+    return False
+
+
+def _also_goes_on_alone(
+    stored: StoredTables, visit: Visit, outcome: Outcome, after: list[Variable]
+) -> bool:
+    """Whether on any of its routes the state is returned, or stepped, without the table."""
+    routes = stored.routes
+    lags = [stored.held[table].lag for table in after if table in routes.program.outputs]
+    lags += [lag for _, lag in outcome.returned_updates]
+    accompanied = {x for lag in lags for x in routes.in_its_place(lag.slots["seen_at"])}
+    seen_at = visit.result.slots["seen_at"]
+    for state in reach([seen_at], lambda x: (move.target for move in routes.out_of[x])):
+        if state in routes.program.outputs and state not in accompanied:
+            return True
+        steps = (Step.of(node) for node in routes.users[state] if role(node) == Role.OPTIMIZER)
+        takers = (x for step in steps for x in step.leaves if x.slots.get("seen_at") is state)
+        if any(leaf.param is not None and leaf.param not in after for leaf in takers):
+            return True
     return False
 
 
