@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from examples import prune_features
+from examples import poincare, prune_features
 from examples.wordnet import data
 
 ROOT = Path(__file__).parent.parent
@@ -58,6 +58,22 @@ def test_pruning_keeps_better_pixels_than_chance(tmp_path):
     assert everything == 64 and kept < 32 and accuracy > max(0.85, by_chance)
     prune_features.plot(results, tmp_path / "pruning.png")
     assert (tmp_path / "pruning.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+def test_poincare_embeddings_learn_the_mammals_in_a_native_kernel(tmp_path, capsys):
+    mammals = poincare.load("mammal")
+    untrained, _ = poincare.train(mammals, width=2, steps=1, rate=0.0, sparse=False)
+    points, _ = poincare.train(mammals, width=2, steps=600, rate=0.2)
+    rank_before, precision_before = poincare.quality(mammals, untrained, sample=200)
+    rank, precision = poincare.quality(mammals, points, sample=200)
+    assert rank < rank_before / 10 and precision > 0.3 > 10 * precision_before
+    assert np.linalg.norm(points, axis=1).max() < 1
+    report = capsys.readouterr().out
+    assert "points: native" in report
+    assert "Table-sized operations: none\nDonation: complete" in report
+    poincare.plot(mammals, points, tmp_path / "poincare.png")
+    assert (tmp_path / "poincare.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_no_held_out_pair_of_concepts_is_linked_in_training():

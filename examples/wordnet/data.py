@@ -35,6 +35,14 @@ def load() -> Graph:
     return Graph(data["names"], 2 * kinds, *map(both_ways, parts))
 
 
+def hypernyms() -> tuple[list[str], np.ndarray]:
+    """The names of all concepts, and rows of (concept, what it is a kind or an instance of)."""
+    data = json.loads(lzma.decompress(LINKS_FILE.read_bytes()))
+    links = np.array(data["links"], np.int32)
+    kinds = [data["relations"].index(name) for name in ("hypernym", "instance of")]
+    return data["names"], links[np.isin(links[:, 1], kinds), ::2]
+
+
 def batches(graph: Graph, size: int, epochs: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
     """For each step, its links and the random concepts that all of them are contrasted with."""
     rng, steps = np.random.default_rng(seed), int(epochs * len(graph.train) / size)
