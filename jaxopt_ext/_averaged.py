@@ -6,6 +6,7 @@ from functools import cache, partial
 from typing import Any, NamedTuple, Self
 
 import jax
+import jax.numpy as jnp
 import optax
 from jax import Array
 
@@ -53,7 +54,7 @@ def averaged(
 
     Args:
         tx: Any transformation. Put this directly around an optimizer with `catch_up`, and not
-            around a chain that holds one, or the step is dense.
+            around a chain or wrapper that holds one, or the step is dense.
         decay: A number from 0 up to 1, or a schedule.
 
     Returns:
@@ -102,14 +103,18 @@ class _WithAverage:
                 "jx.averaged is inside jx.lazy or jx.per_row, where the average of a row that is "
                 "not listed would stand still. Put it around them."
             )
-        zeros, nothing_pending, own = self._parts(self.optimizer.layout.init(params))
-        average = jax.tree.map(lambda zero, x: (zero + x).astype(zero.dtype), zeros, params)
-        # So the average starts from the weights as they are first seen, should they be set later.
-        return average, jax.tree.map(lambda x: x + 1, nothing_pending), own
+        # Both start as zeros, which have the right dtype and sharding. A sum keeps those.
+        average, pending, own = self._parts(self.optimizer.layout.init(params))
+        average = jax.tree.map(lambda zero, x: zero + jnp.asarray(x, zero.dtype), average, params)
+        # All of it is pending, so it starts from the first weights seen, should they be set later.
+        pending = jax.tree.map(lambda zero: zero + 1, pending)
+        return average, pending, own
 
     def run(
         self, grads: Any, state: AveragedState, own: Any, params: Any, applies: bool
     ) -> tuple[Any, tuple[Any, Any, Any]]:
+        if params is None:
+            raise ValueError("jx.averaged needs the parameters. Call update(grads, state, params).")
         checks.check_state_type(self.optimizer.name, own, self.plain.state_type)
         whole = self.optimizer.state_type(state.average, state.pending, *own)
         out, whole = (self.optimizer.step if applies else self.optimizer)(grads, whole, params)

@@ -1,17 +1,20 @@
 """`lazy`: a stock Optax optimizer on the listed rows."""
 
 from collections import defaultdict
+from collections.abc import Container
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax import Array
 
 from jaxopt_ext._chain import RowsUpdate
+from jaxopt_ext._core.dtypes import with_dtype
 from jaxopt_ext._core.markers import is_on_listed_rows
 from jaxopt_ext._core.row_state import RowState
 from jaxopt_ext._core.shapes import row_axes
-from jaxopt_ext._core.trees import Path, PyTreeDef, nodes_of_type
+from jaxopt_ext._core.trees import Path, PyTreeDef, nodes_of_type, owner
 from jaxopt_ext._sparsify.primitives.listed import Operands, on_listed_rows
 
 
@@ -57,16 +60,19 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
         new_entries, state_structure = jax.tree.flatten_with_path(new_state)
         old, new = dict(jax.tree.leaves_with_path(state)), dict(new_entries)
         slots = _slots_by_table(RowState(init, grads), old, new)
-        averages = bool(nodes_of_type(state, optax.contrib.ScheduleFreeState))
+        is_schedule_free = bool(nodes_of_type(state, optax.contrib.ScheduleFreeState))
+        others = _by_owner({slot: new[slot] for slot in slots[None]}, dict(entries))
 
         for i, (path, grad) in enumerate(entries):
             if jnp.ndim(grad):
                 after = [new[slot] for slot in slots[path]]
-                before = [jnp.asarray(old[slot], new[slot].dtype) for slot in slots[path]]
+                before = [with_dtype(old[slot], new[slot].dtype) for slot in slots[path]]
+                shared = others[None] + others[path]
                 outputs[i], *after = on_listed_rows(
-                    Operands(grad, outputs[i], after, before, weights.get(path)),
+                    Operands(grad, outputs[i], after, before, weights.get(path), shared),
                     row_axes=_row_axes(grad.shape, [x.shape for x in after]),
-                    averages_all_steps=averages,
+                    is_schedule_free=is_schedule_free,
+                    hides_rows=any(x.size >= grad.size > 1 for x in shared),
                 )
                 new.update(zip(slots[path], after, strict=True))
         return structure.unflatten(outputs), state_structure.unflatten(new.values())
@@ -82,6 +88,15 @@ def _slots_by_table(
         if path in old and jnp.shape(old[path]) == jnp.shape(x):
             slots[rows.table_of(path, jnp.shape(x))].append(path)
     return slots
+
+
+def _by_owner(state: dict[Path, Any], params: Container[Path]) -> dict[Path | None, list[Array]]:
+    """The arrays that are no parameter's rows, by the parameter that they are for, if any."""
+    found = defaultdict(list)
+    for path, x in state.items():
+        if isinstance(x, Array):
+            found[owner(path, params)].append(x)
+    return found
 
 
 def _row_axes(table: tuple[int, ...], slots: list[tuple[int, ...]]) -> int | None:

@@ -12,6 +12,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxopt_ext._chain import RowsUpdate
+from jaxopt_ext._core.dtypes import with_dtype
 from jaxopt_ext._core.jaxprs import closure_converted
 from jaxopt_ext._core.markers import is_on_listed_rows
 from jaxopt_ext._core.trees import Path, PyTreeDef
@@ -107,7 +108,7 @@ def _on_listed_rows(
     if not np.ndim(grad):
         return [update, *new]
     ((step, shared),) = traced
-    old = [x if x.dtype == y.dtype else x.astype(y.dtype) for x, y in zip(old, new, strict=True)]
+    old = [with_dtype(x, y.dtype) for x, y in zip(old, new, strict=True)]
     operands = Operands(grad, update, new, old, param, shared)
     return on_listed_rows(operands, row_axes=1, row_step=step)
 

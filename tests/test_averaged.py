@@ -141,10 +141,18 @@ def test_an_injected_decay_follows_its_schedule_under_partition():
     assert_near(run(tx), dense_run(optax.adam(0.05), decay))
 
 
+def test_a_decay_of_one_on_some_steps_leaves_them_out():
+    def decay(count):
+        return jnp.where(count % 3 == 0, 0.5, 1.0)
+
+    found = run(jx.averaged(jx.sgd(0.005, 0.9), decay))
+    assert_near(found, dense_run(optax.sgd(0.005, 0.9), decay))
+
+
 @pytest.mark.slow
 def test_around_a_chain_whose_rows_lag_it_is_dense_and_names_the_cure():
     tx = jx.averaged(optax.chain(optax.clip(1.0), jx.adam(0.05)), DECAY)
-    with pytest.warns(UserWarning, match="not directly around the optimizer"):
+    with pytest.warns(UserWarning, match="directly around the optimizer"):
         found = run(tx, compiled=lambda step: jax.jit(jx.sparsify(step)))
     expected = dense_run(optax.chain(optax.clip(1.0), optax.adam(0.05)))
     assert_near(found, expected)

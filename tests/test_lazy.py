@@ -59,8 +59,8 @@ def assert_close(found, expected, tolerance=1e-4):
         np.testing.assert_allclose(np.float32(ours), np.float32(theirs), tolerance, tolerance)
 
 
-def implementation(tx):
-    lines = jx.explain(step_of(tx))(TABLE, tx.init(TABLE), BATCHES[0]).splitlines()
+def implementation(tx, table=TABLE):
+    lines = jx.explain(step_of(tx))(table, tx.init(table), BATCHES[0]).splitlines()
     return lines[lines.index("Implementations:") + 1].split(": ", 1)[1]
 
 
@@ -160,22 +160,37 @@ def test_a_number_for_each_column_of_a_square_table_is_no_row_state():
     assert_close(sparse(jx.lazy(tx), table), trained(step_of(tx), tx, table))
 
 
-@pytest.mark.slow
-def test_a_state_may_hold_a_tuple_for_each_table():
+@pytest.mark.parametrize("keys", [(0, 1), pytest.param(("a", "b"), marks=pytest.mark.slow)])
+def test_a_list_of_tuples_finds_its_tables_though_its_paths_fit_several_or_none(keys):
     own = KERNELS["[rows]"]
 
     def update(grads, state, params):
-        update, new = own.update(grads["table"], state["table"], params["table"])
-        return {"table": update}, {"table": new}
+        steps = [own.update(grads[key], state[i], params[key]) for i, key in enumerate(keys)]
+        return jax.tree.structure(grads).unflatten([x for x, _ in steps]), [x for _, x in steps]
 
-    tx = jx.lazy(optax.GradientTransformation(lambda p: jax.tree.map(own.init, p), update))
-    step = jax.jit(jx.sparsify(step_of(tx, lambda p, ids: loss(p["table"], ids)), strict=True))
-    params = {"table": jnp.asarray(TABLE)}
+    def both(params, ids):
+        return loss(params[keys[0]], ids) + loss(params[keys[1]], ids + 9)
+
+    tx = jx.lazy(optax.GradientTransformation(lambda p: [own.init(p[k]) for k in keys], update))
+    step = jax.jit(jx.sparsify(step_of(tx, both), strict=True))
+    params = [TABLE, TABLE] if keys == (0, 1) else dict.fromkeys(keys, TABLE)
     state = tx.init(params)
     for ids in BATCHES:
         params, state = step(params, state, ids)
-    assert_close((params, state), put_back(own))
-    assert jx.reset_rows(tx, state, params, BATCHES)["table"][2].sum() == 0
+    assert_close((params[keys[0]], state[0]), put_back(own))
+    first_only = jax.tree.structure(params).unflatten([BATCHES, None])
+    assert_close(jx.reset_rows(tx, state, params, first_only), [own.init(TABLE), state[1]])
+
+
+def test_state_that_hides_its_rows_takes_a_dense_step_and_says_so():
+    stock = optax.flatten(optax.sgd(0.1, 0.9))
+    with pytest.warns(UserWarning, match="training changes.*in another shape"):
+        found = sparse(jx.lazy(stock), strict=False)
+    assert_close(found, trained(step_of(stock), stock))
+
+
+def test_a_weakly_typed_table_gets_a_kernel_too():
+    assert implementation(jx.lazy(optax.yogi(0.1)), jnp.full(TABLE.shape, 0.5)).startswith("native")
 
 
 @pytest.mark.slow
@@ -206,6 +221,9 @@ IN_PLACE = {
     "after ours": optax.chain(jx.adam(0.1, catch_up=False), jx.lazy(RETRACT)),
     "around a chain with ours": jx.lazy(optax.chain(jx.adam(0.1), RETRACT)),
     "around ours": jx.lazy(jx.adam(0.1)),
+    "yogi with no kernel": jx.lazy(
+        optax.chain(optax.yogi(0.1), optax.stateless(lambda x, _: jnp.cumsum(x, 1)))
+    ),
     "twice": jx.lazy(jx.lazy(optax.adam(0.1))),
     "one after another": optax.chain(jx.lazy(optax.adam(0.1)), jx.lazy(RETRACT)),
     "no kernel": jx.lazy(with_numbers_for_each_row((), lambda grad: jnp.cumsum(grad, 1))),
@@ -217,6 +235,19 @@ IN_PLACE = {
 def test_a_step_has_no_temporary_that_grows_with_the_table(name):
     tx, table = IN_PLACE[name], jax.ShapeDtypeStruct((10**6, WIDTH), "float32")
     step = jax.jit(jx.sparsify(step_of(tx), strict=True), donate_argnums=(0, 1))
+    compiled = step.lower(table, jax.eval_shape(tx.init, table), BATCHES[0]).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 10**5
+
+
+@pytest.mark.slow
+def test_a_guard_whose_flag_is_computed_for_each_leaf_skips_the_step_in_place():
+    tx, table = jx.lazy(optax.yogi(0.1)), jax.ShapeDtypeStruct((10**6, WIDTH), "float32")
+
+    def guarded(table, state, ids):
+        new = step_of(tx)(table, state, ids)
+        return jax.tree.map(lambda x, old: jnp.where(ids[0] != 5, x, old), new, (table, state))
+
+    step = jax.jit(jx.sparsify(guarded, strict=True), donate_argnums=(0, 1))
     compiled = step.lower(table, jax.eval_shape(tx.init, table), BATCHES[0]).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 10**5
 

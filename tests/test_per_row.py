@@ -1,5 +1,6 @@
 """`jx.per_row`, against a loop that gives each row an Optax optimizer of its own."""
 
+import importlib
 import inspect
 import pickle
 import warnings
@@ -10,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx, serialization
 from jax.sharding import AxisType
 
 import jaxopt_ext as jx
@@ -218,7 +218,7 @@ def test_rows_are_reset_added_and_saved_with_all_their_state(name):
     longer = jnp.concatenate([table, table[:2]])
     new = jx.reset_rows(tx, jx.resize(tx, state, longer), longer, jnp.array([1]))
     new = pickle.loads(pickle.dumps(new))
-    new = jx.migrate(tx, serialization.to_state_dict(new), longer)[1]
+    new = jx.migrate(tx, new, longer)[1]
 
     def rows(tree, *ids):
         return jax.tree.map(lambda x: x[np.array(ids)], tree)
@@ -229,6 +229,7 @@ def test_rows_are_reset_added_and_saved_with_all_their_state(name):
 
 @pytest.mark.slow
 def test_an_nnx_optimizer_takes_it():
+    nnx = importlib.import_module("flax.nnx")  # It does not import on every JAX.
     model = nnx.Embed(ROWS, WIDTH, embedding_init=lambda *_: jnp.asarray(TABLE), rngs=nnx.Rngs(0))
     optimizer = nnx.Optimizer(model, jx.per_row(optax.lamb(RATE)), wrt=nnx.Param)
 

@@ -1,6 +1,7 @@
 """The widths of floats."""
 
 import jax.numpy as jnp
+from jax import Array
 from jax.typing import DTypeLike
 
 
@@ -11,3 +12,8 @@ def at_least_float32(*dtypes: DTypeLike) -> jnp.dtype:
 
 def is_16_bit(dtype: DTypeLike) -> bool:
     return jnp.dtype(dtype) in (jnp.bfloat16, jnp.float16)
+
+
+def with_dtype(x: Array, dtype: DTypeLike) -> Array:
+    """Unlike `astype` it takes random keys, and leaves a weakly typed array the same variable."""
+    return x if x.dtype == dtype else x.astype(dtype)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
-from jaxopt_ext._core.dtypes import at_least_float32
+from jaxopt_ext._core.dtypes import at_least_float32, with_dtype
 from jaxopt_ext._core.jax_internals import sort_with_ranks
 from jaxopt_ext._core.sharding import (
     mesh_of,
@@ -98,9 +98,7 @@ def _scatter(method: str, table: Array, ids: Array, rows: Array) -> Array:
     def write(table: Array, ids: Array, rows: Array) -> Array:
         return getattr(table.at[ids], method)(rows, mode="drop", wrap_negative_indices=False)
 
-    if rows.dtype != table.dtype:  # Random keys have no `astype`.
-        rows = rows.astype(table.dtype)
-    ids, rows = replicate((ids, rows))
+    ids, rows = replicate((ids, with_dtype(rows, table.dtype)))
     return with_automatic_sharding(write, spec_of(table), table, ids, rows)
 
 

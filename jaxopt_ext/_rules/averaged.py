@@ -22,6 +22,7 @@ class Hyperparameters(NamedTuple):
 
 class Entry(NamedTuple):
     inner: Any
+    has_steps: Any  # 0 or 1.
     pending: Any  # The rate of the last of its steps. The next two fields are for the others.
     forgotten: Any  # The share of the average that they have replaced.
     movements: tuple[Any, ...]  # The average of those of `inner`.
@@ -78,13 +79,14 @@ class Averaged(Rule[Hyperparameters]):
         pairs = zip(entry.movements, _movements(entry.inner), strict=True)
         movements = tuple(_towards(mean, latest, entry.pending) for mean, latest in pairs)
         forgotten = _towards(entry.forgotten, 1.0, entry.pending)
-        return Entry(self.inner.coasted(h.inner, scale, entry.inner), h.rate, forgotten, movements)
+        inner = self.inner.coasted(h.inner, scale, entry.inner)
+        return Entry(inner, 1.0, h.rate, forgotten, movements)
 
     def catch_up(self, entry: Entry, param: Array, slots: Slots) -> tuple[Any, Slots]:
         moved, current = self.inner.catch_up(entry.inner, param, slots)
         mean_entry = _with_movements(entry.inner, entry.movements)
         moved_on_average, _ = self.inner.catch_up(mean_entry, param, slots)
-        has_steps = entry.pending + entry.forgotten > 0
+        has_steps = entry.has_steps > 0
         due = jnp.where(has_steps, slots["pending"], 0)
         share = _towards(due, 1.0, entry.forgotten)
         average = _towards(slots["average"], param, share) + moved_on_average
@@ -104,7 +106,7 @@ def _towards(average: Any, latest: Any, share: Any) -> Array:
 
 
 def _before_any_step(inner: Any) -> Entry:
-    return Entry(inner, 0.0, 0.0, (0.0,) * len(_movements(inner)))
+    return Entry(inner, 0.0, 0.0, 0.0, (0.0,) * len(_movements(inner)))
 
 
 def _movements(entry: Any) -> list[Any]:

@@ -130,7 +130,7 @@ def reset_rows(
 def _hidden(path: Path) -> str:
     return (
         f"The rows of state{jax.tree_util.keystr(path)} are not those of any parameter, as under "
-        "optax.flatten or lookahead. Call this on the optimizer inside that wrapper."
+        "optax.flatten. Call this on the optimizer inside that wrapper."
     )
 
 

@@ -165,10 +165,16 @@ def test_a_wrapper_that_hides_the_rows_is_refused():
     flat, params = optax.flatten(jx.adam(0.1)), params_of(8)
     with pytest.raises(ValueError, match="not those of any parameter"):
         jx.resize(flat, flat.init(params), params_of(9))
-    ahead, both = optax.lookahead(jx.adam(0.1), 2, 0.5), optax.LookaheadParams.init_synced(params)
-    for tx, own in (flat, params), (flat, params["table"]), (ahead, both):
+    for own in params, params["table"]:
         with pytest.raises(ValueError, match="not those of any parameter"):
-            jx.reset_rows(tx, tx.init(own), own, np.array([1]))
+            jx.reset_rows(flat, flat.init(own), own, np.array([1]))
+
+
+def test_the_rows_of_lookahead_are_found_under_its_fast_weights():
+    tx, both = optax.lookahead(jx.adam(0.1), 2, 0.5), optax.LookaheadParams.init_synced(jnp.ones(3))
+    _, state = tx.update(jnp.ones(3), tx.init(both), both)
+    state = jx.reset_rows(tx, state, both, np.array([1]))
+    assert state.fast_state.mu == pytest.approx([0.1, 0, 0.1])
 
 
 def test_an_equinox_embedding_grows():

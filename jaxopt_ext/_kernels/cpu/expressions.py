@@ -110,6 +110,7 @@ class Expression:
     operands: tuple["Expression", ...] = ()
     stage: int = 0  # The passes over its group that must end before it is known.
     is_costly: bool = False  # To compute again, from what changes less often.
+    calls_library: bool = False
 
     @property
     def dtype(self) -> jnp.dtype:
@@ -176,7 +177,9 @@ def _operation(eqn: JaxprEqn, operands: list[Expression]) -> Expression:
     is_costly = eqn.primitive.name in _COSTLY or any(
         x.is_costly for x in operands if x.level == level
     )
-    return Expression(result, level, text, tuple(operands), stage, is_costly)
+    return Expression(
+        result, level, text, tuple(operands), stage, is_costly, eqn.primitive.name in _SLOW
+    )
 
 
 def _integer_power(x: Expression, exponent: int) -> Expression:

@@ -17,6 +17,9 @@ _AS_REAL = {
 }
 
 
+_EACH_LINE = "for (int i = 0; i < tile->lines; i++) "
+
+
 class Store(NamedTuple):
     place: str  # In C.
     level: Level  # Whether there is such a place for each line, or for each element.
@@ -74,7 +77,10 @@ def stage_function(name: str, stage: Stage) -> StageFunction:
     body += ["(void)history;", *statements(Level.STEP)]
     on_lines = statements(Level.LINE) + handed
     if on_lines:
-        body += _block("EACH_STEP(first, tile->lines) EACH_LANE(i, first) ", on_lines)
+        # A call into the C library is made lane by lane, so none is made for the slack.
+        is_scalar = any(x.calls_library for x in names if x.level == Level.LINE)
+        loop = _EACH_LINE if is_scalar else "EACH_STEP(first, tile->lines) EACH_LANE(i, first) "
+        body += _block(loop, on_lines)
     if shared:
         spares = f"tile->spare + {of_elements}, tile->spare + {of_lines}"
         body.append(f"spread(tile, {spares}, {len(shared)});")

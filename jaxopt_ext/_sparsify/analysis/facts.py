@@ -54,12 +54,13 @@ def scalar_behind(variable: Variable) -> Variable | None:
     return None if variable.shape else variable
 
 
-def expression(scalar: Variable, depth: int = 3) -> Hashable:
+def expression(scalar: Variable, depth: int = 6) -> Hashable:
     """Equal for scalars that are computed alike, as they are for each leaf of a tree."""
     node = scalar.maker
-    if node is None and is_constant(scalar):
+    if node is None and not scalar.shape and is_constant(scalar):
         return scalar.aval.dtype, np.asarray(scalar.constant).item()
-    if node is None or not depth or role(node) not in POINTWISE:
+    is_plain = role(node) in {*POINTWISE, *MOVES, Role.REDUCTION}
+    if node is None or not depth or not is_plain or len(node.outputs) > 1:
         return scalar
     return node.name, str(node.params), *(expression(x, depth - 1) for x in node.inputs)
 

@@ -46,7 +46,8 @@ def _transformation(given: Operands) -> set[Node]:
         nodes = (x.maker for x in variables if x.maker and x not in operands)
         return (node for node in nodes if not node.site.backward)
 
-    outer = list(reach(makers([given.update, *given.new]), lambda node: makers(node.inputs)))
+    results = [given.update, *given.new, *given.shared]
+    outer = list(reach(makers(results), lambda node: makers(node.inputs)))
     return {*outer, *(inner for node in outer for body in node.bodies for inner in body.walk())}
 
 

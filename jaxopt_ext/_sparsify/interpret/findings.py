@@ -12,10 +12,11 @@ class Obstacle(Enum):
     """Why a handler could not keep rows, where its operation alone does not tell."""
 
     ACCUMULATOR = auto()
-    AVERAGE = auto()
     BATCHED_STEP = auto()
     GROUPS_ACROSS_ROWS = auto()
+    HIDDEN_ROWS = auto()
     NOT_FLAT = auto()
+    SCHEDULE_FREE = auto()
 
 
 class WholeUse(NamedTuple):

@@ -38,7 +38,8 @@ class Operands(NamedTuple):
     new: Sequence[Any]
     old: Sequence[Any]
     param: Any = None
-    shared: Sequence[Any] = ()  # What `row_step` takes whole.
+    # Under `jx.lazy`, the new state that has no rows. Otherwise what `row_step` takes whole.
+    shared: Sequence[Any] = ()
 
     @classmethod
     def of(cls, node: Node) -> "Operands":
@@ -52,7 +53,8 @@ class Listing:
     row_axes: int | None = None
     # From `shared` and one row each of (gradient, *old, param), to those of (update, *new).
     row_step: Callable[..., Sequence[Array]] | None = None
-    averages_all_steps: bool = False
+    is_schedule_free: bool = False
+    hides_rows: bool = False  # In state of another shape, as `optax.flatten` does.
 
 
 def on_listed_rows(operands: Operands, **facts: Any) -> Sequence[Array]:

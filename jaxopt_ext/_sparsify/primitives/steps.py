@@ -11,8 +11,9 @@ from jaxopt_ext._core.sites import Site
 from jaxopt_ext._kernels.backends import DEFINITION
 from jaxopt_ext._kernels.leaf import Job, Leaf, Result
 from jaxopt_ext._kernels.primitive import Call, step_p
+from jaxopt_ext._rules.averaged import Averaged
 from jaxopt_ext._rules.catch_up import CatchUp
-from jaxopt_ext._rules.rule import Rule
+from jaxopt_ext._rules.rule import Rule, Sum
 
 
 class Step(NamedTuple):
@@ -41,6 +42,11 @@ def asks_for_xla(node: Node) -> bool:
 
 def rule_of(node: Node) -> Rule | None:
     return node.params["call"].job.formula.rule if node.name == "optimizer_step" else None
+
+
+def only_averages(node: Node) -> bool:
+    """Whether it is the second step of `jx.averaged`, which passes an update on."""
+    return rule_of(node) == CatchUp(Averaged(Sum()))
 
 
 def step_on(node: Node, job: Job, scalars: Any, leaves: list[tuple[Leaf, Result]]) -> list[Node]:

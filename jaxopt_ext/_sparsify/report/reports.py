@@ -12,7 +12,7 @@ from jaxopt_ext._sparsify.analysis.flow import axes_of
 from jaxopt_ext._sparsify.analysis.survey import Survey
 from jaxopt_ext._sparsify.interpret.findings import Findings, Obstacle
 from jaxopt_ext._sparsify.primitives import MOVES, Role, role
-from jaxopt_ext._sparsify.primitives.steps import OptimizerInput
+from jaxopt_ext._sparsify.primitives.steps import OptimizerInput, only_averages
 from jaxopt_ext._sparsify.report.audit import Cause, Slowdown
 
 TRAINING_CHANGES = "The lazy optimizer then moves every row, so training changes."
@@ -23,7 +23,11 @@ _FOR_OBSTACLES = {
         "jx.lazy is around an accumulator, which would lose the updates of the rows that the last "
         "microbatch does not list. Put jx.multi_steps around jx.lazy instead."
     ),
-    Obstacle.AVERAGE: (
+    Obstacle.HIDDEN_ROWS: (
+        "The optimizer inside jx.lazy keeps a table's state in another shape, as optax.flatten "
+        "does, so unlisted rows cannot keep theirs. Use jx.per_row, or state with the rows first."
+    ),
+    Obstacle.SCHEDULE_FREE: (
         "jx.lazy is around a schedule-free optimizer, whose average of a rare row would hardly "
         "move. Use jx.per_row, under which each row averages its own steps."
     ),
@@ -211,7 +215,8 @@ class Reporter(NamedTuple):
             return _DECAY
         if node.name == "mul" and others:
             return _DENSE_FACTOR
-        return _STOCK_OPTIMIZER if role(node) == Role.SUM and not optimizer_inputs else _NEEDS_WHOLE
+        is_stock = all(only_averages(x.node) for x in optimizer_inputs)
+        return _STOCK_OPTIMIZER if role(node) == Role.SUM and is_stock else _NEEDS_WHOLE
 
     def _dense_operands(self, node: Node) -> list[Variable]:
         arrays = (x for x in node.inputs if x.shape and not facts.is_zero(x))

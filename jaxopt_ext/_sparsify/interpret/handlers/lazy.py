@@ -84,8 +84,10 @@ def _gradient(scope: Scope, node: Node) -> Rows | None:
         rows = in_rows_of(Layout.of(gradient.shape, range(listing.row_axes)), rows)
     if rows is None or Flat.of(rows) is None:
         obstacle = Obstacle.NOT_FLAT
-    elif listing.averages_all_steps:
-        obstacle = Obstacle.AVERAGE
+    elif listing.is_schedule_free:
+        obstacle = Obstacle.SCHEDULE_FREE
+    elif listing.hides_rows:
+        obstacle = Obstacle.HIDDEN_ROWS
     elif laziness.accumulates(scope.survey.flow, node):
         obstacle = Obstacle.ACCUMULATOR
     else:

@@ -4,19 +4,16 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jaxopt_ext._core.graph import Node, Variable
-from jaxopt_ext._rules.averaged import Averaged
-from jaxopt_ext._rules.catch_up import CatchUp
-from jaxopt_ext._rules.rule import Sum
 from jaxopt_ext._sparsify.analysis.flow import reach
 from jaxopt_ext._sparsify.passes.catch_up import editing, writes
 from jaxopt_ext._sparsify.passes.catch_up.lag import Visit, seen_from
 from jaxopt_ext._sparsify.passes.catch_up.routes import MoveKind, Routes
 from jaxopt_ext._sparsify.passes.catch_up.stored import Outcome, StoredTables, steps_on
 from jaxopt_ext._sparsify.primitives import Role, role
-from jaxopt_ext._sparsify.primitives.steps import Step, applies, rule_of
+from jaxopt_ext._sparsify.primitives.steps import Step, applies, only_averages, rule_of
 
 _UPDATE_IS_USED = "More is done with the optimizer's update than to scale and apply it."
-_AVERAGED_OUTSIDE = "jx.averaged is not directly around the optimizer, which would cure this."
+_AVERAGED_OUTSIDE = "Put jx.averaged directly around the optimizer, inside any chain or wrapper."
 _TABLE_IS_CHANGED = "The whole table is changed between two steps of the optimizer."
 _PARTED = "The optimizer's state goes on without the table that its step gave."
 _RETURNED_TWICE = "The table is returned more often than the optimizer's state."
@@ -43,7 +40,7 @@ def _faults(
     stored: StoredTables, visit: Visit, inputs: list[Variable], outcome: Outcome, settled: set[Node]
 ) -> Iterator[Fault]:
     for node in outcome.other_users:
-        yield Fault(node, _AVERAGED_OUTSIDE if _only_averages(node) else _UPDATE_IS_USED)
+        yield Fault(node, _AVERAGED_OUTSIDE if only_averages(node) else _UPDATE_IS_USED)
     before = [x for table in inputs for x in stored.up(table)]
     after = list(reach((table for table, _ in outcome.tables), stored.onward))
     for table in dict.fromkeys([*before, *after]):
@@ -142,17 +139,13 @@ def _other_optimizers(routes: Routes, visit: Visit, table: Variable) -> Iterator
         rule = rule_of(node)
         if node is visit.node or rule is None or not rule.is_optimizer:
             continue
-        if _only_averages(visit.node) and not applies(node):  # It passes that one's update on.
+        if only_averages(visit.node) and not applies(node):  # It passes that one's update on.
             continue
         _, leaves, results = Step.of(node)
         for leaf, result in zip(leaves, results, strict=True):
             is_its_table = table is leaf.param or table is result.out
             if is_its_table and not _share_a_state(routes, visit, Visit(node, leaf, result)):
                 yield node
-
-
-def _only_averages(node: Node) -> bool:
-    return rule_of(node) == CatchUp(Averaged(Sum()))
 
 
 def _share_a_state(routes: Routes, one: Visit, other: Visit) -> bool:

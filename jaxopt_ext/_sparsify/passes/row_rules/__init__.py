@@ -44,7 +44,8 @@ def make_steps(program: Body, survey: Survey) -> dict[Node, str]:
 def _objection(survey: Survey, marker: Node) -> str | None:
     if marker.site.differentiated:
         return "it is differentiated"
-    if marker.params["listing"].averages_all_steps or laziness.accumulates(survey.flow, marker):
+    listing = marker.params["listing"]
+    if listing.is_schedule_free or listing.hides_rows or laziness.accumulates(survey.flow, marker):
         return "it cannot skip rows"
     return "it mixes rows" if laziness.mixer_of_rows(survey, marker) else None
 

@@ -153,7 +153,8 @@ class Translation:
         if node.name == "reduce_min":
             largest = self._add(Special.ROW_MAX, self._add(lax.neg_p, value, detail=()))
             return self._add(lax.neg_p, largest, detail=())
-        return self._add(Special.ROW_SUM if node.name == "reduce_sum" else Special.ROW_MAX, value)
+        kind = {"reduce_sum": Special.ROW_SUM, "reduce_max": Special.ROW_MAX}.get(node.name)
+        return self._add(kind, value) if kind else None
 
     def _any_or_all(self, node: Node, flags: int) -> int:
         def negated_for_all(value: int) -> int:
