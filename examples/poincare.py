@@ -3,7 +3,7 @@
 `jx.per_row` gives each noun that optimizer, and under `jx.sparsify` a step costs only the nouns
 in its batch. The same step also runs without `jx.sparsify`, on the same batches. That is a
 different optimizer: a dense gradient lists every row, so idle rows coast on their momentum.
-Here its steps cost more, and achieve more.
+Here its steps cost more, and achieve more, so the sparse step also runs for six times as many.
 
 The model is from Nickel and Kiela (2017), "Poincaré Embeddings for Learning Hierarchical
 Representations", and the optimizer from Bécigneul and Ganea (2019), "Riemannian Adaptive
@@ -205,10 +205,13 @@ def main() -> None:
     nouns = load("entity")
     print(f"{len(nouns.names):,} nouns, {len(nouns.pairs):,} pairs of a noun and an ancestor")
     # A row that coasts goes further for each gradient, so the dense step needs a lower rate.
-    for name, rate in ("sparse", 0.22), ("dense", 0.05):
-        points, seconds = train(nouns, 10, args.steps, rate, sparse=name == "sparse")
+    for name, times, rate in ("dense", 1, 0.05), ("sparse", 1, 0.22), ("sparse", 6, 0.1):
+        steps = times * args.steps
+        points, seconds = train(nouns, 10, steps, rate, sparse=name == "sparse")
         rank, precision = quality(nouns, points)
-        print(f"{name}: mean rank {rank:.0f}, MAP {precision:.3f}, {seconds:.1f} s of training")
+        print(
+            f"{name}, {steps:,} steps: mean rank {rank:.0f}, MAP {precision:.3f}, {seconds:.1f} s"
+        )
 
     mammals = load("mammal")
     points, _ = train(mammals, 2, steps=8000, rate=0.02)

@@ -53,7 +53,8 @@ INLINE Lanes next_lanes(const Tile *tile, const Pointers *at, int64_t first, int
   const bool in_turns = tile->prefetches_lines;  // Then every stage hides a share of the wait.
   if (!in_turns || stage == STAGES - 1) __builtin_prefetch(lanes.next_grad);
   EACH_ARRAY(k) {
-    if (ARRAY[k].read && !ARRAY[k].per_row && (!in_turns || stage == k % STAGES))
+    const int turn = KEPT ? 0 : k % STAGES;  // With kept values, the first stage is the long one.
+    if (ARRAY[k].read && !ARRAY[k].per_row && (!in_turns || stage == turn))
       prefetch_far((const char *)at->old[k] + lanes.next_table * ARRAY[k].size);
   }
   return lanes;
