@@ -17,8 +17,11 @@ from jaxopt_ext._row_sparse import RowSparse
 from jaxopt_ext._sparsify.api import grad, sparsify, value_and_grad
 from jaxopt_ext._sparsify.explain import explain
 from jaxopt_ext._upkeep.migrate import migrate
+from jaxopt_ext._upkeep.renew import renew_rows
 from jaxopt_ext._upkeep.rows import reset_rows, resize
 from jaxopt_ext._upkeep.settle import settle
+from jaxopt_ext._vocabulary.keys import split_keys
+from jaxopt_ext._vocabulary.vocabulary import vocabulary
 
 __version__ = "0.4.0"
 
@@ -41,6 +44,7 @@ __all__ = [
     "migrate",
     "multi_steps",
     "per_row",
+    "renew_rows",
     "reset_rows",
     "resize",
     "rowwise_adagrad",
@@ -48,6 +52,8 @@ __all__ = [
     "settle",
     "sgd",
     "sparsify",
+    "split_keys",
     "step",
     "value_and_grad",
+    "vocabulary",
 ]

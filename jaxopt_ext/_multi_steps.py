@@ -58,17 +58,16 @@ class MultiStepsState(NamedTuple):
         pairs = zip(self.ids, jax.tree.leaves(self.acc_grads), strict=True)
         return [x for ids, rows in pairs if ids is not None for x in (ids, rows)]
 
-    def without(
-        self, is_stale: Callable[[Path, Array], Any], room: MultiStepsState
+    def renumbered(
+        self, new_ids: Callable[[Path, Array], Array], room: MultiStepsState
     ) -> MultiStepsState:
-        """With padding for the stale ids of each table, and with no less room than `room`."""
+        """With other ids, or padding, for each table, and with no less room than `room`."""
         structure: PyTreeDef
         entries, structure = jax.tree.flatten_with_path(self.acc_grads)
         leaves, all_ids = [], []
         for (path, rows), ids, other in zip(entries, self.ids, room.ids, strict=True):
             if ids is not None and other is not None:
-                ids = jnp.where(is_stale(path, ids), PADDING, ids)
-                ids, rows = _widened(ids, rows, other.shape[1])
+                ids, rows = _widened(new_ids(path, ids), rows, other.shape[1])
             leaves.append(rows)
             all_ids.append(ids)
         return self._replace(acc_grads=structure.unflatten(leaves), ids=tuple(all_ids))

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from examples import poincare, prune_features
+from examples import poincare, prune_features, stream
 from examples.wordnet import data
 
 ROOT = Path(__file__).parent.parent
@@ -74,6 +74,17 @@ def test_poincare_embeddings_learn_the_mammals_in_a_native_kernel(tmp_path, caps
     assert "Table-sized operations: none\nDonation: complete" in report
     poincare.plot(mammals, points, tmp_path / "poincare.png")
     assert (tmp_path / "poincare.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+def test_a_vocabulary_learns_a_stream_as_a_row_for_every_id_does_and_beats_hashing(tmp_path):
+    ratings = stream.load(seed=0)
+    best, hashed = stream.with_a_row_for_every_id(ratings), stream.with_hashing(ratings, 2048)
+    small, large = (stream.with_a_vocabulary(ratings, n) for n in (2048, 8192))
+    assert abs(large.auc - best.auc) < 0.002 and small.auc > hashed.auc + 0.025
+    assert hashed.kilobytes == pytest.approx(small.kilobytes, rel=0.01)
+    stream.plot({"a vocabulary": [small, large]}, best, tmp_path / "stream.png")
+    assert (tmp_path / "stream.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_no_held_out_pair_of_concepts_is_linked_in_training():

@@ -30,6 +30,7 @@ LAYERS = [
     "_averaged",
     "_multi_steps",
     "_upkeep",
+    "_vocabulary",
     "_aggregate",
     "keras",
 ]

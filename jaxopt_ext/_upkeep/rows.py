@@ -1,6 +1,7 @@
-"""Rows that come and go: `resize` and `reset_rows`. Both take fresh rows from `tx.init`."""
+"""The state of rows that come, go or move. Fresh rows are taken from `tx.init`."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -8,21 +9,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import Array
+from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jaxopt_ext._core import indexing
 from jaxopt_ext._core.row_state import RowState
 from jaxopt_ext._core.sharding import spec_of, vary_alike, with_automatic_sharding
-from jaxopt_ext._core.trees import Path, PyTreeDef, map_nodes, nodes_of_type, owner
+from jaxopt_ext._core.trees import Path, PyTree, PyTreeDef, map_nodes, nodes_of_type, owner, spread
 from jaxopt_ext._engine.catch_up import History
 from jaxopt_ext._engine.state import sampled
 from jaxopt_ext._multi_steps import MultiStepsState
 from jaxopt_ext._upkeep import arguments
+from jaxopt_ext._upkeep.settle import settle
 
 # From a leaf's path, its old value and its fresh one, to its new value.
 Renewal = Callable[[Path, Any, Any], Any]
-# From a table's path and the ids that `multi_steps` holds for it, to those that must go.
-Staleness = Callable[[Any, Array], Any]
+# From a table's path and the ids that `multi_steps` holds for it, to their new numbers.
+Renumbering = Callable[[Any, Array], Array]
 
 
 def resize(
@@ -65,10 +68,10 @@ def resize(
             raise ValueError(_hidden(path))
         return _with_first_rows(fresh, old)
 
-    def is_gone(table: Path, ids: Array) -> Array:
-        return ids >= shapes[table][0]
+    def if_kept(table: Path, ids: Array) -> Array:
+        return jnp.where(ids < shapes[table][0], ids, indexing.PADDING)
 
-    return arguments.as_given(_renewed(tx, state, params, resized, is_gone), given)
+    return arguments.as_given(_renewed(tx, state, params, resized, if_kept), given)
 
 
 def reset_rows(
@@ -118,13 +121,88 @@ def reset_rows(
                 raise ValueError(_hidden(path))
             return old
         old, own, rows = vary_alike((jnp.asarray(old), chosen[table], fresh))
-        return indexing.put(old, own, indexing.take(rows, own))
+        return _Write(table, old, own, indexing.take(rows, own))
 
-    def is_reset(table: Path, held: Array) -> Any:
-        return table in chosen and jnp.isin(held, chosen[table], method="sort")
+    def unless_reset(table: Path, held: Array) -> Array:
+        is_reset = table in chosen and jnp.isin(held, chosen[table], method="sort")
+        return jnp.where(is_reset, indexing.PADDING, held)
 
     with sampled():
-        return arguments.as_given(_renewed(tx, state, params, reset, is_reset), given)
+        return arguments.as_given(_written(_renewed(tx, state, params, reset, unless_reset)), given)
+
+
+@dataclass(frozen=True)
+class _Write:
+    table: Path
+    array: Array
+    ids: Array
+    rows: Array
+
+
+def _written(state: PyTree) -> Any:
+    """A fresh row may be computed from the state, so no write comes before all are at hand."""
+    writes = [x for x in jax.tree.leaves(state) if isinstance(x, _Write)]
+    rows = {id(x): lax.optimization_barrier(x.rows) for x in writes}
+
+    def write(x: Any) -> Any:
+        if not isinstance(x, _Write):
+            return x
+        alike = [rows[id(other)] for other in writes if other.table == x.table]
+        return indexing.put(x.array, indexing.after(x.ids, alike), rows[id(x)])
+
+    return jax.tree.map(write, state)
+
+
+def moved_rows(
+    tx: optax.GradientTransformation,
+    state: optax.OptState,
+    params: optax.Params,
+    tables: Any,
+    old_length: int,
+    sources: np.ndarray,
+    heir: int,
+) -> tuple[optax.Params, optax.OptState]:
+    """With row `i` of the flagged `tables` taken from `sources[i]`.
+
+    Several rows may be copies of the source of `heir`, which alone gets its held gradients.
+    """
+    given = settle(tx, state, params)  # The sweep reaches a row by its place.
+    params, state = arguments.plain(given)
+    entries = jax.tree.leaves_with_path(params)
+    flags = spread(tables, params, "tables")
+    chosen = {path: x for (path, x), flag in zip(entries, flags, strict=True) if flag}
+    for path, table in chosen.items():
+        if np.shape(table)[:1] != (old_length,):
+            raise ValueError(
+                f"params{jax.tree_util.keystr(path)} has shape {np.shape(table)}, but a table of "
+                f"this vocabulary has {old_length} rows. Pass tables, with False for that leaf."
+            )
+    targets = np.full(old_length, indexing.PADDING, np.int32)
+    targets[sources] = np.arange(len(sources))
+    targets[sources[heir]] = heir
+    row_state = RowState(tx.init, params)
+
+    def moved(path: Path, old: Any, fresh: Any) -> Any:
+        if row_state.table_of(path, np.shape(old)) in chosen:
+            return _taken(old, sources)
+        if np.shape(old) != fresh.shape:
+            raise ValueError(_hidden(path))
+        return old
+
+    def renumber(table: Path, ids: Array) -> Array:
+        if table not in chosen:
+            return ids
+        return jnp.where(ids < 0, ids, indexing.take(jnp.asarray(targets), ids))
+
+    params = jax.tree.map_with_path(lambda k, x: _taken(x, sources) if k in chosen else x, params)
+    return arguments.as_given((params, _renewed(tx, state, params, moved, renumber)), given)
+
+
+def _taken(table: ArrayLike, rows: np.ndarray) -> Array:
+    """With the sharding of `table`."""
+    table = jnp.asarray(table)
+    taken = with_automatic_sharding(lambda x: x[rows], spec_of(table), table)
+    return jax.device_put(taken, table.sharding) if table.committed else taken
 
 
 def _hidden(path: Path) -> str:
@@ -139,13 +217,13 @@ def _renewed(
     state: optax.OptState,
     params: optax.Params,
     renew: Renewal,
-    is_stale: Staleness,
+    renumber: Renumbering,
 ) -> Any:
     tables, initial = dict(jax.tree.leaves_with_path(params)), tx.init(params)
     state = _in_structure_of(initial, state)
 
     def weeded(old: MultiStepsState, fresh: MultiStepsState) -> MultiStepsState:
-        return old.without(lambda path, ids: is_stale(owner(path, tables), ids), room=fresh)
+        return old.renumbered(lambda path, ids: renumber(owner(path, tables), ids), room=fresh)
 
     state = map_nodes(weeded, MultiStepsState, state, initial)
     fresh = map_nodes(_as_of, History, initial, state)

@@ -296,6 +296,31 @@ def test_settling_on_one_route_does_not_excuse_parting_on_another(step):
         assert distance_from_optax(adamw, step) < CLOSE
 
 
+def after_a_while_loop(change, takes_the_state):
+    def step(tx, table, state, ids):
+        def body(i, carry):
+            table, state = carry
+            if state is not None:  # So that it is carried.
+                state = jax.tree.map(lambda x: x.at[:0].set(0) if x.ndim == 2 else x, state)
+            return change(table, ids[i, 0] + 1), state
+
+        carry = table, state if takes_the_state else None
+        table, carried = jax.lax.fori_loop(0, ids[0, 0] % 3, body, carry)
+        return plain_step(tx, table, carried or state, ids)
+
+    return step
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The gradient of")
+@pytest.mark.parametrize("takes_the_state", [False, True])
+@pytest.mark.parametrize(
+    "change", [lambda table, row: table.at[row].multiply(0.5), lambda table, row: 0.99 * table]
+)
+def test_a_while_loop_before_the_step_changes_the_position(change, takes_the_state):
+    assert distance_from_optax(adamw, after_a_while_loop(change, takes_the_state)) < CLOSE
+
+
 @pytest.mark.filterwarnings("ignore:The gradient of")
 def test_a_table_that_is_frozen_after_its_optimizer_keeps_its_bits():
     tx = optax.chain(adamw(jx), optax.set_to_zero())

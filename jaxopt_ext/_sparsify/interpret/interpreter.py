@@ -7,7 +7,7 @@ import jax
 from jax import lax
 
 from jaxopt_ext._core.graph import Node, Variable
-from jaxopt_ext._core.sharding import typed_like
+from jaxopt_ext._core.sharding import mesh_of, typed_like
 from jaxopt_ext._sparsify.interpret import weighting
 from jaxopt_ext._sparsify.interpret.handlers import HANDLERS
 from jaxopt_ext._sparsify.interpret.rows import Rows, Value
@@ -57,5 +57,6 @@ def _conformed(scope: Scope, node: Node, value: Any, variable: Variable) -> Valu
         return value
     if jax.typeof(value).weak_type != aval.weak_type:
         cast = lax.convert_element_type_p
-        value = cast.bind(value, new_dtype=aval.dtype, weak_type=aval.weak_type, sharding=None)
+        with jax.sharding.use_abstract_mesh(mesh_of(value)):  # It may be leaving `auto_axes`.
+            value = cast.bind(value, new_dtype=aval.dtype, weak_type=aval.weak_type, sharding=None)
     return typed_like(value, aval)

@@ -115,7 +115,8 @@ class StoredTables:
         """It, and what it was before, as far back as its state goes with it."""
         yield table, lag
         for move in self.routes.into[table]:
-            is_only_way = move.way in (*IN_PLACE, MoveKind.ENTRY)
+            leaves_a_loop = move.way == MoveKind.EXIT and role(move.node) == Role.WHILE
+            is_only_way = move.way in (*IN_PLACE, MoveKind.ENTRY) or leaves_a_loop
             if is_only_way and (earlier := moved(self.routes, lag, move, forwards=False)):
                 yield from self._before(move.source, earlier)
 

@@ -1,0 +1,72 @@
+"""Moving every key to more slots, on the host."""
+
+import collections
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxopt_ext._vocabulary import slots
+from jaxopt_ext._vocabulary.slots import EMPTY, Slots
+
+_BATCH = 2**14
+
+
+def moved(old: Slots, capacity: int) -> tuple[Slots, np.ndarray]:
+    """The new slots, and for each the old row of its key; the old capacity if it has none."""
+    keys, used_at = jax.device_get(old)
+    nobody = len(keys)
+    held = np.flatnonzero(used_at != EMPTY)
+    old_rows, new, crowded_out = np.full(capacity, nobody), slots.empty(capacity), []
+    for start in range(0, len(held), _BATCH):
+        batch = held[start : start + _BATCH]
+        padded = np.resize(keys[batch], (min(_BATCH, len(held)), 2))  # Repeats change nothing.
+        new, rows = _inserted(new, padded)
+        rows = np.asarray(rows)[: len(batch)]
+        old_rows[rows[rows < capacity]] = batch[rows < capacity]
+        crowded_out += batch[rows == capacity].tolist()
+    for row in crowded_out:
+        _make_way(old_rows, row, keys)
+
+    def in_new_places(array: np.ndarray) -> Array:
+        return jnp.asarray(np.concatenate([array, np.zeros_like(array[:1])])[old_rows])
+
+    return Slots(in_new_places(keys), in_new_places(used_at)), old_rows
+
+
+@jax.jit(donate_argnums=0)
+def _inserted(held: Slots, keys: Array) -> tuple[Slots, Array]:
+    """The clock stands still, so no key evicts another."""
+    none = jnp.full(len(keys), len(held.keys), jnp.int32)
+    placed = slots.insert(held, keys, none, jnp.ones(len(keys), bool), jnp.uint32(EMPTY + 1))
+    return placed.slots, placed.rows
+
+
+_candidates = jax.jit(slots.candidates, static_argnums=0)
+
+
+def _make_way(old_rows: np.ndarray, row: int, keys: np.ndarray) -> None:
+    """Places that key by moving others to their second buckets, as few as will do."""
+    capacity, nobody = len(old_rows), len(keys)
+    wanted_by: dict[int, int | None] = {}  # For a slot, the slot whose key would move there.
+    waiting = collections.deque[int | None]([None])
+    while waiting:
+        slot = waiting.popleft()
+        key = keys[row if slot is None else old_rows[slot]]
+        for place in np.ravel(_candidates(capacity, key)).tolist():
+            if place in wanted_by:
+                continue
+            wanted_by[place] = slot
+            if old_rows[place] == nobody:
+                return _shift(old_rows, wanted_by, place, row)
+            waiting.append(place)
+    raise ValueError(
+        f"A capacity of {capacity} has no room for all of the keys. Pass a larger one."
+    )
+
+
+def _shift(old_rows: np.ndarray, wanted_by: dict[int, int | None], free: int, row: int) -> None:
+    while (source := wanted_by[free]) is not None:
+        old_rows[free], free = old_rows[source], source
+    old_rows[free] = row

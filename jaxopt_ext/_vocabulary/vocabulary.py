@@ -1,0 +1,215 @@
+"""`vocabulary`, and what it gives."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+from jax.sharding import PartitionSpec
+from jax.typing import ArrayLike
+
+from jaxopt_ext._core import replicas
+from jaxopt_ext._core.sharding import replicate, spec_of, vary_alike, with_automatic_sharding
+from jaxopt_ext._upkeep import renew
+from jaxopt_ext._upkeep.rows import moved_rows
+from jaxopt_ext._vocabulary import growth, sketch, slots
+from jaxopt_ext._vocabulary.keys import checked, joined
+from jaxopt_ext._vocabulary.slots import EMPTY, Slots
+
+_MOST_SLOTS = 2**30
+
+
+class Stats(NamedTuple):
+    capacity: int
+    size: int  # The keys that hold a row.
+    fullness: float  # Their share of the capacity.
+    evicted: int  # How often a key has lost its row to another.
+    turned_away: int  # Sightings of a key that found all of its slots in use by the same call.
+    not_admitted: int  # Sightings of a key that had not been seen often enough.
+
+
+class Vocabulary(NamedTuple):
+    """Made by `jx.vocabulary`. Saved ones name this class and its fields."""
+
+    slots: Slots
+    sightings: Array
+    admit_after: Array
+    clock: Array  # The calls of `assign`. It wraps.
+    totals: Array  # uint32[3, 2]: the last three fields of `Stats`, in two words each.
+
+    @property
+    def capacity(self) -> int:
+        """How many keys it can hold, and the number of the row that all others share."""
+        return self.slots.used_at.shape[-1]
+
+    @property
+    def num_rows(self) -> int:
+        """Those of its tables: a multiple of a power of two, so that devices can split them."""
+        multiple = min(1024, max(8, 2 ** self.capacity.bit_length() // 256))
+        return (self.capacity // multiple + 1) * multiple
+
+    def assign(
+        self, keys: ArrayLike, where: ArrayLike | None = None
+    ) -> tuple["Vocabulary", Array, Array]:
+        """Gives each key its row, and new keys the rows that were used longest ago.
+
+        Args:
+            keys: From `jx.split_keys`.
+            where: Flags that broadcast to the shape of the ids. A key that is False here, such
+                as padding, gets the shared row and changes nothing.
+
+        Returns:
+            `(vocab, rows, fresh)`, the last two in the shape of the ids. `fresh` has a row, once,
+            where it went to a new key, and -1 elsewhere: pass it to `jx.renew_rows`.
+        """
+        keys = checked(keys)
+        is_given = _flags(where, keys.shape[:-1])
+        axes = replicas.splitting_axes((keys, is_given), self)
+        specs = jax.tree.map(lambda _: PartitionSpec(), self), *[_spec_of_rows(keys)] * 2
+
+        def run(vocab: Vocabulary, keys: Array, is_given: Array) -> tuple[Any, Array, Array]:
+            flat = replicate((keys.reshape(-1, 2), is_given.reshape(-1)))
+            whole = (replicas.gathered(x, axes) for x in flat)
+            vocab, *found = _assign(*vary_alike((vocab, *whole)))
+            rows, fresh = (replicas.own_part(x, axes).reshape(is_given.shape) for x in found)
+            return vocab, rows, fresh
+
+        vocab, rows, fresh = with_automatic_sharding(run, specs, self, keys, is_given)
+        renew.expect_table_of(fresh, self.num_rows)
+        return vocab, rows, fresh
+
+    def lookup(self, keys: ArrayLike) -> Array:
+        """The row of each key, or the shared one. It changes nothing, so use it to evaluate."""
+
+        def run(held: Slots, keys: Array) -> Array:
+            return _find(held, keys.reshape(-1, 2)).reshape(keys.shape[:-1])
+
+        keys = checked(keys)
+        return with_automatic_sharding(run, _spec_of_rows(keys), self.slots, keys)
+
+    def items(self) -> tuple[np.ndarray, np.ndarray]:
+        """On the host, the keys that hold a row, as uint64, and their rows."""
+        keys, used_at = jax.device_get(self.slots)
+        rows = np.flatnonzero(used_at != EMPTY).astype(np.int32)
+        return joined(keys[rows]), rows
+
+    def stats(self) -> Stats:
+        """On the host, how full it is, and what has happened since it was made."""
+        size = int(jnp.count_nonzero(self.slots.used_at))
+        totals = joined(np.asarray(self.totals)).tolist()
+        return Stats(self.capacity, size, size / self.capacity, *totals)
+
+    def grow(
+        self,
+        capacity: int,
+        tx: optax.GradientTransformation,
+        state: optax.OptState,
+        params: optax.Params,
+        tables: Any = True,
+    ) -> tuple["Vocabulary", optax.Params, optax.OptState]:
+        """Moves every key to a larger vocabulary, with its weights and state. Call it outside jit.
+
+        Args:
+            capacity: That of the new vocabulary.
+            tx, state, params: As for `jx.settle`.
+            tables: A prefix tree of `params`, which is True for the tables of this vocabulary.
+
+        Returns:
+            The new `(vocab, params, state)`, whose rows are settled.
+        """
+        larger = vocabulary(capacity, int(self.admit_after))
+        if capacity <= self.capacity:
+            raise ValueError(f"capacity is {capacity}, but must be more than {self.capacity}.")
+        new_slots, old_rows = growth.moved(self.slots, capacity)
+        # The rows that no key holds are copies of the shared one.
+        sources = np.full(larger.num_rows, self.capacity, np.int32)
+        sources[:capacity] = old_rows
+        params, state = moved_rows(tx, state, params, tables, self.num_rows, sources, capacity)
+        larger = larger._replace(
+            slots=new_slots, clock=jnp.array(self.clock), totals=jnp.array(self.totals)
+        )
+        return larger, params, state
+
+
+def vocabulary(capacity: int, admit_after: int = 1) -> Vocabulary:
+    """A map from 64-bit keys to the rows of a table, which works inside `jit`.
+
+    It is a pytree of plain arrays, to be donated and saved like an optimizer's state. Its tables
+    have `vocab.num_rows` rows. Every key without a row of its own gets the row `capacity`. See
+    the methods `assign`, `lookup`, `items`, `stats` and `grow`.
+
+    Args:
+        capacity: How many keys it can hold. Beyond about 80% of that, new keys evict old ones.
+        admit_after: At which sighting a key gets a row. Above 1, keys that come only once do not
+            evict others, and a sketch takes 8 more bytes a slot.
+
+    Returns:
+        The empty vocabulary.
+
+    Example:
+        >>> import jaxopt_ext as jx
+        >>> vocab, rows, fresh = jx.vocabulary(8).assign(jx.split_keys([2**40, 5, 2**40]))
+        >>> rows.tolist(), fresh.tolist()
+        ([0, 1, 0], [0, 1, -1])
+        >>> vocab.lookup(jx.split_keys([5, 6])).tolist()
+        [1, 8]
+    """
+    _require_count("capacity", capacity, _MOST_SLOTS)
+    _require_count("admit_after", admit_after, sketch.MOST_SIGHTINGS)
+    return Vocabulary(
+        slots.empty(capacity),
+        sketch.empty(capacity, admit_after),
+        admit_after=jnp.array(admit_after, jnp.uint32),
+        clock=jnp.zeros((), jnp.uint32),
+        totals=jnp.zeros((3, 2), jnp.uint32),
+    )
+
+
+_find = jax.jit(slots.find)
+
+
+@jax.jit
+def _assign(vocab: Vocabulary, keys: Array, is_given: Array) -> tuple[Vocabulary, Array, Array]:
+    capacity, sightings = vocab.capacity, vocab.sightings
+    if not len(keys):
+        return vocab, jnp.zeros(0, jnp.int32), jnp.zeros(0, jnp.int32)
+    now = jnp.maximum(vocab.clock + 1, EMPTY + 1)
+    rows = jnp.where(is_given, slots.find(vocab.slots, keys), capacity)
+    held = vocab.slots._replace(used_at=slots.touched(vocab.slots.used_at, rows, now))
+    is_new = is_unknown = is_given & (rows == capacity)
+    if sightings.size > 1:
+        sightings, counts = sketch.sighted(sightings, keys, is_unknown)
+        is_new &= counts >= vocab.admit_after
+    placed = slots.insert(held, keys, rows, is_new, now)
+
+    turned_away = (is_new & (placed.rows == capacity)).sum(dtype=jnp.uint32)
+    not_admitted = (is_unknown & ~is_new).sum(dtype=jnp.uint32)
+    totals = _plus(vocab.totals, jnp.stack([placed.evicted, turned_away, not_admitted]))
+    vocab = Vocabulary(placed.slots, sightings, vocab.admit_after, now, totals)
+    return vocab, placed.rows, placed.fresh
+
+
+def _plus(totals: Array, counts: Array) -> Array:
+    low = totals[:, 0] + counts
+    return jnp.stack([low, totals[:, 1] + (low < counts).astype(jnp.uint32)], 1)
+
+
+def _flags(where: ArrayLike | None, shape: tuple[int, ...]) -> Array:
+    flags = jnp.asarray(True if where is None else where)
+    if flags.dtype != jnp.bool_:
+        raise TypeError(f"where must be flags, not {flags.dtype}. Pass, for instance, ids != 0.")
+    pairs = zip(flags.shape[::-1], shape[::-1], strict=False)
+    if flags.ndim > len(shape) or any(own not in (1, length) for own, length in pairs):
+        raise ValueError(f"where has shape {flags.shape}, but must broadcast to {shape}.")
+    return jnp.broadcast_to(flags, shape)
+
+
+def _spec_of_rows(keys: Array) -> PartitionSpec:
+    return PartitionSpec(*spec_of(keys)[: keys.ndim - 1])
+
+
+def _require_count(name: str, value: Any, most: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or not 1 <= value <= most:
+        raise ValueError(f"{name} must be a Python integer from 1 to {most:,}, not {value!r}.")
