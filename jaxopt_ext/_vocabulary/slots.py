@@ -29,6 +29,13 @@ class Placed(NamedTuple):
     evicted: Array
 
 
+class _Claims(NamedTuple):
+    used_at: Array
+    is_waiting: Array
+    won: Array  # For each key, its slot or padding.
+    evicted: Array
+
+
 def empty(capacity: int) -> Slots:
     return Slots(jnp.zeros((capacity, 2), jnp.uint32), jnp.full(capacity, EMPTY, jnp.uint32))
 
@@ -85,20 +92,21 @@ def _insert_chunk(slots: Slots, keys: Array, is_given: Array, now: Array) -> Pla
     first_copy = first_of(are_equal(keys[:, None], keys) & is_given)
     known = find(slots, keys)  # An earlier chunk may have had the same key.
 
-    def claim(carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        used_at, is_waiting, won, evicted = carry
+    def claim(claims: _Claims) -> _Claims:
+        used_at, is_waiting, won, evicted = claims
         target, age = _oldest(used_at, places, now)
         is_waiting &= age > 0
         wins = is_waiting & (first_of((target[:, None] == target) & is_waiting) == line)
         evicted += (wins & (age <= _OLDEST - BUCKET)).sum(dtype=jnp.uint32)
+        # All that is read from `used_at` must be at hand before the write, or XLA copies it.
         target, is_waiting, evicted = lax.optimization_barrier(
             (jnp.where(wins, target, PADDING), is_waiting & ~wins, evicted)
         )
-        return touched(used_at, target, now), is_waiting, jnp.maximum(won, target), evicted
+        return _Claims(touched(used_at, target, now), is_waiting, jnp.maximum(won, target), evicted)
 
     is_waiting = (first_copy == line) & (known == capacity)
-    start = slots.used_at, is_waiting, jnp.full_like(line, PADDING), jnp.uint32(0)
-    used_at, _, won, evicted = lax.while_loop(lambda carry: carry[1].any(), claim, start)
+    start = _Claims(slots.used_at, is_waiting, jnp.full_like(line, PADDING), jnp.uint32(0))
+    used_at, _, won, evicted = lax.while_loop(lambda x: x.is_waiting.any(), claim, start)
     rows = indexing.take(jnp.where(won >= 0, won, known), first_copy)
     return Placed(Slots(indexing.put(slots.keys, won, keys), used_at), rows, won, evicted)
 
