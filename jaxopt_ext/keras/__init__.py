@@ -2,6 +2,7 @@
 
 import keras
 
+from jaxopt_ext.keras._embedding import VocabularyEmbedding
 from jaxopt_ext.keras._fit import sparsify
 from jaxopt_ext.keras._optimizer import Optimizer
 
@@ -11,4 +12,4 @@ if keras.backend.backend() != "jax":
         "Set KERAS_BACKEND=jax before Keras is imported."
     )
 
-__all__ = ["Optimizer", "sparsify"]
+__all__ = ["Optimizer", "VocabularyEmbedding", "sparsify"]

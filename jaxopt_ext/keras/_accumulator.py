@@ -44,13 +44,22 @@ class Accumulator:
         self, tx: optax.GradientTransformation, grads: Any, state: Any, params: Any, calls: Array
     ) -> tuple[Any, Any]:
         """As `jx.step`, on every `every_k`th call and with the mean of the gradients."""
+        return self.around(lambda tx, state: jx.step(tx, grads, state, params), tx, state, calls)
+
+    def around(
+        self,
+        change: Callable[[optax.GradientTransformation, Any], tuple[Any, Any]],
+        tx: optax.GradientTransformation,
+        state: Any,
+        calls: Array,
+    ) -> tuple[Any, Any]:
+        """`change(tx, state)` gives new `(params, state)`. Here it acts on what is held too."""
         ids, sums = zip(*self._held(), strict=True)
         listed = tuple(x if x.size else None for x in ids)
         whole = MultiStepsState(
             calls % self.every_k, calls // self.every_k, state, list(sums), listed
         )
-        new: Any
-        params, new = jx.step(jx.multi_steps(tx, self.every_k, self.rooms), grads, whole, params)
+        params, new = change(jx.multi_steps(tx, self.every_k, self.rooms), whole)
         held = (x for pair in zip(new.ids, new.acc_grads, strict=True) for x in pair)
         for variable, value in zip(self.variables, held, strict=True):
             if value is not None:

@@ -10,6 +10,8 @@ from keras.src.backend.common.stateless_scope import StatelessScope, in_stateles
 
 from jaxopt_ext._sparsify import api
 from jaxopt_ext.keras import _room
+from jaxopt_ext.keras._embedding import sparse_step
+from jaxopt_ext.keras._new_keys import with_rows_assigned
 from jaxopt_ext.keras._optimizer import Optimizer, overwrite_later
 
 # Keras calls the first at the end of each epoch, before it validates and before any callback; and
@@ -57,11 +59,13 @@ def sparsify(
     plain = _plain(model.train_step)
 
     def by_path(weights: dict[str, Any], state: tuple[Any, ...], data: Any) -> Any:
-        return plain(([weights[name] for name in _names(model)], *state), data)
+        with sparse_step():
+            return plain(([weights[name] for name in _names(model)], *state), data)
 
     sparse = api.sparsify(by_path, strict=strict, tables=tables)
 
     def train_step(state: tuple[Any, ...], data: Any) -> Any:
+        state = with_rows_assigned(model, list(_ours(model.optimizer)), plain, state, data)
         weights = dict(zip(_names(model), state[0], strict=True))
         overwriting = _overwriting(model, plain)
         token = overwrite_later.set(overwriting)
@@ -75,7 +79,8 @@ def sparsify(
         return logs, _overwritten(model, overwriting, state, new)
 
     def measure(state: _room.State, batch: Any) -> _room.Needs:
-        return _room.measure(model, plain, _names(model), tables, state, batch)
+        with sparse_step():
+            return _room.measure(model, plain, _names(model), tables, state, batch)
 
     train_step.plain = plain  # type: ignore[attr-defined]
     model.train_step, model.train_function = train_step, None

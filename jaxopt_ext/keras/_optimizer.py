@@ -64,6 +64,8 @@ _NEVER_SPARSE = (
 
 # While a step is traced, the optimizers whose `_overwrite_if_due` will be called after it.
 overwrite_later: ContextVar[Sequence["Optimizer"]] = ContextVar("overwrite_later", default=())
+# While a step is traced only to find its keys.
+is_dry_run: ContextVar[bool] = ContextVar("is_dry_run", default=False)
 
 
 @keras.saving.register_keras_serializable("jaxopt_ext")
@@ -178,6 +180,8 @@ class Optimizer(keras.optimizers.Optimizer):
         self, grads: Sequence[Array], trainable_variables: Sequence[Any]
     ) -> None:
         """Keras has unscaled the gradients. It goes on to apply constraints and count the call."""
+        if is_dry_run.get():
+            return
         self._check_takes_a_step(self._trainable_variables, trainable_variables)
         if any(self._rooms() or ()) and not is_sparsifying.get():
             raise ValueError(_HOLDS_ROWS)
@@ -284,6 +288,8 @@ class Optimizer(keras.optimizers.Optimizer):
 
     def finalize_variable_values(self, var_list: Sequence[keras.Variable]) -> None:
         """Settles, and with `use_ema` sets the weights to their average. `fit` ends with this."""
+        if self._iterations._value is None:
+            return  # The first step failed, and `fit` has dropped all values. Let its error show.
         self.settle(var_list)
         if self.use_ema and self.built:
             self._assign(*_settling.overwritten(self._chosen(var_list), self._values()))

@@ -1,0 +1,224 @@
+"""A table and its `jx.vocabulary`, as a layer. It only looks up: `_new_keys` gives out the rows."""
+
+import contextlib
+import copy
+import functools
+import random
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import keras
+from jax import Array
+from keras.src.backend.common.symbolic_scope import in_symbolic_scope
+
+import jaxopt_ext as jx
+from jaxopt_ext._vocabulary.vocabulary import Vocabulary
+
+
+class Lookup(NamedTuple):
+    """One call of a layer."""
+
+    layer: "VocabularyEmbedding"
+    keys: Array  # uint32[n, 2]
+    is_given: Array  # bool[n]: False for padding.
+
+
+_lookups: ContextVar[list[Lookup] | None] = ContextVar("lookups", default=None)
+
+
+@contextlib.contextmanager
+def sparse_step() -> Iterator[list[Lookup]]:
+    """Around a step of a sparsified model, where alone the layers may train. Lists their calls."""
+    lookups: list[Lookup] = []
+    token = _lookups.set(lookups)
+    try:
+        yield lookups
+    finally:
+        _lookups.reset(token)
+
+
+@keras.saving.register_keras_serializable("jaxopt_ext")
+class VocabularyEmbedding(keras.layers.Layer):
+    """An embedding of 64-bit ids, in which training gives each id a row of its own.
+
+    It takes `jx.split_keys(ids)`, which is `uint32[..., 2]`, and gives `[..., output_dim]`. A call
+    may pass `mask`, flags in the shape of the ids: where it is False, no key gets a row, and the
+    output is zero. Only a training step changes the vocabulary, and it needs `sparsify` and our
+    `Optimizer`. Keys without a row of their own share one.
+
+    Args:
+        capacity, admit_after: As for `jx.vocabulary`.
+        output_dim: The width of a row.
+        embeddings_initializer: A Keras initializer, which also draws the row of each new key. It
+            is asked for a few rows at a time, so its scale should not depend on their number.
+        mask_zero: Whether the id 0 is padding, as in `keras.layers.Embedding`.
+        **kwargs: Those of any layer, such as `name` and `dtype`.
+
+    Example:
+        >>> import keras, numpy as np, jaxopt_ext as jx
+        >>> from jaxopt_ext import keras as jxk
+        >>> layer = jxk.VocabularyEmbedding(8, 1, embeddings_initializer="ones")
+        >>> model = keras.Sequential([keras.Input((2,), dtype="uint32"), layer])
+        >>> jxk.sparsify(model).compile(jxk.Optimizer("sgd", 0.25), "mse")
+        >>> _ = model.train_on_batch(jx.split_keys([2**40]), np.zeros((1, 1)))
+        >>> layer(jx.split_keys([2**40, 5])).tolist()
+        [[0.5], [1.0]]
+        >>> layer.vocabulary.items()[0].tolist()
+        [1099511627776]
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        output_dim: int,
+        admit_after: int = 1,
+        embeddings_initializer: Any = "uniform",
+        mask_zero: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        if isinstance(output_dim, bool) or not isinstance(output_dim, int) or output_dim < 1:
+            raise ValueError(f"output_dim must be an integer of 1 or more, not {output_dim!r}.")
+        jax.eval_shape(lambda: jx.vocabulary(capacity, admit_after))  # It checks them now.
+        self.capacity, self.admit_after = int(capacity), int(admit_after)
+        self.output_dim, self.mask_zero = output_dim, mask_zero
+        self.embeddings_initializer = keras.initializers.get(embeddings_initializer)
+        self.supports_masking = True
+
+    def build(self, input_shape: Any = None) -> None:
+        if self.built:
+            return
+        empty = functools.partial(jx.vocabulary, self.capacity, self.admit_after)
+        shapes = jax.eval_shape(empty)
+        self.embeddings = self.add_weight(
+            shape=(shapes.num_rows, self.output_dim),
+            initializer=self.embeddings_initializer,
+            autocast=False,  # Only the rows that are looked up are cast.
+            name="embeddings",
+        )
+
+        def add_leaf(index: int, path: Any, like: jax.ShapeDtypeStruct) -> keras.Variable:
+            # Keras may build a layer while it traces, and calls the initializer after that.
+            return self.add_weight(
+                shape=like.shape,
+                initializer=lambda *args, **kwargs: jax.tree.leaves(empty())[index],
+                dtype=like.dtype.name,
+                trainable=False,
+                name=jax.tree_util.keystr(path, simple=True, separator="_"),
+            )
+
+        self._structure: Any
+        entries, self._structure = jax.tree.flatten_with_path(shapes)
+        # Saved models hold these by their order, which is that of the vocabulary's leaves.
+        self._leaves = [add_leaf(i, *entry) for i, entry in enumerate(entries)]
+        # A weight, since Keras saves neither a `SeedGenerator` nor the seed that it chose.
+        self._seed = self.add_weight(
+            shape=(),
+            initializer=keras.initializers.Constant(_seed_of(self.embeddings_initializer)),
+            dtype="uint32",
+            trainable=False,
+            name="seed",
+        )
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        """As it is now, for `items`, `stats` and `lookup`. The next step donates its arrays."""
+        if not self.built:
+            raise ValueError(f"{self.name} has no vocabulary yet. Call the layer, or its build().")
+        return self._structure.unflatten([leaf.value for leaf in self._leaves])
+
+    def call(self, keys: Array, mask: Array | None = None) -> Array:
+        if in_symbolic_scope():  # `load_model` builds a subclassed model by calling it on floats.
+            return jnp.zeros(self.compute_output_shape(keys.shape), self.compute_dtype)
+        self._check(keys, mask)
+        mask = self.compute_mask(keys, mask)
+        found = jnp.take(self.embeddings.value, self.vocabulary.lookup(keys), axis=0)
+        lookups = _lookups.get()
+        if lookups is None:
+            found = _without_gradient(found, self.name)
+        else:
+            is_given = jnp.ones(keys.shape[:-1], bool) if mask is None else mask
+            lookups.append(Lookup(self, keys.reshape(-1, 2), is_given.reshape(-1)))
+        if mask is not None:  # Or padding would train the shared row.
+            found = jnp.where(mask[..., None], found, 0)
+        return found.astype(self.compute_dtype)
+
+    def compute_mask(self, keys: Any, mask: Any = None) -> Any:
+        if not self.mask_zero:
+            return mask
+        is_given = keras.ops.any(keras.ops.not_equal(keys, 0), axis=-1)
+        return is_given if mask is None else keras.ops.logical_and(is_given, mask)
+
+    def compute_output_shape(self, input_shape: Any) -> tuple[int | None, ...]:
+        return *input_shape[:-1], self.output_dim
+
+    def compute_output_spec(self, keys: Any, mask: Any = None) -> keras.KerasTensor:
+        self._check(keys, mask)
+        return keras.KerasTensor(self.compute_output_shape(keys.shape), self.compute_dtype)
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {
+            "capacity": self.capacity,
+            "output_dim": self.output_dim,
+            "admit_after": self.admit_after,
+            "embeddings_initializer": keras.initializers.serialize(self.embeddings_initializer),
+            "mask_zero": self.mask_zero,
+        }
+
+    def _check(self, keys: Any, mask: Any) -> None:
+        shape = tuple(keys.shape)
+        if keys.dtype != "uint32" or shape[-1:] != (2,):
+            raise TypeError(
+                f"{self.name} takes keys of uint32[..., 2], not {keys.dtype}{list(shape)}. Pass "
+                "jx.split_keys(ids), and begin a functional or Sequential model with "
+                'keras.Input((..., 2), dtype="uint32").'
+            )
+        if mask is not None and (mask.dtype != "bool" or not _agree(mask.shape, shape[:-1])):
+            raise ValueError(
+                f"mask must be bool{list(shape[:-1])}, a flag for each id, not "
+                f"{mask.dtype}{list(mask.shape)}."
+            )
+
+    def _assign(self, keys: Array, is_given: Array) -> tuple[Array, Array]:
+        """Gives the keys rows. Returns those that changed hands, and a random key to draw them."""
+        vocab, _, fresh = self.vocabulary.assign(keys, is_given)
+        for leaf, value in zip(self._leaves, jax.tree.leaves(vocab), strict=True):
+            leaf.assign(value)
+        return fresh, jax.random.fold_in(jax.random.key(self._seed.value), vocab.clock)
+
+    def _draw(self, key: Array, shape: tuple[int, ...], dtype: Any) -> Array:
+        initializer = self.embeddings_initializer
+        if hasattr(initializer, "seed"):  # With its own, it would draw the same rows each time.
+            initializer = copy.copy(initializer)
+            initializer.seed = key
+        return jnp.asarray(initializer(shape, dtype=jnp.dtype(dtype).name), dtype)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _without_gradient(rows: Array, name: str) -> Array:
+    """Keras does not always pass `training` on, but a step always asks for a gradient."""
+    return rows
+
+
+@_without_gradient.defjvp
+def _refuse_gradient(name: str, primals: Any, tangents: Any) -> Any:
+    raise ValueError(
+        f"{name} is being trained, but its keys would get no rows. Call "
+        "jaxopt_ext.keras.sparsify(model) before fit, and again after load_model; or set the "
+        "layer's trainable to False."
+    )
+
+
+def _seed_of(initializer: Any) -> int:
+    seed = getattr(initializer, "seed", None)
+    # `keras.utils.set_random_seed` seeds Python's generator.
+    return seed % 2**31 if isinstance(seed, int) else random.randrange(2**31)
+
+
+def _agree(shape: Any, other: Any) -> bool:
+    """A symbolic shape has None for a length that is not known."""
+    pairs = zip(shape, other, strict=False)
+    return len(shape) == len(other) and all(None in pair or pair[0] == pair[1] for pair in pairs)
