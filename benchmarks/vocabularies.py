@@ -84,7 +84,7 @@ def fullness() -> None:
 
 def worst_keys() -> None:
     """Every batch is new. Keys that collide are found by trying, so the vocabulary is small."""
-    capacity, batches = 2**13, 8
+    capacity, batches = 2**13, 64
     counting = np.arange(batches * IDS, dtype=np.uint64).reshape(batches, IDS)
     pool = random_ids(2**25)
     places = jax.jit(lambda keys: slots.candidates(capacity, keys)[..., 0])(jx.split_keys(pool))
@@ -99,9 +99,13 @@ def worst_keys() -> None:
         "with both in common, run after run": in_runs[: counting.size].reshape(counting.shape),
     }
     runs = {name: assigning(ids, capacity, batches) for name, ids in kinds.items()}
-    seconds = race(runs | {"random": assigning(random_ids(batches, IDS), capacity, batches)})
+    # Random keys crowd each other in so small a vocabulary, so they also get a roomy one.
+    runs["random"] = assigning(random_ids(batches, IDS), capacity, batches)
+    runs["random, in 1M slots"] = assigning(random_ids(500, IDS), calls=1)
+    seconds = race(runs)
+    usual = min(seconds["random"], seconds["random, in 1M slots"])
     for name in kinds:
-        compare(f"`assign`: keys {name} / random", seconds[name], seconds["random"], at_most=10)
+        compare(f"`assign`: keys {name} / random", seconds[name], usual, at_most=10)
 
 
 def main() -> None:

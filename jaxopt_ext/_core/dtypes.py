@@ -1,5 +1,9 @@
 """The widths of floats."""
 
+import contextlib
+from collections.abc import Iterator
+
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
@@ -17,3 +21,10 @@ def is_16_bit(dtype: DTypeLike) -> bool:
 def with_dtype(x: Array, dtype: DTypeLike) -> Array:
     """Unlike `astype` it takes random keys, and leaves a weakly typed array the same variable."""
     return x if x.dtype == dtype else x.astype(dtype)
+
+
+@contextlib.contextmanager
+def usual_promotion() -> Iterator[None]:
+    """A user's stricter settings are for the user's own code."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield

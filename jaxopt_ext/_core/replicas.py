@@ -1,23 +1,32 @@
 """Inside `shard_map` or `pmap`, the parts of a batch that the replicas of some array hold."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxopt_ext._core.sharding import vary_alike
+from jaxopt_ext._core.sharding import axis_names, vary_alike
+
+AxisName = str | Sequence[str] | None
 
 
-def splitting_axes(batch: Any, replicated: Any) -> tuple[str, ...]:
-    """The manual axes over which `batch` may differ while `replicated` does not."""
+def splitting_axes(batch: Any, replicated: Any, axis_name: AxisName) -> tuple[str, ...]:
+    """Those named, or else the manual axes over which `batch` varies and `replicated` does not."""
+    if axis_name is not None:
+        return axis_names(axis_name)
 
     def varying(tree: Any) -> set[str]:
         return {axis for x in jax.tree.leaves(tree) for axis in jax.typeof(x).mat.varying}
 
     axes = tuple(jax.sharding.get_abstract_mesh().manual_axes)
-    if axes and not varying(lax.axis_index(axes)):  # Types do not tell, as under `pmap`.
-        return axes
+    if axes and not varying(lax.axis_index(axes)):
+        raise ValueError(
+            "Under pmap or check_vma=False, types do not tell how the batch is split. Pass "
+            "axis_name, with the axes over which replicas of one model have different parts of "
+            "it, or () if there are none."
+        )
     return tuple(axis for axis in axes if axis in varying(batch) - varying(replicated))
 
 

@@ -8,6 +8,7 @@ import jax
 from jax import Array
 from jax.interpreters import mlir
 
+from jaxopt_ext._core.dtypes import usual_promotion
 from jaxopt_ext._core.jax_internals import sharded_arguments
 from jaxopt_ext._core.markers import is_lowering
 from jaxopt_ext._kernels.leaf import Card, Target
@@ -70,8 +71,7 @@ def lower(
 def settings(card: Card | None) -> Iterator[None]:
     """Those under which a backend is traced and lowered."""
     with (
-        jax.numpy_rank_promotion("allow"),  # The user's stricter settings are not for the backends.
-        jax.numpy_dtype_promotion("standard"),
+        usual_promotion(),
         is_lowering(True),
         # Mosaic GPU picks its instructions for the default device, and otherwise for an H100.
         contextlib.nullcontext() if card is None else jax.default_device(card),

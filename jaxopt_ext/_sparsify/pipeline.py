@@ -1,7 +1,6 @@
 """From a dense program to a sparse one, in five stages."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -10,6 +9,7 @@ import jax
 from jax import Array
 
 from jaxopt_ext._core import jaxprs
+from jaxopt_ext._core.dtypes import usual_promotion
 from jaxopt_ext._core.graph import Body, Variable
 from jaxopt_ext._core.graph_builder import to_graph
 from jaxopt_ext._core.jaxprs import AnyJaxpr
@@ -72,7 +72,7 @@ def rewrite(
     # 2. analysis/ finds the tables and their gradients.
     analyze = partial(Survey, program, by_variable, given, options.accepts)
 
-    with _own_settings():
+    with usual_promotion():
         # 3. passes/ edit the graph, and analyze it again after each edit.
         survey = _run_passes(program, analyze, findings)
         if options.accepts:
@@ -96,13 +96,6 @@ def rewrite(
         }
         return Rewritten(sparse, structure, survey, reports, unchanged.all_rejected, without_kernel)
     return unchanged._replace(reports=reports)
-
-
-@contextlib.contextmanager
-def _own_settings() -> Iterator[None]:
-    """The user's own code has been traced. Its stricter settings are not for the handlers."""
-    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        yield
 
 
 def _run_passes(program: Body, analyze: Callable[[], Survey], findings: Findings) -> Survey:

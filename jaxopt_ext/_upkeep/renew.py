@@ -31,6 +31,7 @@ def renew_rows(
     ids: Any,
     init: Any,
     key: Array,
+    axis_name: replicas.AxisName = None,
 ) -> tuple[optax.Params, optax.OptState]:
     """Draws new weights for some rows and resets their state, so nothing is left of their past.
 
@@ -45,7 +46,8 @@ def renew_rows(
             vocabulary, and None for the other leaves. Negative ids are padding.
         init: An initializer as in `jax.nn.initializers`, or a prefix tree of them. It is asked
             for a few rows at a time, so its scale must not depend on their number.
-        key: A random key, new for each step, and the same on every replica.
+        key: A random key, new for each call, and the same on every replica.
+        axis_name: As for `vocab.assign`: each replica renews the rows of all.
 
     Returns:
         The new `(params, state)`.
@@ -66,7 +68,7 @@ def renew_rows(
     if not chosen:
         return arguments.as_given((params, state), given)
     initializers = dict(zip(tables, spread(init, params, "init"), strict=True))
-    queues = [_queue(own, tables[path]) for path, own in chosen.items()]
+    queues = [_queue(own, tables[path], axis_name) for path, own in chosen.items()]
 
     def renew_chunk(number: Array, chunks: list[Array], carry: tuple[Any, Any]) -> tuple[Any, Any]:
         params, state = carry
@@ -88,9 +90,8 @@ def renew_rows(
     return arguments.as_given(over_chunks(renew_chunk, queues, (params, state)), given)
 
 
-def _queue(ids: Array, table: Array) -> Array:
-    """Each replica of a table renews the rows of all."""
-    ids = replicas.gathered(ids, replicas.splitting_axes(ids, table))
+def _queue(ids: Array, table: Array, axis_name: replicas.AxisName) -> Array:
+    ids = replicas.gathered(ids, replicas.splitting_axes(ids, table, axis_name))
     return queued(ids, ids >= 0)
 
 

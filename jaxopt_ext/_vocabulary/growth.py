@@ -7,12 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxopt_ext._core.dtypes import usual_promotion
 from jaxopt_ext._vocabulary import slots
 from jaxopt_ext._vocabulary.slots import EMPTY, Slots
 
 _BATCH = 2**14
 
 
+@usual_promotion()
 def moved(old: Slots, capacity: int) -> tuple[Slots, np.ndarray]:
     """The new slots, and for each the old row of its key; the old capacity if it has none."""
     keys, used_at = jax.device_get(old)

@@ -17,8 +17,8 @@ def split_keys(ids: ArrayLike) -> np.ndarray:
     """Makes keys for a vocabulary from integers of up to 64 bits. Call it outside `jit`.
 
     Args:
-        ids: Integers in any shape, best as a NumPy array. A negative one is the same key as the
-            uint64 with its bits.
+        ids: Integers in any shape, best as a NumPy array: `jnp.asarray` cuts them as `jit`
+            does. A negative one is the same key as the uint64 with its bits.
 
     Returns:
         A NumPy array of `uint32[..., 2]`: the low word of each id, and the high one.
@@ -30,7 +30,7 @@ def split_keys(ids: ArrayLike) -> np.ndarray:
     """
     if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(ids)):
         raise TypeError(f"ids is traced. {_ON_THE_HOST}")
-    array = np.asarray(ids)
+    array = np.asarray(ids) if hasattr(ids, "dtype") else _from_python(ids)
     if array.size and not np.issubdtype(array.dtype, np.integer):
         raise TypeError(
             f"ids must be integers of up to 64 bits, not {array.dtype}. A float has lost the low "
@@ -38,6 +38,16 @@ def split_keys(ids: ArrayLike) -> np.ndarray:
         )
     wide = array.astype(np.uint64)
     return np.stack([wide.astype(np.uint32), (wide >> np.uint64(32)).astype(np.uint32)], -1)
+
+
+def _from_python(ids: Any) -> np.ndarray:
+    """NumPy would make floats of a list that has both small integers and some above 2**63."""
+    numbers = np.asarray(ids, object)
+    if not all(type(x) is int or isinstance(x, np.integer) for x in numbers.flat):
+        return np.asarray(ids)
+    if not all(-(2**63) <= int(x) < 2**64 for x in numbers.flat):
+        return numbers
+    return np.array([int(x) % 2**64 for x in numbers.flat], np.uint64).reshape(numbers.shape)
 
 
 def joined(keys: np.ndarray) -> np.ndarray:

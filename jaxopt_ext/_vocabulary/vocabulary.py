@@ -11,8 +11,9 @@ from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from jaxopt_ext._core import replicas
+from jaxopt_ext._core.dtypes import usual_promotion
 from jaxopt_ext._core.sharding import replicate, spec_of, vary_alike, with_automatic_sharding
-from jaxopt_ext._upkeep import renew
+from jaxopt_ext._upkeep import arguments, renew
 from jaxopt_ext._upkeep.rows import moved_rows
 from jaxopt_ext._vocabulary import growth, sketch, slots
 from jaxopt_ext._vocabulary.keys import checked, joined
@@ -50,8 +51,9 @@ class Vocabulary(NamedTuple):
         multiple = min(1024, max(8, 2 ** self.capacity.bit_length() // 256))
         return (self.capacity // multiple + 1) * multiple
 
+    @usual_promotion()
     def assign(
-        self, keys: ArrayLike, where: ArrayLike | None = None
+        self, keys: ArrayLike, where: ArrayLike | None = None, axis_name: replicas.AxisName = None
     ) -> tuple["Vocabulary", Array, Array]:
         """Gives each key its row, and new keys the rows that were used longest ago.
 
@@ -59,6 +61,8 @@ class Vocabulary(NamedTuple):
             keys: From `jx.split_keys`.
             where: Flags that broadcast to the shape of the ids. A key that is False here, such
                 as padding, gets the shared row and changes nothing.
+            axis_name: The mapped axes over which replicas have different parts of the batch. Each
+                then assigns all of it. Inside `shard_map` they are found from the types.
 
         Returns:
             `(vocab, rows, fresh)`, the last two in the shape of the ids. `fresh` has a row, once,
@@ -66,7 +70,7 @@ class Vocabulary(NamedTuple):
         """
         keys = checked(keys)
         is_given = _flags(where, keys.shape[:-1])
-        axes = replicas.splitting_axes((keys, is_given), self)
+        axes = replicas.splitting_axes((keys, is_given), self, axis_name)
         specs = jax.tree.map(lambda _: PartitionSpec(), self), *[_spec_of_rows(keys)] * 2
 
         def run(vocab: Vocabulary, keys: Array, is_given: Array) -> tuple[Any, Array, Array]:
@@ -80,6 +84,7 @@ class Vocabulary(NamedTuple):
         renew.expect_table_of(fresh, self.num_rows)
         return vocab, rows, fresh
 
+    @usual_promotion()
     def lookup(self, keys: ArrayLike) -> Array:
         """The row of each key, or the shared one. It changes nothing, so use it to evaluate."""
 
@@ -107,7 +112,7 @@ class Vocabulary(NamedTuple):
         tx: optax.GradientTransformation,
         state: optax.OptState,
         params: optax.Params,
-        tables: Any = True,
+        tables: Any = None,
     ) -> tuple["Vocabulary", optax.Params, optax.OptState]:
         """Moves every key to a larger vocabulary, with its weights and state. Call it outside jit.
 
@@ -115,6 +120,7 @@ class Vocabulary(NamedTuple):
             capacity: That of the new vocabulary.
             tx, state, params: As for `jx.settle`.
             tables: A prefix tree of `params`, which is True for the tables of this vocabulary.
+                It may be left out if only one leaf has `num_rows` rows.
 
         Returns:
             The new `(vocab, params, state)`, whose rows are settled.
@@ -122,6 +128,8 @@ class Vocabulary(NamedTuple):
         larger = vocabulary(capacity, int(self.admit_after))
         if capacity <= self.capacity:
             raise ValueError(f"capacity is {capacity}, but must be more than {self.capacity}.")
+        if tables is None:
+            tables = _only_table(params, self.num_rows)
         new_slots, old_rows = growth.moved(self.slots, capacity)
         # The rows that no key holds are copies of the shared one.
         sources = np.full(larger.num_rows, self.capacity, np.int32)
@@ -189,6 +197,17 @@ def _assign(vocab: Vocabulary, keys: Array, is_given: Array) -> tuple[Vocabulary
     totals = _plus(vocab.totals, jnp.stack([placed.evicted, turned_away, not_admitted]))
     vocab = Vocabulary(placed.slots, sightings, vocab.admit_after, now, totals)
     return vocab, placed.rows, placed.fresh
+
+
+def _only_table(params: optax.Params, num_rows: int) -> Any:
+    flags = jax.tree.map(lambda x: np.shape(x)[:1] == (num_rows,), arguments.plain(params))
+    count = sum(jax.tree.leaves(flags))
+    if count != 1:
+        raise ValueError(
+            f"A table of this vocabulary has {num_rows} rows, as have {count} leaves of params. "
+            "Pass tables, with True for its own tables and False for the other leaves."
+        )
+    return flags
 
 
 def _plus(totals: Array, counts: Array) -> Array:

@@ -127,6 +127,21 @@ def test_every_integer_dtype_gives_the_same_key():
         assert jx.split_keys(np.array([-1, 5], dtype)).tolist() == [[2**32 - 1] * 2, [5, 0]]
 
 
+def test_a_list_may_mix_small_ids_with_large_ones():
+    assert jx.split_keys([2**63 + 5, 17, np.int8(-1)]).tolist() == [
+        [5, 2**31],
+        [17, 0],
+        [2**32 - 1] * 2,
+    ]
+
+
+def test_strict_promotion_is_no_obstacle():
+    keys = jx.split_keys([1, 2, 1])
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        vocab, rows, _ = jx.vocabulary(8, admit_after=2).assign(keys)
+        assert rows.tolist() == vocab.lookup(keys).tolist() == [0, 8, 0]
+
+
 def test_saved_vocabularies_keep_their_buckets():
     assert candidates(2**20, EXTREMES[[0, 2, 5]])[:, ::8].tolist() == [
         [511144, 530160],
@@ -191,7 +206,8 @@ def test_growing_keeps_every_key_of_a_full_vocabulary_and_its_age(capacity):
         (lambda v: jx.vocabulary(1e6), "capacity must be"),
         (lambda v: jx.vocabulary(8, 0), "admit_after must be"),
         (lambda v: v.grow(16, optax.identity(), (), ()), "must be more than 16"),
-        (lambda v: v.grow(32, optax.identity(), (), jnp.ones(16)), "has 24 rows"),
+        (lambda v: v.grow(32, optax.identity(), (), jnp.ones(16), True), "has 24 rows"),
+        (lambda v: v.grow(32, optax.identity(), (), [jnp.ones(24)] * 2), "as have 2 leaves"),
     ],
 )
 def test_bad_input_is_refused_by_its_cause(call, message):

@@ -205,21 +205,31 @@ def test_a_sharded_table_and_a_split_batch_get_the_rows_of_one_device(kind):
     assert_as_on_one_device(tx, found)
 
 
-@pytest.mark.sweep(2)
 @pytest.mark.parametrize("check_vma", [True, False])
 def test_replicas_under_shard_map_assign_and_renew_the_whole_batch(check_vma):
     tx, mesh = jx.adagrad(0.1), jax.make_mesh((2,), ("x",), (AxisType.Auto,))
     whole, split = jax.P(), jax.P("x")
 
-    def assigned(vocab, params, state, keys):
-        vocab, rows, fresh = vocab.assign(keys)
+    def assigned(vocab, params, state, keys, axis_name=None):
+        vocab, rows, fresh = vocab.assign(keys, axis_name=axis_name)
         init, key = jax.nn.initializers.normal(1.0), jax.random.key(0)
-        return vocab, jx.renew_rows(tx, state, params, fresh, init, key), rows, fresh
+        return vocab, jx.renew_rows(tx, state, params, fresh, init, key, axis_name), rows, fresh
 
     vocab = jx.vocabulary(16, admit_after=2)
     table = jnp.zeros((vocab.num_rows, 2))
     given = vocab, table, tx.init(table), jx.split_keys(KEYS[IDS[0] % 7])
     specs = {"in_specs": (whole, whole, whole, split), "out_specs": (whole, whole, split, split)}
-    found = jax.jit(jax.shard_map(assigned, mesh=mesh, check_vma=check_vma, **specs))(*given)
+    mapped = partial(jax.shard_map, mesh=mesh, check_vma=check_vma, **specs)
+    if not check_vma:
+        with pytest.raises(ValueError, match="Pass axis_name"):
+            jax.jit(mapped(assigned))(*given)
+    found = jax.jit(mapped(partial(assigned, axis_name=None if check_vma else "x")))(*given)
     jax.tree.map(np.testing.assert_array_equal, found, jax.jit(assigned)(*given))
     assert found[0].stats().size > 1
+
+
+def test_workers_under_vmap_share_one_vocabulary_by_its_axis_name():
+    vocab, keys = jx.vocabulary(16), jx.split_keys(KEYS[IDS[0] % 7])
+    each, rows, fresh = jax.vmap(partial(vocab.assign, axis_name="w"), axis_name="w")(keys)
+    found = jax.tree.map(lambda x: x[3], each), rows, fresh
+    jax.tree.map(np.testing.assert_array_equal, found, vocab.assign(keys))
