@@ -252,8 +252,8 @@ def test_rows_by_hand_with_padding_take_the_same_step(name):
 
 
 def test_what_cannot_be_traced_on_a_row_is_refused_by_its_operation():
-    tx = jx.per_row(optax.stateless(lambda grad, _: jnp.linalg.cholesky(grad)))
-    with pytest.raises(ValueError, match=r"one row of params\['a'\], of shape \(5,\).*cholesky"):
+    tx = jx.per_row(optax.stateless(lambda grad, _: grad @ jnp.ones((3, 3))))
+    with pytest.raises(ValueError, match=r"one row of params\['a'\], of shape \(5,\).*dot_general"):
         tx.update({"a": TABLE}, tx.init({"a": TABLE}))
 
 
