@@ -4,7 +4,6 @@ import warnings
 from functools import partial
 from pathlib import Path
 
-import jax
 import jax.numpy as jnp
 import keras
 import keras_rs
@@ -14,6 +13,7 @@ from keras.optimizers import schedules
 
 import jaxopt_ext as jx
 from jaxopt_ext.keras import Optimizer, sparsify
+from tests.keras_models import table_and_head, temporary_bytes
 from tests.training import assert_close, assert_same_bits, normal
 
 pytestmark = pytest.mark.slow
@@ -25,18 +25,7 @@ WEIGHTS = [normal(2, ROWS, WIDTH), normal(3, 2 * WIDTH, 1) / 4, normal(4, 1)]
 
 
 def compiled(optimizer, dtype=None, **options):
-    layers = keras.layers
-    model = keras.Sequential(
-        [
-            keras.Input((2,), dtype="int32"),
-            layers.Embedding(ROWS, WIDTH, dtype=dtype, name="items"),
-            layers.Flatten(dtype=dtype),
-            layers.Dense(1, dtype=dtype),
-        ],
-        name="model",
-    )
-    model.set_weights(WEIGHTS)
-    model.dtype_policy = dtype or "float32"
+    model = table_and_head(WEIGHTS, dtype)
     model.compile(optimizer, "mse", **options)
     return sparsify(model, strict=True) if isinstance(optimizer, Optimizer) else model
 
@@ -44,15 +33,6 @@ def compiled(optimizer, dtype=None, **options):
 def fitted(model, epochs=2, **options):
     model.fit(IDS, TARGETS, BATCH, epochs, verbose=0, shuffle=False, **options)
     return model.get_weights()
-
-
-def temporary_bytes(model):
-    kinds = "trainable_variables", "non_trainable_variables", "variables", "metrics_variables"
-    owners = model, model, model.optimizer, model
-    state = tuple([v.value for v in getattr(*x)] for x in zip(owners, kinds, strict=True))
-    step = jax.jit(lambda *given: model.train_step(*given)[1], donate_argnums=0)
-    lowered = step.lower(state, (IDS[:BATCH], TARGETS[:BATCH]))
-    return lowered.compile().memory_analysis().temp_size_in_bytes
 
 
 COSINE = schedules.CosineDecay(0.0, 12, warmup_target=0.05, warmup_steps=3)
@@ -77,7 +57,7 @@ def test_it_trains_as_keras_does_at_the_cost_of_rows(case):
     expected = fitted(compiled(keras.optimizers.Adagrad(**shared), **options))
     assert abs(expected[0] - WEIGHTS[0]).max() > 0.01
     assert_close(fitted(ours), expected, atol=2e-3 if "dtype" in options else 1e-5)
-    assert temporary_bytes(ours) < WEIGHTS[0].nbytes / 4
+    assert temporary_bytes(ours, (IDS[:BATCH], TARGETS[:BATCH])) < WEIGHTS[0].nbytes / 4
     is_scaled = isinstance(ours.optimizer, keras.optimizers.LossScaleOptimizer)
     assert is_scaled == (case == "mixed_float16")
 

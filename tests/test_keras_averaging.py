@@ -3,12 +3,12 @@
 import warnings
 from functools import partial
 
-import jax
 import keras
 import numpy as np
 import pytest
 
 from jaxopt_ext.keras import Optimizer, sparsify
+from tests.keras_models import table_and_head, temporary_bytes
 from tests.training import assert_close, assert_same_bits, normal
 
 slow = pytest.mark.slow
@@ -45,17 +45,7 @@ TWINS = {
 
 
 def compiled(optimizer, dtype=None, is_sparse=True, **options):
-    layers = keras.layers
-    model = keras.Sequential(
-        [
-            keras.Input((2,), dtype="int32"),
-            layers.Embedding(ROWS, WIDTH, dtype=dtype, name="items"),
-            layers.Flatten(dtype=dtype),
-            layers.Dense(1, dtype=dtype),
-        ]
-    )
-    model.set_weights(WEIGHTS)
-    model.dtype_policy = dtype or "float32"
+    model = table_and_head(WEIGHTS, dtype)
     model.compile(optimizer, "mse", **options)
     return sparsify(model, strict=True) if is_sparse and isinstance(optimizer, Optimizer) else model
 
@@ -95,16 +85,7 @@ def assert_alike(ours, theirs, atol=1e-5):
 
 
 def assert_costs_rows(model):
-    groups = (
-        model.trainable_variables,
-        model.non_trainable_variables,
-        model.optimizer.variables,
-        model.metrics_variables,
-    )
-    state = tuple([variable.value for variable in group] for group in groups)
-    step = jax.jit(lambda *given: model.train_step(*given)[1], donate_argnums=0)
-    program = step.lower(state, (IDS[:BATCH], TARGETS[:BATCH])).compile()
-    assert program.memory_analysis().temp_size_in_bytes < WEIGHTS[0].nbytes / 4
+    assert temporary_bytes(model, (IDS[:BATCH], TARGETS[:BATCH])) < WEIGHTS[0].nbytes / 4
     assert all(x.shape[0] < 100 for x in model.optimizer.variables if "accumulated" in x.name)
 
 

@@ -8,6 +8,7 @@ import pytest
 
 import jaxopt_ext as jx
 from jaxopt_ext.keras import Optimizer, VocabularyEmbedding, sparsify
+from tests.keras_models import temporary_bytes
 from tests.training import assert_close, assert_same_bits, normal
 
 slow = pytest.mark.slow
@@ -61,15 +62,6 @@ def trained_by_hand(optimizer, admit_after):
     return vocab, [x.numpy() for x in model.trainable_variables]
 
 
-def temporary_bytes(model):
-    kinds = "trainable_variables", "non_trainable_variables", "variables", "metrics_variables"
-    owners = model, model, model.optimizer, model
-    state = tuple([v.value for v in getattr(*x)] for x in zip(owners, kinds, strict=True))
-    step = jax.jit(lambda *given: model.train_step(*given)[1], donate_argnums=0)
-    lowered = step.lower(state, (KEYS[:BATCH], TARGETS[:BATCH]))
-    return lowered.compile().memory_analysis().temp_size_in_bytes
-
-
 EMA = {"use_ema": True, "ema_momentum": 0.8}
 ACCUMULATION = {"gradient_accumulation_steps": 3}
 # The arguments of both optimizers.
@@ -116,7 +108,7 @@ def test_no_temporary_is_as_long_as_the_vocabulary(case):
     capacity = 2**19
     _, model = sparse_model(case, capacity)
     model.train_on_batch(KEYS[:BATCH], TARGETS[:BATCH])
-    assert temporary_bytes(model) < capacity
+    assert temporary_bytes(model, (KEYS[:BATCH], TARGETS[:BATCH])) < capacity
 
 
 @slow

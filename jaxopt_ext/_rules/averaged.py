@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_ext._rules.rule import MOVEMENT_FIELDS, Rule, Setting, Slot, Slots
+from jaxopt_ext._rules.rule import MOVEMENT_FIELDS, Setting, Slot, Slots, Wrapper
 
 
 class Hyperparameters(NamedTuple):
@@ -29,16 +29,11 @@ class Entry(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Averaged(Rule[Hyperparameters]):
-    inner: Rule
-
+class Averaged(Wrapper[Hyperparameters]):
     @property
     def slots(self) -> dict[str, Slot]:
         pending = Slot(per_row=True, stacks=self.inner.takes_stacks, dtype=jnp.dtype(jnp.float32))
         return self.inner.slots | {"average": Slot(), "pending": pending}
-
-    def group_axes(self, ndim: int) -> tuple[int, ...]:
-        return self.inner.group_axes(ndim)
 
     def without_decay(self, h: Hyperparameters) -> Hyperparameters:
         return h._replace(inner=self.inner.without_decay(h.inner))
@@ -56,10 +51,6 @@ class Averaged(Rule[Hyperparameters]):
     @property
     def blank_entry(self) -> Entry:
         return _before_any_step(self.inner.blank_entry)
-
-    @property
-    def has_tail(self) -> bool:
-        return self.inner.has_tail
 
     @property
     def moves_idle_rows(self) -> bool:
@@ -92,12 +83,6 @@ class Averaged(Rule[Hyperparameters]):
         average = _towards(slots["average"], param, share) + moved_on_average
         pending = jnp.where(has_steps, entry.pending, slots["pending"])
         return moved, current | {"average": average, "pending": pending}
-
-    def tail(self, entry: Entry, slots: Slots, share: Array) -> Array:
-        return self.inner.tail(entry.inner, slots, share)
-
-    def tail_left(self, entry: Entry) -> Array:
-        return self.inner.tail_left(entry.inner)
 
 
 def _towards(average: Any, latest: Any, share: Any) -> Array:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from jax import Array
 
-from jaxopt_ext._rules.rule import Rule, Setting, Slot, Slots, decay_of
+from jaxopt_ext._rules.rule import Setting, Slot, Slots, Wrapper, decay_of
 
 
 class Hyperparameters(NamedTuple):
@@ -24,17 +24,12 @@ class Entry(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Decoupled(Rule[Hyperparameters]):
+class Decoupled(Wrapper[Hyperparameters]):
     """Takes `learning_rate * weight_decay * w` from a weight, and then the inner rule's step."""
-
-    inner: Rule
 
     @property
     def slots(self) -> dict[str, Slot]:
         return self.inner.slots
-
-    def group_axes(self, ndim: int) -> tuple[int, ...]:
-        return self.inner.group_axes(ndim)
 
     def __call__(
         self, h: Hyperparameters, grad: Array, param: Array, slots: Slots, setting: Setting
@@ -48,10 +43,6 @@ class Decoupled(Rule[Hyperparameters]):
     @property
     def blank_entry(self) -> Entry:
         return Entry(0.0, self.inner.blank_entry)
-
-    @property
-    def has_tail(self) -> bool:
-        return self.inner.has_tail
 
     @property
     def moves_idle_rows(self) -> bool:
@@ -72,9 +63,3 @@ class Decoupled(Rule[Hyperparameters]):
     def catch_up(self, entry: Entry, param: Array, slots: Slots) -> tuple[Any, Slots]:
         moved, current = self.inner.catch_up(entry.inner, param, slots)
         return decay_of(param, entry.growth) + moved, current
-
-    def tail(self, entry: Entry, slots: Slots, share: Array) -> Array:
-        return self.inner.tail(entry.inner, slots, share)
-
-    def tail_left(self, entry: Entry) -> Array:
-        return self.inner.tail_left(entry.inner)

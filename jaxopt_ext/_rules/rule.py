@@ -132,6 +132,26 @@ class Rule(Generic[H]):
 
 
 @dataclass(frozen=True)
+class Wrapper(Rule[H]):
+    """Adds to a rule, and keeps its groups and its tail. An entry holds that rule's as `inner`."""
+
+    inner: Rule
+
+    def group_axes(self, ndim: int) -> tuple[int, ...]:
+        return self.inner.group_axes(ndim)
+
+    @property
+    def has_tail(self) -> bool:
+        return self.inner.has_tail
+
+    def tail(self, entry: Any, slots: Slots, share: Array) -> Array:
+        return self.inner.tail(entry.inner, slots, share)
+
+    def tail_left(self, entry: Any) -> Array:
+        return self.inner.tail_left(entry.inner)
+
+
+@dataclass(frozen=True)
 class Sum(Rule[None]):
     """The update is the gradient, so a step only sums repeats, or adds them to a table."""
 

@@ -1,5 +1,6 @@
 """What the functions of this package share in the trees that they take and give."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -45,7 +46,7 @@ def ids_by_table(ids: Any, params: optax.Params) -> dict[Path, Array]:
     tables = dict(jax.tree.leaves_with_path(params))
     chosen, covered = dict[Path, Array](), set[Path]()
     for prefix, own in jax.tree.leaves_with_path(plain(ids), lambda x: x is None):
-        below = [path for path in tables if names_of(path[: len(prefix)]) == names_of(prefix)]
+        below = paths_below(prefix, tables)
         if own is not None and not below:
             raise ValueError(_not_a_prefix(f"params has no {jax.tree_util.keystr(prefix)}"))
         covered.update(below)
@@ -57,6 +58,10 @@ def ids_by_table(ids: Any, params: optax.Params) -> dict[Path, Array]:
     if missing:
         raise ValueError(_not_a_prefix(f"it has no {jax.tree_util.keystr(missing[0])}"))
     return chosen
+
+
+def paths_below(prefix: Path, paths: Iterable[Path]) -> list[Path]:
+    return [path for path in paths if names_of(path[: len(prefix)]) == names_of(prefix)]
 
 
 def _not_a_prefix(fact: str) -> str:

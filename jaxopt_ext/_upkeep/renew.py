@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxopt_ext._core import indexing, replicas
 from jaxopt_ext._core.queues import CHUNK, over_chunks, queued
-from jaxopt_ext._core.trees import Path, names_of, spread
+from jaxopt_ext._core.trees import Path, spread
 from jaxopt_ext._upkeep import arguments
 from jaxopt_ext._upkeep.rows import reset_rows
 
@@ -107,9 +107,9 @@ def _draw(path: Path, init: Any, key: Array, table: Array) -> Array:
 def _check_lengths(ids: Any, tables: dict[Path, Array]) -> None:
     for prefix, own in jax.tree.leaves_with_path(arguments.plain(ids)):
         expected = _expected_rows.get(id(own))
-        for path, table in tables.items() if expected else ():
-            is_below = names_of(path[: len(prefix)]) == names_of(prefix)
-            if is_below and table.shape[:1] != (expected,):
+        for path in arguments.paths_below(prefix, tables) if expected else ():
+            table = tables[path]
+            if table.shape[:1] != (expected,):
                 raise ValueError(
                     f"params{jax.tree_util.keystr(path)} has shape {table.shape}, but its "
                     f"vocabulary needs vocab.num_rows = {expected} rows. Make the table so long, "
