@@ -33,10 +33,9 @@ def describe(leaves: dict[str, Any], **options: Any) -> Description:
 def agree(link: Link, own: Description | Exception) -> None:
     """Returns on all workers or raises on all. One whose input was refused passes that error."""
     digest = bytes(16) if isinstance(own, Exception) else own.digest
-    digests = link.gather("digests", np.frombuffer(digest, np.uint8))
+    digests = link.roll_call(np.frombuffer(digest, np.uint8))
     if isinstance(own, Exception):
-        if digests.any():
-            link.comm.allgather(f"{type(own).__name__}: {own}")
+        link.comm.allgather(f"{type(own).__name__}: {own}")
         raise own
     if (digests != digests[0]).any():
         raise ValueError(_disagreement(link.comm.allgather(own.facts)))

@@ -1,8 +1,5 @@
-"""The thread of a delayed exchange, and what becomes of the job when this process ends."""
+"""The thread of a delayed exchange."""
 
-import atexit
-import functools
-import sys
 import threading
 import time
 import weakref
@@ -11,8 +8,6 @@ from concurrent.futures import Future
 from typing import TypeVar
 
 T = TypeVar("T")
-
-PATIENCE = 60.0  # Seconds for which a process that ends waits for its pending exchanges.
 
 _threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
@@ -33,31 +28,9 @@ def start(work: Callable[[], T]) -> Future[T]:
     return future
 
 
-@functools.cache
-def prepare_for_exit(has_peers: bool) -> None:
-    atexit.register(_end_the_job_if_this_worker_failed if has_peers else _join_threads)
-
-
-def _join_threads() -> bool:
-    """Whether they ended in time. One that is still freeing arrays would crash Python's exit."""
-    threads, deadline = list(_threads), time.monotonic() + PATIENCE
+def join(seconds: float) -> bool:
+    """Whether all ended in time. One that is still freeing arrays would crash Python's exit."""
+    threads, deadline = list(_threads), time.monotonic() + seconds
     for thread in threads:
         thread.join(deadline - time.monotonic())
     return not any(thread.is_alive() for thread in threads)
-
-
-def _end_the_job_if_this_worker_failed() -> None:
-    """The others would wait for it in their next exchange, and it for them in `MPI_Finalize`."""
-    from mpi4py import MPI
-
-    has_raised = hasattr(sys, "last_value")  # Python sets it for an error that nothing caught.
-    if not has_raised and _join_threads():
-        return
-    if not has_raised:
-        print(
-            "HostAggregator: this worker ended in an exchange that no other took.", file=sys.stderr
-        )
-    sys.stdout.flush()
-    sys.stderr.flush()
-    if not MPI.Is_finalized():
-        MPI.COMM_WORLD.Abort(1)

@@ -51,7 +51,6 @@ class HostAggregator:
         self._options = checks.checked_options(bucket_bytes, wire_dtype)
         _check_mpi(comm, threaded=bool(delay))
         self._link = Link(comm)
-        background.prepare_for_exit(has_peers=self._link.workers > 1)
         self._pending: Future[tuple[Any, Stats]] | None = None
         self._stats = Stats()
 

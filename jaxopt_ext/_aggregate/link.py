@@ -1,8 +1,8 @@
-"""The MPI calls of the host route: waiting without spinning, into buffers that are reused."""
+"""The MPI calls of the host route, into buffers that are reused."""
 
 import contextlib
 import math
-import time
+import weakref
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -10,23 +10,36 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from jaxopt_ext._aggregate.buckets import mean_of_pieces
+from jaxopt_ext._aggregate.team import team_of, wait_until
 from jaxopt_ext._core.indexing import PADDING
 
-# A short exchange ends sooner than a sleep does, so poll for a while first.
-_SPIN_SECONDS = 3e-4
-_SLEEP_SECONDS = 1e-4
 _ALIGNMENT = 64  # At which a CPU device reads host memory without copying it.
+
+# The communicators of links that are gone. The next link frees them, since garbage is collected on
+# any thread, and MPI may not allow that.
+_unused: list[Any] = []
 
 
 class Link:
     """Collectives on NumPy arrays. A result is overwritten by the next call with the same `key`."""
 
     def __init__(self, comm: Any) -> None:
+        while _unused:
+            _unused.pop().Free()
+        self._team = team_of(comm)
+        self._team.meet(comm.Ibarrier())
         self.comm = comm.Dup()  # The caller may go on using its own, from another thread.
+        weakref.finalize(self, _unused.append, self.comm)
         self.rank: int = comm.Get_rank()
         self.workers: int = comm.Get_size()
         self.bytes_sent = 0
         self._memory: dict[Hashable, np.ndarray] = {}
+
+    def roll_call(self, x: np.ndarray) -> np.ndarray:
+        """The `gather` with which an exchange begins. It raises if a worker has ended."""
+        out = self._buffer("roll call", (self.workers, *x.shape), x.dtype)
+        self._team.meet(self.comm.Iallgather(self._counted(x), out))
+        return out
 
     def gather(self, key: Hashable, x: np.ndarray) -> np.ndarray:
         out = self._buffer(key, (self.workers, *x.shape), x.dtype)
@@ -92,8 +105,4 @@ def _bytes(x: np.ndarray) -> np.ndarray:
 
 
 def _wait(request: Any) -> None:
-    """`Wait` would spin on a core that the next step's compute needs."""
-    sleep_from = time.perf_counter() + _SPIN_SECONDS
-    while not request.Test():
-        if time.perf_counter() > sleep_from:
-            time.sleep(_SLEEP_SECONDS)
+    wait_until(request.Test)

@@ -110,6 +110,16 @@ def all_workers_learn_of_a_difference():
         assert_close(both({"a": x}, 1)[delay], {"a": x})
 
 
+def communicators_are_freed():
+    """MPICH has about 2,000. Workers need not drop an aggregator at the same time."""
+    kept = collections.deque(maxlen=1 + rank)
+    for _ in range(2100 if size == 2 else 10):  # More workers than cores take long to meet.
+        own = world.Dup()
+        kept.append(jx.HostAggregator(own))
+        own.Free()
+    assert_close(kept[-1].aggregate(float(rank)), (size - 1) / 2)
+
+
 if __name__ == "__main__":
     pipeline.CHUNK_BYTES = 256
     equals_the_joined_batch()
@@ -118,4 +128,5 @@ if __name__ == "__main__":
     delayed_training()
     delay_does_not_wait_for_the_other_workers()
     all_workers_learn_of_a_difference()
+    communicators_are_freed()
     print("passed")

@@ -41,14 +41,23 @@ def test_workers_under_mpiexec_get_the_mean(workers):
 
 FAILING = """
 import sys, jax.numpy as jnp, jaxopt_ext as jx
-from jaxopt_ext._aggregate import background
+from jaxopt_ext._aggregate import team
 from mpi4py import MPI
-background.PATIENCE = 1
+team.PATIENCE = 1
 workers = jx.HostAggregator(MPI.COMM_WORLD, delay=1)
 if MPI.COMM_WORLD.rank == 0:
     {}
 MPI.COMM_WORLD.Barrier()
 """
+
+
+def failed(script, tmp_path, workers=2, flags=()):
+    """What the workers wrote to stderr, in a job that must fail and not hang."""
+    log = tmp_path / "log"  # MPI may drop what is on its way to the terminal.
+    script = f"import sys; sys.stderr = open({str(log)!r}, 'a')" + script
+    command = [*mpiexec(workers), sys.executable, *flags, "-c", script]
+    assert subprocess.run(command, capture_output=True, timeout=120).returncode != 0
+    return log.read_text()
 
 
 @pytest.mark.parametrize(
@@ -62,11 +71,46 @@ MPI.COMM_WORLD.Barrier()
 )
 @pytest.mark.slow
 def test_a_worker_that_fails_ends_the_job(failure, message, tmp_path):
-    log = tmp_path / "log"  # MPI may drop what is on its way to the terminal.
-    script = f"import sys; sys.stderr = open({str(log)!r}, 'a')" + FAILING.format(failure)
-    command = [*mpiexec(2), sys.executable, "-c", script]
-    assert subprocess.run(command, capture_output=True, timeout=120).returncode != 0
-    assert message in log.read_text()
+    assert message in failed(FAILING.format(failure), tmp_path)
+
+
+@pytest.mark.slow
+def test_mpi4py_still_ends_the_job_if_the_others_wait_elsewhere(tmp_path):
+    failed(FAILING.format("sys.exit(3)"), tmp_path, flags=["-m", "mpi4py"])
+
+
+LEAVING = """
+import sys, jaxopt_ext as jx
+from mpi4py import MPI
+def train():
+    workers = jx.HostAggregator(MPI.COMM_WORLD, delay={})
+    workers.aggregate(1.0), workers.flush()
+    if MPI.COMM_WORLD.rank == 1:
+        return {}
+    {}
+train()
+"""
+
+
+@pytest.mark.sweep(3)
+@pytest.mark.parametrize(
+    ("workers", "delay", "leaving", "waiting"),
+    [
+        (2, 0, "sys.exit(0)", "workers.aggregate(1.0)"),
+        (3, 1, "None", "workers.aggregate(1.0), workers.flush()"),
+        (2, 0, "MPI.Finalize()", "jx.HostAggregator(MPI.COMM_WORLD)"),
+    ],
+)
+def test_those_that_wait_for_a_worker_that_ended_raise(workers, delay, leaving, waiting, tmp_path):
+    log = failed(LEAVING.format(delay, leaving, waiting), tmp_path, workers)
+    assert "Worker 1 has ended" in log
+
+
+@pytest.mark.slow
+def test_a_worker_may_go_on_alone_for_longer_than_the_others_wait():
+    script = "from jaxopt_ext._aggregate import team; team.PATIENCE = 0.1; import time"
+    script += LEAVING.format(0, "None", "time.sleep(2); print('saved')")
+    assert "saved" in run_together([*mpiexec(2), sys.executable, "-c", script])[0]
 
 
 LINGERING = """

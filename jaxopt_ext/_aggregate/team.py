@@ -1,0 +1,116 @@
+"""The workers of a communicator, and what becomes of the others when one of them ends.
+
+A worker that ends sends each peer a notice. A peer that is waiting for it then raises, and a peer
+that raises ends the job.
+"""
+
+import atexit
+import functools
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+from jaxopt_ext._aggregate import background
+
+PATIENCE = 60.0  # Seconds for which a worker that ends waits for its exchanges, and for its peers.
+
+# A short exchange ends sooner than a sleep does, so poll for a while first.
+_SPIN_SECONDS = 3e-4
+_SLEEP_SECONDS = 1e-4
+
+_teams: list["Team"] = []
+_stranded: list[Any] = []  # Requests that can never end. MPI may still write to their buffers.
+
+
+class Team:
+    """Aggregators of the same workers share one, which lasts as long as the process."""
+
+    def __init__(self, comm: Any) -> None:
+        self.notices = comm.Dup()
+        self.peers = [rank for rank in range(comm.Get_size()) if rank != comm.Get_rank()]
+
+    def meet(self, request: Any) -> None:
+        """Waits for a collective, and raises if a worker ends without joining it.
+
+        Another collective must follow. Or a worker could join, finish, and end while this waits.
+        """
+        from mpi4py import MPI
+
+        notice = MPI.Status()
+        wait_until(request.Test, give_up=lambda: self.notices.Iprobe(status=notice))
+        if request:
+            _stranded.append(request)
+            raise RuntimeError(
+                f"Worker {notice.Get_source()} has ended, and this one was waiting for it. Every "
+                "worker must make the same calls on a HostAggregator: one that runs out of data "
+                "goes on with num_samples=0."
+            )
+
+
+def team_of(comm: Any) -> Team:
+    from mpi4py import MPI
+
+    _prepare_for_exit()
+    for team in _teams:
+        if team.notices.Compare(comm) == MPI.CONGRUENT:
+            return team
+    _teams.append(Team(comm))
+    return _teams[-1]
+
+
+def wait_until(is_done: Callable[[], bool], give_up: Callable[[], bool] = lambda: False) -> None:
+    """MPI's own `Wait` would spin on a core that the next step's compute needs."""
+    sleep_from = time.perf_counter() + _SPIN_SECONDS
+    while not is_done():
+        if time.perf_counter() > sleep_from:
+            if give_up():
+                return
+            time.sleep(_SLEEP_SECONDS)
+
+
+@functools.cache
+def _prepare_for_exit() -> None:
+    """A worker ends when Python exits, or before that if it calls `MPI.Finalize` itself."""
+    from mpi4py import MPI
+
+    atexit.register(lambda: MPI.Is_finalized() or _end(has_raised=hasattr(sys, "last_value")))
+    on_finalize = MPI.Comm.Create_keyval(delete_fn=lambda *_: _end(has_raised=False))
+    MPI.COMM_SELF.Set_attr(on_finalize, None)
+
+
+def _end(has_raised: bool) -> None:
+    """The others would wait for it in their next exchange, and it for them in `MPI_Finalize`."""
+    if not any(team.peers for team in _teams):
+        background.join(PATIENCE)
+    elif has_raised:
+        _end_the_job()
+    elif background.join(PATIENCE) and not _stranded:
+        _exchange_notices()
+    else:
+        message = "HostAggregator: this worker ended in an exchange that no other took."
+        print(message, file=sys.stderr)
+        _end_the_job()
+
+
+def _exchange_notices() -> None:
+    """It does not wait for ever, since `python -m mpi4py` may be about to end the job."""
+    from mpi4py import MPI
+
+    peers = [(team.notices, peer) for team in _teams for peer in team.peers]
+    sent = [notices.Isend(b"", peer) for notices, peer in peers]
+    awaited = [notices.Irecv(bytearray(), peer) for notices, peer in peers]
+    deadline = time.monotonic() + PATIENCE
+    wait_until(lambda: MPI.Request.Testall(sent + awaited), lambda: time.monotonic() > deadline)
+    for request in filter(None, awaited):
+        request.Cancel()
+    for request in filter(None, sent + awaited):
+        request.Free()
+
+
+def _end_the_job() -> None:
+    from mpi4py import MPI
+
+    sys.stdout.flush()
+    sys.stderr.flush()
+    MPI.COMM_WORLD.Abort(1)
