@@ -1,10 +1,12 @@
 """Missing and failing compilers, and the cache of libraries."""
 
 import os
+import platform
 import shutil
 import signal
 import stat
 import warnings
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -90,6 +92,32 @@ def test_flags_in_cc_cannot_lose_nan_or_hide_the_kernel(monkeypatch):
     np.testing.assert_array_equal(step(np.float32([np.nan, 2, 0, 1])), [np.nan, 0.5, 1, 0.5])
 
 
+# The bits of half a subnormal, and of a third in x87's precision, before and after a step.
+ARITHMETIC = f"""
+import numpy as np
+def bits():
+    half, third = np.uint64([2]).view(np.float64) / 2, np.longdouble(1) / 3
+    return int(half.view(np.uint64)[0]), str(third)
+before = bits()
+{STEP}
+assert bits() == before
+"""
+
+
+@pytest.mark.sweep(2)
+@pytest.mark.parametrize("command", ["gcc -funsafe-math-optimizations", "clang -Ofast"])
+def test_flags_in_cc_leave_the_arithmetic_of_the_process_alone(command, tmp_path):
+    if command.startswith("gcc") and platform.machine() == "x86_64":
+        command += " -mpc32"
+    assert finish(start("-c", ARITHMETIC, CC=command, XDG_CACHE_HOME=tmp_path)) == STEPPED
+
+
+def test_a_flag_that_would_round_constants_gives_xla(monkeypatch):
+    monkeypatch.setenv("CC", "gcc -fsingle-precision-constant")
+    with pytest.warns(UserWarning, match="rounds constants"):
+        assert_stepped(training_step()(TABLE))
+
+
 def test_one_library_and_one_call_serve_leaves_of_all_shapes(wrap_compiler):
     builds = wrap_compiler()
     tx = jx.rowwise_adam(0.1, catch_up=False)
@@ -134,24 +162,61 @@ def test_another_processor_gets_its_own_library(wrap_compiler, tmp_path):
     assert builds() == len(libraries(tmp_path)) == 2
 
 
-def test_a_home_that_cannot_be_written_costs_only_the_cache(wrap_compiler, tmp_path):
+def test_a_home_that_cannot_be_written_costs_the_cache_and_one_warning(wrap_compiler, tmp_path):
     wrap_compiler()
     (tmp_path / "cache").write_text("A file stops even root from making the folder.")
-    assert_stepped(training_step("native")(TABLE))
+    with pytest.warns(UserWarning, match="cannot use its cache.*File exists") as caught:
+        assert_stepped(training_step("native")(TABLE))
+        assert_stepped(training_step("native")(TABLE.astype(np.float16)))
+    assert len(caught) == 1
 
 
-@pytest.mark.parametrize("flaw", ["mode", "owner"])
-def test_a_folder_that_others_control_is_neither_read_nor_written(flaw, tmp_path, monkeypatch):
+@pytest.fixture
+def cached(tmp_path, monkeypatch):
+    """A library that is kept three folders down, behind a link. Loading it gives its path."""
+    (tmp_path / "link").symlink_to(tmp_path / "home")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "link" / "cache"))
+    monkeypatch.setattr(cache.ctypes, "CDLL", Path)
+    (tmp_path / "built.so").write_bytes(b"code")
+    umask = os.umask(0)  # It must not make folders that it would refuse.
+    cache.keep("key", tmp_path / "built.so")
+    os.umask(umask)
+    return cache.load("key")
+
+
+@pytest.mark.parametrize(("level", "mode"), [(0, 0o770), (0, 0o1777), (1, 0o775), (2, 0o757)])
+def test_a_cache_that_others_can_replace_is_neither_read_nor_written(level, mode, cached):
+    cached.parents[level].chmod(mode)
+    with pytest.warns(UserWarning, match="other users") as caught:
+        assert cache.load("key") is None
+        cache.keep("other", cached)
+    assert len(caught) == 1 and str(cached.parents[level]) in str(caught[0].message)
+    assert list(cached.parent.iterdir()) == [cached]
+
+
+@pytest.mark.parametrize("level", [0, 2])
+def test_a_cache_in_the_folder_of_another_user_is_not_read(level, cached, monkeypatch):
+    def lstat(path):
+        mode, inode, device, links, owner, *rest = os.lstat(path)
+        owner += path == cached.parents[level]
+        return os.stat_result((mode, inode, device, links, owner, *rest))
+
+    monkeypatch.setattr(Path, "lstat", lstat)
+    with pytest.warns(UserWarning, match="other users"):
+        assert cache.load("key") is None
+
+
+def test_a_sticky_folder_may_hold_the_cache(cached):
+    cached.parents[1].chmod(0o1777)
+    assert cache.load("key").read_bytes() == b"code"
+
+
+def test_a_cache_that_cannot_be_loaded_is_reported(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    (library := tmp_path / "built.so").write_bytes(b"code")
-    kept = cache.keep("key", library)
-    assert cache.find("key") == kept and kept.read_bytes() == b"code"
-    if flaw == "mode":
-        kept.parent.chmod(0o770)
-    else:
-        another = os.geteuid() + 1
-        monkeypatch.setattr(os, "geteuid", lambda: another)
-    assert cache.find("key") is None and cache.keep("other", library) is None
+    (tmp_path / "built.so").write_bytes(b"no library")
+    cache.keep("key", tmp_path / "built.so")
+    with pytest.warns(UserWarning, match="cannot use its cache"):
+        assert cache.load("key") is None
 
 
 def test_a_failed_allocation_is_an_error(tmp_path, monkeypatch):

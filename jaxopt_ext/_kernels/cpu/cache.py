@@ -4,23 +4,28 @@ A file is named by its key and by a digest of its bytes. So a damaged one is nev
 processes that write at once need no lock.
 """
 
+import ctypes
 import hashlib
 import os
 import stat
 import tempfile
+import warnings
 from pathlib import Path
 
+_reported: set[Path] = set()
 
-def find(key: str) -> Path | None:
+
+def load(key: str) -> ctypes.CDLL | None:
     try:
-        paths = _private_folder().glob(f"{key}-*.so")
-        return next((path for path in paths if path.name == _name(key, path.read_bytes())), None)
-    except OSError:
-        return None
+        for path in _private_folder().glob(f"{key}-*.so"):
+            if path.name == _name(key, path.read_bytes()):
+                return ctypes.CDLL(str(path))
+    except OSError as error:  # Also from a mount that runs no code.
+        _report_once(error)
+    return None
 
 
-def keep(key: str, library: Path) -> Path | None:
-    """The cache's copy of `library`; None if it cannot have one."""
+def keep(key: str, library: Path) -> None:
     content = library.read_bytes()
     try:
         path = _private_folder() / _name(key, content)
@@ -28,23 +33,47 @@ def keep(key: str, library: Path) -> Path | None:
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             draft = Path(folder, path.name)
             draft.write_bytes(content)
-            return draft.replace(path)
-    except OSError:
-        return None
+            draft.replace(path)
+    except OSError as error:
+        _report_once(error)
 
 
 def _name(key: str, content: bytes) -> str:
     return f"{key}-{hashlib.sha256(content).hexdigest()[:24]}.so"
 
 
+def _location() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "jaxopt_ext")
+
+
 def _private_folder() -> Path:
-    """Whoever could write there could run code as this user."""
-    base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    folder = Path(base, "jaxopt_ext")
-    if not folder.is_absolute():
-        raise FileNotFoundError(f"{base} is not an absolute path")
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    status = folder.stat()
+    """Whoever could write there, or rename a folder above it, could run code as this user."""
+    if not _location().is_absolute():
+        raise FileNotFoundError("it is not an absolute path")
+    folder = Path(os.path.realpath(_location()))
+    for parent in reversed(folder.parents):
+        status = _status_once_made(parent)
+        is_shared = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+        is_sticky = status.st_mode & stat.S_ISVTX  # As in /tmp, only its owner renames an entry.
+        if status.st_uid not in (0, os.geteuid()) or (is_shared and not is_sticky):
+            raise PermissionError(f"other users can write to {parent}")
+    status = _status_once_made(folder)
     if status.st_uid != os.geteuid() or status.st_mode & (stat.S_IRWXG | stat.S_IRWXO):
         raise PermissionError(f"{folder} is open to other users")
     return folder
+
+
+def _status_once_made(folder: Path) -> os.stat_result:
+    """Of the entry itself, so that a link that has just been put there is not followed."""
+    folder.mkdir(mode=0o700, exist_ok=True)
+    return folder.lstat()
+
+
+def _report_once(error: OSError) -> None:
+    if _location() not in _reported:
+        _reported.add(_location())
+        warnings.warn(
+            f"jaxopt_ext cannot use its cache of kernels, {_location()}, so each process compiles "
+            f"them again: {error}. Mend that, or set XDG_CACHE_HOME to a folder of your own.",
+            stacklevel=2,
+        )

@@ -34,6 +34,8 @@ _FLAGS = (
     "-fopenmp-simd",
     "-fvisibility=default",
 )
+# For flags such as -Ofast or -mpc32, a start file would set the whole process's arithmetic.
+_LINKING = ("-shared", "-nostartfiles")
 _FOR_THIS_PROCESSOR = {
     "x86_64": ("-march=native", "-mprefer-vector-width=512"),
     "aarch64": ("-mcpu=native",),
@@ -72,7 +74,7 @@ def target_name(compiler: Command, source: str) -> str:
 def _outcome(compiler: Command, source: str) -> str | CompilerFailed:
     """A failure is remembered too, or each leaf would wait for it again."""
     # The name enters JAX's own cache key, so it leaves out what differs between machines.
-    name = f"jaxopt_ext_{_digest(source, _runtime_text(), *compiler)}"
+    name = f"jaxopt_ext_{_digest(source, _runtime_text(), *compiler, *_LINKING)}"
     try:
         library = _load(compiler, source, _digest(name, jaxlib.__version__, _identity(compiler)))
     except (CompilerFailed, OSError, subprocess.TimeoutExpired) as error:
@@ -82,23 +84,17 @@ def _outcome(compiler: Command, source: str) -> str | CompilerFailed:
 
 
 def _load(compiler: Command, source: str, key: str) -> ctypes.CDLL:
-    library = _from_cache(cache.find(key))
+    library = cache.load(key)
     if library:
         return library
     with tempfile.TemporaryDirectory(prefix="jaxopt_ext-") as folder:
         code, built = Path(folder, "step.c"), Path(folder, f"{key}.so")
         code.write_text(source)
         headers = f"-I{RUNTIME}", f"-I{jax.ffi.include_dir()}"
-        _run(*compiler, *headers, "-shared", str(code), "-o", str(built), "-lm")
-        return _from_cache(cache.keep(key, built)) or ctypes.CDLL(str(built))
-
-
-def _from_cache(path: Path | None) -> ctypes.CDLL | None:
-    """The cache may be on a mount that runs no code, or may just have been deleted."""
-    try:
-        return None if path is None else ctypes.CDLL(str(path))
-    except OSError:
-        return None
+        _run(*compiler, *headers, *_LINKING, str(code), "-o", str(built), "-lm")
+        cache.keep(key, built)
+        # The cache's copy comes first, since temporary files may lie on a mount that runs no code.
+        return cache.load(key) or ctypes.CDLL(str(built))
 
 
 @functools.cache

@@ -6,6 +6,8 @@
 
 #define INLINE static inline __attribute__((always_inline))
 
+_Static_assert(sizeof 0.1 == sizeof(double), "a flag in CC rounds constants to float32");
+
 enum { CACHE_LINE = 64 };
 
 typedef float f32;
