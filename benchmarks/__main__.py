@@ -8,7 +8,7 @@ import jax
 
 SUITES = (
     *("catch_up", "distance", "rules", "rows", "scaling", "dense", "models", "bags"),
-    *("rewrite", "upkeep", "vocabularies", "keras", "workers"),
+    *("floor", "rewrite", "upkeep", "vocabularies", "keras", "workers"),
 )
 
 parser = argparse.ArgumentParser(description=__doc__)

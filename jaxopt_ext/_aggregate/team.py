@@ -74,7 +74,11 @@ def _prepare_for_exit() -> None:
     """A worker ends when Python exits, or before that if it calls `MPI.Finalize` itself."""
     from mpi4py import MPI
 
-    atexit.register(lambda: MPI.Is_finalized() or _end(has_raised=hasattr(sys, "last_value")))
+    @atexit.register
+    def on_exit() -> None:
+        if not MPI.Is_finalized():
+            _end(has_raised=hasattr(sys, "last_value"))  # Set for an error that nothing caught.
+
     on_finalize = MPI.Comm.Create_keyval(delete_fn=lambda *_: _end(has_raised=False))
     MPI.COMM_SELF.Set_attr(on_finalize, None)
 

@@ -1,0 +1,39 @@
+// Moves the bytes of a step and does nothing else: the ids come sorted, and there is no formula.
+// WIDTH and AHEAD, the distance of its prefetches in rows, are given to the compiler.
+#include <stdint.h>
+
+typedef float Row[WIDTH];
+
+static inline void fetch(const float *row) {
+  for (int i = 0; i < WIDTH; i += 16) __builtin_prefetch(row + i, 0, 2);
+}
+
+static inline void add(float *restrict to, const float *restrict from) {
+  for (int i = 0; i < WIDTH; i++) to[i] += from[i];
+}
+
+// Reads the rows of each bag, and writes their sum. `ids` has AHEAD more than it uses.
+void look_up(Row *sums, Row *table, const int32_t *ids, int bags, int length) {
+#pragma omp parallel for
+  for (int bag = 0; bag < bags; bag++) {
+    Row sum = {0};
+    for (int i = bag * length; i < (bag + 1) * length; i++) {
+      fetch(table[ids[i + AHEAD]]);
+      add(sum, table[ids[i]]);
+    }
+    for (int i = 0; i < WIDTH; i++) sums[bag][i] = sum[i];
+  }
+}
+
+// Reads `grad[sources[i]]`, and reads and writes the row `ids[i]` of each table.
+void update(Row **tables, int table_count, Row *grad, const int32_t *ids, const int32_t *sources,
+            int count) {
+#pragma omp parallel for
+  for (int i = 0; i < count; i++) {
+    fetch(grad[sources[i + AHEAD]]);
+    for (int k = 0; k < table_count; k++) {
+      fetch(tables[k][ids[i + AHEAD]]);
+      add(tables[k][ids[i]], grad[sources[i]]);
+    }
+  }
+}
