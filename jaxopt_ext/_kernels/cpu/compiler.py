@@ -31,6 +31,7 @@ _FLAGS = (
     "-fno-strict-aliasing",
     "-fno-trapping-math",
     "-fno-unroll-loops",  # Clang would unroll a short loop before it can vectorize it.
+    "-fpeel-loops",  # GCC unrolls it afterwards.
     "-fopenmp-simd",
     "-fvisibility=default",
 )

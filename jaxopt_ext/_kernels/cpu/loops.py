@@ -65,7 +65,7 @@ def stage_function(name: str, stage: Stage) -> StageFunction:
     for i, x in enumerate(shared):
         put, take = _AS_REAL[x.type]
         handed.append(f"tile->spare[{of_lines + i}][i] = {put.format(names[x])};")
-        value = take.format(f"tile->spare[{of_elements + i}][spread_at + (i - first)]")
+        value = take.format(f"tile->spare[{of_elements + i}][spread_at + (j - first)]")
         received.append(f"{x.type} {names[x]} = {value};")
 
     def statements(level: Level) -> list[str]:
@@ -84,10 +84,7 @@ def stage_function(name: str, stage: Stage) -> StageFunction:
     if shared:
         spares = f"tile->spare + {of_elements}, tile->spare + {of_lines}"
         body.append(f"spread(tile, {spares}, {len(shared)});")
-    on_lanes = _block("EACH_LANE(i, first) ", received + statements(Level.ELEMENT))
-    find_lanes = f"const Lanes lanes = next_lanes(tile, &at, first, {number});"
-    find_shared = ["const int64_t spread_at = tile->spread_at[first / LANES];"] if shared else []
-    body += _block("EACH_STEP(first, tile->elements) ", [find_lanes, *find_shared, *on_lanes])
+    body += _over_elements(received + statements(Level.ELEMENT), bool(shared))
     for i, (k, reduction) in enumerate(reductions.items()):
         function = "keep_greatest" if reduction.is_max else "add_up"
         body.append(f"{function}(tile, tile->sums[{k}], tile->spare[{i}]);")
@@ -95,6 +92,18 @@ def stage_function(name: str, stage: Stage) -> StageFunction:
     text = "\n".join(_block(f"static void {name}_{number}(Tile *tile) ", body))
     reads_indices = any("element_index" in x.text for x in names)
     return StageFunction(text, of_elements + len(shared), reads_indices)
+
+
+def _over_elements(statements: list[str], reads_lines: bool) -> list[str]:
+    """An element is the `i`th of its tile, and the `j`th of its segment."""
+    on_tile, on_step = [], ["prefetch_next(&segment, &at, first);"]
+    if reads_lines:
+        on_tile.append("const uint32_t rate = spread_rate(tile);")
+        on_step.append("const int64_t spread_at = spread_place(rate, segment.start + first);")
+    on_lane = ["const int64_t i = segment.start + j;", "(void)i;", *statements]
+    on_step += _block("EACH_LANE(j, first) ", on_lane)
+    steps = _block("EACH_STEP(first, segment.count) ", on_step)
+    return on_tile + _block("EACH_SEGMENT(own, tile) ", ["const Segment segment = *own;", *steps])
 
 
 def row_function(head: str, place: str, value: Expression) -> str:

@@ -73,8 +73,7 @@ class Operand(NamedTuple):
         stored = "uint8_t" if self.dtype == jnp.bool_ else c_type(self.dtype)
         if self.per_row:
             return _entry(stored, pointer)
-        start = "lanes.table" if self.read else "lanes.update"
-        return _entry(stored, pointer, f"{start} + (i - first)")
+        return _entry(stored, pointer, "segment.stored + j" if self.read else "segment.visited + j")
 
 
 class Program(NamedTuple):
@@ -181,7 +180,7 @@ def _outputs(
     row: Any = Expression("u32", Level.LINE, _entry("u32", "tile->row_index"))
     element: Any = Expression("u32", Level.ELEMENT, _entry("u32", "tile->element_index"))
     summed = c_type(at_least_float32(leaf.grad.dtype))
-    grad: Any = Expression(summed, Level.ELEMENT, "lanes.grad[i - first]")
+    grad: Any = Expression(summed, Level.ELEMENT, "segment.grad[j]")
     position = FlatIndex(row, element)
     block = Block(grad, arrays.pop("param", None), arrays, position)
     salt = None if leaf.salt is None else Expression("u32", Level.STEP, "tile->salt")

@@ -1,5 +1,6 @@
 // The function that XLA calls: a step on any number of leaves. call.py lays out its operands.
 #include "ffi.h"
+#include "pages.h"
 #include "runs.h"
 #include "terms.h"
 #include "threads.h"
@@ -39,7 +40,16 @@ static void read_operands(Step *step, const XLA_FFI_CallFrame *frame, const Geom
   }
 }
 
+static void prepare_pages(const Leaf *leaf) {
+  for (int k = 0; k < ARRAYS; k++) {
+    const int64_t row_bytes = ARRAY[k].size * (ARRAY[k].per_row ? 1 : leaf->is.width);
+    if (ARRAY[k].read)
+      ask_for_huge_pages(leaf->arrays[k], leaf->is.rows * row_bytes, leaf->id_count * row_bytes);
+  }
+}
+
 static void prepare_leaf(Leaf *leaf) {
+  if (leaf->is.kind == LISTED_ROWS) prepare_pages(leaf);
   if (leaf->is.kind != DENSE) list_rows(leaf);
   cut(leaf);
   leaf->is_prepared = true;

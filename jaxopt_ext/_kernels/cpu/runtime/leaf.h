@@ -43,14 +43,6 @@ typedef struct {
   int64_t ahead;  // How far it prefetches: in listed rows, or else in elements.
 } Leaf;
 
-// Elements that lie side by side both in a tile and in the tables.
-typedef struct {
-  int64_t visited;      // The index of the first among the visited elements,
-  int64_t stored;       // and in a table.
-  int64_t run, column;  // For listed rows.
-  int count, start;     // `start` is its place in the tile.
-} Segment;
-
 INLINE int64_t row_of_run(const Leaf *leaf, int64_t run) {
   return leaf->runs.ids[run] - leaf->first_row;
 }

@@ -5,9 +5,9 @@
 #include "threads.h"
 
 enum {
-  BYTES_AHEAD = 4096,     // Of rows that are prefetched,
+  BYTES_AHEAD = 3072,     // Of rows that are prefetched,
   MOST_ROWS_AHEAD = 32,   // or this many narrow ones.
-  COLUMNS_AT_ONCE = 512,  // Their sums stay in the fastest cache.
+  COLUMNS_AT_ONCE = 64,   // Their sums stay in registers.
   READS_POSITION = ARRAYS > 1,
 };
 
@@ -91,7 +91,9 @@ static void sum_chunk(void *context, int64_t chunk) {
     const int64_t bag = pool.is.is_jagged ? pool.runs.ids[run] : run;
     for (int64_t column = 0; column < pool.is.width; column += COLUMNS_AT_ONCE) {
       const int64_t count = least(COLUMNS_AT_ONCE, pool.is.width - column);
-      sum_bag(&pool, sum, start, stop, last, column, count);
+      // With a constant, loops unroll, and the processor sees past one row to the next few.
+      if (count == COLUMNS_AT_ONCE) sum_bag(&pool, sum, start, stop, last, column, COLUMNS_AT_ONCE);
+      else sum_bag(&pool, sum, start, stop, last, column, count);
       if (SQUARED) {
         EACH_COLUMN(i, count) squares[i] += sum[i] * sum[i];
       } else {
@@ -121,7 +123,10 @@ XLA_FFI_Error *handler(XLA_FFI_CallFrame *frame) {
     if (has_empty_bags) memset(pool.sums, 0, is.bags * is.width * sizeof(stored_sum));
   }
   const int64_t cost = is.ids * (is.width + COST_OF_ROW) * (READS_POSITION ? 3 : 1);
-  pool.ahead = least(divide_up(BYTES_AHEAD, is.width * sizeof(stored_term)), MOST_ROWS_AHEAD);
+  int64_t row_bytes = 0;
+  for (int k = 0; k < ARRAYS; k++)
+    row_bytes += ARRAY[k].size * (ARRAY[k].per_row ? 1 : least(is.width, COLUMNS_AT_ONCE));
+  pool.ahead = least(divide_up(BYTES_AHEAD, row_bytes), MOST_ROWS_AHEAD);
   pool.chunks = chunks_for(cost);
   share(frame, cost / COST_OF_CHUNK, pool.chunks, sum_chunk, &pool);
   if (SQUARED) *pool.sums = NARROW_SUM((summed_term)total(squares, pool.chunks));

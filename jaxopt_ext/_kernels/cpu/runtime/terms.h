@@ -2,10 +2,13 @@
 
 enum { PREFETCHED_BYTES = 1024 };
 
+// XLA aligns an array to a line, so rows of whole lines need no more than that many.
 INLINE void prefetch(const void *start, int64_t bytes) {
-  const uintptr_t end = (uintptr_t)start + least(bytes, PREFETCHED_BYTES);
-  for (uintptr_t line = (uintptr_t)start & -CACHE_LINE; line < end; line += CACHE_LINE)
-    prefetch_far((const void *)line);
+  bytes = least(bytes, PREFETCHED_BYTES);
+#pragma GCC unroll 4
+  for (int64_t offset = 0; offset < bytes; offset += CACHE_LINE)
+    prefetch_far((const char *)start + offset);
+  if ((uintptr_t)start % CACHE_LINE) prefetch_far((const char *)start + bytes - 1);
 }
 
 typedef struct {

@@ -17,17 +17,20 @@ typedef struct {
   void *new[ARRAYS];
 } Pointers;
 
-// Where LANES neighbouring elements are, and those that take their place in the next tile.
+// Elements that lie side by side both in a tile and in the arrays.
 typedef struct {
-  int64_t table, update, next_table;  // As indices into `Pointers`.
+  int start, count;     // In the tile.
+  int64_t visited;      // The index of the first among the visited elements,
+  int64_t stored;       // and in a table.
+  int64_t run, column;  // For listed rows.
   const summed_term *grad;
-  const void *next_grad;
-} Lanes;
+  int64_t next_stored;  // Those that are prefetched while the formula works on these.
+  const stored_term *next_grad;
+} Segment;
 
 typedef struct {
   int outers, depth, columns;
   int lines, elements;
-  bool prefetches_lines;  // The next tile's, and not the next part of its own.
   const real *floats;  // The step's scalars.
   const u32 *integers;
   const real *history;
@@ -35,8 +38,7 @@ typedef struct {
   real group_size;  // The elements of a whole line; `depth` may be only a part of them.
   double prepared[PREPARED + 1];  // What is too slow to compute from them for each tile.
   Pointers at;
-  Lanes lanes[TILE / LANES];
-  int spread_at[TILE / LANES];  // For each step, where `spread` has put the values of its lines.
+  const Segment *segments, *segments_end;  // Of the arrays `at`.
   Buffer row_index, element_index, sums[SUMS + 1], spare[SPARES + 1];
   Buffer kept[KEPT + 1];  // From one stage for the next.
 } Tile;
@@ -45,34 +47,41 @@ INLINE bool holds_whole_lines(const Tile *tile) { return tile->depth == tile->gr
 
 #define EACH_ARRAY(k) _Pragma("GCC unroll 16") for (int k = 0; k < ARRAYS; k++)
 #define EACH_STEP(first, count) for (int64_t first = 0, end = count; first < end; first += LANES)
+#define EACH_SEGMENT(segment, owner) \
+  for (const Segment *segment = owner->segments; segment < owner->segments_end; segment++)
 #define EACH_LANE(i, first) _Pragma("omp simd") for (int64_t i = first; i < first + LANES; i++)
 
-// Between the formula's own instructions, waiting for memory costs least.
-INLINE Lanes next_lanes(const Tile *tile, const Pointers *at, int64_t first, int stage) {
-  const Lanes lanes = tile->lanes[first / LANES];
-  const bool in_turns = tile->prefetches_lines;  // Then every stage hides a share of the wait.
-  if (!in_turns || stage == STAGES - 1) __builtin_prefetch(lanes.next_grad);
+// Between the formula's own instructions, waiting for memory costs least. Every stage asks again,
+// since a busy processor drops some prefetches.
+INLINE void prefetch_next(const Segment *segment, const Pointers *at, int64_t first) {
+  __builtin_prefetch(segment->next_grad + first);
   EACH_ARRAY(k) {
-    const int turn = KEPT ? 0 : k % STAGES;  // With kept values, the first stage is the long one.
-    if (ARRAY[k].read && !ARRAY[k].per_row && (!in_turns || stage == turn))
-      prefetch_far((const char *)at->old[k] + lanes.next_table * ARRAY[k].size);
+    if (ARRAY[k].read && !ARRAY[k].per_row)
+      prefetch_far((const char *)at->old[k] + (segment->next_stored + first) * ARRAY[k].size);
   }
-  return lanes;
 }
 
 // An integer of 32 bits as a `real` that is only copied. A float32 could not hold its value.
 INLINE real hide_word(u32 x) { return sizeof(real) == sizeof x ? bitcast_u32_f32(x) : (real)x; }
 INLINE u32 hidden_word(real x) { return sizeof x == sizeof(u32) ? bitcast_f32_u32(x) : (u32)x; }
 
-// Gives each element the value of its line, in each of `count` buffers. If a line is whole steps of
-// LANES they all share one, so that the buffers stay in the fastest cache.
-INLINE void spread(Tile *tile, Buffer *restrict elements, Buffer *restrict lines, int count) {
+// If a line is whole steps of LANES they all share one, so that buffers stay in the fastest cache.
+INLINE bool steps_share(const Tile *tile) { return tile->columns == 1 && tile->depth % LANES == 0; }
+
+// One over the steps that share their values, in units of 2^-16, since a division would be slow.
+INLINE uint32_t spread_rate(const Tile *tile) {
+  return divide_up(1 << 16, steps_share(tile) ? tile->depth / LANES : 1);
+}
+
+// Where `spread` has put the values for the step that begins at `element`.
+INLINE int64_t spread_place(uint32_t rate, uint32_t element) {
+  return (element / LANES * rate >> 16) * LANES;
+}
+
+// Gives each element the value of its line, in each of `count` buffers.
+INLINE void spread(const Tile *tile, Buffer *restrict elements, Buffer *restrict lines, int count) {
   const int64_t outers = tile->outers, columns = tile->columns;
-  const bool shares = columns == 1 && tile->depth % LANES == 0;
-  const int64_t depth = shares ? LANES : tile->depth;
-  for (int step = 0, place = 0; step * LANES < tile->elements; place += LANES) {
-    for (int i = 0; i < (shares ? tile->depth / LANES : 1); i++) tile->spread_at[step++] = place;
-  }
+  const int64_t depth = steps_share(tile) ? LANES : tile->depth;
   for (int64_t outer = 0; outer < outers; outer++) {
     if (columns == 1) {
       EACH_STEP(first, depth) {

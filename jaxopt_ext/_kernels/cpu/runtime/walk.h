@@ -8,7 +8,7 @@ typedef struct {
   Buffer grad, old[ARRAYS], new[ARRAYS];
   bool gathers;
   Segment *segments_end;
-  Segment segments[TILE];
+  Segment segments[TILE], gathered;
 } Workspace;
 
 // What all the leaves of a step share.
@@ -18,14 +18,11 @@ typedef struct {
   const real *history;
 } Scalars;
 
-#define EACH_SEGMENT(segment, space) \
-  for (const Segment *segment = space->segments; segment < space->segments_end; segment++)
-
 // `start` is the range's place in the tile.
 static void add_range(const Leaf *leaf, Workspace *space, int64_t visited, int count, int start) {
   const int64_t width = leaf->is.width;
   if (leaf->is.kind != LISTED_ROWS) {
-    *space->segments_end++ = (Segment){visited, visited, .count = count, .start = start};
+    *space->segments_end++ = (Segment){start, count, visited, visited};
     space->gathers |= count % LANES != 0;
     return;
   }
@@ -34,7 +31,7 @@ static void add_range(const Leaf *leaf, Workspace *space, int64_t visited, int c
   for (int64_t run = visited / width, column = visited % width; count; run++, column = 0) {
     int taken = least(count, width - column);
     int64_t stored = row_of_run(leaf, run) * width + column;
-    *segment++ = (Segment){visited, stored, run, column, taken, start};
+    *segment++ = (Segment){start, taken, visited, stored, run, column};
     all_counts |= taken;
     visited += taken, start += taken, count -= taken;
   }
@@ -68,34 +65,30 @@ static void prefetch_run(const Leaf *leaf, int64_t run) {
   prefetch_repeats(leaf, run);
 }
 
-static void point_at_tables(const Leaf *leaf, Workspace *space) {
+static void point_at_tables(const Leaf *restrict leaf, Workspace *restrict space) {
   Tile *tile = &space->tile;
   EACH_ARRAY(k) {
     if (!ARRAY[k].per_row) tile->at.old[k] = tile->at.new[k] = leaf->arrays[k];
   }
-  EACH_SEGMENT(segment, space) {
-    const summed_term *grad = ready_gradient(leaf, segment);
-    if (!grad) {
+  tile->segments = space->segments;
+  tile->segments_end = space->segments_end;
+  for (Segment *segment = space->segments; segment < space->segments_end; segment++) {
+    segment->grad = ready_gradient(leaf, segment);
+    if (!segment->grad) {
       summed_term *buffer = (summed_term *)space->grad + segment->start;
       read_gradient(leaf, segment, buffer);
-      grad = buffer;
+      segment->grad = buffer;
     }
-    int64_t next_table;
-    const stored_term *next_grad;
     if (leaf->is.kind == LISTED_ROWS) {
-      int64_t run = run_ahead(leaf, segment->run);
+      const int64_t run = run_ahead(leaf, segment->run);
       if (segment->column == 0) prefetch_repeats(leaf, run);
-      next_table = row_of_run(leaf, run) * leaf->is.width + segment->column;
-      next_grad = row_of_entry(leaf, leaf->runs.starts[run]) + segment->column;
+      segment->next_stored = row_of_run(leaf, run) * leaf->is.width + segment->column;
+      segment->next_grad = row_of_entry(leaf, leaf->runs.starts[run]) + segment->column;
     } else {
-      int64_t last = leaf->is.rows * leaf->is.width - segment->count;
-      next_table = least(segment->stored + leaf->ahead, last);
-      next_grad = leaf->is.kind == DENSE ? leaf->grad + next_table : (const void *)space->grad;
-    }
-    Lanes *lanes = tile->lanes + segment->start / LANES;
-    EACH_STEP(i, segment->count) {
-      *lanes++ = (Lanes){segment->stored + i, segment->visited + i, next_table + i, grad + i,
-                         next_grad + i};
+      const int64_t last = leaf->is.rows * leaf->is.width - segment->count;
+      segment->next_stored = least(segment->stored + leaf->ahead, last);
+      const bool is_dense = leaf->is.kind == DENSE;
+      segment->next_grad = is_dense ? leaf->grad + segment->next_stored : (const void *)space->grad;
     }
   }
 }
@@ -124,7 +117,9 @@ static void gather(const Leaf *leaf, Workspace *space) {
       copy(in_buffer(space, k, segment), in_table(leaf, k, segment), segment->count, ARRAY[k].size);
     }
   }
-  EACH_STEP(i, tile->elements) tile->lanes[i / LANES] = (Lanes){i, i, i, grad + i, grad + i};
+  space->gathered = (Segment){0, tile->elements, .grad = grad, .next_grad = (const void *)grad};
+  tile->segments = &space->gathered;
+  tile->segments_end = tile->segments + 1;
 }
 
 static void scatter(const Leaf *leaf, Workspace *space) {
@@ -212,7 +207,6 @@ static void update_chunk(const Leaf *leaf, Scalars scalars, int64_t chunk) {
   space.tile.integers = scalars.integers;
   space.tile.history = scalars.history;
   space.tile.salt = leaf->salt;
-  space.tile.prefetches_lines = prefetches_lines(leaf);
   space.tile.group_size = (real)leaf->is.length;
   EACH_ARRAY(k) {
     space.tile.at.old[k] = space.old[k];
