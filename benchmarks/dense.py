@@ -1,6 +1,7 @@
 """`jx.step` on dense leaves, against Optax, PyTorch or the plain formula."""
 
 import statistics
+from functools import partial
 from typing import Any
 
 import jax
@@ -36,7 +37,9 @@ def plain_ftrl(rate: float, l1: float, grouped: bool) -> optax.GradientTransform
     return optax.GradientTransformation(init, update)
 
 
-def contestants(peer: Any, ours: Any, shapes: list[tuple[int, int]]) -> dict[str, Jitted]:
+def contestants(
+    peer: Any, ours: Any, shapes: list[tuple[int, int]], peer_step: Any = through_update
+) -> dict[str, Jitted]:
     rng = np.random.default_rng(0)
     draw = lambda: jax.device_put([rng.standard_normal(shape, np.float32) for shape in shapes])
     grads = draw()
@@ -45,7 +48,7 @@ def contestants(peer: Any, ours: Any, shapes: list[tuple[int, int]]) -> dict[str
         params = draw()
         return Jitted(lambda p, s, g: take_step(tx, g, s, p), (params, tx.init(params)), [grads])
 
-    return {"peer": prepared(peer, through_update), "ours": prepared(ours, jx.step)}
+    return {"peer": prepared(peer, peer_step), "ours": prepared(ours, jx.step)}
 
 
 def one_large_leaf() -> None:
@@ -65,22 +68,43 @@ def one_large_leaf() -> None:
     compare("dense 16M, Adam: PyTorch's fused / ours", fused, seconds["ours"], at_least=1)
 
 
+def groups_against_adam() -> None:
+    """Both move seven arrays."""
+    runs = contestants(jx.group_ftrl(0.1, l1=0.01), jx.adam(0.01), [DENSE_SHAPE], jx.step)
+    compare("dense 16M: group FTRL / Adam", *race(runs, rounds=15).values(), at_most=1.25)
+
+
+def with_idle_arrays(tx: optax.GradientTransformation) -> optax.GradientTransformation:
+    """Its state has as many arrays as one that catches up. It does nothing with the new ones."""
+
+    def init(params: Any) -> Any:
+        return [[jnp.zeros((len(x), 1)), jnp.zeros((len(x), 1))] for x in params]
+
+    idle = optax.GradientTransformation(init, lambda grads, state, params: (grads, state))
+    return optax.chain(tx, idle)
+
+
 def small_leaves() -> None:
-    for name, peer, ours in (
-        ("Adam", optax.adam(0.01), jx.adam(0.01)),
-        ("momentum", optax.sgd(0.01, 0.9), jx.sgd(0.01, 0.9)),
+    for name, peer, make in (
+        ("Adam", optax.adam(0.01), partial(jx.adam, 0.01)),
+        ("momentum", optax.sgd(0.01, 0.9), partial(jx.sgd, 0.01, 0.9)),
     ):
         compiling = []
         for _ in range(3):
             with nothing_cached():
-                runs = contestants(peer, ours, SMALL_LEAVES)
+                runs = contestants(peer, make(), SMALL_LEAVES)
             compiling.append([run.compile_seconds for run in runs.values()])
         work = f"500 small leaves, {name}: Optax / ours"
-        compare(work, *race(runs).values(), at_least=1)
+        others = contestants(with_idle_arrays(peer), make(catch_up=False), SMALL_LEAVES)
+        seconds = race(runs | {"idle arrays": others["peer"], "lazy": others["ours"]})
+        compare(work, seconds["peer"], seconds["ours"], at_least=1)
+        compare(f"{work}, lazy", seconds["peer"], seconds["lazy"])
+        compare(f"{work}, with as many arrays", seconds["idle arrays"], seconds["ours"])
         medians = map(statistics.median, zip(*compiling, strict=True))
         compare(f"{work}, to compile, C included", *medians, at_least=1)
 
 
 def main() -> None:
     one_large_leaf()
+    groups_against_adam()
     small_leaves()

@@ -4,12 +4,13 @@
 
 typedef float Row[WIDTH];
 
-static inline void fetch(const float *row) {
-  for (int i = 0; i < WIDTH; i += 16) __builtin_prefetch(row + i, 0, 2);
-}
+enum { LINE = 16 };  // Floats in a line of the cache.
+
+static inline void fetch(const float *line) { __builtin_prefetch(line, 0, 2); }
 
 static inline void add(float *restrict to, const float *restrict from) {
-  for (int i = 0; i < WIDTH; i++) to[i] += from[i];
+#pragma omp simd
+  for (int i = 0; i < LINE; i++) to[i] += from[i];
 }
 
 // Reads the rows of each bag, and writes their sum. `ids` has AHEAD more than it uses.
@@ -18,8 +19,10 @@ void look_up(Row *sums, Row *table, const int32_t *ids, int bags, int length) {
   for (int bag = 0; bag < bags; bag++) {
     Row sum = {0};
     for (int i = bag * length; i < (bag + 1) * length; i++) {
-      fetch(table[ids[i + AHEAD]]);
-      add(sum, table[ids[i]]);
+      for (int at = 0; at < WIDTH; at += LINE) {
+        fetch(table[ids[i + AHEAD]] + at);
+        add(sum + at, table[ids[i]] + at);
+      }
     }
     for (int i = 0; i < WIDTH; i++) sums[bag][i] = sum[i];
   }
@@ -30,10 +33,12 @@ void update(Row **tables, int table_count, Row *grad, const int32_t *ids, const 
             int count) {
 #pragma omp parallel for
   for (int i = 0; i < count; i++) {
-    fetch(grad[sources[i + AHEAD]]);
-    for (int k = 0; k < table_count; k++) {
-      fetch(tables[k][ids[i + AHEAD]]);
-      add(tables[k][ids[i]], grad[sources[i]]);
+    for (int at = 0; at < WIDTH; at += LINE) {
+      fetch(grad[sources[i + AHEAD]] + at);
+      for (int k = 0; k < table_count; k++) {
+        fetch(tables[k][ids[i + AHEAD]] + at);
+        add(tables[k][ids[i]] + at, grad[sources[i]] + at);
+      }
     }
   }
 }

@@ -4,11 +4,13 @@ import contextlib
 import ctypes
 import itertools
 import mmap
+import os
 import subprocess
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 
@@ -77,9 +79,28 @@ def against_the_floor(work: str, ours: Jitted, floor: dict[str, Callable[[], Non
     compare(f"{work}: ours / the floor", seconds.pop("ours"), min(seconds.values()), at_most=1.4)
 
 
+def without_huge_pages(build: Callable[[], Jitted]) -> Jitted:
+    """The kernel is compiled as for a system that has none."""
+    with mock.patch.dict(os.environ, CC=f"{os.environ.get('CC', 'cc')} -U__linux__"):
+        return build()
+
+
+def what_huge_pages_give(rows: int) -> None:
+    def build() -> Jitted:
+        return on_table(jx.rowwise_adagrad(0.01), gradients(rows=rows), rows=rows)
+
+    runs = {"small": without_huge_pages(build), "huge": build()}
+    for _ in range(WARM_UP * rows // ROWS):
+        runs["huge"]()
+    work = f"row-wise Adagrad on {rows:,} rows: small pages / huge ones"
+    compare(work, *race(runs, rounds=15).values())
+
+
 def main() -> None:
     adam = on_table(jx.adam(0.01, catch_up=False), gradients())
     against_the_floor("lazy Adam", adam, floors(IDS, table_count=3))
     step = bags.regression(bags.summed, "uniform")
     floor = floors(BAGS * BAG_LENGTH, table_count=1, bag_length=BAG_LENGTH)
     against_the_floor("bags, row-wise Adagrad", step, floor)
+    for rows in (ROWS, 20 * ROWS):
+        what_huge_pages_give(rows)

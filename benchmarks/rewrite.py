@@ -37,7 +37,7 @@ def training(
     return Jitted(decorated, (params, tx.init(params)), list(jax.device_put(batches)))
 
 
-def short_tables(rows_used: int, **target: float) -> None:
+def short_tables(rows_used: int) -> None:
     batches = (np.random.default_rng(0).zipf(1.1, (16, 8, 32_768)) % rows_used).astype(np.int32)
 
     def run(tx: optax.GradientTransformation, is_sparse: bool) -> Jitted:
@@ -47,11 +47,15 @@ def short_tables(rows_used: int, **target: float) -> None:
     def summed(tables: list[jax.Array], ids: jax.Array) -> jax.Array:
         return jnp.asarray(sum(table[own] for table, own in zip(tables, ids, strict=True)))
 
-    seconds = race(
-        {"optax": run(optax.adam(0.01), False), "ours": run(jx.adam(0.01), True)}, rounds=21
-    )
+    runs = {
+        "optax": run(optax.adam(0.01), False),
+        "ours": run(jx.adam(0.01), True),
+        "lazy": run(jx.adam(0.01, catch_up=False), True),
+    }
+    seconds = race(runs, rounds=21)
     work = f"8 tables of 24 rows, {rows_used} of them used, batch 32,768: Optax / ours"
-    compare(work, seconds["optax"], seconds["ours"], "", **target)
+    compare(work, seconds["optax"], seconds["ours"], at_least=1)
+    compare(f"{work}, lazy", seconds["optax"], seconds["lazy"])
 
 
 def one_table() -> None:
@@ -64,7 +68,7 @@ def one_table() -> None:
     clipped = optax.chain(optax.clip_by_global_norm(1.0), tx)
     for name, own in (("Adam", tx), ("Adam and clipping", clipped)):
         seconds = race({"guarded": flat(own, is_guarded=True), "plain": flat(own)}, rounds=21)
-        compare(f"{name}: guarded / unguarded", seconds["guarded"], seconds["plain"], at_most=1.2)
+        compare(f"{name}: guarded / unguarded", seconds["guarded"], seconds["plain"], at_most=1.15)
 
     tables = jnp.full((STACK, ROWS // STACK, WIDTH), 0.01, jnp.float32)
     own_ids = batches.reshape(len(batches), STACK, -1) % (ROWS // STACK)
@@ -74,6 +78,6 @@ def one_table() -> None:
 
 
 def main() -> None:
-    short_tables(24, at_least=1)
+    short_tables(24)
     short_tables(20)
     one_table()

@@ -33,11 +33,17 @@ def accumulating(tx: optax.GradientTransformation) -> None:
         "optax": cycle(optax.MultiSteps(optax.adam(0.01), EVERY_K), is_sparse=False),
         "ours": cycle(jx.multi_steps(tx, EVERY_K, IDS)),
         "steps": cycle(tx),
+        "joined": training(
+            lambda table, ids: table[ids], table(), tx, draw_ids("uniform", count=EVERY_K * IDS)
+        ),
     }
     seconds = {name: total / EVERY_K for name, total in race(contestants).items()}
     work = f"a call, of {EVERY_K} that make a step"
     compare(f"{work}: optax.MultiSteps / jx.multi_steps", seconds["optax"], seconds["ours"])
-    compare(f"{work}: jx.multi_steps / a step of its own", seconds["ours"], seconds["steps"])
+    compare(
+        f"{work}: jx.multi_steps / a step of its own", seconds["ours"], seconds["steps"], at_most=1
+    )
+    compare(f"{work}: its share of one joined step / that", seconds["joined"], seconds["steps"])
 
 
 def between_steps(tx: optax.GradientTransformation) -> None:

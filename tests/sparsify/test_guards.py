@@ -119,3 +119,42 @@ def test_a_guard_that_needs_the_update_copies_the_state_and_explain_says_so():
         return by_where(jnp.isfinite(updates["table"]).all(), lambda: new, (params, state))
 
     assert "192,000 bytes: copy at" in jx.explain(step)(PARAMS, tx.init(PARAMS), IDS)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_a_finite_check_is_of_the_sums_of_repeats(dtype):
+    table, ids = np.zeros((ROWS, WIDTH), dtype), np.int32([7, 7, 3, ROWS])
+
+    def is_finite(table, slopes):
+        loss = lambda table: (table.at[ids].get(mode="fill", fill_value=0) * slopes[:, None]).sum()
+        return jnp.isfinite(jax.grad(loss)(table)).all()
+
+    check, large = jax.jit(jx.sparsify(is_finite, strict=True)), 0.75 * np.finfo(dtype).max
+    for slopes, expected in [
+        ([1, 2, 3, 4], True),
+        ([large, large, 0, 0], False),
+        ([large, -large, large, large], True),
+        ([0, 0, np.nan, 0], False),
+        ([np.inf, -np.inf, 0, 0], False),
+        ([1, 2, 3, np.nan], True),  # That id is outside the table.
+    ]:
+        assert check(table, np.array(slopes, dtype)) == expected, slopes
+
+
+def test_a_finite_check_sees_the_weights_of_bags():
+    def is_finite(table, weights):
+        loss = lambda table: 8 * jnp.einsum("bl,blw->bw", weights, table[IDS]).sum()
+        return jnp.isfinite(jax.grad(loss)(table)).all()
+
+    check = jax.jit(jx.sparsify(is_finite, strict=True))
+    for weight, expected in (1, True), (2e37, True), (3e37, False), (np.nan, False):
+        assert check(PARAMS["table"], np.full(IDS.shape, weight, np.float32)) == expected, weight
+
+
+def test_finite_flags_that_are_also_used_otherwise_are_those_of_each_element():
+    def step(params, state, ids):
+        grad = jax.grad(loss)(params, ids)["table"]
+        flags = jnp.isfinite(grad)
+        return params, state, (flags.all(), flags.sum())
+
+    assert_sparse_and_equal(step, BROKEN, (), IDS)

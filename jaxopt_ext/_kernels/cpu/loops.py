@@ -84,7 +84,7 @@ def stage_function(name: str, stage: Stage) -> StageFunction:
     if shared:
         spares = f"tile->spare + {of_elements}, tile->spare + {of_lines}"
         body.append(f"spread(tile, {spares}, {len(shared)});")
-    body += _over_elements(received + statements(Level.ELEMENT), bool(shared))
+    body += _over_elements(number, received + statements(Level.ELEMENT), bool(shared))
     for i, (k, reduction) in enumerate(reductions.items()):
         function = "keep_greatest" if reduction.is_max else "add_up"
         body.append(f"{function}(tile, tile->sums[{k}], tile->spare[{i}]);")
@@ -94,9 +94,10 @@ def stage_function(name: str, stage: Stage) -> StageFunction:
     return StageFunction(text, of_elements + len(shared), reads_indices)
 
 
-def _over_elements(statements: list[str], reads_lines: bool) -> list[str]:
+def _over_elements(stage: int, statements: list[str], reads_lines: bool) -> list[str]:
     """An element is the `i`th of its tile, and the `j`th of its segment."""
-    on_tile, on_step = [], ["prefetch_next(&segment, &at, first);"]
+    on_tile = [f"const bool prefetches = STAGES == {stage + 1} || tile->prefetches_early;"]
+    on_step = ["if (prefetches) prefetch_next(&segment, &at, first);"]
     if reads_lines:
         on_tile.append("const uint32_t rate = spread_rate(tile);")
         on_step.append("const int64_t spread_at = spread_place(rate, segment.start + first);")

@@ -79,6 +79,12 @@ INLINE int64_t elements_of_lines(const Leaf *leaf) {
 
 INLINE bool prefetches_lines(const Leaf *leaf) { return elements_of_lines(leaf) <= LONGEST_LEAP; }
 
+// A busy processor drops some prefetches, so every stage asks. But a whole long line is more than
+// a short first stage can hide.
+INLINE bool prefetches_early(const Leaf *leaf) {
+  return leaf->depth == leaf->is.length || !prefetches_lines(leaf);
+}
+
 static int64_t distance_ahead(const Leaf *leaf) {
   if (leaf->is.kind == LISTED_ROWS)
     return prefetches_lines(leaf) ? divide_up(elements_of_lines(leaf), leaf->is.width) : 0;

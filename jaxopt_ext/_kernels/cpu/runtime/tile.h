@@ -31,6 +31,7 @@ typedef struct {
 typedef struct {
   int outers, depth, columns;
   int lines, elements;
+  bool prefetches_early;  // Also in the stages before the last.
   const real *floats;  // The step's scalars.
   const u32 *integers;
   const real *history;
@@ -51,8 +52,7 @@ INLINE bool holds_whole_lines(const Tile *tile) { return tile->depth == tile->gr
   for (const Segment *segment = owner->segments; segment < owner->segments_end; segment++)
 #define EACH_LANE(i, first) _Pragma("omp simd") for (int64_t i = first; i < first + LANES; i++)
 
-// Between the formula's own instructions, waiting for memory costs least. Every stage asks again,
-// since a busy processor drops some prefetches.
+// Between the formula's own instructions, waiting for memory costs least.
 INLINE void prefetch_next(const Segment *segment, const Pointers *at, int64_t first) {
   __builtin_prefetch(segment->next_grad + first);
   EACH_ARRAY(k) {

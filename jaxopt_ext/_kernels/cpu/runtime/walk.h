@@ -207,6 +207,7 @@ static void update_chunk(const Leaf *leaf, Scalars scalars, int64_t chunk) {
   space.tile.integers = scalars.integers;
   space.tile.history = scalars.history;
   space.tile.salt = leaf->salt;
+  space.tile.prefetches_early = prefetches_early(leaf);
   space.tile.group_size = (real)leaf->is.length;
   EACH_ARRAY(k) {
     space.tile.at.old[k] = space.old[k];

@@ -13,6 +13,7 @@ from jaxopt_ext._sparsify.interpret.handlers import (
     branches,
     calls,
     collectives,
+    finite,
     holding,
     lazy,
     lookups,
@@ -31,7 +32,10 @@ from jaxopt_ext._sparsify.primitives import Role
 Handler = Callable[[Scope, Node], list | None]
 
 HANDLERS: dict[Role, tuple[Handler, ...]] = {
-    Role.ELEMENTWISE: (arithmetic.by_rows,),
+    Role.ELEMENTWISE: (
+        finite.flags,
+        arithmetic.by_rows,
+    ),
     Role.SUM: (sums.of_rows, sums.into_table, arithmetic.by_rows),
     Role.CAST: (sums.into_narrow_table, arithmetic.by_rows),
     Role.IDENTITY: (arithmetic.by_rows,),

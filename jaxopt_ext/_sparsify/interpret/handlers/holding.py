@@ -1,7 +1,9 @@
 """The handler for the rows that `jx.multi_steps` holds."""
 
 import jax.numpy as jnp
+from jax import Array
 
+from jaxopt_ext._core import indexing
 from jaxopt_ext._core.graph import Node
 from jaxopt_ext._core.sharding import replicate
 from jaxopt_ext._row_sparse import flat_rows
@@ -23,8 +25,16 @@ def hold(scope: Scope, node: Node) -> list[Value] | None:
             f"{name} is not looked up along its first axis alone, so jx.multi_steps cannot hold "
             "its rows. Store the table as [rows, width]."
         )
-    listed = flat_rows((whole_rows or rows).to_row_sparse())
+    listed = _ids_and_rows(whole_rows or rows)
     held_ids, held_rows, turn = (jnp.asarray(scope.whole(x, node)) for x in state)
     held_ids, held_rows = held.stored(held_ids, held_rows, turn, *listed, name)
     ids, values = replicate((held_ids, held_rows))
     return [Rows.of(node.outputs[0].aval, layout, ids.reshape(-1), values), held_ids, held_rows]
+
+
+def _ids_and_rows(rows: Rows) -> tuple[Array, Array]:
+    """With their repeats, where that takes no more room: the step will sort them in any case."""
+    weighted = rows.weighted
+    if weighted is None or weighted.split_over or weighted.ids.shape != rows.ids.shape:
+        return flat_rows(rows.to_row_sparse())
+    return replicate((weighted.ids, indexing.without_padding(weighted.ids, weighted.expanded())))
