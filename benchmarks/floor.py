@@ -8,6 +8,7 @@ import os
 import subprocess
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -20,7 +21,8 @@ from benchmarks.ids import BAG_LENGTH, BAGS, IDS, ROWS, WIDTH, draw_ids
 from benchmarks.timing import Jitted, compare, race
 from benchmarks.workloads import gradients, on_table
 
-DISTANCES = 4, 8, 16, 32  # Of its prefetches. The fastest is the floor.
+# The ways to prefetch, in rows ahead and in floats at a time. The fastest is the floor.
+DISTANCES, PIECES = (4, 8, 16), (16, WIDTH)
 WARM_UP = 200  # Steps, in which our tables move to huge pages.
 
 
@@ -30,12 +32,12 @@ class Batch(NamedTuple):
     sources: np.ndarray  # The row of the gradient for each sorted id.
 
 
-def compiled(distance: int) -> ctypes.CDLL:
+def compiled(**sizes: int) -> ctypes.CDLL:
     with tempfile.TemporaryDirectory() as folder:
         source, library = Path(__file__).with_suffix(".c"), Path(folder, "floor.so")
         flags = "-O3", "-march=native", "-fopenmp", "-fPIC", "-shared"
-        sizes = f"-DWIDTH={WIDTH}", f"-DAHEAD={distance}"
-        subprocess.run(["cc", *flags, *sizes, source, "-o", library], check=True)
+        macros = (f"-D{name}={size}" for name, size in sizes.items())
+        subprocess.run(["cc", *flags, *macros, source, "-o", library], check=True)
         return ctypes.CDLL(str(library))
 
 
@@ -54,7 +56,7 @@ def prepared(ids: np.ndarray, bag_length: int) -> Batch:
 
 
 def floors(count: int, table_count: int, bag_length: int = 1) -> dict[str, Callable[[], None]]:
-    """One for each distance. With bags, their lookup comes first."""
+    """One for each way to prefetch. With bags, their lookup comes first."""
     tables = [rows_on_huge_pages(ROWS) for _ in range(table_count)]
     grad = rows_on_huge_pages(count // bag_length)
     batches = itertools.cycle([prepared(x, bag_length) for x in draw_ids("uniform", ROWS, count)])
@@ -65,11 +67,13 @@ def floors(count: int, table_count: int, bag_length: int = 1) -> dict[str, Calla
             ids, sorted_ids, sources = (x.ctypes for x in next(batches))
             if bag_length > 1:
                 library.look_up(grad.ctypes, tables[0].ctypes, ids, count // bag_length, bag_length)
-            library.update(addresses, len(tables), grad.ctypes, sorted_ids, sources, count)
+            library.update(addresses, grad.ctypes, sorted_ids, sources, count)
 
         return step
 
-    return {f"{distance} ahead": with_library(compiled(distance)) for distance in DISTANCES}
+    build = partial(compiled, WIDTH=WIDTH, TABLES=table_count)
+    ways = itertools.product(DISTANCES, PIECES)
+    return {f"{n}, {piece}": with_library(build(AHEAD=n, PIECE=piece)) for n, piece in ways}
 
 
 def against_the_floor(work: str, ours: Jitted, floor: dict[str, Callable[[], None]]) -> None:
