@@ -5,10 +5,9 @@ enum { PREFETCHED_BYTES = 1024 };
 // XLA aligns an array to a line, so rows of whole lines need no more than that many.
 INLINE void prefetch(const void *start, int64_t bytes) {
   bytes = least(bytes, PREFETCHED_BYTES);
-#pragma GCC unroll 4
   for (int64_t offset = 0; offset < bytes; offset += CACHE_LINE)
     prefetch_far((const char *)start + offset);
-  if ((uintptr_t)start % CACHE_LINE) prefetch_far((const char *)start + bytes - 1);
+  if (bytes % CACHE_LINE) prefetch_far((const char *)start + bytes - 1);
 }
 
 typedef struct {
