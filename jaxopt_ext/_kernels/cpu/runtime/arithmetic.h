@@ -28,7 +28,10 @@ INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t divide_up(int64_t total, int64_t part) { return (total + part - 1) / part; }
 
 // For a table's rows. The second cache can wait for more of them at once than the first.
-INLINE void prefetch_far(const void *address) { __builtin_prefetch(address, 0, 2); }
+INLINE void prefetch_far(const void *address) {
+  __builtin_prefetch(address, 0, 2);
+  __asm__ volatile("");  // Or GCC drops the calls of a function that does nothing else.
+}
 
 #define DEFINE_BITCAST(from, to) \
   INLINE to bitcast_##from##_##to(from x) { to y; memcpy(&y, &x, sizeof y); return y; }

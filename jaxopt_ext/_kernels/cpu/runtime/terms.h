@@ -2,12 +2,11 @@
 
 enum { PREFETCHED_BYTES = 1024 };
 
-// XLA aligns an array to a line, so rows of whole lines need no more than that many.
 INLINE void prefetch(const void *start, int64_t bytes) {
   bytes = least(bytes, PREFETCHED_BYTES);
   for (int64_t offset = 0; offset < bytes; offset += CACHE_LINE)
     prefetch_far((const char *)start + offset);
-  if (bytes % CACHE_LINE) prefetch_far((const char *)start + bytes - 1);
+  prefetch_far((const char *)start + bytes - 1);  // Unless `start` is aligned, one more line.
 }
 
 typedef struct {
