@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from jaxopt_ext._aggregate import team
 from jaxopt_ext._aggregate.buckets import mean_of_pieces
-from jaxopt_ext._aggregate.team import team_of, wait_until
 from jaxopt_ext._core.indexing import PADDING
 
 _ALIGNMENT = 64  # At which a CPU device reads host memory without copying it.
@@ -26,8 +26,7 @@ class Link:
     def __init__(self, comm: Any) -> None:
         while _unused:
             _unused.pop().Free()
-        self._team = team_of(comm)
-        self._team.meet(comm.Ibarrier())
+        team.join(comm)
         self.comm = comm.Dup()  # The caller may go on using its own, from another thread.
         weakref.finalize(self, _unused.append, self.comm)
         self.rank: int = comm.Get_rank()
@@ -38,7 +37,7 @@ class Link:
     def roll_call(self, x: np.ndarray) -> np.ndarray:
         """The `gather` with which an exchange begins. It raises if a worker has ended."""
         out = self._buffer("roll call", (self.workers, *x.shape), x.dtype)
-        self._team.meet(self.comm.Iallgather(self._counted(x), out))
+        team.meet(self.comm, self.comm.Iallgather(self._counted(x), out))
         return out
 
     def gather(self, key: Hashable, x: np.ndarray) -> np.ndarray:
@@ -105,4 +104,4 @@ def _bytes(x: np.ndarray) -> np.ndarray:
 
 
 def _wait(request: Any) -> None:
-    wait_until(request.Test)
+    team.wait_until(request.Test)

@@ -13,7 +13,8 @@ from typing import Any
 
 from jaxopt_ext._aggregate import background
 
-PATIENCE = 60.0  # Seconds for which a worker that ends waits for its exchanges, and for its peers.
+PATIENCE = 60.0  # Seconds for which a worker that ends waits for its own exchanges.
+_FAREWELL_SECONDS = 2.0  # And for its peers' notices, which MPI would rather see received.
 
 # A short exchange ends sooner than a sleep does, so poll for a while first.
 _SPIN_SECONDS = 3e-4
@@ -30,43 +31,56 @@ class Team:
         self.notices = comm.Dup()
         self.peers = [rank for rank in range(comm.Get_size()) if rank != comm.Get_rank()]
 
-    def meet(self, request: Any) -> None:
-        """Waits for a collective, and raises if a worker ends without joining it.
 
-        Another collective must follow. Or a worker could join, finish, and end while this waits.
-        """
-        from mpi4py import MPI
-
-        notice = MPI.Status()
-        wait_until(request.Test, give_up=lambda: self.notices.Iprobe(status=notice))
-        if request:
-            _stranded.append(request)
-            raise RuntimeError(
-                f"Worker {notice.Get_source()} has ended, and this one was waiting for it. Every "
-                "worker must make the same calls on a HostAggregator: one that runs out of data "
-                "goes on with num_samples=0."
-            )
-
-
-def team_of(comm: Any) -> Team:
+def join(comm: Any) -> None:
+    """A collective. From then on, each worker of `comm` tells the others when it ends."""
     from mpi4py import MPI
 
     _prepare_for_exit()
+    meet(comm, comm.Ibarrier())
+    if not any(team.notices.Compare(comm) == MPI.CONGRUENT for team in _teams):
+        _teams.append(Team(comm))
+
+
+def meet(comm: Any, request: Any) -> None:
+    """Waits for a collective of `comm`, and raises if a worker ends without joining it.
+
+    Another collective must follow it: otherwise a worker could finish this one, and end, while
+    others still wait for it to arrive.
+    """
+    if not wait_until(request.Test, give_up=lambda: bool(_ended_workers(comm))):
+        _stranded.append(request)
+        raise RuntimeError(
+            f"Worker {min(_ended_workers(comm))} has ended, and this one was waiting for it. Every "
+            "worker must make the same calls on a HostAggregator: one that runs out of data "
+            "goes on with num_samples=0."
+        )
+
+
+def _ended_workers(comm: Any) -> list[int]:
+    """Their ranks in `comm`. A notice may have come through any team."""
+    from mpi4py import MPI
+
+    ranks = []
     for team in _teams:
-        if team.notices.Compare(comm) == MPI.CONGRUENT:
-            return team
-    _teams.append(Team(comm))
-    return _teams[-1]
+        if team.notices.Iprobe():
+            ended = [peer for peer in team.peers if team.notices.Iprobe(peer)]
+            theirs, ours = team.notices.Get_group(), comm.Get_group()
+            ranks += theirs.Translate_ranks(ended, ours)
+            theirs.Free()
+            ours.Free()
+    return [rank for rank in ranks if rank != MPI.UNDEFINED]
 
 
-def wait_until(is_done: Callable[[], bool], give_up: Callable[[], bool] = lambda: False) -> None:
-    """MPI's own `Wait` would spin on a core that the next step's compute needs."""
+def wait_until(is_done: Callable[[], bool], give_up: Callable[[], bool] = lambda: False) -> bool:
+    """Whether it was done. MPI's own `Wait` would spin on a core that the next step needs."""
     sleep_from = time.perf_counter() + _SPIN_SECONDS
     while not is_done():
         if time.perf_counter() > sleep_from:
             if give_up():
-                return
+                return False
             time.sleep(_SLEEP_SECONDS)
+    return True
 
 
 @functools.cache
@@ -98,13 +112,13 @@ def _end(has_raised: bool) -> None:
 
 
 def _exchange_notices() -> None:
-    """It does not wait for ever, since `python -m mpi4py` may be about to end the job."""
+    """It does not wait long, since `python -m mpi4py` may be about to end the job."""
     from mpi4py import MPI
 
     peers = [(team.notices, peer) for team in _teams for peer in team.peers]
     sent = [notices.Isend(b"", peer) for notices, peer in peers]
     awaited = [notices.Irecv(bytearray(), peer) for notices, peer in peers]
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + _FAREWELL_SECONDS
     wait_until(lambda: MPI.Request.Testall(sent + awaited), lambda: time.monotonic() > deadline)
     for request in filter(None, awaited):
         request.Cancel()

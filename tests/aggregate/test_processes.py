@@ -83,6 +83,8 @@ LEAVING = """
 import sys, jaxopt_ext as jx
 from mpi4py import MPI
 def train():
+    backward = MPI.COMM_WORLD.Split(0, key=-MPI.COMM_WORLD.rank)
+    others = MPI.COMM_WORLD.Split(MPI.COMM_WORLD.rank == 1)
     workers = jx.HostAggregator(MPI.COMM_WORLD, delay={})
     workers.aggregate(1.0), workers.flush()
     if MPI.COMM_WORLD.rank == 1:
@@ -92,13 +94,14 @@ train()
 """
 
 
-@pytest.mark.sweep(3)
+@pytest.mark.sweep(4)
 @pytest.mark.parametrize(
     ("workers", "delay", "leaving", "waiting"),
     [
         (2, 0, "sys.exit(0)", "workers.aggregate(1.0)"),
         (3, 1, "None", "workers.aggregate(1.0), workers.flush()"),
         (2, 0, "MPI.Finalize()", "jx.HostAggregator(MPI.COMM_WORLD)"),
+        (3, 0, "None", "jx.HostAggregator(backward)"),
     ],
 )
 def test_those_that_wait_for_a_worker_that_ended_raise(workers, delay, leaving, waiting, tmp_path):
@@ -107,10 +110,12 @@ def test_those_that_wait_for_a_worker_that_ended_raise(workers, delay, leaving, 
 
 
 @pytest.mark.slow
-def test_a_worker_may_go_on_alone_for_longer_than_the_others_wait():
-    script = "from jaxopt_ext._aggregate import team; team.PATIENCE = 0.1; import time"
-    script += LEAVING.format(0, "None", "time.sleep(2); print('saved')")
-    assert "saved" in run_together([*mpiexec(2), sys.executable, "-c", script])[0]
+def test_the_others_may_go_on_together_long_after_a_worker_has_ended():
+    late = (
+        "time.sleep(4 + others.rank); print(jx.HostAggregator(others).aggregate(others.rank / 2))"
+    )
+    script = "import time" + LEAVING.format(0, "None", late)
+    assert run_together([*mpiexec(3), sys.executable, "-c", script])[0].count("0.25") == 2
 
 
 LINGERING = """
