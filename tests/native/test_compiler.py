@@ -194,16 +194,28 @@ def test_a_cache_that_others_can_replace_is_neither_read_nor_written(level, mode
     assert list(cached.parent.iterdir()) == [cached]
 
 
-@pytest.mark.parametrize("level", [0, 2])
-def test_a_cache_in_the_folder_of_another_user_is_not_read(level, cached, monkeypatch):
+def give_away(given, monkeypatch):
     def lstat(path):
         mode, inode, device, links, owner, *rest = os.lstat(path)
-        owner += path == cached.parents[level]
-        return os.stat_result((mode, inode, device, links, owner, *rest))
+        return os.stat_result((mode, inode, device, links, owner + (path == given), *rest))
 
     monkeypatch.setattr(Path, "lstat", lstat)
-    with pytest.warns(UserWarning, match="other users"):
+
+
+@pytest.mark.parametrize("level", [0, 2])
+def test_a_cache_in_the_folder_of_another_user_is_not_read(level, cached, monkeypatch):
+    give_away(cached.parents[level], monkeypatch)
+    with pytest.warns(UserWarning, match="belongs to another user"):
         assert cache.load("key") is None
+
+
+def test_a_library_that_another_user_could_have_written_is_not_loaded(cached, monkeypatch):
+    cached.chmod(0o664)
+    assert cache.load("key") is None
+    cache.keep("key", cached)
+    assert cache.load("key") == cached
+    give_away(cached, monkeypatch)
+    assert cache.load("key") is None
 
 
 def test_a_sticky_folder_may_hold_the_cache(cached):

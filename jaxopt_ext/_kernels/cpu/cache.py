@@ -12,13 +12,18 @@ import tempfile
 import warnings
 from pathlib import Path
 
+_WRITABLE_BY_OTHERS = stat.S_IWGRP | stat.S_IWOTH
+_OPEN_TO_OTHERS = stat.S_IRWXG | stat.S_IRWXO
+
 _reported: set[Path] = set()
 
 
 def load(key: str) -> ctypes.CDLL | None:
     try:
         for path in _private_folder().glob(f"{key}-*.so"):
-            if path.name == _name(key, path.read_bytes()):
+            # It may date from a time when the folder was open.
+            is_own = _is_own(path.lstat(), denied=_WRITABLE_BY_OTHERS)
+            if is_own and path.name == _name(key, path.read_bytes()):
                 return ctypes.CDLL(str(path))
     except OSError as error:  # Also from a mount that runs no code.
         _report_once(error)
@@ -33,6 +38,7 @@ def keep(key: str, library: Path) -> None:
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             draft = Path(folder, path.name)
             draft.write_bytes(content)
+            draft.chmod(0o600)
             draft.replace(path)
     except OSError as error:
         _report_once(error)
@@ -53,14 +59,18 @@ def _private_folder() -> Path:
     folder = Path(os.path.realpath(_location()))
     for parent in reversed(folder.parents):
         status = _status_once_made(parent)
-        is_shared = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+        if status.st_uid not in (0, os.geteuid()):
+            raise PermissionError(f"{parent} belongs to another user")
         is_sticky = status.st_mode & stat.S_ISVTX  # As in /tmp, only its owner renames an entry.
-        if status.st_uid not in (0, os.geteuid()) or (is_shared and not is_sticky):
+        if status.st_mode & _WRITABLE_BY_OTHERS and not is_sticky:
             raise PermissionError(f"other users can write to {parent}")
-    status = _status_once_made(folder)
-    if status.st_uid != os.geteuid() or status.st_mode & (stat.S_IRWXG | stat.S_IRWXO):
-        raise PermissionError(f"{folder} is open to other users")
+    if not _is_own(_status_once_made(folder), denied=_OPEN_TO_OTHERS):
+        raise PermissionError(f"{folder} belongs to another user, or is open to other users")
     return folder
+
+
+def _is_own(status: os.stat_result, denied: int) -> bool:
+    return status.st_uid == os.geteuid() and not status.st_mode & denied
 
 
 def _status_once_made(folder: Path) -> os.stat_result:
@@ -75,5 +85,5 @@ def _report_once(error: OSError) -> None:
         warnings.warn(
             f"jaxopt_ext cannot use its cache of kernels, {_location()}, so each process compiles "
             f"them again: {error}. Mend that, or set XDG_CACHE_HOME to a folder of your own.",
-            stacklevel=2,
+            stacklevel=1,
         )

@@ -32,13 +32,14 @@ _FLAGS = (
     "-fno-trapping-math",
     "-fno-unroll-loops",  # Clang would unroll a short loop before it can vectorize it.
     "-fpeel-loops",  # GCC unrolls it afterwards.
+    "-Wno-ignored-optimization-argument",  # Clang has no such flag.
     "-fopenmp-simd",
     "-fvisibility=default",
 )
 # For flags such as -Ofast or -mpc32, a start file would set the whole process's arithmetic.
 _LINKING = ("-shared", "-nostartfiles")
 _FOR_THIS_PROCESSOR = {
-    "x86_64": ("-march=native", "-mprefer-vector-width=512"),
+    "x86_64": ("-march=native", "-mprefer-vector-width=512", "-mfpmath=sse"),
     "aarch64": ("-mcpu=native",),
 }
 

@@ -69,6 +69,7 @@ INLINE u32 hidden_word(real x) { return sizeof x == sizeof(u32) ? bitcast_f32_u3
 INLINE bool steps_share(const Tile *tile) { return tile->columns == 1 && tile->depth % LANES == 0; }
 
 // One over the steps that share their values, in units of 2^-16, since a division would be slow.
+_Static_assert(TILE / LANES <= 256, "the rate is exact for at most 2^8 steps");
 INLINE uint32_t spread_rate(const Tile *tile) {
   return divide_up(1 << 16, steps_share(tile) ? tile->depth / LANES : 1);
 }

@@ -22,7 +22,8 @@ typedef struct {
 static void add_range(const Leaf *leaf, Workspace *space, int64_t visited, int count, int start) {
   const int64_t width = leaf->is.width;
   if (leaf->is.kind != LISTED_ROWS) {
-    *space->segments_end++ = (Segment){start, count, visited, visited};
+    *space->segments_end++ =
+        (Segment){.start = start, .count = count, .visited = visited, .stored = visited};
     space->gathers |= count % LANES != 0;
     return;
   }
@@ -31,7 +32,8 @@ static void add_range(const Leaf *leaf, Workspace *space, int64_t visited, int c
   for (int64_t run = visited / width, column = visited % width; count; run++, column = 0) {
     int taken = least(count, width - column);
     int64_t stored = row_of_run(leaf, run) * width + column;
-    *segment++ = (Segment){start, taken, visited, stored, run, column};
+    *segment++ = (Segment){.start = start, .count = taken, .visited = visited, .stored = stored,
+                           .run = run, .column = column};
     all_counts |= taken;
     visited += taken, start += taken, count -= taken;
   }
@@ -117,7 +119,8 @@ static void gather(const Leaf *leaf, Workspace *space) {
       copy(in_buffer(space, k, segment), in_table(leaf, k, segment), segment->count, ARRAY[k].size);
     }
   }
-  space->gathered = (Segment){0, tile->elements, .grad = grad, .next_grad = (const void *)grad};
+  space->gathered =
+      (Segment){.count = tile->elements, .grad = grad, .next_grad = (const void *)grad};
   tile->segments = &space->gathered;
   tile->segments_end = tile->segments + 1;
 }
