@@ -158,3 +158,73 @@ def test_finite_flags_that_are_also_used_otherwise_are_those_of_each_element():
         return params, state, (flags.all(), flags.sum())
 
     assert_sparse_and_equal(step, BROKEN, (), IDS)
+
+
+def unscaled(grad):
+    return grad.astype(jnp.float32) / 1024
+
+
+# Each takes the gradients of two lookups. The first overflows; with the second added, it would not.
+AFTER_AN_OVERFLOW = {
+    "widened and scaled": lambda first, second: unscaled(first),
+    "scaled": lambda first, second: first / 1024,
+    "widened": lambda first, second: first.astype(jnp.float32),
+    "negated and clipped": lambda first, second: optax.clip_by_global_norm(1).update(
+        -unscaled(first), ()
+    )[0],
+    "added": lambda first, second: first + second,
+    "scaled and added": lambda first, second: unscaled(first) + unscaled(second),
+}
+
+
+@pytest.mark.sweep(5)
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+@pytest.mark.parametrize("rows", [6, 12, ROWS])
+@pytest.mark.parametrize("derive", AFTER_AN_OVERFLOW.values(), ids=AFTER_AN_OVERFLOW)
+def test_a_sum_that_has_overflowed_fails_the_check_of_what_is_made_from_it(derive, rows, dtype):
+    table, ids = np.zeros((rows, WIDTH), dtype), np.int32([5, 5, 5, 5, 0, 1, 2, 3, 4, 0, 1, 2])
+
+    def checked(table, slope):
+        first = jax.grad(lambda table: (table[ids] * slope).sum())(table)
+        second = jax.grad(lambda table: (table[ids[:3]] * -slope).sum())(table)
+        largest = jnp.abs(first).max()  # This sums its repeats.
+        return jnp.isfinite(derive(first, second)).all(), largest
+
+    check, slope = jax.jit(jx.sparsify(checked)), dtype(0.3 * np.finfo(dtype).max)
+    assert check(table, slope) == (False, np.inf)
+    assert all(check(table, dtype(1)))
+
+
+@pytest.mark.sweep(3)
+@pytest.mark.parametrize("is_logged", [False, True])
+@pytest.mark.parametrize("rows", [400, ROWS])
+@pytest.mark.parametrize("summary", [lambda x: x, optax.tree.norm], ids=["elements", "norm"])
+@pytest.mark.parametrize("optimizer", [optax.adagrad, jx.adagrad])
+def test_a_guard_lets_no_overflow_of_float16_into_the_table(optimizer, summary, rows, is_logged):
+    tx, table, ids = optimizer(0.1), normal(rows, WIDTH), np.arange(800) % 400
+    ids[:4] = 7
+
+    def step(table, state, scale):
+        scaled_loss = lambda half: (half[ids].astype(jnp.float32) * scale).sum()
+        narrow = jax.grad(scaled_loss)(table.astype(jnp.float16))
+        logged = jnp.abs(narrow).max() if is_logged else None
+        grad = unscaled(narrow)
+        is_finite = jnp.isfinite(summary(grad)).all()
+        updates, new_state = tx.update(grad, state, table)
+        new = optax.apply_updates(table, updates), new_state
+        return by_where(is_finite, lambda: new, (table, state)), logged
+
+    for scale in 30000.0, 3.0:
+        found, _ = jax.jit(jx.sparsify(step))(table, tx.init(table), scale)
+        assert all(np.isfinite(x).all() for x in jax.tree.leaves(found))
+    assert (found[0][:400] < table[:400]).all()
+
+
+def test_a_guard_that_widens_float16_sees_the_overflow_that_the_update_does():
+    def step(table, state, ids):
+        grad = jax.grad(lambda table: (table[ids].astype(jnp.float32) * 3e4).sum())(table)
+        is_finite = jnp.isfinite(optax.tree.norm(grad.astype(jnp.float32)))
+        return jnp.where(is_finite, table - 1e-4 * grad, table), state
+
+    table = normal(ROWS, WIDTH).astype(np.float16)
+    assert_sparse_and_equal(step, table, (), np.int32([7, 7, 7, 3]), in_place=False)

@@ -53,7 +53,8 @@ class Rows:
     zero: Zero = Zero.EXACT  # What is known of `fill`.
     order: Order = Order.ANY
     # The same rows as the backward pass gave them, one for each id that was looked up. That is
-    # cheapest for the engine. `replace` drops it.
+    # cheapest for the engine. `replace` drops it. Any reader may take either form, and they differ
+    # where `values` were summed, and so rounded, on the way: that sum may have overflowed.
     weighted: WeightedRows | None = field(default=None, init=False)
 
     @classmethod
@@ -97,6 +98,13 @@ class Rows:
         return self.order == Order.ANY and self.zero == Zero.EXACT and self.is_float
 
     @property
+    def unmerged(self) -> WeightedRows | None:
+        """The weighted rows, if they are as many as `ids`, and not split over devices."""
+        weighted = self.weighted
+        fits = weighted and not weighted.split_over and weighted.ids.shape == self.ids.shape
+        return weighted if fits else None
+
+    @property
     def parts(self) -> Parts:
         typed = (typed_like(x, self.aval, rows=True) for x in (self.ids, self.values, self.fill))
         return Parts(*typed)
@@ -118,10 +126,8 @@ class Rows:
     def for_engine(self, layout: Layout, keeps_size: bool) -> WeightedRows:
         """In the rows of `layout`. If the engine keeps their size, no more than the table has."""
         weighted = self.weighted if layout == self.layout else None
-        if (
-            weighted and weighted.is_plain and self.order != Order.FULL
-        ):  # They may be sorted by now.
-            weighted = None
+        if weighted and weighted.is_plain and self.order != Order.FULL:
+            weighted = None  # They may be sorted by now.
         if weighted and not (keeps_size and exceeds(weighted.ids.shape[0], layout.count)):
             return weighted
         rows = self.refined(layout)

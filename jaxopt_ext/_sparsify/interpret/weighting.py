@@ -24,7 +24,7 @@ from jaxopt_ext._kernels import pooling, sums
 from jaxopt_ext._kernels.bags import Bags
 from jaxopt_ext._sparsify.analysis import facts
 from jaxopt_ext._sparsify.analysis.bags import stages
-from jaxopt_ext._sparsify.interpret.rows import Rows
+from jaxopt_ext._sparsify.interpret.rows import Order, Rows
 from jaxopt_ext._sparsify.interpret.scope import Scope
 from jaxopt_ext._sparsify.primitives import Role, role
 from jaxopt_ext._sparsify.primitives.values import Zero
@@ -44,6 +44,8 @@ def carry(scope: Scope, node: Node, result: Rows) -> WeightedRows | None:
         return None if stages.is_noted(node) else _moved(sparse[0], result)
     if any(x.layout != result.layout or not x.is_float for x in sparse.values()):
         return None
+    if node.name != "neg" and any(map(_may_have_overflowed, sparse.values())):
+        return None
     if role(node) == Role.SUM:
         return _sum(node, list(sparse.values()))
     if not all(x.weighted for x in sparse.values()):
@@ -56,6 +58,11 @@ def carry(scope: Scope, node: Node, result: Rows) -> WeightedRows | None:
     if node.name == "neg":
         return negated(weighted[0])
     return _scaled(scope, node, weighted) if node.name in ("mul", "div") else None
+
+
+def _may_have_overflowed(rows: Rows) -> bool:
+    """Then a guard that read the weighted rows would pass, and let in an infinite `values`."""
+    return rows.aval.dtype == jnp.float16 and rows.order != Order.ANY
 
 
 def as_norm(scope: Scope, reduction: Node, plain: Array) -> Array:
@@ -152,7 +159,7 @@ def _on_each_device(
 def _scaled(scope: Scope, node: Node, operands: dict[int, WeightedRows]) -> WeightedRows | None:
     (position, rows), *more = operands.items()
     other = node.inputs[1 - position]
-    if more or (node.name == "div" and position) or not stages.can_weigh(node, other):
+    if more or (node.name == "div" and position):
         return None
     factor = _scalar(scope, other)
     if factor is None or node.outputs[0].aval.dtype != rows.dtype:

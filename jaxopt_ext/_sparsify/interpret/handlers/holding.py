@@ -34,7 +34,7 @@ def hold(scope: Scope, node: Node) -> list[Value] | None:
 
 def _ids_and_rows(rows: Rows) -> tuple[Array, Array]:
     """With their repeats, where that takes no more room: the step will sort them in any case."""
-    weighted = rows.weighted
-    if weighted is None or weighted.split_over or weighted.ids.shape != rows.ids.shape:
+    weighted = rows.unmerged
+    if weighted is None:
         return flat_rows(rows.to_row_sparse())
     return replicate((weighted.ids, indexing.without_padding(weighted.ids, weighted.expanded())))
