@@ -21,9 +21,7 @@ _reported: set[Path] = set()
 def load(key: str) -> ctypes.CDLL | None:
     try:
         for path in _private_folder().glob(f"{key}-*.so"):
-            # It may date from a time when the folder was open.
-            is_own = _is_own(path.lstat(), denied=_WRITABLE_BY_OTHERS)
-            if is_own and path.name == _name(key, path.read_bytes()):
+            if _is_own(path.lstat()) and path.name == _name(key, path.read_bytes()):
                 return ctypes.CDLL(str(path))
     except OSError as error:  # Also from a mount that runs no code.
         _report_once(error)
@@ -64,13 +62,17 @@ def _private_folder() -> Path:
         is_sticky = status.st_mode & stat.S_ISVTX  # As in /tmp, only its owner renames an entry.
         if status.st_mode & _WRITABLE_BY_OTHERS and not is_sticky:
             raise PermissionError(f"other users can write to {parent}")
-    if not _is_own(_status_once_made(folder), denied=_OPEN_TO_OTHERS):
-        raise PermissionError(f"{folder} belongs to another user, or is open to other users")
+    status = _status_once_made(folder)
+    if status.st_uid != os.geteuid():
+        raise PermissionError(f"{folder} belongs to another user")
+    if status.st_mode & _OPEN_TO_OTHERS:
+        raise PermissionError(f"{folder} is open to other users, and needs the mode 700")
     return folder
 
 
-def _is_own(status: os.stat_result, denied: int) -> bool:
-    return status.st_uid == os.geteuid() and not status.st_mode & denied
+def _is_own(library: os.stat_result) -> bool:
+    """It may date from a time when the folder was open."""
+    return library.st_uid == os.geteuid() and not library.st_mode & _WRITABLE_BY_OTHERS
 
 
 def _status_once_made(folder: Path) -> os.stat_result:
