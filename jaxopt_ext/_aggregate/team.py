@@ -15,6 +15,7 @@ from jaxopt_ext._aggregate import background
 
 PATIENCE = 60.0  # Seconds for which a worker that ends waits for its own exchanges.
 _FAREWELL_SECONDS = 2.0  # And for its peers' notices, which MPI would rather see received.
+_SAVING_SECONDS = 600.0  # Or, if it must end the job, for them to save their work.
 
 # A short exchange ends sooner than a sleep does, so poll for a while first.
 _SPIN_SECONDS = 3e-4
@@ -99,26 +100,29 @@ def _prepare_for_exit() -> None:
 
 def _end(has_raised: bool) -> None:
     """The others would wait for it in their next exchange, and it for them in `MPI_Finalize`."""
-    if not any(team.peers for team in _teams):
+    from mpi4py import MPI
+
+    if MPI.COMM_WORLD.Get_size() == 1:
         background.join(PATIENCE)
     elif has_raised:
-        _end_the_job()
-    elif background.join(PATIENCE) and not _stranded:
-        _exchange_notices()
+        _end_the_job("raised an error")
+    elif not background.join(PATIENCE):
+        _end_the_job("ended in an exchange that no other took")
+    elif _stranded:
+        _exchange_notices(_SAVING_SECONDS)
+        _end_the_job("was left waiting for one that had ended")
     else:
-        message = "HostAggregator: this worker ended in an exchange that no other took."
-        print(message, file=sys.stderr)
-        _end_the_job()
+        _exchange_notices(_FAREWELL_SECONDS)  # Briefly: `-m mpi4py` may be about to end the job.
 
 
-def _exchange_notices() -> None:
-    """It does not wait long, since `python -m mpi4py` may be about to end the job."""
+def _exchange_notices(seconds: float) -> None:
+    """Tells the peers that this worker ends, and waits so long for them to end too."""
     from mpi4py import MPI
 
     peers = [(team.notices, peer) for team in _teams for peer in team.peers]
     sent = [notices.Isend(b"", peer) for notices, peer in peers]
     awaited = [notices.Irecv(bytearray(), peer) for notices, peer in peers]
-    deadline = time.monotonic() + _FAREWELL_SECONDS
+    deadline = time.monotonic() + seconds
     wait_until(lambda: MPI.Request.Testall(sent + awaited), lambda: time.monotonic() > deadline)
     for request in filter(None, awaited):
         request.Cancel()
@@ -126,9 +130,10 @@ def _exchange_notices() -> None:
         request.Free()
 
 
-def _end_the_job() -> None:
+def _end_the_job(cause: str) -> None:
     from mpi4py import MPI
 
+    print(f"HostAggregator: ending the job, since this worker {cause}.", file=sys.stderr)
     sys.stdout.flush()
     sys.stderr.flush()
     MPI.COMM_WORLD.Abort(1)

@@ -109,6 +109,29 @@ def test_those_that_wait_for_a_worker_that_ended_raise(workers, delay, leaving, 
     assert "Worker 1 has ended" in log
 
 
+SAVING = """
+import time, jaxopt_ext as jx
+from mpi4py import MPI
+workers, rank = jx.HostAggregator(MPI.COMM_WORLD), MPI.COMM_WORLD.rank
+try:
+    rank and workers.aggregate(1.0)
+except RuntimeError:
+    time.sleep(4 * (rank - 1))
+    print("saved", file=sys.stderr, flush=True)
+"""
+
+
+@pytest.mark.slow
+def test_the_job_ends_only_when_each_worker_that_was_left_has_saved(tmp_path):
+    assert failed(SAVING, tmp_path, workers=3).count("saved") == 2
+
+
+@pytest.mark.slow
+def test_a_worker_that_raises_ends_the_job_though_it_has_aggregated_alone(tmp_path):
+    script = FAILING.format("1 / 0").replace("(MPI.COMM_WORLD,", "(MPI.COMM_SELF,")
+    assert "ZeroDivisionError" in failed(script, tmp_path)
+
+
 @pytest.mark.slow
 def test_the_others_may_go_on_together_long_after_a_worker_has_ended():
     late = (
