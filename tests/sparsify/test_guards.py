@@ -228,3 +228,56 @@ def test_a_guard_that_widens_float16_sees_the_overflow_that_the_update_does():
 
     table = normal(ROWS, WIDTH).astype(np.float16)
     assert_sparse_and_equal(step, table, (), np.int32([7, 7, 7, 3]), in_place=False)
+
+
+def guarded_by_the_norm(tx, table, grad, narrowed=lambda grad: grad):
+    updates, _ = tx.update(narrowed(grad), tx.init(table), table)
+    is_finite = jnp.isfinite(optax.tree.norm(grad))
+    return jnp.where(is_finite, optax.apply_updates(table, updates), table)
+
+
+def test_a_guard_sees_an_overflow_of_float16_that_is_widened_and_narrowed_again():
+    def step(table, ids):
+        grad = jax.grad(lambda table: (table[ids].astype(jnp.float32) * 3e4).sum())(table)
+        return guarded_by_the_norm(jx.sgd(1e-3), table, grad.astype(jnp.float32), jnp.float16)
+
+    table = normal(ROWS, WIDTH).astype(np.float16)
+    np.testing.assert_array_equal(jax.jit(jx.sparsify(step))(table, np.int32([7, 7, 7, 3])), table)
+
+
+UNSCALINGS = {
+    "traced": lambda grad, scale: grad / scale,
+    "constant": lambda grad, scale: grad * 2.0**-120,
+    "in a branch": lambda grad, scale: jax.lax.cond(
+        scale > 1, lambda: grad * 2.0**-120, lambda: grad / 2
+    ),
+}
+
+
+@pytest.mark.sweep(4)
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize("optimizer", [optax.sgd, optax.adagrad, jx.adagrad])
+@pytest.mark.parametrize("unscale", UNSCALINGS.values(), ids=UNSCALINGS)
+def test_a_huge_loss_scale_loses_no_update_and_hides_no_overflow(unscale, optimizer, dtype):
+    tx = optax.chain(optax.clip_by_global_norm(0.5), optimizer(2.0**-10))
+    table, ids = np.zeros((ROWS, WIDTH), np.float32), np.int32([7, 7, 7, 3])
+
+    def step(table, slopes, scale):
+        loss = lambda table: (table.astype(dtype)[ids] * slopes[:, None]).sum() * scale
+        return guarded_by_the_norm(tx, table, unscale(jax.grad(loss)(table), scale))
+
+    for slope, is_taken in (1, True), (128, False):
+        given = table, np.full(4, slope, np.float32), 2.0**120
+        expected = jax.jit(step)(*given)
+        assert expected[7].any() == is_taken
+        np.testing.assert_allclose(jax.jit(jx.sparsify(step))(*given), expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("scale", [3e38, -1e30, 0.3, 1e-30, 0.0, np.inf, np.nan])
+def test_a_traced_scale_of_any_size_divides_the_rows(scale):
+    def step(table, slope, scale):
+        return table - 1e-4 * (jax.grad(lambda table: (table[IDS] * slope).sum())(table) / scale)
+
+    slope = scale / 100 if np.isfinite(scale) and scale else 1.0
+    given = np.zeros((ROWS, WIDTH), np.float32), slope, scale
+    np.testing.assert_allclose(jax.jit(jx.sparsify(step))(*given), jax.jit(step)(*given), rtol=1e-5)

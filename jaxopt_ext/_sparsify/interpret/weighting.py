@@ -24,6 +24,7 @@ from jaxopt_ext._kernels import pooling, sums
 from jaxopt_ext._kernels.bags import Bags
 from jaxopt_ext._sparsify.analysis import facts
 from jaxopt_ext._sparsify.analysis.bags import stages
+from jaxopt_ext._sparsify.interpret import scales
 from jaxopt_ext._sparsify.interpret.rows import Order, Rows
 from jaxopt_ext._sparsify.interpret.scope import Scope
 from jaxopt_ext._sparsify.primitives import Role, role
@@ -61,7 +62,10 @@ def carry(scope: Scope, node: Node, result: Rows) -> WeightedRows | None:
 
 
 def _may_have_overflowed(rows: Rows) -> bool:
-    """Then a guard that read the weighted rows would pass, and let in an infinite `values`."""
+    """Whether repeats were summed in float16, as all but a move or a sum does to its operands.
+
+    A guard that went on to read the weighted rows would pass, and let in an infinite `values`.
+    """
     return rows.aval.dtype == jnp.float16 and rows.order != Order.ANY
 
 
@@ -74,6 +78,8 @@ def as_norm(scope: Scope, reduction: Node, plain: Array) -> Array:
         return plain
     rows = scope[gradient]
     if not (isinstance(rows, Rows) and rows.weighted and rows.zero == Zero.EXACT):
+        return plain
+    if scales.may_hide_an_overflow(scope, gradient):
         return plain
     norm = _squared_norm_of_shards if rows.weighted.split_over else _squared_norm
     return norm(plain, rows.weighted, rows.layout.count)
@@ -164,8 +170,7 @@ def _scaled(scope: Scope, node: Node, operands: dict[int, WeightedRows]) -> Weig
     factor = _scalar(scope, other)
     if factor is None or node.outputs[0].aval.dtype != rows.dtype:
         return None
-    source_ids, weights = rows.factors()
-    return rows.with_factors(source_ids, stages.scaled(node, weights, factor))
+    return scales.applied(node, rows, other, factor)
 
 
 def _chosen(scope: Scope, node: Node, cases: dict[int, WeightedRows]) -> WeightedRows | None:
@@ -183,7 +188,7 @@ def _chosen(scope: Scope, node: Node, cases: dict[int, WeightedRows]) -> Weighte
 
 
 def _either(which: Array, if_true: WeightedRows, if_false: WeightedRows) -> WeightedRows | None:
-    if if_true.ids is not if_false.ids or if_true.source is not if_false.source:
+    if if_true.ids is not if_false.ids or if_true.source.shape != if_false.source.shape:
         return None
 
     def chosen(one: Array, other: Array) -> Array:
@@ -192,7 +197,8 @@ def _either(which: Array, if_true: WeightedRows, if_false: WeightedRows) -> Weig
         mask, one, other = vary_alike((which, one, other))
         return jnp.where(mask, one, other)
 
-    return if_true.with_factors(*map(chosen, if_true.factors(), if_false.factors()))
+    rows = replace(if_true, source=chosen(if_true.source, if_false.source))
+    return rows.with_factors(*map(chosen, if_true.factors(), if_false.factors()))
 
 
 def _scalar(scope: Scope, variable: Variable) -> Any:

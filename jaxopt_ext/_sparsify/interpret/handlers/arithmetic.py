@@ -29,8 +29,8 @@ def by_rows(scope: Scope, node: Node) -> list[Value] | None:
     if not aligned:
         return None
     op, sparse = aligned
-    if _may_hide_an_overflow(scope, node):
-        sparse[0].merge()
+    if facts.widens(node) and node.inputs[0].aval.dtype == jnp.float16:
+        sparse[0].merge()  # Summed in the wider type, repeats would hide their overflow.
     zero = _zero(scope, node, {i: x.zero for i, x in sparse.items()})
     others = (i for i in range(len(node.inputs)) if i not in sparse)
     has_tables = not all(is_uniform(node.inputs[i], op.axes_of(i)) for i in others)
@@ -91,15 +91,6 @@ def _aligned(scope: Scope, node: Node) -> tuple[RowOp, dict[int, Rows]] | None:
                 return None
             sparse[i] = rows.refined(layout)
     return op, sparse
-
-
-def _may_hide_an_overflow(scope: Scope, node: Node) -> bool:
-    """Whether it widens a gradient whose repeats some other reader may sum in float16."""
-    narrow = node.inputs[0]
-    if not facts.widens(node) or narrow.aval.dtype != jnp.float16:
-        return False
-    is_only_reader = scope.survey.flow.users.get(narrow) == [node]
-    return not (is_only_reader and narrow.maker in scope.survey.beginnings)
 
 
 def _zero(scope: Scope, node: Node, zeros: dict[int, Zero]) -> Zero:

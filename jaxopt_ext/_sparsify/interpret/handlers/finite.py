@@ -17,7 +17,7 @@ _ROOM_FOR_ROUNDING = 4  # A rounded sum is less than twice the sum of the sizes 
 
 
 def flags(scope: Scope, node: Node) -> list[Value] | None:
-    """If the flags only meet in `all()`, each of them is given its answer."""
+    """Flags that only meet in `all()` are all set to its answer."""
     if node.name != "is_finite" or not _is_only_reduced(scope, node):
         return None
     (gradient,), (result,) = node.inputs, node.outputs
