@@ -22,7 +22,7 @@ from benchmarks.timing import Jitted, compare, race
 from benchmarks.workloads import gradients, on_table
 
 # The ways to prefetch, in rows ahead and in floats at a time. The fastest is the floor.
-DISTANCES, PIECES = (4, 8, 16), (16, WIDTH)
+DISTANCES, PIECES = (4, 8, 16, 32), (16, WIDTH)
 WARM_UP = 200  # Steps, in which our tables move to huge pages.
 
 

@@ -4,9 +4,15 @@
 #include "runs.h"
 #include "threads.h"
 
+// How far rows are prefetched. Each is the best that was found, on a Zen 5 and on a Zen 3.
+#ifdef __AVX512F__
+enum { BYTES_AHEAD = 8192 };
+#else
+enum { BYTES_AHEAD = 3072 };
+#endif
+
 enum {
-  BYTES_AHEAD = 3072,     // Of rows that are prefetched,
-  MOST_ROWS_AHEAD = 32,   // or this many narrow ones.
+  MOST_ROWS_AHEAD = 32,   // If they are narrow.
   COLUMNS_AT_ONCE = 64,   // Their sums stay in registers.
   READS_POSITION = ARRAYS > 1,
 };
