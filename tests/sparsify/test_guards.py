@@ -279,5 +279,7 @@ def test_a_traced_scale_of_any_size_divides_the_rows(scale):
         return table - 1e-4 * (jax.grad(lambda table: (table[IDS] * slope).sum())(table) / scale)
 
     slope = scale / 100 if np.isfinite(scale) and scale else 1.0
-    given = np.zeros((ROWS, WIDTH), np.float32), slope, scale
-    np.testing.assert_allclose(jax.jit(jx.sparsify(step))(*given), jax.jit(step)(*given), rtol=1e-5)
+    table, counts = np.zeros((ROWS, WIDTH), np.float32), np.bincount(IDS.ravel(), minlength=ROWS)
+    with np.errstate(all="ignore"):  # Not plain JAX: under 0.10, a division by 3e38 gives 0.
+        expected = table - 1e-4 * (counts[:, None] * slope / scale)
+    np.testing.assert_allclose(jax.jit(jx.sparsify(step))(table, slope, scale), expected, rtol=1e-5)
