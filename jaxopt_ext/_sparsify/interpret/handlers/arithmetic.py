@@ -29,8 +29,6 @@ def by_rows(scope: Scope, node: Node) -> list[Value] | None:
     if not aligned:
         return None
     op, sparse = aligned
-    if facts.widens(node) and node.inputs[0].aval.dtype == jnp.float16:
-        sparse[0].merge()  # Summed in the wider type, repeats would hide their overflow.
     zero = _zero(scope, node, {i: x.zero for i, x in sparse.items()})
     others = (i for i in range(len(node.inputs)) if i not in sparse)
     has_tables = not all(is_uniform(node.inputs[i], op.axes_of(i)) for i in others)
@@ -139,14 +137,21 @@ def _listed(
 ) -> tuple[Array, Order, dict[int, Array]]:
     """The ids of the result, their order, and the rows of each sparse operand at them."""
     (first, rows), *more = sparse.items()
-    if not more and zero == Zero.EXACT and (role(op.node) in MOVES or facts.widens(op.node)):
-        ids = op.result_ids(first, rows.ids)  # It is linear, so repeats can stay.
+    if not more and zero == Zero.EXACT and _keeps_repeats(op.node):
+        ids = op.result_ids(first, rows.ids)
         return ids, rows.order if ids is rows.ids else Order.ANY, {first: rows.values}
     if has_tables:
         crowded = (i for i, x in sparse.items() if x.may_repeat and x.layout.is_crowded_by(x.size))
         sparse = sparse | {i: sparse[i].full() for i in crowded}
     ids, order = _union(op, sparse)
     return ids, order, {i: x.at(op.operand_ids(i, ids)) for i, x in sparse.items()}
+
+
+def _keeps_repeats(node: Node) -> bool:
+    """Whether they may as well be summed after it. Widening float16 would hide their overflow."""
+    if facts.widens(node):
+        return node.inputs[0].aval.dtype != jnp.float16
+    return role(node) in MOVES
 
 
 def _union(op: RowOp, sparse: dict[int, Rows]) -> tuple[Array, Order]:

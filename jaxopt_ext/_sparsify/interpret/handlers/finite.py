@@ -24,7 +24,8 @@ def flags(scope: Scope, node: Node) -> list[Value] | None:
     earlier = _rounded_before(scope, gradient)
     if earlier is None:
         return None
-    checks = vary_alike([_has_finite_sums(scope[x]) for x in (*earlier, gradient)])
+    distinct = dict.fromkeys([*earlier, gradient])
+    checks = vary_alike([_has_finite_sums(scope[x]) for x in distinct])
     layout = scope[gradient].layout
     fill = jnp.full((1, *layout.row_shape), jnp.stack(checks).all())
     ids = jnp.zeros(0, jnp.int32)
