@@ -20,6 +20,7 @@ import jaxopt_ext as jx
 
 ROWS, STEPS = 24, 30
 RATE = optax.linear_schedule(0.02, 0.01, 60)
+MOMENTS = "mu", "nu", "trace", "avg_squared_grad", "average"
 MASK = {"table": True, "bias": False}
 
 
@@ -50,6 +51,21 @@ def optimizers(**lazy):
     }
 
 
+def optimizers_of_format_3():
+    """Each of these kept a history."""
+    adamw = jx.adamw(RATE, weight_decay=0.1, mask=MASK)
+    return {
+        "adadelta, catch_up": jx.adadelta(1.0, eps=0.01),
+        "eps_root": jx.adam(0.02, eps_root=0.01),
+        "without mu": jx.adam(0.02, 0),
+        "rowwise": jx.rowwise_adam(0.02),
+        "averaged adamw": jx.averaged(adamw, 0.9),
+        "averaged momentum": jx.averaged(jx.sgd(0.02, 0.8, weight_decay=0.5), 0.9),
+        "averaged adagrad": jx.averaged(jx.adagrad(0.1), 0.9),
+        "accumulated": jx.multi_steps(adamw, 4, {"table": 3, "bias": None}),
+    }
+
+
 def trained(tx, params, state, steps):
     step = jax.jit(lambda *args: jx.step(tx, *args))
     for number in steps:
@@ -57,12 +73,18 @@ def trained(tx, params, state, steps):
     return params, state
 
 
+def moments_of(state):
+    return {name: optax.tree.get(state, name) for name in MOMENTS}
+
+
 def write(archive):
-    runs = {
-        k: trained(tx, start(), tx.init(start()), range(STEPS)) for k, tx in optimizers().items()
-    }
+    chosen = optimizers() | (optimizers_of_format_3() if hasattr(jx, "averaged") else {})
+    runs = {k: trained(tx, start(), tx.init(start()), range(STEPS)) for k, tx in chosen.items()}
     if hasattr(jx, "settle"):
-        runs["settled"] = {k: jx.settle(tx, *runs[k][::-1])[0] for k, tx in optimizers().items()}
+        runs["settled"] = {k: jx.settle(tx, *runs[k][::-1])[0] for k, tx in chosen.items()}
+    if hasattr(jx, "averaged"):
+        states = {k: jx.settle(tx, *runs[k][::-1])[1] for k, tx in chosen.items()}
+        runs["settled moments"] = {k: moments_of(state) for k, state in states.items()}
     with tempfile.TemporaryDirectory() as name, ocp.StandardCheckpointer() as checkpointer:
         folder = Path(name)
         (folder / "runs.pickle").write_bytes(pickle.dumps(jax.device_get(runs)))

@@ -339,3 +339,13 @@ def test_a_warning_names_the_variable():
 def test_what_it_cannot_honour_raises(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+def test_an_orbax_checkpoint_keeps_the_state_of_the_optimizer(tmp_path):
+    """Keras matches its variables by path, and the optimizer's name is part of each."""
+    model = compiled(decaying())
+    callback = keras.callbacks.OrbaxCheckpoint(str(tmp_path), save_on_background=False)
+    fitted(model, epochs=1, callbacks=[callback])
+    loaded = sparsify(keras.saving.load_model(str(tmp_path)))
+    assert loaded.optimizer.iterations == 6
+    assert_same_bits(fitted(loaded), fitted(model))

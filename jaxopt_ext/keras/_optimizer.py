@@ -12,7 +12,6 @@ import numpy as np
 import optax
 from jax import Array, lax
 from keras.optimizers.schedules import LearningRateSchedule
-from keras.src.utils.naming import auto_name
 
 import jaxopt_ext as jx
 from jaxopt_ext._core.trees import Path
@@ -112,7 +111,7 @@ class Optimizer(keras.optimizers.Optimizer):
         require_numbers(weight_decay=weight_decay)
         theirs = {key: _plain(key, options.pop(key)) for key in _KERAS_OPTIONS if key in options}
         rate, decay = _as_keras_takes_it(learning_rate), _plain("weight_decay", weight_decay)
-        super().__init__(rate, decay, name=auto_name(name), **theirs)
+        super().__init__(rate, decay, name=name, **theirs)
         self._options = {key: _plain(key, value) for key, value in options.items()}
         self._kind, self._has_been_sparse = name, False
         self._saved_decays: list[bool] | None = None
