@@ -15,6 +15,7 @@ from jaxopt_ext._optimizers.sgd import sgd
 from jaxopt_ext._per_row import per_row
 from jaxopt_ext._row_sparse import RowSparse
 from jaxopt_ext._sparsify.api import grad, sparsify, value_and_grad
+from jaxopt_ext._sparsify.deferred.jit import jit
 from jaxopt_ext._sparsify.explain import explain
 from jaxopt_ext._upkeep.migrate import migrate
 from jaxopt_ext._upkeep.renew import renew_rows
@@ -23,7 +24,7 @@ from jaxopt_ext._upkeep.settle import settle
 from jaxopt_ext._vocabulary.keys import split_keys
 from jaxopt_ext._vocabulary.vocabulary import vocabulary
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 __all__ = [
     "HostAggregator",
@@ -40,6 +41,7 @@ __all__ = [
     "ftrl",
     "grad",
     "group_ftrl",
+    "jit",
     "lazy",
     "migrate",
     "multi_steps",

@@ -1,12 +1,15 @@
 """Everything that differs between the supported versions of JAX, or leans on its insides."""
 
 import functools
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax._src import array, config, core, dtypes
+from jax._src.interpreters import pxla
+from jax.experimental.layout import Format
 from jax.extend import source_info_util
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy
@@ -14,6 +17,55 @@ from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, PartitionSpec
 
 JAX_VERSION = jax.__version_info__[:2]
+
+PlainArray = array.ArrayImpl
+
+
+def is_outside_any_trace() -> bool:
+    return core.trace_state_clean()
+
+
+def trace_state() -> Any:
+    """Equal within one trace."""
+    return core.get_opaque_trace_state()
+
+
+def trace_settings() -> Hashable:
+    """The options of JAX that are part of the key of its own traces."""
+    return config.trace_context()
+
+
+def register_array_type(kind: type, value_of: Callable[[Any], Array]) -> None:
+    """Has JAX take an instance of `kind`, which has an `aval`, wherever it takes an array."""
+
+    def place(arrays: list[Any], *where: Any) -> Any:
+        return pxla.shard_args(*where, [value_of(x) for x in arrays])
+
+    def as_constant(x: Any, aval: Any = None) -> Any:
+        return mlir.ir_constant(value_of(x), aval=aval)
+
+    core.pytype_aval_mappings[kind] = lambda x: x.aval
+    pxla.shard_arg_handlers[kind] = place
+    mlir.register_constant_handler(kind, as_constant)
+    if hasattr(dtypes, "register_canonicalize_value_handler"):
+        dtypes.register_canonicalize_value_handler(kind, value_of)
+    else:
+        dtypes.canonicalize_value_handlers[kind] = value_of  # type: ignore[attr-defined]
+
+
+def jit_options(params: dict[str, Any]) -> dict[str, Any]:
+    """From those of a `jit` equation, the options of `jax.jit` for its flat function."""
+
+    def placements(side: str) -> list[Any]:
+        given = (
+            x if isinstance(x, jax.sharding.Sharding) else None for x in params[f"{side}_shardings"]
+        )
+        pairs = zip(given, params[f"{side}_layouts"], strict=True)
+        return [x if layout is None else Format(layout, x) for x, layout in pairs]
+
+    options = {"keep_unused": params["keep_unused"]}
+    options["compiler_options"] = dict(params["compiler_options_kvs"]) or None
+    return options | {f"{x}_shardings": placements(x) for x in ("in", "out") if any(placements(x))}
 
 
 def sort_with_ranks(keys: Array) -> tuple[Array, Array]:

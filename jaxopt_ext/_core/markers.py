@@ -12,10 +12,8 @@ from jax.interpreters import ad, batching, mlir
 class Note(Enum):
     # On the gradient of a lazy step whose primitive was replaced by its derivative.
     DIFFERENTIATED_STEP = auto()
-    # On the factor of a step's update, into which a scale that is chained after it is folded.
-    UPDATE_SCALE = auto()
-    # On a table where it is meant as it is stored, and not at its position.
-    AS_STORED = auto()
+    # On the bookkeeping that `explain` makes up for a step that `jx.jit` would have given some.
+    BOOKKEEPING = auto()
     # In a branch that an ordinary step does not take, as after a NaN. `explain` leaves it out.
     RARE_BRANCH = auto()
     # On a gradient that `multi_steps` adds to a dense sum, for want of `max_ids`.

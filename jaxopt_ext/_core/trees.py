@@ -10,6 +10,9 @@ T = TypeVar("T")
 PyTree = Any  # Containers that JAX can flatten, with any leaves.
 Path = tuple[Any, ...]
 
+# In a path, it stands between an object of Flax NNX and the state that was split from it.
+NNX_STATE = jax.tree_util.GetAttrKey("<state>")
+
 
 class PyTreeDef(Protocol):
     """The structure of a tree. Type checkers cannot see into JAX's own class."""

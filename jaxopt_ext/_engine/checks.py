@@ -10,7 +10,6 @@ import optax
 from jaxopt_ext._core.dtypes import is_16_bit
 from jaxopt_ext._core.shapes import row_axes, row_shape
 from jaxopt_ext._core.trees import PyTree
-from jaxopt_ext._engine.catch_up import History
 from jaxopt_ext._kernels.leaf import Job
 from jaxopt_ext._row_sparse import RowSparse
 from jaxopt_ext._rules.rule import Rule
@@ -57,18 +56,11 @@ def check_field(optimizer: str, name: str, value: Any, kept: bool) -> None:
         )
 
 
-def check_history(optimizer: str, found: Any, size: int) -> None:
-    if type(found) is not History or np.shape(found.entries) != (size,):
+def check_format(optimizer: str, marker: Any) -> None:
+    """A loader that goes by position puts the uint32 clock of an earlier format here."""
+    if getattr(marker, "shape", None) != () or marker.dtype == jnp.uint32:
         raise ValueError(
-            f"state.ledger is not the history that {optimizer} keeps with these options. {_MIGRATE}"
-        )
-    check_integers("ledger.clock", found.clock)
-    check_integers("ledger.seen_at", found.seen_at)
-    floats = jax.tree.leaves((found.entries, found.paid))
-    if any(hasattr(x, "dtype") and is_16_bit(x.dtype) for x in floats):
-        raise TypeError(
-            "state.ledger has 16 bits, too few for what it holds. Leave the ledger out when you "
-            "cast a state."
+            f"state.ledger shows that this state of {optimizer} is of an earlier format. {_MIGRATE}"
         )
 
 
@@ -110,7 +102,7 @@ def check_leaf(path: str, job: Job, grad: Any, param: Any, slots: dict[str, Any]
                 f"state.{name}{path} has shape {found}, but grads{path}, of shape {shape}, "
                 f"needs {expected}. {cure_for_shapes(found or (), expected)}"
             )
-    _check_groups(path, rule, shape, job.lazy and isinstance(grad, RowSparse))
+    _check_groups(path, rule, shape, (job.lazy or job.catches_up) and isinstance(grad, RowSparse))
 
 
 def cure_for_shapes(found: tuple[int, ...], expected: tuple[int, ...]) -> str:

@@ -9,26 +9,22 @@ from typing import Any
 import chex
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxopt_ext._core.markers import Note, instead_of_step, is_on_listed_rows, mark
-from jaxopt_ext._core.sharding import replicate, spec_of, typed_like
+from jaxopt_ext._core.markers import instead_of_step, is_on_listed_rows
 from jaxopt_ext._core.trees import PyTree
-from jaxopt_ext._engine import sweep, walk
-from jaxopt_ext._engine.catch_up import ENTRIES_FIELD, History
+from jaxopt_ext._engine import walk
 from jaxopt_ext._engine.options import Options, unless_off
 from jaxopt_ext._engine.state import StateFields
 from jaxopt_ext._kernels.leaf import Job
 from jaxopt_ext._row_sparse import is_row_sparse
 from jaxopt_ext._rules import decoupled, history, rounding
-from jaxopt_ext._rules.catch_up import CatchUp, CatchUpScalars, Now, Settle
 from jaxopt_ext._rules.dependence import dependence
 from jaxopt_ext._rules.formula import Formula, Scalars
 from jaxopt_ext._rules.rule import Rule
-from jaxopt_ext._rules.scalars import as_float, evaluate, is_narrow
+from jaxopt_ext._rules.scalars import evaluate, is_narrow
 
 _ARRAYS = "A hyperparameter is an array, so each element has a history of its own."
 
@@ -52,8 +48,8 @@ class Optimizer(FusedUpdate):
     options: Options
     initial_value: ArrayLike = 0.0  # Of the slots that have one.
     decay_mask: walk.Mask | None = None
-    # The most steps for which the rule's closed form holds: a power of two, which may be traced.
-    longest_gap: int | Array = history.LONGEST_GAP
+    # The most steps for which the rule's closed form holds. It may be traced.
+    longest_gap: int | Array = history.LONGEST
 
     def transformation(self) -> optax.GradientTransformationExtraArgs:
         return optax.GradientTransformationExtraArgs(self.init, self)
@@ -80,15 +76,17 @@ class Optimizer(FusedUpdate):
             return replace(self, options=replace(self.options, catch_up=False))
         return self
 
+    @property
+    def catches_up(self) -> bool:
+        """Whether a step changes the rows that it does not list, in a way that can be put off."""
+        rule = self.rule
+        changes_idle_rows = rule.blank_entry is not None and (rule.moves_idle_rows or rule.slots)
+        return bool(changes_idle_rows and self.options.catch_up and self.options.lazy)
+
     @cached_property
     def layout(self) -> StateFields:
-        rule, options = self.rule, self.options
-        lags = rule.blank_entry is not None and (rule.moves_idle_rows or rule.slots)
-        if lags and options.catch_up and options.lazy:
-            is_static = isinstance(self.longest_gap, int)
-            rule = CatchUp(rule, int(self.longest_gap) if is_static else history.LONGEST_GAP)
-        has_mask = self.decay_mask is not None
-        return StateFields(self.state_type, rule, options, self.initial_value, has_mask)
+        has_format = self.catches_up and "ledger" in self.state_type._fields
+        return StateFields(self.state_type, self.rule, self.options, self.initial_value, has_format)
 
     def _run(
         self,
@@ -101,20 +99,17 @@ class Optimizer(FusedUpdate):
             return instead_of_step.value(self, grads, state, params), state
         if not jax.tree.leaves((grads, params)):
             return grads, state._replace(count=optax.safe_increment(state.count))
-        layout = self.layout
-        layout.check(self.name, state)
+        self.layout.check(self.name, state)
         plans = self.plans(state, grads, params, applies)
         self._check_params_are_given(plans[True], params)
-        state = self._advanced(state)
-        if isinstance(layout.rule, CatchUp):
-            state, plans = _with_history(layout.rule, self.longest_gap, state, plans)
-        out, trees = walk.step(plans, grads, params, layout.trees(state), self.decay_mask)
-        return out, layout.with_trees(state, trees)
+        slots = {name: getattr(state, name) for name in self.rule.slots}
+        out, slots = walk.step(plans, grads, params, slots, self.decay_mask)
+        return out, self._advanced(state)._replace(**slots)
 
     def plans(
         self, state: optax.OptState, grads: optax.Updates, params: optax.Params, applies: bool
     ) -> dict[bool, walk.Plan]:
-        """The next step of the rule itself, by whether the decay mask leaves a leaf in."""
+        """The next step, by whether the decay mask leaves a leaf in."""
         count, options = state.count, self.options
         given: Any = self.hyperparameters(count), options.rescale_grad, options.clip_gradient
         scalars = evaluate(Scalars(*given), count)
@@ -124,30 +119,23 @@ class Optimizer(FusedUpdate):
         if rounds_param or self.layout.has_noise_key:
             scalars = scalars._replace(noise_key=self.layout.noise_key(state))
         formula = Formula(self.rule, applies, bool(rounds_param), self.layout.rounded_slots)
-        job = Job(formula, options.lazy, options.implementation)
-        plans = {True: walk.Plan(job, scalars)}
+        plans = {True: self._plan(formula, scalars)}
         if self.decay_mask is not None:
             undecayed = self.rule.without_decay(scalars.rule)
-            plans[False] = walk.Plan(job, scalars._replace(rule=undecayed))
+            plans[False] = self._plan(formula, scalars._replace(rule=undecayed))
         return plans
 
-    def settling_plans(
-        self, state: optax.OptState, ledger: History, grads: optax.Updates, params: optax.Params
-    ) -> dict[bool, walk.Plan]:
-        """As `plans`, to take every row to the position that `ledger` gives it."""
-        rule, plans = self.rule, self.plans(state, grads, params, applies=False)
-        is_masked = ledger.undecayed_entries is not None
-        if len(ledger.entries) != history.size(rule) or (is_masked and False not in plans):
-            raise ValueError(
-                f"The state's ledger is not one that {self.name} keeps. Pass the tx that made it, "
-                "with its decay mask."
-            )
-        now = Now(jnp.asarray(ledger.clock), None)
-        for decays, (job, scalars) in plans.items():
-            entries = _whole(getattr(ledger, ENTRIES_FIELD[decays or not is_masked]))
-            job = replace(job, formula=replace(job.formula, rule=Settle(rule, is_for_reading=True)))
-            plans[decays] = walk.Plan(*sweep.settling(job, scalars, entries, now))
-        return plans
+    def _plan(self, formula: Formula, scalars: Scalars) -> walk.Plan:
+        job = Job(formula, self.options.lazy and not self.catches_up, self.options.implementation)
+        if not self.catches_up:
+            return walk.Plan(job, scalars)
+        why_dense = _ARRAYS if scalars.has_arrays else self.rule.why_no_closed_form(scalars.rule)
+        if why_dense:
+            return walk.Plan(replace(job, why_dense=why_dense), scalars)
+        if isinstance(self.longest_gap, int):
+            return walk.Plan(replace(job, catches_up=True, longest_gap=self.longest_gap), scalars)
+        scalars = scalars._replace(longest_gap=self.longest_gap)
+        return walk.Plan(replace(job, catches_up=True), scalars)
 
     def _check_params_are_given(self, plan: walk.Plan, params: optax.Params | None) -> None:
         if params is not None:
@@ -169,44 +157,8 @@ class Optimizer(FusedUpdate):
         return state
 
 
-def _whole(entries: ArrayLike) -> Array:
-    """Whoever splits every array of a state over devices splits these too."""
-    entries = jnp.asarray(entries)
-    return replicate(entries) if any(spec_of(entries)) else entries
-
-
 def _has_16_bits(tree: PyTree) -> bool:
     return any(is_narrow(x) for x in jax.tree.leaves(tree, is_row_sparse))
-
-
-def _with_history(
-    rule: CatchUp, longest_gap: int | Array, state: optax.OptState, plans: dict[bool, walk.Plan]
-) -> tuple[Any, dict[bool, walk.Plan]]:
-    """The state with this step in its history, and `plans` for the rule that catches up."""
-    ledger, catching_up = state.ledger, {}
-    start = jnp.asarray(ledger.clock)
-    clock = start + np.uint32(1)
-    gap = None if isinstance(longest_gap, int) else longest_gap
-    for decays, (job, scalars) in plans.items():
-        field = ENTRIES_FIELD[decays]
-        h, stored = scalars.rule, jnp.asarray(getattr(ledger, field))
-        before = _whole(stored)
-        scale = mark(jnp.ones((), before.dtype), Note.UPDATE_SCALE)
-        why_dense = _ARRAYS if scalars.has_arrays else rule.inner.why_no_closed_form(h)
-        if why_dense:  # No row will lag, so only the newest entry will be read.
-            newest, after = None, history.blank(rule.inner, before.dtype)
-        else:
-            newest = jax.tree.map(as_float, rule.inner.newest_entry(h, scale))
-            after = history.advanced(rule.inner, before, h, scale, clock)
-        own = CatchUpScalars(h, scale, Now(clock, newest))
-        scalars = scalars._replace(rule=own, history=before, sweep=sweep.Sweep(start, after, gap))
-        job = Job(replace(job.formula, rule=rule), not why_dense, job.implementation, why_dense)
-        catching_up[decays] = walk.Plan(job, scalars)
-        is_split = any(spec_of(stored))
-        ledger = ledger._replace(
-            **{field: typed_like(after, jax.typeof(stored)) if is_split else after}
-        )
-    return state._replace(ledger=ledger._replace(clock=clock)), catching_up
 
 
 def with_decoupled_decay(

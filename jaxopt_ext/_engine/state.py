@@ -16,11 +16,12 @@ from jax.typing import ArrayLike
 
 from jaxopt_ext._core.dtypes import at_least_float32, is_16_bit
 from jaxopt_ext._core.shapes import row_axes
-from jaxopt_ext._engine import catch_up, checks, row_slots
+from jaxopt_ext._engine import checks, row_slots
 from jaxopt_ext._engine.options import Options, float_dtype
-from jaxopt_ext._rules import history, rounding
-from jaxopt_ext._rules.catch_up import CatchUp
+from jaxopt_ext._rules import rounding
 from jaxopt_ext._rules.rule import Rule, Slot
+
+FORMAT = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,17 +32,17 @@ class StateFields:
     rule: Rule
     options: Options
     initial_value: ArrayLike
-    has_decay_mask: bool
+    has_format: bool  # In `ledger`, where earlier formats kept how far the rows lagged.
 
     @property
     def rounded_slots(self) -> tuple[str, ...]:
         """Those rounded stochastically. Optax's own dtype arguments round as Optax does."""
         if self.options.stochastic_rounding:
-            return tuple(self._own_slots)
+            return tuple(self.rule.slots)
         state_dtype = self.options.state_dtype
         if state_dtype is None or not is_16_bit(state_dtype):
             return ()
-        return tuple(name for name, slot in self._own_slots.items() if slot.dtype is None)
+        return tuple(name for name, slot in self.rule.slots.items() if slot.dtype is None)
 
     @property
     def has_noise_key(self) -> bool:
@@ -51,70 +52,37 @@ class StateFields:
         """That of the next step. Whether a state has its own must not depend on the parameters."""
         if self.has_noise_key:
             return jnp.asarray(state.noise_key)
-        steps = state.ledger.clock if self._history_slots else state.count
-        return rounding.advance(_first_key(self.options.seed), jnp.uint32(steps))
+        return rounding.advance(_first_key(self.options.seed), jnp.uint32(state.count))
 
     def init(self, params: optax.Params) -> Any:
         for path, param in jax.tree.leaves_with_path(params):
             checks.check_real(f"params{jax.tree_util.keystr(path)}", param)
         fields: dict[str, Any] = dict.fromkeys(self.state_type._fields)
         fields["count"] = jnp.zeros((), jnp.int32)
-        for name, slot in self._own_slots.items():
+        for name, slot in self.rule.slots.items():
             value = self.initial_value if slot.has_initial_value else 0.0
             fields[name] = _fill(params, value, self._dtype(slot), slot)
         if self.has_noise_key:
             fields["noise_key"] = _first_key(self.options.seed)
-        if isinstance(self.rule, CatchUp):
-            fields["ledger"] = self._history(self.rule, params)
+        if self.has_format:
+            fields["ledger"] = jnp.array(FORMAT, jnp.uint8)
         return self.state_type(**fields)
-
-    def _history(self, rule: CatchUp, params: optax.Params) -> catch_up.History:
-        trees = dict.fromkeys(catch_up.ROW_FIELDS)
-        for name, slot in self._history_slots.items():
-            trees[name] = _fill(params, 0, slot.dtype, slot)
-        dtype = at_least_float32(*map(jnp.result_type, jax.tree.leaves(params)))
-        entries = history.blank(rule.inner, dtype)
-        undecayed = history.blank(rule.inner, dtype) if self.has_decay_mask else None
-        return catch_up.History(jnp.zeros((), jnp.uint32), entries, undecayed, *trees.values())
 
     def check(self, optimizer: str, state: optax.OptState) -> None:
         """Refuses the state of another optimizer, or of this one with other options."""
         checks.check_state_type(optimizer, state, self.state_type)
-        kept = dict.fromkeys(self._own_slots, True)
+        kept = dict.fromkeys(self.rule.slots, True)
         kept |= {"count": True, "noise_key": self.has_noise_key}
-        kept["ledger"] = bool(self._history_slots)
+        kept["ledger"] = self.has_format
         for name, value in state._asdict().items():
             checks.check_field(optimizer, name, value, kept.get(name, False))
-        if isinstance(self.rule, CatchUp):
-            checks.check_history(optimizer, state.ledger, history.size(self.rule.inner))
-            undecayed = state.ledger.undecayed_entries
-            checks.check_field(
-                optimizer, "ledger.undecayed_entries", undecayed, self.has_decay_mask
-            )
+        if self.has_format:
+            checks.check_format(optimizer, state.ledger)
         if self.has_noise_key:
             checks.check_integers("noise_key", state.noise_key)
-        for name, slot in self._own_slots.items():
+        for name, slot in self.rule.slots.items():
             if self._dtype(slot) is None and name not in self.rounded_slots:
                 checks.check_wide(name, getattr(state, name))
-
-    def trees(self, state: optax.OptState) -> dict[str, chex.ArrayTree]:
-        """The fields that are trees like the parameters, by the names that the rule knows."""
-        trees = {name: getattr(state, name) for name in self._own_slots}
-        return trees | {name: getattr(state.ledger, name) for name in self._history_slots}
-
-    def with_trees(self, state: optax.OptState, trees: dict[str, chex.ArrayTree]) -> Any:
-        if self._history_slots:
-            ledger = state.ledger._replace(**{name: trees[name] for name in self._history_slots})
-            state = state._replace(ledger=ledger)
-        return state._replace(**{name: trees[name] for name in self._own_slots})
-
-    @property
-    def _own_slots(self) -> dict[str, Slot]:
-        return {k: slot for k, slot in self.rule.slots.items() if k not in catch_up.ROW_FIELDS}
-
-    @property
-    def _history_slots(self) -> dict[str, Slot]:
-        return {k: slot for k, slot in self.rule.slots.items() if k in catch_up.ROW_FIELDS}
 
     def _dtype(self, slot: Slot) -> jnp.dtype | None:
         if slot.dtype is not None:

@@ -14,17 +14,14 @@ from jax import Array
 
 from jaxopt_ext._core.trees import PyTreeDef, called_if_function, spread
 from jaxopt_ext._core.weighted_rows import WeightedRows
-from jaxopt_ext._engine import checks, row_slots, sweep
+from jaxopt_ext._engine import checks, row_slots
 from jaxopt_ext._kernels import primitive
 from jaxopt_ext._kernels.leaf import Job, Leaf, Result
-from jaxopt_ext._row_sparse import flat_rows, from_valid_rows, is_row_sparse, shaped_like
-from jaxopt_ext._rules.catch_up import CatchUp
+from jaxopt_ext._row_sparse import flat_rows, is_row_sparse, shaped_like
 from jaxopt_ext._rules.formula import Scalars
 
 # A prefix tree of flags, or a function from the parameters to one.
 Mask = Any | Callable[[optax.Params], Any]
-
-_STACK = "Its first axis is not its longest, so the leaf is taken for a stack of tables."
 
 
 class Plan(NamedTuple):
@@ -56,25 +53,22 @@ def step(
     slots = {k: checks.leaves_like(structure, tree, f"state.{k}") for k, tree in alike.items()}
     decayed = _decayed(decay_mask, structure, params)
 
-    groups: dict[tuple[bool, bool], dict[int, Leaf]] = {}
+    salts = _salts(grads)
+    groups: dict[bool, dict[int, Leaf]] = {}
     for i, (path, grad) in enumerate(entries):
-        job, scalars = plans[decayed[i]]
-        own = {name: leaves[i] for name, leaves in slots.items()}
-        is_left_out = grad is None
-        if is_left_out:
-            grad = _stand_in(job, weights[i], own)
-        if grad is not None:
-            name = jax.tree_util.keystr(path)
-            checks.check_leaf(name, job, grad, weights[i], own)
-            checks.check_hyperparameters(name, job.formula.rule, scalars.rule, np.shape(grad))
-            salt = None if scalars.noise_key is None else np.uint32(i)
-            leaf = _leaf(name, job, grad, weights[i], own, salt)
-            groups.setdefault((decayed[i], is_left_out), {})[i] = leaf
+        if grad is None:
+            continue
+        (job, scalars), name = plans[decayed[i]], jax.tree_util.keystr(path)
+        own = {field: leaves[i] for field, leaves in slots.items()}
+        checks.check_leaf(name, job, grad, weights[i], own)
+        checks.check_hyperparameters(name, job.formula.rule, scalars.rule, np.shape(grad))
+        salt = None if scalars.noise_key is None else salts[i]
+        groups.setdefault(decayed[i], {})[i] = _leaf(name, job, grad, weights[i], own, salt)
 
     outputs = list(weights if formula.applies else absent)
-    for (decays, is_left_out), leaves in groups.items():
-        run = _sit_out if is_left_out else _take_step
-        for i, result in zip(leaves, run(*plans[decays], list(leaves.values())), strict=True):
+    for decays, leaves in groups.items():
+        results = primitive.step(*plans[decays], list(leaves.values()))
+        for i, result in zip(leaves, results, strict=True):
             outputs[i] = _output(entries[i][1], result)
             for name, x in result.slots.items():
                 slots[name][i] = x
@@ -83,36 +77,24 @@ def step(
     return structure.unflatten(outputs), new
 
 
-def _take_step(job: Job, scalars: Scalars, leaves: list[Leaf]) -> list[Result]:
-    listed = [i for i, leaf in enumerate(leaves) if leaf.ids is not None]
-    return sweep.after_step(job, scalars, leaves, primitive.step(job, scalars, leaves), listed)
+def _salts(grads: optax.Updates) -> list[np.uint32]:
+    """The number of each leaf. Masked ones count too, or partitions would draw the same noise."""
 
+    def is_leaf(x: Any) -> bool:
+        return x is None or is_row_sparse(x) or isinstance(x, optax.MaskedNode)
 
-def _sit_out(job: Job, scalars: Scalars, leaves: list[Leaf]) -> list[Result]:
-    """The history moves on without these leaves, so they first take what they are owed."""
-    assert scalars.history is not None
-    now = scalars.rule.now._replace(entry=None)
-    return primitive.step(*sweep.settling(job, scalars, scalars.history, now), leaves)
-
-
-def _stand_in(job: Job, param: Any, slots: dict[str, Any]) -> Array | None:
-    """For the gradient of a leaf that is left out, if it has rows that may lag."""
-    rule = job.formula.rule
-    if not isinstance(rule, CatchUp) or not jax.tree.leaves(slots["seen_at"]):
-        return None
-    tables = (x for name, x in slots.items() if name not in rule.row_slots)
-    like = next(tables, slots["seen_at"]) if param is None else param
-    return jnp.zeros_like(like, like.dtype if jnp.issubdtype(like.dtype, jnp.floating) else float)
+    numbered = enumerate(jax.tree.leaves(grads, is_leaf))
+    return [np.uint32(i) for i, x in numbered if not isinstance(x, optax.MaskedNode)]
 
 
 def _leaf(name: str, job: Job, grad: Any, param: Any, slots: dict[str, Any], salt: Any) -> Leaf:
     leaf = Leaf(grad, param, slots, salt, np.shape(grad))
     if is_row_sparse(grad):
-        is_stack = job.row_axes(leaf) > 1
-        reason = _STACK if is_stack else job.why_dense
-        if reason:
-            warnings.warn(f"grads{name} is a RowSparse. {dense_step(reason)}", stacklevel=2)
-        leaf = replace(leaf, grad=grad.todense() if is_stack else WeightedRows(*flat_rows(grad)))
+        if job.why_dense:
+            message = f"grads{name} is a RowSparse. {dense_step(job.why_dense)}"
+            warnings.warn(message, stacklevel=2)
+        takes_rows = job.lazy or job.tables(leaf)  # A dense update takes its shape from a table.
+        leaf = replace(leaf, grad=WeightedRows(*flat_rows(grad)) if takes_rows else grad.todense())
     return jax.tree.map(lambda x: x if isinstance(x, Array) else jnp.asarray(x), leaf)
 
 
@@ -126,9 +108,7 @@ def dense_step(reason: str) -> str:
 def _output(grad: Any, result: Result) -> Any:
     if result.ids is None:
         return result.out
-    if result.ids.size == grad.ids.size:
-        return shaped_like(grad, result.ids, result.out, merged=True)
-    return from_valid_rows(result.ids, result.out, grad.num_rows)  # It has the swept rows too.
+    return shaped_like(grad, result.ids, result.out, merged=True)
 
 
 def _decayed(mask: Mask | None, structure: PyTreeDef, params: optax.Params | None) -> list[bool]:

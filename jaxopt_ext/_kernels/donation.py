@@ -40,6 +40,6 @@ def warn_if_copied(ctx: mlir.LoweringRuleContext, written: Iterable[ShapedArray]
 def _message(shape: tuple[int, ...], nbytes: int) -> str:
     return (
         f"A table of shape {list(shape)}, or its state, is not donated, so every step copies "
-        f"{nbytes / 1e6:,.0f} MB. Run the step under jax.jit, with the table and any "
+        f"{nbytes / 1e6:,.0f} MB. Run the step under jx.jit, with the table and any "
         "optimizer state in donate_argnums. jx.explain names the arguments that are copied."
     )

@@ -14,6 +14,7 @@ from jaxopt_ext._core.weighted_rows import WeightedRows
 from jaxopt_ext._kernels.placement import Placement
 from jaxopt_ext._rules import rounding
 from jaxopt_ext._rules.formula import Block, Formula, Scalars
+from jaxopt_ext._rules.history import LONGEST
 from jaxopt_ext._rules.rule import Setting, Slots
 
 
@@ -79,7 +80,10 @@ class Job:
     formula: Formula
     lazy: bool
     implementation: str | None
-    why_dense: str | None = None  # If it was to be lazy, but could not then train as it should.
+    # It steps on every row, but the rewrite may leave the unlisted ones to catch up later,
+    catches_up: bool = False
+    longest_gap: int = LONGEST  # after at most so many steps.
+    why_dense: str | None = None  # If it was to skip rows, and the user is told that it cannot.
 
     def skips_rows(self, scalars: Scalars, leaf: Leaf) -> bool:
         """Whether only the listed rows are touched."""
@@ -113,7 +117,7 @@ class Job:
         if leaf.salt is not None and scalars.noise_key is not None:
             scalars = scalars._replace(noise_key=rounding.scramble(scalars.noise_key ^ leaf.salt))
         size = self.group_size(leaf) if group_size is None else group_size
-        setting = Setting(group_sum, group_max, size, self.skips_rows(scalars, leaf), look_up)
+        setting = Setting(group_sum, group_max, size, look_up)
         return self.formula(scalars._replace(history=None), block, setting, self.output_dtype(leaf))
 
     def result_like(self, scalars: Scalars, leaf: Leaf) -> Result:

@@ -3,7 +3,9 @@
 XLA alone would fetch the rows of the table and of every slot, and so send several times as much.
 """
 
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -34,7 +36,8 @@ def _run(target: Target, plain: Array, given: tuple[Array, PositionState, Array]
     if not spec or not spec[0] or any(spec[1:]):
         return None
     rows, whole = PartitionSpec(spec[0]), PartitionSpec()
-    specs = rows, PositionState(whole, dict.fromkeys(reading.slots, rows), reading.rule), whole  # type: ignore[arg-type]
+    by_rows: Any = {"entries": whole, "others": dict.fromkeys(reading.others, rows)}
+    specs = rows, replace(reading, **by_rows), whole
     on_device = partial(_on_device, axis_names(spec[0]))
     read = jax.shard_map(on_device, in_specs=specs, out_specs=whole, check_vma=False)
     if placement:
@@ -46,8 +49,8 @@ def _run(target: Target, plain: Array, given: tuple[Array, PositionState, Array]
 def _on_device(axes: tuple[str, ...], table: Array, reading: PositionState, ids: Array) -> Array:
     # Padding reads row 0, as in `plain`.
     own = jnp.maximum(ids, 0) - lax.axis_index(axes) * len(table)
-    slots = {name: indexing.take(x, own) for name, x in reading.slots.items()}
-    rows = PositionState(reading.entries, slots, reading.rule).position(indexing.take(table, own))
+    others = {name: indexing.take(x, own) for name, x in reading.others.items()}
+    rows = replace(reading, others=others).position(indexing.take(table, own))
     is_own = indexing.along_rows((own >= 0) & (own < len(table)), rows)
     return lax.psum(jnp.where(is_own, rows, jnp.zeros_like(rows)), axes)
 

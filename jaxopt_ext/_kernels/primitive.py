@@ -4,6 +4,7 @@ The platform is chosen when it is lowered, so that no kernel is traced where it 
 `sparsify` recognises optimizers by it.
 """
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,7 +17,10 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from jaxopt_ext._core import indexing
+from jaxopt_ext._core.jax_internals import first_time_in_program
 from jaxopt_ext._core.markers import Note, instead_of_step, is_on_listed_rows, mark
+from jaxopt_ext._core.shapes import exceeds, row_shape
 from jaxopt_ext._core.sharding import vary_alike
 from jaxopt_ext._core.trees import PyTreeDef
 from jaxopt_ext._kernels import backends, donation, lowering
@@ -24,6 +28,7 @@ from jaxopt_ext._kernels.leaf import Job, Leaf, Result, Target
 from jaxopt_ext._kernels.xla import whole
 from jaxopt_ext._rules.formula import Scalars
 from jaxopt_ext._rules.rule import Sum
+from jaxopt_ext._rules.wrappers import WithListedRows
 
 step_p = Primitive("optimizer_step")
 step_p.multiple_results = True
@@ -58,11 +63,27 @@ def _implementation(call: Call, target: Target) -> Callable[..., list[Array]]:
 
     def run(*operands: Array) -> list[Array]:
         scalars, leaves = call.tree.unflatten(operands)
-        return jax.tree.leaves(backends.run(call.job, target, scalars._replace(sweep=None), leaves))
+        job, scalars = call.job, scalars._replace(longest_gap=None)
+        if job.catches_up and job.formula.rule.decays_only_listed_rows(scalars.rule):
+            return jax.tree.leaves([_knowing_listed_rows(job, target, scalars, x) for x in leaves])
+        return jax.tree.leaves(backends.run(job, target, scalars, leaves))
 
     for batched in call.batched:
         run = jax.vmap(run, tuple(0 if has_axis else None for has_axis in batched))
     return run
+
+
+def _knowing_listed_rows(job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> Result:
+    """A step over every row, for a rule that treats the listed ones otherwise."""
+    if leaf.ids is None:
+        return backends.run(job, target, scalars, [leaf])[0]
+    formula = replace(job.formula, rule=WithListedRows(job.formula.rule))
+    job = replace(job, formula=formula, implementation=backends.DEFINITION)
+    listed = indexing.listed(leaf.ids, leaf.shape[0]).reshape(row_shape(leaf.shape))
+    leaf = replace(leaf, slots=leaf.slots | {"listed": listed.astype(jnp.float32)})
+    (result,) = backends.run(job, target, scalars, [leaf])
+    del result.slots["listed"]
+    return result
 
 
 @step_p.def_abstract_eval
@@ -91,7 +112,25 @@ def _lower(platform: str, ctx: mlir.LoweringRuleContext, *operands: Any, call: C
     # An exported program is donated by its caller, and `explain` reports donation itself.
     if not (target.exported or backends.is_recording()):
         donation.warn_if_copied(ctx, _trained_in_place(call, ctx.avals_in))
+        _warn_of_passes(ctx, call)
     return lowering.lower(_implementation(call, target), ctx, operands, target.card)
+
+
+def _warn_of_passes(ctx: mlir.LoweringRuleContext, call: Call) -> None:
+    """For a step on rows that `jx.jit` would have spared the pass over its table."""
+    if call.job.catches_up and not call.job.why_dense:
+        for leaf in call.tree.unflatten(ctx.avals_in)[1]:
+            is_table = leaf.ids is not None and exceeds(leaf.shape[0], leaf.ids.shape[-1])
+            if is_table and first_time_in_program(ctx.module_context, _warn_of_passes):
+                warnings.warn(not_outermost(f"a table of shape {list(leaf.shape)}"), stacklevel=2)
+
+
+def not_outermost(tables: str) -> str:
+    return (
+        f"jx.jit is not around this step, so each call passes over all of {tables}. The values "
+        "are right. To cost only the rows that are used, put jx.jit in the place of jax.jit, "
+        "outside any other jit, scan, vmap or pmap."
+    )
 
 
 def _trained_in_place(call: Call, avals: Sequence[Any]) -> Iterator[ShapedArray]:
@@ -126,7 +165,7 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: Call) -> An
 def _with_marked_gradients(call: Call, operands: Sequence[Array]) -> list[Array]:
     """The derivative hides the step, so `sparsify` needs a mark to report what stays dense."""
     scalars, leaves = call.tree.unflatten(operands)
-    if call.job.lazy and not call.job.formula.rule.rests(scalars.rule):
+    if (call.job.lazy or call.job.catches_up) and not call.job.formula.rule.rests(scalars.rule):
         for i, leaf in enumerate(leaves):
             if leaf.ids is None:
                 leaves[i] = replace(leaf, grad=mark(leaf.grad, Note.DIFFERENTIATED_STEP))

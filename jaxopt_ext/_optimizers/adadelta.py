@@ -10,7 +10,6 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxopt_ext._engine import options
-from jaxopt_ext._engine.catch_up import History
 from jaxopt_ext._engine.optimizer import Optimizer
 from jaxopt_ext._rules.rule import Rule, Setting, Slot, Slots, with_decay
 from jaxopt_ext._rules.scalars import as_fraction
@@ -30,7 +29,7 @@ class AdadeltaHistoryState(NamedTuple):
     avg_squared_grad: optax.Params
     avg_squared_update: optax.Params
     noise_key: Array | None
-    ledger: History
+    ledger: Array
 
 
 class Hyperparameters(NamedTuple):
@@ -76,8 +75,11 @@ class Adadelta(Rule[Hyperparameters]):
             "a decay of 0 counts too, unless it is among the static_args."
         )
 
-    def coasted(self, h: Hyperparameters, scale: Array, entry: Entry) -> Entry:
+    def coasted(self, h: Hyperparameters, scale: Any, entry: Entry) -> Entry:
         return Entry(h.rho * entry.kept)
+
+    def followed_by(self, first: Entry, later: Entry) -> Entry:
+        return Entry(first.kept * later.kept)
 
     def catch_up(self, entry: Entry, param: Array, slots: Slots) -> tuple[Any, Slots]:
         return 0, {name: entry.kept * slots[name] for name in self.slots}

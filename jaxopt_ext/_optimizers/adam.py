@@ -12,13 +12,13 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_ext._engine import options, row_slots
-from jaxopt_ext._engine.catch_up import History
 from jaxopt_ext._engine.optimizer import Optimizer, with_decoupled_decay
 from jaxopt_ext._rules import history
-from jaxopt_ext._rules.rule import Rule, Setting, Slot, Slots, lifetime, root, row_mean, with_decay
+from jaxopt_ext._rules.rule import Rule, Setting, Slot, Slots, root, row_mean, with_decay
 from jaxopt_ext._rules.scalars import as_eps, as_fraction
 
 _ROUNDING = 1e-6
+_TAIL_LEFT = 1e-4  # The share of a tail that may be dropped.
 _TINY = 1e-18  # It stands in for 0 in a divisor. Its square is still a normal float32.
 
 _ROUNDED_B2 = (
@@ -32,7 +32,7 @@ class AdamState(NamedTuple):
     mu: optax.Params | None
     nu: optax.Params
     noise_key: Array | None = None
-    ledger: History | None = None
+    ledger: Array | None = None
 
 
 class AdamWState(AdamState):
@@ -93,6 +93,16 @@ class Spread(NamedTuple):
         halfway = jnp.maximum(halfway, least)
         return least + excess * (1 - halfway / (size + halfway))
 
+    def squared_under_root(self, nu: Array) -> Array:
+        """Likewise, the one `eps**2` for which `1 / sqrt(nu + eps**2)` is its mean."""
+        least = self.harmonic_mean**2
+        excess = jnp.maximum(self.mean**2 + self.variance - least, 0)
+        halfway = (
+            3 * self.mean**2 * (self.variance / (excess + jnp.maximum(_ROUNDING * least, _TINY**2)))
+        )
+        halfway = jnp.maximum(halfway, least)
+        return least + excess * (1 - halfway / (nu + halfway))
+
 
 class Entry(NamedTuple):
     """What some steps without a gradient do to a row."""
@@ -103,9 +113,6 @@ class Entry(NamedTuple):
     moved: Any = None
     eps: Any = None  # A `Spread`.
     root_share: Any = None
-    # What `moved` and `eps` were expected to become.
-    reach: Any = None
-    reach_eps: Any = None
 
 
 @dataclass(frozen=True)
@@ -123,7 +130,8 @@ class Adam(Rule[Hyperparameters]):
     def __call__(
         self, h: Hyperparameters, grad: Array, param: Array, slots: Slots, setting: Setting
     ) -> tuple[Array, Slots]:
-        grad = with_decay(grad, h.weight_decay, param)
+        decaying = param if setting.listed is None else jnp.where(setting.listed > 0, param, 0)
+        grad = with_decay(grad, h.weight_decay, decaying)
         square = row_mean(grad * grad, setting) if self.rowwise else grad * grad
         moments = {"nu": h.b2 * slots["nu"] + h.one_minus_b2 * square}
         mu_hat = grad
@@ -134,7 +142,7 @@ class Adam(Rule[Hyperparameters]):
                 mu_hat += grad * h.corrections.grad
         if self.has_eps_root:
             size = root(moments["nu"] * h.corrections.nu + h.eps_root)
-        else:  # In this form the tail can share the root.
+        else:  # In this form catching up can share the root.
             size = root(moments["nu"]) * jnp.sqrt(h.corrections.nu)
         direction = mu_hat / (size + h.eps)
         return -h.learning_rate * direction, moments
@@ -146,7 +154,7 @@ class Adam(Rule[Hyperparameters]):
     def blank_entry(self) -> Entry:
         if not self.has_tail:
             return Entry(nu_kept=1.0)
-        return Entry(1.0, 1.0, 0.0, Spread(), root_share=0.0, reach=0.0, reach_eps=1.0)
+        return Entry(1.0, 1.0, 0.0, Spread(), 0.0 if self.has_eps_root else None)
 
     @property
     def has_tail(self) -> bool:
@@ -155,15 +163,7 @@ class Adam(Rule[Hyperparameters]):
     def decays_only_listed_rows(self, h: Hyperparameters) -> bool:
         return h.weight_decay is not None
 
-    def newest_entry(self, h: Hyperparameters, scale: Array) -> Entry:
-        if not self.has_tail:
-            return self.blank_entry
-        size, eps = _idle_step(h, scale, h.b1, h.b2)
-        # A step shrinks by b1/√b2 while `nu` outweighs `eps`, and then by b1.
-        ratio = h.b1 / jnp.maximum(jnp.maximum(root(h.b2), root(root(h.b1))), _TINY)
-        return self.blank_entry._replace(reach=size * lifetime(ratio), reach_eps=eps)
-
-    def coasted(self, h: Hyperparameters, scale: Array, entry: Entry) -> Entry:
+    def coasted(self, h: Hyperparameters, scale: Any, entry: Entry) -> Entry:
         entry = entry._replace(nu_kept=h.b2 * entry.nu_kept)
         if not self.has_tail:
             return entry
@@ -175,8 +175,12 @@ class Adam(Rule[Hyperparameters]):
             mu_kept=mu_kept,
             moved=entry.moved + size,
             eps=entry.eps.including(eps, share),
-            root_share=root(h.eps_root) / _whole_eps(h),
+            root_share=root(h.eps_root) / _whole_eps(h) if self.has_eps_root else None,
         )
+
+    def followed_by(self, first: Entry, later: Entry) -> Entry:
+        mu_kept = first.mu_kept * later.mu_kept if self.has_tail else None
+        return first._replace(nu_kept=first.nu_kept * later.nu_kept, mu_kept=mu_kept)
 
     def catch_up(self, entry: Entry, param: Array, slots: Slots) -> tuple[Any, Slots]:
         moments = {"nu": entry.nu_kept * slots["nu"]}
@@ -186,19 +190,13 @@ class Adam(Rule[Hyperparameters]):
         eps = entry.eps.beside(size)
         divisor = size + eps
         if self.has_eps_root:
-            inside = entry.root_share * eps
-            divisor = root(slots["nu"] + inside * inside) + (eps - inside)
+            inside = entry.root_share**2 * entry.eps.squared_under_root(slots["nu"])
+            divisor = root(slots["nu"] + inside) + (1 - entry.root_share) * eps
         moved = entry.moved * slots["mu"] / divisor
         return moved, moments | {"mu": entry.mu_kept * slots["mu"]}
 
-    def tail(self, entry: Entry, slots: Slots, share: Array) -> Array:
-        return share * entry.reach * slots["mu"] / (root(slots["nu"]) + entry.reach_eps)
 
-    def tail_left(self, entry: Entry) -> Array:
-        return entry.mu_kept
-
-
-def _idle_step(h: Hyperparameters, scale: Array, mu_kept: Any, nu_kept: Any) -> tuple[Array, Array]:
+def _idle_step(h: Hyperparameters, scale: Any, mu_kept: Any, nu_kept: Any) -> tuple[Array, Array]:
     """Its `size` and `eps` in `size * mu / (sqrt(nu) + eps)`, for the moments that a row stores."""
     per_root = lax.rsqrt(jnp.maximum(nu_kept * h.corrections.nu, _TINY))
     size = -scale * h.learning_rate * h.corrections.mu * mu_kept
@@ -210,16 +208,19 @@ def _whole_eps(h: Hyperparameters) -> Array:
 
 
 def _longest_gap(b1: Any, b2: Any) -> int | Array:
-    """For which a `Spread` of `eps` will do. As `nu` fades, `eps` weighs more in each step.
+    """The most steps for which the closed form holds.
 
-    That hardly matters if the tail ends sooner. Otherwise it may grow by a factor of √e.
+    A tail has to end before its record is frozen. And as `nu` fades, `eps` weighs more in each
+    step. That hardly matters if the tail ends sooner; otherwise it may grow by a factor of √e.
     """
     is_static = options.is_concrete(b1) and options.is_concrete(b2)
     xp: Any = np if is_static else jnp
     b1, b2 = (np.asarray(x, float) if is_static else lax.stop_gradient(x) for x in (b1, b2))
-    fading = xp.clip(-xp.log(xp.maximum(b2, _TINY)), 1 / history.LONGEST_GAP, 1)
-    gap = xp.where(b1 <= b2 * b2, history.LONGEST_GAP, 2 ** xp.floor(-xp.log2(fading))).min()
-    return round(gap) if is_static else jnp.round(gap).astype(jnp.uint32)
+    ends_in_time = b1 <= xp.sqrt(b2) * _TAIL_LEFT ** (1 / history.BLOCK)
+    by_tail = xp.where(ends_in_time, history.LONGEST, history.RECENT)
+    fading = xp.clip(-xp.log(xp.maximum(b2, _TINY)), 1 / history.RECENT, 1)
+    gap = xp.where(b1 <= b2 * b2, by_tail, xp.floor(1 / fading)).min()
+    return int(gap) if is_static else gap.astype(jnp.uint32)
 
 
 @options.with_shared_keywords
@@ -302,7 +303,6 @@ def adamw(
         >>> tx, table = jx.adamw(0.5, weight_decay=0.5), jnp.ones((3, 2))
         >>> grad = jx.RowSparse([1], jnp.array([[1.0, -2.0]]), num_rows=3)
         >>> table, state = jx.step(tx, grad, tx.init(table), table)
-        >>> table, state = jx.settle(tx, state, table)  # The other rows decay too.
         >>> print(table.round(2))
         [[0.75 0.75]
          [0.25 1.25]

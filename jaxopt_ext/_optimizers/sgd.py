@@ -8,9 +8,8 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_ext._engine import options
-from jaxopt_ext._engine.catch_up import History
 from jaxopt_ext._engine.optimizer import Optimizer
-from jaxopt_ext._rules.rule import Rule, Setting, Slot, Slots, decay_of, lifetime, with_decay
+from jaxopt_ext._rules.rule import Rule, Setting, Slot, Slots, decay_of, with_decay
 from jaxopt_ext._rules.scalars import as_fraction
 
 
@@ -18,7 +17,7 @@ class SgdState(NamedTuple):
     count: Array  # type: ignore[assignment]
     trace: optax.Params | None
     noise_key: Array | None = None
-    ledger: History | None = None
+    ledger: Array | None = None
 
 
 class Hyperparameters(NamedTuple):
@@ -34,7 +33,6 @@ class Entry(NamedTuple):
     moved: Any = None  # and of the trace.
     trace_gained: Any = None  # What the trace becomes for each unit of the weight,
     trace_kept: Any = None  # and of itself.
-    reach: Any = None  # What `moved` was expected to become.
 
 
 @dataclass(frozen=True)
@@ -70,7 +68,7 @@ class Sgd(Rule[Hyperparameters]):
     @property
     def blank_entry(self) -> Entry:
         if self.has_tail:
-            return Entry(growth=0.0, moved=0.0, trace_gained=0.0, trace_kept=1.0, reach=0.0)
+            return Entry(growth=0.0, moved=0.0, trace_gained=0.0, trace_kept=1.0)
         return Entry(growth=0.0)
 
     @property
@@ -81,13 +79,7 @@ class Sgd(Rule[Hyperparameters]):
     def moves_idle_rows(self) -> bool:
         return self.has_tail or self.decays
 
-    def newest_entry(self, h: Hyperparameters, scale: Array) -> Any:
-        if h.momentum is None:
-            return self.blank_entry
-        first_step, _ = self._step(h, 0.0, 0.0, 1.0)
-        return Entry(0.0, 0.0, 0.0, 1.0, reach=scale * first_step * lifetime(h.momentum))
-
-    def coasted(self, h: Hyperparameters, scale: Array, entry: Entry) -> Entry:
+    def coasted(self, h: Hyperparameters, scale: Any, entry: Entry) -> Entry:
         update, gained = self._step(h, 0.0, 1 + entry.growth, entry.trace_gained)
         entry = entry._replace(growth=entry.growth + scale * update, trace_gained=gained)
         if not self.has_tail:
@@ -95,18 +87,24 @@ class Sgd(Rule[Hyperparameters]):
         update, kept = self._step(h, 0.0, entry.moved, entry.trace_kept)
         return entry._replace(moved=entry.moved + scale * update, trace_kept=kept)
 
+    def followed_by(self, first: Entry, later: Entry) -> Entry:
+        weight = 1 + first.growth
+        growth = first.growth + later.growth * weight
+        if not self.has_tail:
+            return Entry(growth)
+        return Entry(
+            growth + later.moved * first.trace_gained,
+            first.moved + later.growth * first.moved + later.moved * first.trace_kept,
+            later.trace_gained * weight + later.trace_kept * first.trace_gained,
+            later.trace_gained * first.moved + later.trace_kept * first.trace_kept,
+        )
+
     def catch_up(self, entry: Entry, param: Array, slots: Slots) -> tuple[Array, Slots]:
         if not self.has_tail:
             return decay_of(param, entry.growth), {}
         moved = decay_of(param, entry.growth) + entry.moved * slots["trace"]
         trace = decay_of(param, entry.trace_gained) + entry.trace_kept * slots["trace"]
         return moved, {"trace": trace}
-
-    def tail(self, entry: Entry, slots: Slots, share: Array) -> Array:
-        return share * entry.reach * slots["trace"]
-
-    def tail_left(self, entry: Entry) -> Array:
-        return entry.trace_kept
 
 
 @options.with_shared_keywords

@@ -1,9 +1,4 @@
-"""An exponential average of the weights, kept beside a rule.
-
-A step cannot know the weight that it leaves: a chain may yet scale its update, and the caller may
-round or project the row. So it notes the share of the average that is `pending`, and the row's
-next visit takes that share from the weight that it finds.
-"""
+"""An exponential average of the weights, kept beside a rule."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -18,13 +13,12 @@ from jaxopt_ext._rules.rule import MOVEMENT_FIELDS, Setting, Slot, Slots, Wrappe
 class Hyperparameters(NamedTuple):
     inner: Any
     rate: Any  # 1 - decay.
+    restarts: Any  # 1 if the average first becomes a copy of the weights, and otherwise 0.
 
 
 class Entry(NamedTuple):
     inner: Any
-    has_steps: Any  # 0 or 1.
-    pending: Any  # The rate of the last of its steps. The next two fields are for the others.
-    forgotten: Any  # The share of the average that they have replaced.
+    forgotten: Any  # The share of the average that the steps have replaced.
     movements: tuple[Any, ...]  # The average of those of `inner`.
 
 
@@ -32,57 +26,46 @@ class Entry(NamedTuple):
 class Averaged(Wrapper[Hyperparameters]):
     @property
     def slots(self) -> dict[str, Slot]:
-        pending = Slot(per_row=True, stacks=self.inner.takes_stacks, dtype=jnp.dtype(jnp.float32))
-        return self.inner.slots | {"average": Slot(), "pending": pending}
-
-    def without_decay(self, h: Hyperparameters) -> Hyperparameters:
-        return h._replace(inner=self.inner.without_decay(h.inner))
+        return self.inner.slots | {"average": Slot()}
 
     def __call__(
         self, h: Hyperparameters, grad: Array, param: Array, slots: Slots, setting: Setting
     ) -> tuple[Array, Slots]:
         update, new = self.inner(h.inner, grad, param, slots, setting)
-        return update, new | self.for_reading(param, slots) | {"pending": h.rate}
-
-    def for_reading(self, param: Array, slots: Slots) -> Slots:
-        average = _towards(slots["average"], param, slots["pending"])
-        return {"average": average, "pending": jnp.zeros((), jnp.float32)}
+        average = _towards(slots["average"], param, h.restarts)
+        return update, new | {"average": _towards(average, param + update, h.rate)}
 
     @property
     def blank_entry(self) -> Entry:
-        return _before_any_step(self.inner.blank_entry)
+        inner = self.inner.blank_entry
+        return Entry(inner, 0.0, (0.0,) * len(_movements(inner)))
 
     @property
-    def moves_idle_rows(self) -> bool:
-        """Even if they stay, whatever writes to one must first let its average catch up."""
+    def lags_with_table(self) -> bool:
         return True
 
-    def decays_only_listed_rows(self, h: Hyperparameters) -> bool:
-        return self.inner.decays_only_listed_rows(h.inner)
+    def coasted(self, h: Hyperparameters, scale: Any, entry: Entry) -> Entry:
+        entry = _averaging(entry, h.restarts)
+        entry = entry._replace(inner=self.inner.coasted(h.inner, scale, entry.inner))
+        return _averaging(entry, h.rate)
 
-    def why_no_closed_form(self, h: Hyperparameters) -> str | None:
-        return self.inner.why_no_closed_form(h.inner)
-
-    def newest_entry(self, h: Hyperparameters, scale: Array) -> Entry:
-        return _before_any_step(self.inner.newest_entry(h.inner, scale))
-
-    def coasted(self, h: Hyperparameters, scale: Array, entry: Entry) -> Entry:
-        pairs = zip(entry.movements, _movements(entry.inner), strict=True)
-        movements = tuple(_towards(mean, latest, entry.pending) for mean, latest in pairs)
-        forgotten = _towards(entry.forgotten, 1.0, entry.pending)
-        inner = self.inner.coasted(h.inner, scale, entry.inner)
-        return Entry(inner, 1.0, h.rate, forgotten, movements)
+    def followed_by(self, first: Entry, later: Entry) -> Entry:
+        # The movement of the first steps, and then the average of that of the later ones.
+        through = self.inner.followed_by(first.inner, _on_average(later))
+        movements = tuple(
+            total + (1 - later.forgotten) * (mean - moved)
+            for total, mean, moved in zip(
+                _movements(through), first.movements, _movements(first.inner), strict=True
+            )
+        )
+        inner = self.inner.followed_by(first.inner, later.inner)
+        return Entry(inner, _towards(first.forgotten, 1.0, later.forgotten), movements)
 
     def catch_up(self, entry: Entry, param: Array, slots: Slots) -> tuple[Any, Slots]:
         moved, current = self.inner.catch_up(entry.inner, param, slots)
-        mean_entry = _with_movements(entry.inner, entry.movements)
-        moved_on_average, _ = self.inner.catch_up(mean_entry, param, slots)
-        has_steps = entry.has_steps > 0
-        due = jnp.where(has_steps, slots["pending"], 0)
-        share = _towards(due, 1.0, entry.forgotten)
-        average = _towards(slots["average"], param, share) + moved_on_average
-        pending = jnp.where(has_steps, entry.pending, slots["pending"])
-        return moved, current | {"average": average, "pending": pending}
+        moved_on_average, _ = self.inner.catch_up(_on_average(entry), param, slots)
+        average = _towards(slots["average"], param, entry.forgotten) + moved_on_average
+        return moved, current | {"average": average}
 
 
 def _towards(average: Any, latest: Any, share: Any) -> Array:
@@ -90,16 +73,20 @@ def _towards(average: Any, latest: Any, share: Any) -> Array:
     return jnp.where(share == 1, latest, average + share * (latest - average))
 
 
-def _before_any_step(inner: Any) -> Entry:
-    return Entry(inner, 0.0, 0.0, 0.0, (0.0,) * len(_movements(inner)))
+def _averaging(entry: Entry, share: Array) -> Entry:
+    """`entry`, after that share of the average has been replaced by the weight."""
+    pairs = zip(entry.movements, _movements(entry.inner), strict=True)
+    movements = tuple(_towards(mean, latest, share) for mean, latest in pairs)
+    return Entry(entry.inner, _towards(entry.forgotten, 1.0, share), movements)
 
 
 def _movements(entry: Any) -> list[Any]:
     return [x for path, x in jax.tree.leaves_with_path(entry) if path[-1].name in MOVEMENT_FIELDS]
 
 
-def _with_movements(entry: Any, movements: tuple[Any, ...]) -> Any:
-    given = iter(movements)
+def _on_average(entry: Entry) -> Any:
+    """The inner entry, with the average of its movements in their place."""
+    means = iter(entry.movements)
     return jax.tree.map_with_path(
-        lambda path, x: next(given) if path[-1].name in MOVEMENT_FIELDS else x, entry
+        lambda path, x: next(means) if path[-1].name in MOVEMENT_FIELDS else x, entry.inner
     )

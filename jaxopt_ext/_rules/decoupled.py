@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from jax import Array
 
-from jaxopt_ext._rules.rule import Setting, Slot, Slots, Wrapper, decay_of
+from jaxopt_ext._rules.rule import Setting, Slots, Wrapper, decay_of
 
 
 class Hyperparameters(NamedTuple):
@@ -27,10 +27,6 @@ class Entry(NamedTuple):
 class Decoupled(Wrapper[Hyperparameters]):
     """Takes `learning_rate * weight_decay * w` from a weight, and then the inner rule's step."""
 
-    @property
-    def slots(self) -> dict[str, Slot]:
-        return self.inner.slots
-
     def __call__(
         self, h: Hyperparameters, grad: Array, param: Array, slots: Slots, setting: Setting
     ) -> tuple[Array, Slots]:
@@ -48,17 +44,21 @@ class Decoupled(Wrapper[Hyperparameters]):
     def moves_idle_rows(self) -> bool:
         return True
 
-    def newest_entry(self, h: Hyperparameters, scale: Array) -> Entry:
-        return Entry(0.0, self.inner.newest_entry(h.inner, scale))
-
-    def coasted(self, h: Hyperparameters, scale: Array, entry: Entry) -> Entry:
-        growth, inner = entry
+    def coasted(self, h: Hyperparameters, scale: Any, entry: Entry) -> Entry:
         if h.weight_decay is not None:
-            loss = scale * h.loss
-            growth -= loss * (1 + growth)
-            if self.has_tail:
-                inner = inner._replace(moved=(1 - loss) * inner.moved)
-        return Entry(growth, self.inner.coasted(h.inner, scale, inner))
+            entry = self._grown(entry, -scale * h.loss)
+        return entry._replace(inner=self.inner.coasted(h.inner, scale, entry.inner))
+
+    def followed_by(self, first: Entry, later: Entry) -> Entry:
+        growth, inner = self._grown(first, later.growth)
+        return Entry(growth, self.inner.followed_by(inner, later.inner))
+
+    def _grown(self, entry: Entry, growth: Array) -> Entry:
+        """Decay also shrinks what a tail has added to the weight so far."""
+        inner = entry.inner
+        if self.has_tail:
+            inner = inner._replace(moved=inner.moved + growth * inner.moved)
+        return Entry(entry.growth + growth * (1 + entry.growth), inner)
 
     def catch_up(self, entry: Entry, param: Array, slots: Slots) -> tuple[Any, Slots]:
         moved, current = self.inner.catch_up(entry.inner, param, slots)

@@ -32,13 +32,9 @@ def _traced(rule: Rule, structure: PyTreeDef, dtypes: tuple[jnp.dtype, ...]) -> 
         return index.astype(jnp.float32)
 
     def outputs(param: Array, slots: Slots, grad: Array, h: Any) -> list[Array]:
-        """The update and each slot, summed over a lazy step and one that is not."""
-        steps = []
-        for lazy in (False, True):
-            setting = Setting(jnp.asarray, jnp.asarray, 1, lazy, look_up)
-            update, changed = rule(h, grad, param, slots, setting)
-            steps.append([update, *((slots | changed)[name] for name in names)])
-        return [x + y for x, y in zip(*steps, strict=True)]
+        """The update and each slot."""
+        update, changed = rule(h, grad, param, slots, Setting(jnp.asarray, jnp.asarray, 1, look_up))
+        return [update, *((slots | changed)[name] for name in names)]
 
     slots = {name: _as_given(rule.slots[name]) for name in names}
     jaxpr = jax.make_jaxpr(outputs)(number, slots, number, h).jaxpr

@@ -22,7 +22,7 @@ class Scalars(NamedTuple):
     clip_gradient: Array | None = None
     noise_key: Array | None = None
     history: Array | None = None  # The entries that the rule looks up: the only array for kernels.
-    sweep: Any = None  # What the sweep after the step needs. Backends are not given it.
+    longest_gap: Array | None = None  # As in `Job`, if it is traced. Backends are not given it.
 
     @property
     def has_arrays(self) -> bool:
@@ -54,6 +54,10 @@ class Formula:
     applies: bool  # Gives the new parameter, not the update.
     rounds_param: bool = False  # Stochastically, as for the next field.
     rounded_slots: tuple[str, ...] = ()
+
+    @property
+    def rounds(self) -> bool:
+        return self.rounds_param or bool(self.rounded_slots)
 
     def output_dtype(self, grad: DTypeLike, param: DTypeLike | None) -> jnp.dtype:
         if param is None:

@@ -1,44 +1,45 @@
-"""Reading a stored table at its position."""
+"""Reading rows that lag as the dense optimizer has them, without changing what is stored."""
 
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from jaxopt_ext._core.dtypes import at_least_float32
 from jaxopt_ext._core.sharding import spec_of, vary_alike, with_automatic_sharding
 from jaxopt_ext._rules import history
-from jaxopt_ext._rules.catch_up import Settle, caught_up
+from jaxopt_ext._rules.catch_up import SEEN_AT, caught_up
 from jaxopt_ext._rules.rule import Rule, Slots
+
+PARAM = "param"  # The name of the table itself, among those of its slots.
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class PositionState:
-    """All that a table's position takes, but for the table. Its slots may be cut to some rows."""
+    """All that it takes to bring one stored array up to date, but for that array."""
 
     entries: Array
-    slots: Slots
+    others: Slots  # The other arrays of its table, with `SEEN_AT`. All may be cut to some rows.
     rule: Rule = field(metadata={"static": True})
+    name: str = field(default=PARAM, metadata={"static": True})  # That of the array.
 
-    @classmethod
-    def of(cls, rule: Rule, entries: Any, *slots: Any) -> "PositionState":
-        """From the slots in the order of their names."""
-        return cls(entries, dict(zip(sorted(Settle(rule).slots), slots, strict=True)), rule)
-
+    @jax.jit
     def position(self, rows: Array) -> Array:
         def read(self: PositionState, rows: Array) -> Array:
-            return position(self.rule, history.look_up_in(self.entries), rows, self.slots)
+            look_up = history.look_up_in(self.entries)
+            return position(self.rule, look_up, self.others | {self.name: rows}, self.name)
 
         return with_automatic_sharding(read, spec_of(rows), *vary_alike((self, rows)))
 
 
-def position(rule: Rule, look_up: history.LookUp, rows: Array, slots: Slots) -> Array:
-    """The value that the dense optimizer has for some stored rows."""
-    widen = partial(jax.lax.convert_element_type, new_dtype=at_least_float32(rows.dtype))
-    entry = history.entry_at(rule, lambda index: widen(look_up(index)), slots["seen_at"])
-    floats = {name: widen(x) for name, x in slots.items() if name != "seen_at"}
-    shift, _ = caught_up(rule, entry, widen(rows), floats)
-    return (widen(rows) + shift).astype(rows.dtype)
+def position(rule: Rule, look_up: history.LookUp, stored: Slots, name: str) -> Array:
+    """The value that the dense optimizer has for the array `name`."""
+    wide = at_least_float32(*(x.dtype for key, x in stored.items() if key != SEEN_AT))
+    arrays: dict[str, Any] = {k: x if k == SEEN_AT else x.astype(wide) for k, x in stored.items()}
+    param = arrays.get(PARAM)
+    shift, slots = caught_up(rule, lambda index: look_up(index).astype(wide), param, arrays)
+    value = param + shift if name == PARAM else slots[name]
+    return jnp.broadcast_to(value, stored[name].shape).astype(stored[name].dtype)

@@ -42,8 +42,8 @@ class Setting(NamedTuple):
     group_sum: Callable[[Array], Array]  # Sums over the rule's `group_axes`, and keeps them.
     group_max: Callable[[Array], Array]  # Likewise. A NaN among them gives NaN.
     group_size: Array | int
-    lazy: bool  # Rows that the gradient does not list are skipped.
     look_up: Callable[[Array], Array]  # Reads the step's history, at flat uint32 indices.
+    listed: Array | None = None  # 0 in the rows that the gradient does not list, if any are here.
 
 
 @dataclass(frozen=True)
@@ -100,42 +100,39 @@ class Rule(Generic[H]):
     def moves_idle_rows(self) -> bool:
         return self.has_tail
 
+    @property
+    def lags_with_table(self) -> bool:
+        """Whether catching up needs the weights, and not only the slots."""
+        return self.moves_idle_rows
+
     def decays_only_listed_rows(self, h: H) -> bool:
         return False
 
     def why_no_closed_form(self, h: H) -> str | None:
         return None
 
-    def newest_entry(self, h: H, scale: Array) -> Any:
-        """For the rows that are visited in this step. `scale` multiplies its update."""
-        return self.blank_entry
-
-    def coasted(self, h: H, scale: Array, entry: Any) -> Any:
-        """`entry` after one more step."""
+    def coasted(self, h: H, scale: Any, entry: Any) -> Any:
+        """`entry` after one more step, whose update is multiplied by `scale`."""
         return entry
 
-    def catch_up(self, entry: Any, param: Array, slots: Slots) -> tuple[Any, Slots]:
+    def followed_by(self, first: Any, later: Any) -> Any:
+        """The entry for both runs of steps. It need hold only if a tail ends within the first."""
+        return first
+
+    def catch_up(self, entry: Any, param: Any, slots: Slots) -> tuple[Any, Slots]:
         """How far the steps of `entry` move a row, and its slots after them."""
         return 0, {name: slots[name] for name in self.slots}
-
-    def for_reading(self, param: Array, slots: Slots) -> Slots:
-        """The slots that `jx.settle` changes further, in a row that has caught up."""
-        return {}
-
-    def tail(self, entry: Any, slots: Slots, share: Array) -> Array:
-        """That share of the tail that was to be expected when `entry` was the newest."""
-        raise NotImplementedError
-
-    def tail_left(self, entry: Any) -> Array:
-        """About which share of a tail is still to come after the steps of `entry`."""
-        raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class Wrapper(Rule[H]):
-    """Adds to a rule, and keeps its groups and its tail. An entry holds that rule's as `inner`."""
+    """Adds to a rule. Its scalars hold those of that rule as `inner`."""
 
     inner: Rule
+
+    @property
+    def slots(self) -> dict[str, Slot]:
+        return self.inner.slots
 
     def group_axes(self, ndim: int) -> tuple[int, ...]:
         return self.inner.group_axes(ndim)
@@ -144,11 +141,25 @@ class Wrapper(Rule[H]):
     def has_tail(self) -> bool:
         return self.inner.has_tail
 
-    def tail(self, entry: Any, slots: Slots, share: Array) -> Array:
-        return self.inner.tail(entry.inner, slots, share)
+    @property
+    def moves_idle_rows(self) -> bool:
+        return self.inner.moves_idle_rows
 
-    def tail_left(self, entry: Any) -> Array:
-        return self.inner.tail_left(entry.inner)
+    def decays_only_listed_rows(self, h: Any) -> bool:
+        return self.inner.decays_only_listed_rows(h.inner)
+
+    def why_no_closed_form(self, h: Any) -> str | None:
+        return self.inner.why_no_closed_form(h.inner)
+
+    @property
+    def blank_entry(self) -> Any:
+        return self.inner.blank_entry
+
+    def followed_by(self, first: Any, later: Any) -> Any:
+        return self.inner.followed_by(first, later)
+
+    def catch_up(self, entry: Any, param: Any, slots: Slots) -> tuple[Any, Slots]:
+        return self.inner.catch_up(entry, param, slots)
 
 
 @dataclass(frozen=True)
@@ -178,11 +189,6 @@ def with_decay(x: Array, weight_decay: Array | None, param: Array) -> Array:
 def decay_of(param: Array, growth: Array) -> Array:
     """`growth * param`, but 0 with no growth: an infinite weight must not become NaN."""
     return jnp.where(growth == 0, 0, growth * param)
-
-
-def lifetime(ratio: Array) -> Array:
-    """The sum of a series that begins with 1 and shrinks by `ratio`; a thousand at most."""
-    return 1 / jnp.maximum(1 - ratio, 1e-3)
 
 
 def row_mean(x: Array, setting: Setting) -> Array:

@@ -1,35 +1,30 @@
 """`sparsify`, and the gradient functions that are built on it."""
 
 import functools
-import inspect
-import warnings
 import weakref
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any, ParamSpec, TypeVar
 
 import jax
-from jax.extend.core import jaxpr_as_fun
+from jax.extend.core import JaxprEqn
 
-from jaxopt_ext._core.jaxprs import AnyJaxpr, run_eagerly
+from jaxopt_ext._core import jax_internals, jaxprs
 from jaxopt_ext._row_sparse import is_row_sparse
-from jaxopt_ext._sparsify.pipeline import RewriteOptions, Rewritten, rewrite
-from jaxopt_ext._sparsify.report import reports
-from jaxopt_ext._sparsify.tracing import Traced, call_with_state
+from jaxopt_ext._sparsify import tracing
+from jaxopt_ext._sparsify.deferred.programs import Programs
+from jaxopt_ext._sparsify.pipeline import rewrite
+from jaxopt_ext._sparsify.rewriter import Rewriter, explaining
+from jaxopt_ext._sparsify.tracing import Skeleton, Traced
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# While `explain` runs, what it wants to be told of each rewrite. It is part of the key of JAX's
-# caches, so a function that was already jitted is traced again.
-explaining = jax.make_user_context(None)
-
-# While a function that the user has sparsified is traced.
-is_sparsifying = ContextVar("is_sparsifying", default=False)
+_TRACES_KEPT = 256  # Each value of a Python number is a signature of its own.
 
 _OUTSIDE_JIT = (
     "jx.sparsify is outside jax.jit here, so the function runs one operation at a time and copies "
-    "its tables. Put jax.jit outside jx.sparsify."
+    "its tables. Put jx.jit in the place of both."
 )
 
 
@@ -38,10 +33,10 @@ def sparsify(
 ) -> Callable[P, T]:
     """Makes `fn` hold the gradient of each table lookup as rows, so that it costs only those.
 
-    Decorate a whole training step, inside `jax.jit`, and donate the parameters and the state.
-    Operations that keep zero rows zero act on the rows, the optimizers of this package receive
-    the rows, and anything else gets the dense array. The rows that are not looked up are not
-    touched, but `fn` reads and writes them as the dense optimizer would have them.
+    This is the rewrite of `jx.jit`, for a function that something else compiles. Put it outside
+    `jax.jit`, `nnx.jit` or `eqx.filter_jit`, and the two act as `jx.jit` does. Inside another
+    transformation its results have to be plain arrays, so an optimizer that moves unused rows
+    then passes over its table, and warns.
 
     A `RowSparse` argument looks to `fn` like its dense array. A result that is computed from one,
     and stays sparse, is a `RowSparse`.
@@ -49,35 +44,26 @@ def sparsify(
     Args:
         fn: A function that JAX can trace. Leaves that are not arrays pass through unchanged, and
             mutations of Flax NNX arguments are carried out.
-        strict: Whether to raise, instead of warning once, if a table's gradient is made dense.
-        tables: From a leaf's name, as `explain` prints it, to whether it is a table. One that it
-            accepts is a table even in a step that does not look it up: a zero gradient lists no
-            rows, and a dense one is reported. One that it rejects stays dense, in silence.
-            If it accepts no table, that is reported.
+        strict, tables: As for `jx.jit`.
 
     Returns:
         A function with the arguments and the results of `fn`.
 
     Example:
         >>> import jax, jax.numpy as jnp, jaxopt_ext as jx
-        >>> @jax.jit(donate_argnums=0)
-        ... @jx.sparsify
+        >>> @jx.sparsify
+        ... @jax.jit(donate_argnums=0)
         ... def step(table, ids):
         ...     return table - 0.5 * jax.grad(lambda table: table[ids].sum())(table)
         >>> step(jnp.ones(3), jnp.array([1])).tolist()
         [1.0, 0.5, 1.0]
     """
-    if tables is not None and not callable(tables):
-        raise TypeError(
-            f"tables must be a function from a leaf's name to a bool, not {tables!r}. "
-            "Pass, for instance, lambda name: 'embedding' in name."
-        )
-    return _sparsified(fn, _Rewriter(fn, strict, accepts=tables, is_decorator=True))
+    return _sparsified(fn, Rewriter(fn, strict, tables, is_decorator=True))
 
 
 def accepting_rows(fn: Callable[P, T]) -> Callable[P, T]:
     """`sparsify`, for a function of this package that is given a `RowSparse`."""
-    return _sparsified(fn, _Rewriter(fn))
+    return _sparsified(fn, Rewriter(fn))
 
 
 def value_and_grad(
@@ -100,7 +86,7 @@ def value_and_grad(
         (2.0, [7, 3])
     """
     dense = jax.value_and_grad(fun, argnums, has_aux, **options)
-    return _sparsified(dense, _Rewriter(fun, returns_rows=True))
+    return _sparsified(dense, Rewriter(fun, returns_rows=True))
 
 
 def grad(
@@ -122,93 +108,80 @@ def grad(
         ([7, 3], [1.0, 1.0])
     """
     dense = jax.grad(fun, argnums, has_aux, **options)
-    return _sparsified(dense, _Rewriter(fun, returns_rows=True))
+    return _sparsified(dense, Rewriter(fun, returns_rows=True))
 
 
-def _sparsified(fn: Callable[P, T], rewriter: "_Rewriter") -> Callable[P, T]:
+def _sparsified(fn: Callable[P, T], rewriter: Rewriter) -> Callable[P, T]:
+    runner = _Runner(rewriter, is_compiled=hasattr(fn, "lower"))
+
     @functools.wraps(fn, updated=())
     def sparsified(*args: P.args, **kwargs: P.kwargs) -> T:
-        token = is_sparsifying.set(is_sparsifying.get() or rewriter.is_decorator)
-        try:
-            return call_with_state(rewriter.run, fn, args, kwargs)
-        finally:
-            is_sparsifying.reset(token)
+        return tracing.call_with_state(runner.call, fn, args, kwargs)
 
     return sparsified
 
 
-class _Rewriter:
-    """Rewrites each trace of one function, and reports each table once."""
+class _Runner:
+    def __init__(self, rewriter: Rewriter, is_compiled: bool) -> None:
+        """A function that `is_compiled` has promised to depend on nothing but its signature."""
+        self._rewriter, self._is_compiled = rewriter, is_compiled
+        self._traces: dict[Any, Traced] = {}
+        self._jits: weakref.WeakKeyDictionary[Any, Programs] = weakref.WeakKeyDictionary()
 
-    def __init__(
-        self,
-        fn: Callable[..., Any],
-        strict: bool = False,
-        is_decorator: bool = False,
-        **options: Any,
-    ) -> None:
-        code = getattr(inspect.unwrap(fn), "__code__", None)
-        line = f"{code.co_filename}:{code.co_firstlineno}" if code else "the end of the function"
-        self.options = RewriteOptions(line, **options)
-        self.strict, self.is_decorator = strict, is_decorator
-        self.warned: set[str] = set()
-        self.rewritten_jits: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-
-    def run(self, traced: Traced) -> list[Any]:
+    def call(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        traced, options = self._trace(fn, args, kwargs), self._rewriter.options()
         eqns = traced.jaxpr.eqns
         jits = [eqn for eqn in eqns if eqn.primitive.name == "jit"]
-        all_dense = not self.options.returns_rows and not any(map(is_row_sparse, traced.inputs))
+        all_dense = not options.returns_rows and not any(map(is_row_sparse, traced.inputs))
         if len(jits) == len(eqns) == 1 and all_dense and jits[0].params["inline"] is not True:
-            return jaxpr_as_fun(self._inside_jit(traced))(*traced.inputs)
-        jaxpr, results, *_ = self._rewrite(traced.jaxpr, traced.names, traced.inputs)
-        eager = not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(traced.inputs))
-        donates = any(any(eqn.params["donated_invars"]) for eqn in jits)
-        if eager and donates and jaxpr is not traced.jaxpr and "jit" not in self.warned:
-            warnings.warn(_OUTSIDE_JIT, stacklevel=2)
-            self.warned.add("jit")
+            programs = self._programs(traced, jits[0])
+            results = jaxprs.evaluate(traced.jaxpr, traced.inputs, lambda _, given: programs(given))
+            return traced.result.filled(results)
+
+        rewritten = rewrite(traced.jaxpr, traced.names, traced.inputs, options)
+        self._rewriter.report(rewritten)
         inputs = jax.tree.leaves(traced.inputs)
-        return results.unflatten(
-            run_eagerly(jaxpr, inputs) if eager else jaxpr_as_fun(jaxpr)(*inputs)
-        )
+        if any(isinstance(x, jax.core.Tracer) for x in inputs):
+            return traced.result.filled(rewritten.run(inputs)[0])
+        donates = any(any(eqn.params["donated_invars"]) for eqn in jits)
+        if donates and rewritten.jaxpr is not traced.jaxpr:
+            self._rewriter.warn_once("jit", _OUTSIDE_JIT)
+        results, _ = rewritten.structure.unflatten(jaxprs.run_eagerly(rewritten.jaxpr, inputs))
+        return traced.result.filled(results)
 
-    def _inside_jit(self, traced: Traced) -> Any:
-        """For `sparsify(jit(f))`: keeps the `jit`, with its donation, and rewrites it once."""
-        outer = traced.jaxpr
-        (eqn,) = outer.eqns
+    def _trace(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Traced:
+        if not self._is_compiled or not jax_internals.is_outside_any_trace():
+            with self._rewriter.tracing():
+                return tracing.trace_call(fn, args, kwargs)
+        leaves, structure = jax.tree.flatten((args, kwargs))
+        inputs = [leaves[i] for i in tracing.arrays_in(None, leaves)]
+        arrays = set(map(id, inputs))
+        types = (jax.typeof(x) if id(x) in arrays else (type(x), x) for x in leaves)
+        key = structure, jax_internals.trace_settings(), *types
+        if key not in self._traces:
+            with self._rewriter.tracing():
+                traced = tracing.trace_call(fn, args, kwargs)
+            if any(map(is_row_sparse, traced.inputs)):
+                return traced
+            if len(self._traces) == _TRACES_KEPT:
+                self._traces.clear()
+            self._traces[key] = replace(traced, inputs=[])
+        return replace(self._traces[key], inputs=inputs)
+
+    def _programs(self, traced: Traced, eqn: JaxprEqn) -> Programs:
+        """For `sparsify(jit(f))`: those of `f`, with the options of its `jit`."""
         inner = eqn.params["jaxpr"]
-        # What is rewritten for `explain` carries tags, and is not kept.
-        cache = {} if explaining.value else self.rewritten_jits
-        if inner not in cache:
-            names = dict(zip(map(id, outer.jaxpr.invars), traced.names, strict=True))
+        known = {} if explaining.value else self._jits  # What is made for `explain` carries tags.
+        if inner not in known:
+            names = dict(zip(map(id, traced.jaxpr.jaxpr.invars), traced.names, strict=True))
             inner_names = [names.get(id(x), "a constant") for x in eqn.invars]
-            rewritten = self._rewrite(inner, inner_names, inner.in_avals).jaxpr
-            cache[inner] = None if rewritten is inner else rewritten
-        if cache[inner] is None:
-            return outer
-        eqn = eqn.replace(params=eqn.params | {"jaxpr": cache[inner]})
-        return outer.replace(jaxpr=outer.jaxpr.replace(eqns=[eqn]))
-
-    def _rewrite(self, jaxpr: AnyJaxpr, names: Sequence[str], inputs: Sequence[Any]) -> Rewritten:
-        listener = explaining.value
-        rewritten = rewrite(jaxpr, names, inputs, self.options._replace(tags_tables=bool(listener)))
-        if listener:
-            listener.hear(rewritten, self.is_decorator)
-            return rewritten
-        self._report(rewritten)
-        return rewritten
-
-    def _report(self, rewritten: Rewritten) -> None:
-        new = {
-            str(x): report for x, report in rewritten.reports.items() if x.name not in self.warned
-        }
-        errors = reports.messages(x for x in new.items() if x[1].is_dense)
-        notices = reports.messages(x for x in new.items() if not x[1].is_dense)
-        if rewritten.all_rejected and "tables" not in self.warned:
-            errors.append(reports.nothing_accepted(rewritten.all_rejected))
-        if self.strict and errors:
-            raise ValueError("\n".join(errors))
-        for message in errors + notices:
-            warnings.warn(message, stacklevel=2)
-        self.warned.update(table.name for table in rewritten.reports)
-        if rewritten.all_rejected:
-            self.warned.add("tables")
+            leaves, structure = jax.tree.flatten(list(range(len(eqn.outvars))))
+            result, own = Skeleton.of(structure, leaves, leaves), inner.replace()
+            known[inner] = Programs(
+                lambda inputs: Traced(own, inner_names, list(inputs), result),
+                self._rewriter,
+                eqn.params["name"],
+                eqn.params["donated_invars"],
+                **jax_internals.jit_options(eqn.params),
+            )
+        return known[inner]

@@ -1,15 +1,20 @@
 """A report of what a sparsified function costs."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from jaxopt_ext._core.jax_internals import trace_state
+from jaxopt_ext._kernels.primitive import not_outermost
 from jaxopt_ext._sparsify.analysis.survey.tables import Table
-from jaxopt_ext._sparsify.api import explaining, sparsify
+from jaxopt_ext._sparsify.api import sparsify
+from jaxopt_ext._sparsify.deferred.jit import Jitted
 from jaxopt_ext._sparsify.pipeline import Rewritten
 from jaxopt_ext._sparsify.report import implementations, operations, reports
 from jaxopt_ext._sparsify.report.extent import Extent
-from jaxopt_ext._sparsify.tracing import Traced, call_with_state
+from jaxopt_ext._sparsify.rewriter import Rewriter, explaining
+from jaxopt_ext._sparsify.tracing import Traced, arrays_in, call_with_state, trace_call
 
 
 @dataclass(eq=False)
@@ -24,6 +29,10 @@ class _Listener:
     named_by_user: set[Table] = field(default_factory=set)
     all_rejected: Sequence[str] = ()
     is_decorated: bool = False
+    caller: Any = None  # The trace in which the function itself is called.
+
+    def is_calling(self) -> bool:
+        return self.caller == trace_state()
 
     def hear(self, rewritten: Rewritten, is_decorator: bool) -> None:
         self.is_decorated |= is_decorator
@@ -39,6 +48,8 @@ class _Listener:
             is_chains_argument = table.is_declared and not is_decorator
             if is_chains_argument and table not in rewritten.reports:
                 self.passed_on.append(table)
+            elif table in rewritten.settled and table not in rewritten.reports:
+                self.verdicts[table] = f"sparse, but {not_outermost('it')}"
             elif table in rewritten.reports or table in trained:
                 self.verdicts[table] = str(rewritten.reports.get(table, "sparse"))
             elif table.lookups:
@@ -55,7 +66,7 @@ class _Stop(Exception):
 
 
 def explain(fn: Callable[..., Any]) -> Callable[..., str]:
-    """Reports what a step costs under `sparsify`, without running it.
+    """Reports what a step costs under `jx.jit`, without running it.
 
     The report has each table, sparse or dense and why; the implementation that updates it, and
     why; every table-sized operation that is left, with its leaf, bytes and line; and the tables
@@ -69,8 +80,7 @@ def explain(fn: Callable[..., Any]) -> Callable[..., str]:
 
     Example:
         >>> import jax, jax.numpy as jnp, jaxopt_ext as jx
-        >>> @jax.jit(donate_argnums=0)
-        ... @jx.sparsify
+        >>> @jx.jit(donate_argnums=0)
         ... def step(table, ids):
         ...     return table - jax.grad(lambda table: table[ids].sum())(table)
         >>> print(jx.explain(step)(jnp.ones((1000, 8)), jnp.array([1])))
@@ -83,20 +93,32 @@ def explain(fn: Callable[..., Any]) -> Callable[..., str]:
     def report(*args: Any, **kwargs: Any) -> str:
         traced, heard = _trace(fn, args, kwargs)
         if not heard.is_decorated:
-            traced, heard = _trace(sparsify(fn), args, kwargs)
+            traced, heard = _trace(_decorated(fn), args, kwargs)
         return "\n".join(_lines(traced, heard))
 
     return report
 
 
-def _trace(fn: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Traced, _Listener]:
-    def stop(traced: Traced) -> Any:
-        raise _Stop(traced)
+def _decorated(fn: Callable[..., Any]) -> Callable[..., Any]:
+    if hasattr(fn, "lower"):
+        return sparsify(fn)
+    return Jitted(fn, Rewriter(fn, is_decorator=True), {}, choose=arrays_in)
 
+
+def _trace(fn: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Traced, _Listener]:
     listener = _Listener()
+
+    @functools.wraps(fn, updated=())
+    def called(*args: Any, **kwargs: Any) -> Any:
+        listener.caller = trace_state()
+        return fn(*args, **kwargs)
+
+    def stop(pure: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        raise _Stop(trace_call(pure, args, kwargs, rows_look_dense=False))
+
     try:
         with explaining(listener):
-            call_with_state(stop, fn, args, kwargs, rows_look_dense=False)
+            call_with_state(stop, called, args, kwargs)
     except _Stop as stopped:
         (traced,) = stopped.args
     return traced, listener
@@ -143,5 +165,5 @@ def _donation(traced: Traced, extent: Extent) -> Iterator[str]:
     if not missing:
         yield "Donation: complete"
         return
-    yield "Not donated, and so copied on every call (pass donate_argnums to jax.jit):"
+    yield "Not donated, and so copied on every call (pass donate_argnums to jx.jit):"
     yield from (f"  {name}" for name in missing)

@@ -1,40 +1,119 @@
 """Carries the mutation and the sharing of Flax NNX arguments through tracing."""
 
+import functools
 import operator
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 from flax import nnx
 
-from jaxopt_ext._core.trees import Path
+from jaxopt_ext._core.trees import NNX_STATE, PyTree
+
+_TAG = "jaxopt_ext"
 
 
-def _is_node(x: Any) -> bool:
+def is_node(x: Any) -> bool:
     return isinstance(x, nnx.Pytree | nnx.Variable)
 
 
-def _take_nodes(tree: Any) -> tuple[dict[str, Any], Any]:
-    """The NNX objects in `tree` by their paths, and `tree` with a note of the path for each."""
-    nodes = {}
+@jax.tree_util.register_pytree_with_keys_class
+@dataclass
+class _Split:
+    """In the place of an NNX object."""
 
-    def take(path: Path, x: Any) -> Any:
-        if not _is_node(x):
-            return x
-        name = str(getattr(path[0], "key", "")) + jax.tree_util.keystr(path[1:])
-        nodes[name] = x
-        return _Place(name)
+    state: Any
+    definition: Any
+    is_donated: bool = False
 
-    return nodes, jax.tree.map_with_path(take, tree, is_leaf=_is_node)
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Any, bool]]:
+        return [(NNX_STATE, self.state)], (self.definition, self.is_donated)
 
-
-def _put_nodes(nodes: dict[str, Any], tree: Any) -> Any:
-    return jax.tree.map(lambda x: nodes[x.name] if isinstance(x, _Place) else x, tree)
+    @classmethod
+    def tree_unflatten(cls, static: tuple[Any, bool], children: Any) -> "_Split":
+        return cls(*children, *static)
 
 
-class _Place:
-    def __init__(self, name: str) -> None:
-        self.name = name
+@dataclass(frozen=True)
+class _Number:
+    """A leaf that stands for one of a list, which so is neither traced nor copied."""
+
+    value: int
+
+
+def carry_mutation(
+    call: Callable[[Any, Any], Any],
+    args: Any,
+    kwargs: Any,
+    is_donated: Callable[[int | str], bool] = lambda argument: False,
+) -> Any:
+    """`call(args, kwargs)` is given the objects split, and has to run a `pure` function on them."""
+    with nnx.update_context(_TAG):
+        with nnx.split_context(_TAG) as splitting:
+
+            def split(name: int | str, argument: PyTree) -> PyTree:
+                def split_node(x: Any) -> Any:
+                    return _Split(*splitting.split(x)[::-1], is_donated(name)) if is_node(x) else x
+
+                return jax.tree.map(split_node, argument, is_leaf=is_node)
+
+            args = tuple(split(*x) for x in enumerate(args))
+            kwargs = {name: split(name, kwargs[name]) for name in sorted(kwargs)}
+        result, changed = call(args, kwargs)
+        state = _put_back(_kept_arrays((args, kwargs)), changed.state)
+        with nnx.merge_context(_TAG, False) as merging:
+            _, made = merging.merge(changed.definition, state)
+    return _put_back(made, result)
+
+
+def pure(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """It takes split objects, and gives the result of `fn` and the objects that have changed."""
+
+    @functools.wraps(fn, updated=())
+    def on_split_objects(*args: Any, **kwargs: Any) -> tuple[Any, _Split]:
+        leaves, structure = jax.tree.flatten((args, kwargs), _is_split)
+        with nnx.merge_context(_TAG, True) as context:
+            given = [context.merge(x.definition, x.state) if _is_split(x) else x for x in leaves]
+        nodes = [
+            (x, node, _snapshot(node))
+            for x, node in zip(leaves, given, strict=True)
+            if _is_split(x)
+        ]
+        own_args, own_kwargs = structure.unflatten(given)
+        made: list[Any] = []
+
+        def take(x: Any) -> Any:
+            if not is_node(x):
+                return x
+            made.append(x)
+            return _Number(len(made) - 1)
+
+        result = jax.tree.map(take, fn(*own_args, **own_kwargs), is_leaf=is_node)
+        # One that is only read may belong to an outer trace, where writing back is an error.
+        changed = [node for x, node, before in nodes if x.is_donated or _differs(before, node)]
+        with nnx.split_context(_TAG) as context:
+            definition, state = context.split((changed, made))
+        kept = {id(x): _Number(i) for i, x in enumerate(_kept_arrays((args, kwargs)))}
+        return result, _Split(jax.tree.map(lambda x: kept.get(id(x), x), state), definition)
+
+    return on_split_objects
+
+
+def _is_split(x: Any) -> bool:
+    return isinstance(x, _Split)
+
+
+def _kept_arrays(arguments: PyTree) -> list[Any]:
+    """Those of the objects that are not donated. The ones that do not change need not return."""
+    objects = filter(_is_split, jax.tree.leaves(arguments, _is_split))
+    return jax.tree.leaves([x for x in objects if not x.is_donated])
+
+
+def _put_back(values: list[Any], tree: PyTree) -> PyTree:
+    if not values:
+        return tree
+    return jax.tree.map(lambda x: values[x.value] if isinstance(x, _Number) else x, tree)
 
 
 def _snapshot(node: Any) -> tuple[Any, list[Any]]:
@@ -46,35 +125,3 @@ def _snapshot(node: Any) -> tuple[Any, list[Any]]:
 def _differs(snapshot: tuple[Any, list[Any]], node: Any) -> bool:
     form, leaves = _snapshot(node)
     return form != snapshot[0] or any(map(operator.is_not, leaves, snapshot[1]))
-
-
-def carry_mutation(call: Callable[..., Any], fn: Callable[[Any], Any], arguments: Any) -> Any:
-    """`call(fn, arguments)`, where `call` hands `fn` copies and so would lose what it mutates."""
-    nodes, others = _take_nodes(arguments)
-    if not nodes:
-        return call(fn, arguments)
-    tag = object()
-
-    def pure(given: dict[str, Any]) -> Any:
-        with nnx.merge_context(tag, True) as context:
-            copies = context.merge(definition, given.pop(""))
-        before = {name: _snapshot(node) for name, node in copies.items()}
-        made, result = _take_nodes({"result": fn(_put_nodes(copies, given))})
-        # One that is only read may belong to an outer trace, where writing back is an error.
-        mutated = {name: node for name, node in copies.items() if _differs(before[name], node)}
-        with nnx.split_context(tag) as context:
-            changed, state = context.split((mutated, made))
-        return result, state, _Static(changed)
-
-    with nnx.update_context(tag):
-        with nnx.split_context(tag) as context:
-            definition, state = context.split(nodes)
-        result, state, changed = call(pure, others | {"": state})
-        with nnx.merge_context(tag, False) as context:
-            _, made = context.merge(changed.value, state)
-    return _put_nodes(made, result)["result"]
-
-
-class _Static:
-    def __init__(self, value: Any) -> None:
-        self.value = value

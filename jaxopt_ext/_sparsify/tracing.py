@@ -2,15 +2,41 @@
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxopt_ext._core.trees import Path, PyTreeDef
+from jaxopt_ext._core.trees import NNX_STATE, Path, PyTree, PyTreeDef
 from jaxopt_ext._row_sparse import RowSparse, is_row_sparse
+
+# From a tree and its leaves, the positions of those that are traced. The others pass unchanged.
+Chooser = Callable[[PyTree, list[Any]], list[int]]
+
+
+@dataclass(frozen=True)
+class Skeleton:
+    """A tree without the leaves that are traced."""
+
+    structure: PyTreeDef
+    leaves: list[Any]
+    chosen: list[int]
+
+    @classmethod
+    def of(cls, structure: PyTreeDef, leaves: Sequence[Any], chosen: list[int]) -> "Skeleton":
+        return cls(structure, _replaced(leaves, chosen, [None] * len(chosen)), chosen)
+
+    def filled(self, traced: Sequence[Any]) -> Any:
+        is_all = len(self.chosen) == len(self.leaves)
+        return self.structure.unflatten(
+            traced if is_all else _replaced(self.leaves, self.chosen, traced)
+        )
+
+    def with_only(self, traced: Sequence[Any]) -> Any:
+        """With None for each of the other leaves."""
+        return self.structure.unflatten(_replaced([None] * len(self.leaves), self.chosen, traced))
 
 
 @dataclass
@@ -18,30 +44,90 @@ class Traced:
     jaxpr: Any  # In which each `RowSparse` argument is its dense array.
     names: list[str]
     inputs: list[Any]
-    rebuild: Callable[[list[Any]], Any]  # The function's result, from the jaxpr's.
+    result: Skeleton
+
+
+def arrays_in(tree: PyTree, leaves: list[Any]) -> list[int]:
+    def is_array(x: Any) -> bool:
+        is_numeric = isinstance(x, np.ndarray) and x.dtype.kind not in "OSU"
+        return is_numeric or isinstance(x, jax.Array | jax.ShapeDtypeStruct | RowSparse)
+
+    return [i for i, leaf in enumerate(leaves) if is_array(leaf)]
+
+
+def _results_in(tree: PyTree, leaves: list[Any]) -> list[int]:
+    return [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)]
 
 
 def call_with_state(
-    run: Callable[[Traced], list[Any]],
+    call: Callable[[Callable[..., Any], Any, Any], Any],
     fn: Callable[..., Any],
     args: Any,
     kwargs: Any,
-    rows_look_dense: bool = True,
 ) -> Any:
-    """`fn(*args, **kwargs)`, with `run` evaluating its jaxpr."""
-    names = _positional_names(fn, len(args), kwargs)
-    arguments = dict(zip(names, args, strict=True)) | kwargs
-    by_name = lambda given: fn(*(given[n] for n in names), **{k: given[k] for k in kwargs})
+    """`call(fn, args, kwargs)`, which hands `fn` copies, with mutations of NNX objects kept."""
+    if not has_nnx_objects((args, kwargs)):
+        return call(fn, args, kwargs)
+    from jaxopt_ext._sparsify import nnx
 
-    def call(pure: Callable[[Any], Any], arguments: dict[str, Any]) -> Any:
-        traced = _trace(pure, arguments, rows_look_dense)
-        return traced.rebuild(run(traced))
+    return nnx.carry_mutation(lambda *given: call(nnx.pure(fn), *given), args, kwargs)
 
-    if "flax.nnx" not in sys.modules:
-        return call(by_name, arguments)
-    from jaxopt_ext._sparsify import nnx  # Flax is optional.
 
-    return nnx.carry_mutation(call, by_name, arguments)
+def has_nnx_objects(tree: PyTree) -> bool:
+    if "flax.nnx" not in sys.modules:  # Flax is optional.
+        return False
+    from jaxopt_ext._sparsify import nnx
+
+    return any(map(nnx.is_node, jax.tree.leaves(tree, nnx.is_node)))
+
+
+def trace_call(
+    fn: Callable[..., Any], args: Any, kwargs: Any, rows_look_dense: bool = True
+) -> Traced:
+    is_leaf = is_row_sparse if rows_look_dense else None
+    leaves, structure = jax.tree.flatten((args, kwargs), is_leaf)
+    arguments = Skeleton.of(structure, leaves, arrays_in(None, leaves))
+    names = leaf_names(fn, args, kwargs, is_leaf)
+    chosen_names, inputs = ([x[i] for i in arguments.chosen] for x in (names, leaves))
+    return trace(fn, arguments, chosen_names, inputs)
+
+
+def trace(
+    fn: Callable[..., Any],
+    arguments: Skeleton,
+    names: list[str],
+    inputs: Sequence[Any],
+    choose_results: Chooser = _results_in,
+) -> Traced:
+    """`arguments` are `(args, kwargs)`."""
+    results = []
+
+    def on_arrays(*arrays: Any) -> list[Any]:
+        args, kwargs = arguments.filled(arrays)
+        result = fn(*args, **kwargs)
+        leaves, structure = jax.tree.flatten(result)
+        results.append(Skeleton.of(structure, leaves, choose_results(result, leaves)))
+        return [leaves[i] for i in results[0].chosen]
+
+    on_arrays.__name__ = getattr(fn, "__name__", "step")
+    jaxpr = jax.make_jaxpr(on_arrays)(*(_as_dense(x) if is_row_sparse(x) else x for x in inputs))
+    return Traced(jaxpr, names, list(inputs), results[0])
+
+
+def leaf_names(fn: Callable[..., Any], args: Any, kwargs: Any, is_leaf: Any) -> list[str]:
+    positional = _positional_names(fn, len(args), kwargs)
+
+    def name(path: Path) -> str:
+        kind, argument, *rest = path
+        start = argument.key if kind.idx else positional[argument.idx]
+        if NNX_STATE not in rest:
+            return start + jax.tree_util.keystr(tuple(rest))
+        place = rest.index(NNX_STATE)
+        attributes = (jax.tree_util.keystr((key,), simple=True) for key in rest[place + 1 :])
+        node = start + jax.tree_util.keystr(tuple(rest[:place]))
+        return ".".join([node, *attributes]).removesuffix(".value")
+
+    return [name(path) for path, _ in jax.tree.leaves_with_path((args, kwargs), is_leaf)]
 
 
 def _positional_names(fn: Callable[..., Any], count: int, kwargs: Any) -> list[str]:
@@ -50,44 +136,6 @@ def _positional_names(fn: Callable[..., Any], count: int, kwargs: Any) -> list[s
     if any(p.kind == p.POSITIONAL_ONLY for p in parameters) or set(names[:count]) & set(kwargs):
         names = []
     return names[:count] + [f"args[{i}]" for i in range(len(names), count)]
-
-
-def _is_traced(x: Any) -> bool:
-    numeric = isinstance(x, np.ndarray) and x.dtype.kind not in "OSU"
-    return numeric or isinstance(x, jax.Array | jax.ShapeDtypeStruct | RowSparse)
-
-
-def _trace(fn: Callable[[Any], Any], arguments: dict[str, Any], rows_look_dense: bool) -> Traced:
-    # As a list, because flattening a dict would sort the arguments.
-    tree: PyTreeDef
-    is_leaf = is_row_sparse if rows_look_dense else None
-    entries, tree = jax.tree.flatten_with_path(list(arguments.values()), is_leaf)
-    keys = list(arguments)
-
-    def name(path: Path) -> str:
-        argument = keys[path[0].idx]
-        if argument:
-            return argument + jax.tree_util.keystr(path[1:])
-        # The state of NNX arguments, whose paths begin with their own names.
-        return jax.tree_util.keystr(path[1:], simple=True, separator=".").removesuffix(".value")
-
-    leaves = [leaf for _, leaf in entries]
-    chosen = [i for i, leaf in enumerate(leaves) if _is_traced(leaf)]
-    result: dict[str, Any] = {}
-
-    def on_arrays(*arrays: Any) -> list[Any]:
-        given = tree.unflatten(_replaced(leaves, chosen, arrays))
-        outputs, result["tree"] = jax.tree.flatten(fn(dict(zip(keys, given, strict=True))))
-        result["chosen"] = [i for i, leaf in enumerate(outputs) if isinstance(leaf, jax.Array)]
-        result["leaves"] = [None if isinstance(leaf, jax.Array) else leaf for leaf in outputs]
-        return [outputs[i] for i in result["chosen"]]
-
-    def rebuild(arrays: list[Any]) -> Any:
-        return result["tree"].unflatten(_replaced(result["leaves"], result["chosen"], arrays))
-
-    inputs = [leaves[i] for i in chosen]
-    jaxpr = jax.make_jaxpr(on_arrays)(*(_as_dense(x) if is_row_sparse(x) else x for x in inputs))
-    return Traced(jaxpr, [name(entries[i][0]) for i in chosen], inputs, rebuild)
 
 
 def _as_dense(x: RowSparse) -> Any:
@@ -101,6 +149,8 @@ def _as_dense(x: RowSparse) -> Any:
     )
 
 
-def _replaced(leaves: list[Any], positions: list[int], new: Any) -> list[Any]:
-    at = dict(zip(positions, new, strict=True))
-    return [at.get(i, leaf) for i, leaf in enumerate(leaves)]
+def _replaced(leaves: Sequence[Any], positions: list[int], new: Sequence[Any]) -> list[Any]:
+    leaves = list(leaves)
+    for position, leaf in zip(positions, new, strict=True):
+        leaves[position] = leaf
+    return leaves

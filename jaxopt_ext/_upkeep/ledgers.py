@@ -1,4 +1,4 @@
-"""Settles the rows of a `Ledger`, which `catch_up` kept in state formats 1 and 2.
+"""Brings the rows of a `Ledger` up to date, which `catch_up` kept in state formats 1 and 2.
 
 A row had paid ahead a share of its tail, whose reach was summed over the rates to come. It is
 settled by the difference from what the dense optimizer has spent since, and by the decay that it

@@ -35,7 +35,7 @@ def renew_rows(
 ) -> tuple[optax.Params, optax.OptState]:
     """Draws new weights for some rows and resets their state, so nothing is left of their past.
 
-    Call it between `vocab.assign` and the lookup. Under `jax.jit`, with the parameters and the
+    Call it between `vocab.assign` and the lookup. Under `jx.jit`, with the parameters and the
     state donated, it costs only the rows that are renewed.
 
     Args:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import jax
@@ -16,11 +15,9 @@ from jaxopt_ext._core import indexing
 from jaxopt_ext._core.row_state import RowState
 from jaxopt_ext._core.sharding import spec_of, vary_alike, with_automatic_sharding
 from jaxopt_ext._core.trees import Path, PyTree, PyTreeDef, map_nodes, nodes_of_type, owner, spread
-from jaxopt_ext._engine.catch_up import History
 from jaxopt_ext._engine.state import sampled
 from jaxopt_ext._multi_steps import MultiStepsState
 from jaxopt_ext._upkeep import arguments
-from jaxopt_ext._upkeep.settle import settle
 
 # From a leaf's path, its old value and its fresh one, to its new value.
 Renewal = Callable[[Path, Any, Any], Any]
@@ -33,7 +30,7 @@ def resize(
 ) -> optax.OptState:
     """The state for `params`, whose tables have gained or lost rows at their ends.
 
-    Other rows keep their state, and new ones start fresh, as of now: they owe no weight decay.
+    Other rows keep their state, and new ones get that of `tx.init`.
 
     Args:
         tx: One of our optimizers, or any chain or wrapper that holds some.
@@ -77,9 +74,10 @@ def resize(
 def reset_rows(
     tx: optax.GradientTransformation, state: optax.OptState, params: optax.Params, ids: Any
 ) -> optax.OptState:
-    """The state with some rows fresh, as of now, for rows that are given to new items.
+    """The state with some rows as `tx.init` gives them, for rows that are given to new items.
 
-    Under `jax.jit`, with the state donated, it costs only those rows. Set their weights yourself.
+    Set their weights yourself, first. Under `jx.jit`, with the parameters and the state donated
+    and returned, it costs only those rows.
 
     Args:
         tx: One of our optimizers, or any chain or wrapper that holds some.
@@ -144,11 +142,15 @@ def _written(state: PyTree) -> Any:
     writes = [x for x in jax.tree.leaves(state) if isinstance(x, _Write)]
     rows = {id(x): lax.optimization_barrier(x.rows) for x in writes}
 
+    # One array of ids for each table shows the rewrite that its slots are reset in the same rows.
+    ids = {x.table: x.ids for x in writes}
+    for x in writes:
+        ids[x.table] = indexing.after(ids[x.table], [rows[id(x)]])
+
     def write(x: Any) -> Any:
         if not isinstance(x, _Write):
             return x
-        alike = [rows[id(other)] for other in writes if other.table == x.table]
-        return indexing.put(x.array, indexing.after(x.ids, alike), rows[id(x)])
+        return indexing.put(*vary_alike((x.array, ids[x.table], rows[id(x)])))
 
     return jax.tree.map(write, state)
 
@@ -166,7 +168,7 @@ def moved_rows(
 
     Several rows may be copies of the source of `heir`, which alone gets its held gradients.
     """
-    given = settle(tx, state, params)  # The sweep reaches a row by its place.
+    given = params, state
     params, state = arguments.plain(given)
     entries = jax.tree.leaves_with_path(params)
     flags = spread(tables, params, "tables")
@@ -226,16 +228,13 @@ def _renewed(
         return old.renumbered(lambda path, ids: renumber(owner(path, tables), ids), room=fresh)
 
     state = map_nodes(weeded, MultiStepsState, state, initial)
-    fresh = map_nodes(_as_of, History, initial, state)
     # Arrays whose first axis does not number a table's rows.
     others = [x for own in nodes_of_type(state, MultiStepsState) for x in own.held()]
-    for history in nodes_of_type(state, History):
-        others += jax.tree.leaves((history.entries, history.undecayed_entries))
 
     def renewed(path: Path, old: Any, fresh: Any) -> Any:
         return old if any(old is x for x in others) else renew(path, old, jnp.asarray(fresh))
 
-    return jax.tree.map_with_path(renewed, state, fresh)
+    return jax.tree.map_with_path(renewed, state, initial)
 
 
 def _in_structure_of(initial: Any, state: optax.OptState) -> Any:
@@ -250,24 +249,6 @@ def _in_structure_of(initial: Any, state: optax.OptState) -> Any:
             f"{jax.tree.structure(state)} is not {structure}"
         )
     return structure.unflatten(found.values())
-
-
-def _as_of(fresh: History, now: History) -> History:
-    """With rows that have missed nothing, and that expect to be rare.
-
-    They have no tail, so the share of it that they have paid may be any.
-    """
-
-    def filled(like: Array, old: Any, value: Any) -> Array:
-        if like.shape[1:] != np.shape(old)[1:] and np.ndim(old) == like.ndim:
-            # Another axis has become the longest, but a stack keeps the rows that it had.
-            like = jnp.zeros((len(like), *np.shape(old)[1:]), like.dtype)
-        return like + value  # Unlike `full_like`, this keeps the sharding under `jit`.
-
-    return fresh._replace(
-        seen_at=jax.tree.map(partial(filled, value=now.clock), fresh.seen_at, now.seen_at),
-        paid=jax.tree.map(partial(filled, value=1), fresh.paid, now.paid),
-    )
 
 
 def _with_first_rows(fresh: Array, old: Any) -> Array:

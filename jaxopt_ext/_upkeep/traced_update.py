@@ -16,7 +16,7 @@ from jaxopt_ext._kernels.leaf import Job, Leaf
 from jaxopt_ext._rules.formula import Scalars
 from jaxopt_ext._rules.rule import Slots
 from jaxopt_ext._sparsify.analysis import facts
-from jaxopt_ext._sparsify.passes.catch_up.scaling import factor_of
+from jaxopt_ext._sparsify.passes.scaling import factor_of
 from jaxopt_ext._sparsify.primitives import Role, role
 from jaxopt_ext._sparsify.primitives.steps import Step
 
@@ -24,8 +24,7 @@ Places = tuple[Variable, dict[str, Variable]]  # Of a parameter and its slots.
 
 _HIDDEN = (
     "A wrapper in tx changes the parameters or the state before a catch_up optimizer sees them, "
-    "so they cannot be settled from outside it. Under jx.sparsify such steps are dense, and leave "
-    "nothing to settle."
+    "so its old state cannot be converted from outside it. Migrate the state inside that wrapper."
 )
 
 
@@ -36,6 +35,7 @@ class FoundLeaf(NamedTuple):
     job: Job
     scalars: Scalars
     leaf: Leaf  # Its gradient is any array of the right shape.
+    step: Node
     update: Variable
     places: Places
 
@@ -51,13 +51,12 @@ class TracedUpdate:
         tx: optax.GradientTransformation,
         state: optax.OptState,
         params: optax.Params,
-        extra_args: dict[str, Any],
         visit: Callable[..., Any],
     ) -> None:
         if isinstance(params, optax.LookaheadParams):
             raise ValueError(_HIDDEN)
         # No loss is better, so a schedule that waits for a plateau keeps its scale.
-        extra_args = {"value": jnp.float32(-jnp.inf)} | extra_args
+        extra_args = {"value": jnp.float32(-jnp.inf)}
         update = optax.with_extra_args_support(tx).update
 
         def updates(params: optax.Params, state: optax.OptState) -> Any:
@@ -84,7 +83,7 @@ class TracedUpdate:
                 param, slots = jax.tree.map(lambda x: jnp.asarray(self._current[x]), places)
                 scalars, salt = jax.tree.map(self._value, (step.scalars, leaf.salt))
                 own = Leaf(param, param, slots, salt, param.shape)
-                yield FoundLeaf(self._paths[places[0]], job, scalars, own, result.out, places)
+                yield FoundLeaf(self._paths[places[0]], job, scalars, own, node, result.out, places)
 
     def write(self, found: FoundLeaf, param: Array, slots: Slots) -> None:
         values = jax.tree.leaves((param, slots))
@@ -99,7 +98,7 @@ class TracedUpdate:
         scale, update = jnp.float32(1), found.update
         for node in self._program.walk():
             if update in node.inputs and not node.bodies:
-                factor = factor_of(node, update)
+                factor = factor_of(node, update, found.step)
                 if factor and not _is_flag(factor.scalar):
                     value = jnp.asarray(self._value(factor.scalar), jnp.float32)
                     scale = scale / value if factor.divides else scale * value
@@ -129,7 +128,7 @@ class TracedUpdate:
         if variable not in self._computed:
             node = variable.maker
             if node is None:
-                raise ValueError("tx takes its steps in a loop or a map of its own. Settle inside.")
+                raise ValueError(_HIDDEN)
             results = node.bind([self._value(x) for x in node.inputs])
             self._computed.update(zip(node.outputs, results, strict=True))
         return self._computed[variable]

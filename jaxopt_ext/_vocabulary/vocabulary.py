@@ -118,12 +118,12 @@ class Vocabulary(NamedTuple):
 
         Args:
             capacity: That of the new vocabulary.
-            tx, state, params: As for `jx.settle`.
+            tx, state, params: As for `jx.reset_rows`.
             tables: A prefix tree of `params`, which is True for the tables of this vocabulary.
                 It may be left out if only one leaf has `num_rows` rows.
 
         Returns:
-            The new `(vocab, params, state)`, whose rows are settled.
+            The new `(vocab, params, state)`.
         """
         larger = vocabulary(capacity, int(self.admit_after))
         if capacity <= self.capacity:

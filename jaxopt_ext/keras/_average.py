@@ -1,77 +1,70 @@
-"""Keras's average of the weights, from that of `jx.averaged`.
+"""Keras's average of the weights, which also advances on calls that only accumulate a gradient."""
 
-Keras advances its average on every call, also on those that only accumulate a gradient. The
-weights stand still from one step to the next, so `jx.averaged` takes all of those calls at once,
-as part of the step. It thus runs ahead of Keras's, by the calls that are yet to come before the
-next step. A settled state has that share taken out again, and left `pending`.
-"""
-
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax.numpy as jnp
 import optax
-from jax import Array
+from jax import Array, lax
 
 import jaxopt_ext as jx
-from jaxopt_ext._averaged import AveragedState
+from jaxopt_ext._averaged import AverageState
+from jaxopt_ext._rules.wrappers import Pausable, PausableScalars
 
-# Taking a share out again magnifies rounding errors by one over what it had left.
-_LEAST_LEFT = 1e-3
+Values = tuple[list[Array], AverageState]  # The weights, and the optimizer's state.
 
 
 @dataclass(frozen=True)
 class Average:
-    """Each method takes `calls`, the number of gradients that the optimizer has had so far."""
+    """For one call of the optimizer."""
 
     momentum: float
     calls_per_step: int
+    calls: Any  # The number of gradients that it has had before.
 
-    def __post_init__(self) -> None:
-        if not 0 <= self.momentum < 1:
-            raise ValueError(
-                f"ema_momentum must be at least 0 and less than 1, not {self.momentum}."
-            )
-        if self.momentum ** (self.calls_per_step - 1) < _LEAST_LEFT:
-            least = _LEAST_LEFT ** (1 / (self.calls_per_step - 1))
-            raise ValueError(
-                f"With ema_momentum={self.momentum}, the average forgets nearly everything within "
-                f"gradient_accumulation_steps={self.calls_per_step}, and rounding would spoil it. "
-                f"Raise ema_momentum above {least:.4g}, or accumulate fewer gradients."
-            )
+    def around(self, tx: Any) -> optax.GradientTransformationExtraArgs:
+        if self.calls_per_step > 1 and tx.update.catches_up:
+            tx = _pausable(tx, is_paused=False)
+        return self._averaged(tx)
 
-    def around(
-        self, tx: optax.GradientTransformation, calls: Any
-    ) -> optax.GradientTransformationExtraArgs:
-        decay = self.momentum**self.calls_per_step
-        return jx.averaged(tx, lambda count: jnp.where(self.is_starting(calls), 0.0, decay))
+    def between_steps(self, tx: Any, values: Values) -> Values:
+        """Advances the average alone, unless this call has taken a step."""
+        resting = optax.GradientTransformation(tx.init, lambda zeros, state, params: (zeros, state))
+        paused = self._averaged(_pausable(tx, is_paused=True) if tx.update.catches_up else resting)
 
-    def is_starting(self, calls: Any) -> Any:
-        """Up to and including the first step, Keras's average is a copy of the weights."""
-        return calls < self.calls_per_step
+        def advance(params: list[Array], state: AverageState) -> Values:
+            params, new = jx.step(paused, optax.tree.zeros_like(params), state, params)
+            scalars = {name: getattr(state.inner_state, name) for name in ("count", "noise_key")}
+            return params, new._replace(inner_state=new.inner_state._replace(**scalars))  # type: ignore
 
-    def as_keras_has_it(self, params: Any, settled: AveragedState, calls: Array) -> AveragedState:
-        """From what `jx.settle` gives."""
-        left, pending = self._left(calls), self._pending(calls)
+        has_stepped = (self.calls + 1) % self.calls_per_step == 0
+        return lax.cond(has_stepped, lambda *values: values, advance, *values)
 
-        def earlier(average: Array, param: Array) -> Array:
-            if self.calls_per_step == 1:
-                return average
-            return (param + (average - param) / left).astype(average.dtype)
+    def overwritten_if_due(self, frequency: int, values: Values) -> Values:
+        """Keras overwrites on each of the calls that make up such a step."""
+        params, state = values
+        is_due = (self.calls // self.calls_per_step + 1) % frequency == 0
+        return lax.cond(is_due, lambda: as_weights(values), lambda: params), state
 
-        return settled._replace(
-            average=[earlier(*pair) for pair in zip(settled.average, params, strict=True)],
-            pending=[jnp.full_like(x, pending) for x in settled.pending],
-        )
+    def _averaged(self, tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
+        # Up to and including the first step, Keras's average is a copy of the weights.
+        is_starting = self.calls < self.calls_per_step
+        return jx.averaged(tx, lambda count: jnp.where(is_starting, 0.0, self.momentum))
 
-    def is_as_keras_has_it(self, state: AveragedState, calls: Array) -> Array:
-        """For a state in which no row lags."""
-        return jnp.array([(x == self._pending(calls)).all() for x in state.pending]).all()
 
-    def _left(self, calls: Array) -> Array:
-        """What the calls that come before the next step will leave of the average."""
-        by_turn = [self.momentum**n for n in reversed(range(self.calls_per_step))]
-        return jnp.array(by_turn, jnp.float32)[calls % self.calls_per_step]
+def as_weights(values: Values) -> list[Array]:
+    """Copies of the average, to take their place."""
+    params, state = values
+    return [jnp.array(x, param.dtype) for param, x in zip(params, state.average, strict=True)]  # type: ignore
 
-    def _pending(self, calls: Array) -> Array:
-        return jnp.where(self.is_starting(calls), 1, 1 - self._left(calls))
+
+def _pausable(tx: Any, is_paused: bool) -> optax.GradientTransformationExtraArgs:
+    """The rows can lag through steps and pauses alike only if both have one rule."""
+    plain = tx.update
+
+    def hyperparameters(count: Array) -> PausableScalars:
+        return PausableScalars(None if is_paused else plain.hyperparameters(count))
+
+    return replace(
+        plain, rule=Pausable(plain.rule), hyperparameters=hyperparameters
+    ).transformation()

@@ -1,29 +1,20 @@
-"""`jx.sparsify` on the step that `model.fit` takes."""
+"""`jx.jit` around the step that `model.fit` takes."""
 
 import functools
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
-from keras.src.backend.common.stateless_scope import StatelessScope, in_stateless_scope
 
-from jaxopt_ext._sparsify import api
+import jaxopt_ext as jx
+from jaxopt_ext._sparsify.rewriter import is_sparsifying
 from jaxopt_ext.keras import _room
 from jaxopt_ext.keras._embedding import sparse_step
 from jaxopt_ext.keras._new_keys import with_rows_assigned
-from jaxopt_ext.keras._optimizer import Optimizer, overwrite_later
-
-# Keras calls the first at the end of each epoch, before it validates and before any callback; and
-# the next two whenever it evaluates or predicts.
-_NEED_SETTLED_ROWS = (
-    "get_metrics_result",
-    "make_test_function",
-    "make_predict_function",
-    "get_weights",
-    "set_weights",
-    "compile",  # It drops the optimizer, and with it all that the rows are owed.
-)
+from jaxopt_ext.keras._optimizer import Optimizer
+from jaxopt_ext.keras._room import State
 
 
 def sparsify(
@@ -35,7 +26,7 @@ def sparsify(
 
     Args:
         model: The model, which is changed in place.
-        strict, tables: As for `jx.sparsify`. A leaf's name holds the variable's path.
+        strict, tables: As for `jx.jit`. A leaf's name holds the variable's path.
 
     Returns:
         `model`.
@@ -58,54 +49,31 @@ def sparsify(
         )
     plain = _plain(model.train_step)
 
-    def by_path(weights: dict[str, Any], state: tuple[Any, ...], data: Any) -> Any:
-        with sparse_step():
-            return plain(([weights[name] for name in _names(model)], *state), data)
-
-    sparse = api.sparsify(by_path, strict=strict, tables=tables)
-
-    def train_step(state: tuple[Any, ...], data: Any) -> Any:
+    def step(state: State, data: Any) -> Any:
         state = with_rows_assigned(model, list(_ours(model.optimizer)), plain, state, data)
-        weights = dict(zip(_names(model), state[0], strict=True))
-        overwriting = _overwriting(model, plain)
-        token = overwrite_later.set(overwriting)
-        try:
-            results = sparse(weights, tuple(state[1:]), data)
-        finally:
-            overwrite_later.reset(token)
-        if not overwriting:
-            return results
-        logs, new = results
-        return logs, _overwritten(model, overwriting, state, new)
+        with sparse_step():
+            return plain(state, data)
 
-    def measure(state: _room.State, batch: Any) -> _room.Needs:
+    uncompiled = _by_path(model, step, functools.partial(jx.sparsify, strict=strict, tables=tables))
+
+    def train_step(state: State, data: Any) -> Any:
+        return (step if is_sparsifying.get() else uncompiled)(state, data)
+
+    def measure(state: State, batch: Any) -> _room.Needs:
         with sparse_step():
             return _room.measure(model, plain, _names(model), tables, state, batch)
 
-    train_step.plain = plain  # type: ignore[attr-defined]
-    model.train_step, model.train_function = train_step, None
-    model.make_train_function = _making_room(model, _plain(model.make_train_function), measure)
-    for name in _NEED_SETTLED_ROWS:
-        setattr(model, name, _after_settling(model, _plain(getattr(model, name))))
+    jit = functools.partial(jx.jit, strict=strict, tables=tables, donate_argnums=(0, 1))
+    replacements = {
+        "train_step": train_step,
+        "make_train_function": _making_train_function(model, jit, measure),
+        "set_state_tree": _setting_state_tree(model),
+    }
+    for name, method in replacements.items():
+        method.plain = _plain(getattr(model, name))  # type: ignore[attr-defined]
+        setattr(model, name, method)
+    model.train_function = None
     return model
-
-
-def _overwriting(model: keras.Model, train_step: Callable[..., Any]) -> list[Optimizer]:
-    """Those that can overwrite the weights with their average after the step, and not in it."""
-    if getattr(train_step, "__func__", None) is not keras.Model.train_step:
-        return []  # It might call the optimizer twice, or go on to use the weights.
-    return [x for x in _ours(model.optimizer) if x.use_ema and x.ema_overwrite_frequency]
-
-
-def _overwritten(
-    model: keras.Model, optimizers: Sequence[Optimizer], old: _room.State, new: _room.State
-) -> _room.State:
-    weights, slots = model.trainable_variables, model.optimizer.variables
-    before = dict(zip(map(id, slots), old[2], strict=True))
-    with StatelessScope(list(zip([*weights, *slots], [*new[0], *new[2]], strict=True))):
-        for optimizer in optimizers:
-            optimizer._overwrite_if_due(before[id(optimizer._iterations)])
-        return [x.value for x in weights], new[1], [x.value for x in slots], new[3]
 
 
 def _plain(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -113,31 +81,82 @@ def _plain(method: Callable[..., Any]) -> Callable[..., Any]:
     return getattr(method, "plain", method)
 
 
-def _after_settling(model: keras.Model, plain: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(plain)
-    def method(*args: Any, **kwargs: Any) -> Any:
-        if not in_stateless_scope():  # Each step asks for its metrics too.
-            for optimizer in _ours(getattr(model, "optimizer", None)):
-                optimizer.settle()
-        return plain(*args, **kwargs)
-
-    method.plain = plain  # type: ignore[attr-defined]
-    return method
-
-
-def _making_room(
-    model: keras.Model, plain: Callable[..., Any], measure: Callable[..., _room.Needs]
+def _by_path(
+    model: keras.Model, step: Callable[..., Any], decorate: Callable[..., Any]
 ) -> Callable[..., Any]:
-    @functools.wraps(plain)
-    def method(*args: Any, **kwargs: Any) -> None:
-        plain(*args, **kwargs)
+    """`decorate(step)`, whose reports name each weight by its path."""
+    names: list[str] = []
+
+    @decorate
+    def train_step(weights: dict[str, Any], state: State, data: Any, *static: Any) -> Any:
+        return step((list(weights.values()), *state), data, *static)
+
+    def call(state: State, *data: Any) -> Any:
+        if len(names) != len(state[0]):
+            names[:] = _names(model)
+        weights = OrderedDict(zip(names, state[0], strict=True))
+        return train_step(weights, tuple(state[1:]), *data)
+
+    return call
+
+
+def _making_train_function(
+    model: keras.Model, jit: Callable[..., Any], measure: Callable[..., _room.Needs]
+) -> Callable[..., None]:
+    make_plain = _plain(model.make_train_function)
+
+    def remake() -> None:
+        make_plain(force=True)
+        if model.jit_compile and not model.run_eagerly:
+            model.train_function = _outermost(model, model.train_function, jit)
+
+    def make_train_function(force: bool = False) -> None:
+        if model.train_function is not None and not force:
+            return
+        remake()
         accumulating = [x for x in _ours(model.optimizer) if x.gradient_accumulation_steps]
-        if accumulating and not isinstance(model.train_function, _room.TrainFunction):
-            remake = functools.partial(plain, force=True)
+        if accumulating:
             model.train_function = _room.TrainFunction(model, accumulating, remake, measure)
 
-    method.plain = plain  # type: ignore[attr-defined]
-    return method
+    return make_train_function
+
+
+def _outermost(
+    model: keras.Model, theirs: Callable[..., Any], jit: Callable[..., Any]
+) -> Callable[..., Any]:
+    """Keras's function, with its own `jit` and any loop of steps, inside `jx.jit`."""
+
+    def execute(state: State, batches: list[Any], is_partial: bool) -> Any:
+        return theirs(state, iter([_room.PartialBatches(batches)] if is_partial else batches))
+
+    compiled = _by_path(model, execute, functools.partial(jit, static_argnums=3))
+
+    def train_function(state: State, iterator: Iterator[Any]) -> Any:
+        taken = _room.take_batches(iterator, model.steps_per_execution)
+        if type(taken[0]) is not _room.PartialBatches:
+            return compiled(state, taken, False)
+        for batch in taken[0]:  # One by one, so that their number compiles nothing anew.
+            logs, state = compiled(state, [batch], True)
+        return logs, state
+
+    return train_function
+
+
+def _setting_state_tree(model: keras.Model) -> Callable[..., None]:
+    """Keras matches variables by path, and would skip those of another format in silence."""
+    set_plain = _plain(model.set_state_tree)
+
+    def set_state_tree(state_tree: dict[str, Any]) -> None:
+        saved = dict(state_tree.get("optimizer_variables", {}))
+        ours = [x for x in _ours(getattr(model, "optimizer", None)) if x.built]
+        # Earlier releases added a number to the name of each optimizer but the first.
+        scopes = [x for x in saved if len(ours) == 1 and re.fullmatch(rf"{ours[0].name}(_\d+)?", x)]
+        own = saved.pop(scopes[0]) if len(scopes) == 1 else None
+        set_plain(state_tree | ({"optimizer_variables": saved} if own else {}))
+        if own:
+            ours[0]._load_by_name(own)
+
+    return set_state_tree
 
 
 def _ours(optimizer: Any) -> Iterator[Optimizer]:

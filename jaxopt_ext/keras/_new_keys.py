@@ -15,6 +15,7 @@ from jax.extend.core import jaxpr_as_fun
 from keras.src.backend.common.stateless_scope import StatelessScope
 
 import jaxopt_ext as jx
+from jaxopt_ext._core.jaxprs import without_dead_code
 from jaxopt_ext.keras._embedding import Lookup, VocabularyEmbedding, sparse_step
 from jaxopt_ext.keras._optimizer import Optimizer, is_dry_run
 from jaxopt_ext.keras._room import State
@@ -70,7 +71,7 @@ def _keys_in_step(
     state: State,
     data: Any,
 ) -> list[tuple[Array, Array]]:
-    """Traces the whole step, since a loss may look keys up too. `jit` drops all but the keys."""
+    """Traces the whole step, since a loss may look keys up too. All but the keys is dropped."""
 
     def dry_run(state: State, data: Any) -> list[tuple[Array, Array]]:
         with sparse_step() as lookups:
@@ -85,7 +86,7 @@ def _keys_in_step(
     # Keys that have escaped from an inner transformation show up as constants.
     if any(isinstance(x, jax.core.Tracer) for x in jaxpr.consts):
         raise ValueError(_OUT_OF_REACH.format(" or ".join(layer.name for layer in layers)))
-    found = jaxpr_as_fun(jaxpr)(*jax.tree.leaves((state, data)))
+    found = jaxpr_as_fun(without_dead_code(jaxpr))(*jax.tree.leaves((state, data)))
     return jax.tree.unflatten(jax.tree.structure(shapes), found)
 
 

@@ -10,17 +10,19 @@ import jax.numpy as jnp
 import keras
 import numpy as np
 import optax
-from jax import Array, lax
+from jax import Array
 from keras.optimizers.schedules import LearningRateSchedule
 
 import jaxopt_ext as jx
 from jaxopt_ext._core.trees import Path
 from jaxopt_ext._engine.optimizer import with_decoupled_decay
 from jaxopt_ext._engine.options import require_numbers
-from jaxopt_ext._sparsify.api import is_sparsifying
-from jaxopt_ext.keras import _saved, _settling
+from jaxopt_ext._engine.state import FORMAT
+from jaxopt_ext._sparsify.deferred.arrays import as_plain
+from jaxopt_ext._sparsify.rewriter import is_sparsifying
+from jaxopt_ext.keras import _saved
 from jaxopt_ext.keras._accumulator import Accumulator, Room, rooms_of
-from jaxopt_ext.keras._average import Average
+from jaxopt_ext.keras._average import Average, as_weights
 
 _CONSTRUCTORS: dict[str, Callable[..., optax.GradientTransformationExtraArgs]] = {
     constructor.__name__: constructor
@@ -52,17 +54,17 @@ _HOLDS_ROWS = (
     "This optimizer accumulates a table's gradients as rows, but now gets dense ones. Call "
     "jaxopt_ext.keras.sparsify(model) after load_model or load_weights."
 )
-_SETTLES_EACH_STEP = (
-    "With use_ema, each step passes over all of {}, because it has a constraint, or because "
-    "ema_overwrite_frequency is used in a train_step of your own."
+_NOT_MIGRATED = (
+    "This optimizer was made from the configuration of an earlier release, but its state has not "
+    "been converted as jx.migrate would. For an Orbax checkpoint, call "
+    "jaxopt_ext.keras.sparsify(model).load_weights(folder) after load_model. To start afresh, "
+    "compile the model with a new Optimizer."
 )
 _NEVER_SPARSE = (
     "This optimizer gets a dense gradient for {}, so a step costs the whole table. Call "
     "jaxopt_ext.keras.sparsify(model) before fit."
 )
 
-# While a step is traced, the optimizers whose `_overwrite_if_due` will be called after it.
-overwrite_later: ContextVar[Sequence["Optimizer"]] = ContextVar("overwrite_later", default=())
 # While a step is traced only to find its keys.
 is_dry_run: ContextVar[bool] = ContextVar("is_dry_run", default=False)
 
@@ -70,8 +72,6 @@ is_dry_run: ContextVar[bool] = ContextVar("is_dry_run", default=False)
 @keras.saving.register_keras_serializable("jaxopt_ext")
 class Optimizer(keras.optimizers.Optimizer):
     """One of our optimizers, by name, for `model.compile`. See also `sparsify`.
-
-    `settle` brings every row up to date, and a sparse model calls it when that is needed.
 
     Args:
         name: That of one of our optimizers, such as "adam" or "rowwise_adagrad".
@@ -119,8 +119,7 @@ class Optimizer(keras.optimizers.Optimizer):
         self._saved_rooms: list[Room] | None = None
         self._accumulator: Accumulator | None = None
         self._transformation(learning_rate)  # It checks the options now, and not in `fit`.
-        self._average()
-        self._settled = jax.jit(self._settle, static_argnums=(0, 1), donate_argnums=2)
+        self._awaits_migration = False
 
     def build(self, variables: Sequence[keras.Variable]) -> None:
         if self.built:
@@ -181,6 +180,8 @@ class Optimizer(keras.optimizers.Optimizer):
         """Keras has unscaled the gradients. It goes on to apply constraints and count the call."""
         if is_dry_run.get():
             return
+        if self._awaits_migration:
+            raise ValueError(_NOT_MIGRATED)
         self._check_takes_a_step(self._trainable_variables, trainable_variables)
         if any(self._rooms() or ()) and not is_sparsifying.get():
             raise ValueError(_HOLDS_ROWS)
@@ -190,13 +191,18 @@ class Optimizer(keras.optimizers.Optimizer):
             given[self._get_variable_index(variable)] = keras.ops.convert_to_tensor(grad)
         (params, state), calls = self._values(), self._iterations.value
         rate = keras.ops.convert_to_tensor(self.learning_rate)
-        tx = self._averaged(self._transformation(rate), calls)
+        plain, average = self._transformation(rate), self._average(calls)
+        tx = self._averaged(plain, calls)
         if self._accumulator:
             params, state = self._accumulator.step(self._clipping(tx), given, state, params, calls)
         else:
             params, state = jx.step(tx, self._clip_gradients(given), state, params)
-        if self.use_ema:
-            params, state = self._after_averaging((params, state), calls)
+        if average and self._accumulator:
+            params, state = average.between_steps(plain, (params, state))
+        if average and self.ema_overwrite_frequency:
+            params, state = average.overwritten_if_due(
+                self.ema_overwrite_frequency, (params, state)
+            )
         self._assign(params, state)
 
     def _clipping(self, tx: optax.GradientTransformation) -> optax.GradientTransformation:
@@ -206,41 +212,6 @@ class Optimizer(keras.optimizers.Optimizer):
             return tx.update(self._clip_gradients(grads), state, params)
 
         return optax.GradientTransformation(tx.init, update)
-
-    def _after_averaging(self, values: tuple[Any, Any], calls: Array) -> tuple[Any, Any]:
-        """Settles at once, and overwrites, those variables for which that cannot wait."""
-        is_sparse = is_sparsifying.get()  # Otherwise nothing settles the model before it is read.
-        can_wait = is_sparse and (not self.ema_overwrite_frequency or self in overwrite_later.get())
-        # Keras averages and overwrites a weight before its constraint changes it.
-        at_once = tuple(not can_wait or x.constraint is not None for x in self._trainable_variables)
-        if not any(at_once):
-            return values
-        for variable, is_chosen in zip(self._trainable_variables, at_once, strict=True):
-            if is_sparse and is_chosen and "embedding" in variable.name:
-                warnings.warn(_SETTLES_EACH_STEP.format(variable.path), stacklevel=2)
-        values = self._settle(self._average(), at_once, values, calls + 1)
-        if not self.ema_overwrite_frequency:
-            return values
-        return _settling.overwritten(at_once, values, self._overwrites(calls))
-
-    def _overwrite_if_due(self, calls_before: Array) -> None:
-        """For after a sparse step, inside which a table cannot be replaced as a whole."""
-        calls = self._iterations.value
-        waiting = tuple(x.constraint is None for x in self._trainable_variables)
-
-        def overwrite(_: Array, values: tuple[Any, Any]) -> tuple[Any, Any]:
-            values = self._settle(self._average(), waiting, values, calls)
-            return _settling.overwritten(waiting, values)
-
-        # Loss scaling may have skipped the call.
-        is_due = (calls != calls_before) & self._overwrites(calls_before)
-        # A loop of one round or none, since XLA would copy the tables for a `cond`.
-        self._assign(*lax.fori_loop(0, is_due.astype(jnp.int32), overwrite, self._values()))
-
-    def _overwrites(self, calls: Array) -> Array:
-        """Keras does on each of the calls that make up such a step."""
-        steps = calls // (self.gradient_accumulation_steps or 1)
-        return (steps + 1) % self.ema_overwrite_frequency == 0
 
     def _check_takes_a_step(self, variables: Sequence[Any], stepped: Sequence[Any]) -> None:
         """An average and an accumulator have one clock for all the variables."""
@@ -269,49 +240,35 @@ class Optimizer(keras.optimizers.Optimizer):
             warnings.warn(_NEVER_SPARSE.format(tables[0].path), stacklevel=2)
 
     def settle(self, var_list: Sequence[keras.Variable] | None = None) -> None:
-        """Brings every row up to date, and its average too, as `jx.settle` does.
-
-        Call this before you read or assign a layer's variables in the middle of training.
+        """Pays now the pass over each table that its next reader would, as `jx.settle` does.
 
         Args:
             var_list: The variables to settle. By default, all that the optimizer trains.
         """
-        if not self.built:
-            return
-        (params, state), calls, average = self._values(), self._iterations.value, self._average()
-        if average and average.is_starting(calls):  # No step has been taken, so no row lags.
-            copies = [jnp.copy(param) for param in params]
-            self._assign(params, state._replace(average=copies))
-        elif not _settling.is_settled(average, state, calls):
-            self._assign(*self._settled(average, self._chosen(var_list), (params, state), calls))
+        for variable in self._trainable_variables if var_list is None else var_list:
+            as_plain(variable._value)  # Within an epoch, Keras may hold the values elsewhere.
 
     def finalize_variable_values(self, var_list: Sequence[keras.Variable]) -> None:
-        """Settles, and with `use_ema` sets the weights to their average. `fit` ends with this."""
-        if self._iterations._value is None:
-            return  # The first step failed, and `fit` has dropped all values. Let its error show.
-        self.settle(var_list)
-        if self.use_ema and self.built:
-            self._assign(*_settling.overwritten(self._chosen(var_list), self._values()))
+        """With `use_ema`, sets the weights to their average. `fit` ends with this."""
+        # If the first step failed, `fit` has dropped all values. Let its error show.
+        if self.use_ema and self.built and self._iterations._value is not None:
+            chosen = set(map(id, var_list))
+            for weight, value in zip(
+                self._trainable_variables, as_weights(self._values()), strict=True
+            ):
+                if id(weight) in chosen:
+                    weight.assign(value)
 
-    def _chosen(self, var_list: Sequence[keras.Variable] | None) -> _settling.Chosen:
-        given = {id(x) for x in (self._trainable_variables if var_list is None else var_list)}
-        return tuple(id(variable) in given for variable in self._trainable_variables)
-
-    def _settle(
-        self, average: Average | None, chosen: _settling.Chosen, values: Any, calls: Array
-    ) -> tuple[Any, Any]:
-        return _settling.settled(self._transformation(1.0), average, chosen, values, calls)
-
-    def _average(self) -> Average | None:
+    def _average(self, calls: Any) -> Average | None:
         if not self.use_ema:
             return None
-        return Average(float(self.ema_momentum), self.gradient_accumulation_steps or 1)
+        return Average(float(self.ema_momentum), self.gradient_accumulation_steps or 1, calls)
 
     def _averaged(
         self, tx: optax.GradientTransformation, calls: Any
     ) -> optax.GradientTransformation:
-        average = self._average()
-        return average.around(tx, calls) if average else tx
+        average = self._average(calls)
+        return average.around(tx) if average else tx
 
     def _rooms(self) -> list[Room] | None:
         return self._accumulator.rooms if self._accumulator else None
@@ -364,21 +321,44 @@ class Optimizer(keras.optimizers.Optimizer):
     def load_own_variables(self, store: Any) -> None:
         """A state of an earlier format, or of the other `catch_up`, is migrated."""
         saved = [np.asarray(store[str(i)]) for i in range(len(store.keys()))]
-        if self._accumulator and len(saved) == len(self.variables):
-            self._accumulator.clear(rooms_of(saved[-len(self._accumulator.variables) :]))
-        is_alike = [x.shape for x in saved] == [x.shape for x in self.variables]
-        if not self.built or is_alike or any(self._built_with):
-            return super().load_own_variables(store)
-        (params, state), theirs = self._values(), self.variables[: -len(self._slots)]
-        old = _saved.state_from(saved[len(theirs) :], state, len(params))
+        held = len(self._accumulator.variables) if self._accumulator else 0
+        first, end = (
+            len(self.variables) - len(getattr(self, "_slots", ())) - held,
+            len(saved) - held,
+        )
+        old = _saved.state_from(saved[first:end], *self._values()) if self.built else None
         if old is None:
-            return super().load_own_variables(store)
-        for variable, value in zip(theirs, saved, strict=False):
+            return super().load_own_variables(store)  # It says what does not fit.
+        return self._load(saved[:first], old, saved[end:])
+
+    def _load_by_name(self, saved: dict[str, Any]) -> None:
+        """From the variables of an Orbax checkpoint."""
+        saved, state = dict(saved), self._values()[1]
+        held = self._accumulator.variables if self._accumulator else []
+        theirs = self.variables[: -len(self._slots) - len(held)]
+        values = [[saved.pop(x.name) for x in group] for group in (theirs, held)]
+        self._load(values[0], _saved.state_from_names(saved, state), values[1])
+
+    def _load(self, theirs: Sequence[Any], state: Any, held: Sequence[Any]) -> None:
+        """The values of Keras's own variables, our state in any format, and the accumulator's."""
+        for variable, value in zip(self.variables, theirs, strict=False):
             variable.assign(value)
-        schedule, skipped = self._learning_rate, self.iterations.value - old["count"]
+        if self._accumulator:
+            self._accumulator.clear(rooms_of(held))
+            for variable, value in zip(self._accumulator.variables, held, strict=True):
+                variable.assign(value)
+        calls, schedule = self._iterations.value, self._learning_rate
+        skipped = self.iterations - state.get("inner_state", state)["count"]
         is_schedule = isinstance(schedule, LearningRateSchedule)
         rate = (lambda count: schedule(count + skipped)) if is_schedule else schedule.value
-        return self._assign(*jx.migrate(self._transformation(rate), old, params))
+        plain, average = self._transformation(rate), self._average(calls)
+        params, new = jx.migrate(
+            jx.averaged(plain, 0) if average else plain, state, self._values()[0]
+        )
+        if average and "pending" in state:
+            new = new._replace(average=_saved.average_of_format_3(average, params, new.average))  # type: ignore
+        self._assign(params, new)
+        self._awaits_migration = False
 
     def get_config(self) -> dict[str, Any]:
         theirs = super().get_config()
@@ -392,17 +372,20 @@ class Optimizer(keras.optimizers.Optimizer):
         config |= keras.saving.serialize_keras_object({**self._options, "weight_decay": decay})
         config["decays"] = self._decays() if self.built else None
         config["has_been_sparse"] = self._has_been_sparse
-        return config | {"name": self._kind, "format": _saved.FORMAT}
+        return config | {"name": self._kind, "format": FORMAT}
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "Optimizer":
         options = keras.saving.deserialize_keras_object(dict(config), custom_objects)
-        if options.pop("format", None) is None:
+        saved_format = options.pop("format", None)
+        if saved_format is None:
             options = _saved.with_earlier_defaults(options)
         has_been_sparse, decays = options.pop("has_been_sparse"), options.pop("decays")
         rooms = options.pop("max_ids", None)
         optimizer = cls(**options)
         optimizer._saved_rooms = rooms
+        has_lagged = optimizer.use_ema or optimizer._transformation(1.0).update.catches_up  # type: ignore
+        optimizer._awaits_migration = saved_format != FORMAT and has_lagged
         optimizer._has_been_sparse, optimizer._saved_decays = has_been_sparse, decays
         return optimizer
 

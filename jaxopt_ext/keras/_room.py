@@ -17,6 +17,9 @@ from jaxopt_ext.keras._optimizer import Optimizer
 State = tuple[Any, ...]  # As `train_step` takes it.
 Needs = dict[int, Room]  # By the `id` of a weight.
 
+# The type of the last batches of an epoch, if they are too few for one execution.
+PartialBatches: Any = getattr(data_adapter_utils, "PartialBatchList", None)
+
 
 class TrainFunction:
     """In the place of a model's `train_function`. It acts outside `jit`, where shapes may change.
@@ -41,8 +44,8 @@ class TrainFunction:
         self._needs: dict[Any, Needs] = {}
 
     def __call__(self, state: State, iterator: Iterator[Any]) -> Any:
-        taken, batches = _peek(iterator, self._model.steps_per_execution)
-        needs = self._needs_of(state, batches)
+        taken = take_batches(iterator, self._model.steps_per_execution)
+        needs = self._needs_of(state, _shapes_of(taken, self._model.steps_per_execution))
         has_room = all(optimizer._has_room(needs) for optimizer in self._optimizers)
         if not has_room or self._rooms() != self._made_for:
             state = self._with_room(state, needs)
@@ -103,7 +106,7 @@ def measure(
     all_names = [*(f"weights[{name!r}]" for name in names), *["state"] * (len(inputs) - len(names))]
     options = RewriteOptions("train_step", returns_rows=True, accepts=tables)
     rewritten = rewrite(jaxpr, all_names, inputs, options)
-    grads = rewritten.structure.unflatten(rewritten.jaxpr.out_avals)
+    grads, _ = rewritten.structure.unflatten(rewritten.jaxpr.out_avals)
     pairs = zip(model.trainable_variables, grads, strict=True)
     return {id(weight): _room_for(weight, grad) for weight, grad in pairs}
 
@@ -118,16 +121,18 @@ def _most(rooms: list[Room]) -> Room:
     return None if None in rooms else max(filter(None, rooms))
 
 
-def _peek(iterator: Iterator[Any], steps: int) -> tuple[list[Any], list[Any]]:
-    """What one execution takes from the iterator, and the shapes of the batches in that."""
-    partial_list = getattr(data_adapter_utils, "PartialBatchList", None)
-    first = next(iterator)
-    if steps == 1 or partial_list is None:  # An older Keras takes the batches one by one.
-        taken = [first, *itertools.islice(iterator, steps - 1)]
-        return taken, _shapes(taken)
-    if isinstance(first, partial_list):
-        return [first], _shapes(list(first))
-    return [first], _shapes([first], first_axis=1)
+def take_batches(iterator: Iterator[Any], steps: int) -> list[Any]:
+    """What one execution takes from the iterator. An older Keras takes the batches one by one."""
+    return [next(iterator), *itertools.islice(iterator, 0 if PartialBatches else steps - 1)]
+
+
+def _shapes_of(taken: list[Any], steps: int) -> list[Any]:
+    """Those of the batches in what was taken."""
+    if steps == 1 or PartialBatches is None:
+        return _shapes(taken)
+    if isinstance(taken[0], PartialBatches):
+        return _shapes(list(taken[0]))
+    return _shapes(taken, first_axis=1)
 
 
 def _shapes(batches: list[Any], first_axis: int = 0) -> list[Any]:

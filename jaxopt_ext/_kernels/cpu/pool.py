@@ -21,7 +21,7 @@ from jaxopt_ext._kernels.cpu.expressions import (
 )
 from jaxopt_ext._kernels.cpu.loops import row_function
 from jaxopt_ext._kernels.cpu.program import Operand, describe
-from jaxopt_ext._rules.position import position
+from jaxopt_ext._rules.position import PARAM, position
 from jaxopt_ext._rules.rule import Rule
 
 _TEMPLATE = """\
@@ -75,8 +75,9 @@ def source_for(bags: Bags, dtype: DTypeLike, squared: bool) -> str:
 
 def _operands(bags: Bags) -> tuple[Operand, ...]:
     """The table comes first, and then the slots that its position takes."""
-    slots = {} if bags.reading is None else bags.reading.slots
-    arrays = [("param", bags.rows.source), *sorted(slots.items())]
+    slots = {} if bags.reading is None else bags.reading.others
+    name = PARAM if bags.reading is None else bags.reading.name
+    arrays = [(name, bags.rows.source), *sorted(slots.items())]
     return tuple(
         Operand(name, x.dtype, per_row=x.size != bags.rows.source.size, read=True, written=False)
         for name, x in arrays
@@ -93,8 +94,8 @@ def _read_function(rule: Rule | None, operands: tuple[Operand, ...]) -> str:
         if rule is None:
             return table
         look_up = functools.partial(look_up_p.bind, dtype=at_least_float32(table.dtype))
-        named = {operand.name: x for operand, x in zip(operands[1:], slots, strict=True)}
-        return position(rule, look_up, table, named)
+        named = {operand.name: x for operand, x in zip(operands, (table, *slots), strict=True)}
+        return position(rule, look_up, named, operands[0].name)
 
     jaxpr = jax.make_jaxpr(read)(*(jax.ShapeDtypeStruct((), x.dtype) for x in operands))
     (value,) = Translator().translate(jaxpr, list(starmap(element, enumerate(operands))))
@@ -108,7 +109,7 @@ def call(target_name: str, bags: Bags, dtype: DTypeLike, squared: bool) -> Array
     operands = [rows.source]
     if bags.reading is not None:
         entries = bags.reading.entries.astype(at_least_float32(rows.dtype))
-        operands += [*jax.tree.leaves(bags.reading.slots), entries]
+        operands += [*jax.tree.leaves(bags.reading.others), entries]
     source_ids, weights = rows.factors()
     operands += [source_ids, weights.astype(bags.summed_dtype(dtype))]
     if bags.is_jagged:

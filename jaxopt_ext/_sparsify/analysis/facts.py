@@ -15,7 +15,7 @@ from jaxopt_ext._sparsify.primitives.values import Bounds, hull
 
 MAX_DEPTH = 16  # Operations that are looked through.
 
-_COMPUTED = POINTWISE | {Role.ALONG, Role.REDUCTION, Role.PRODUCT, Role.POSITION}
+_COMPUTED = POINTWISE | {Role.ALONG, Role.REDUCTION, Role.PRODUCT}
 
 
 def storage(variable: Variable) -> Variable:

@@ -1,11 +1,12 @@
 """What the interpreter did, for the audit that follows it."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
 from jaxopt_ext._core.graph import Node, Variable
-from jaxopt_ext._kernels.leaf import Leaf
+from jaxopt_ext._sparsify.analysis.lag import Refusal, StepLeaf
 
 
 class Obstacle(Enum):
@@ -26,6 +27,15 @@ class WholeUse(NamedTuple):
     user: Node | None
 
 
+class Pass(NamedTuple):
+    """Every row of a lagging table is brought up to date: for `user`, or else as a result."""
+
+    origin: Hashable  # As in `Version`.
+    user: Node | None
+    settles: bool  # In place, so that the table stops lagging. Otherwise it is only read.
+    is_rare: bool  # It is in a branch, or after a loop, and so is not paid with every step.
+
+
 @dataclass
 class Findings:
     sparse: set[Variable] = field(default_factory=set)  # Held as rows, with zeros in the others.
@@ -34,11 +44,15 @@ class Findings:
     received: set[tuple[Node, Variable]] = field(default_factory=set)  # As rows, by an optimizer.
     whole_uses: dict[object, WholeUse] = field(default_factory=dict)  # By the note of their mark.
     obstacles: dict[tuple[Node | None, Variable], Obstacle] = field(default_factory=dict)
-    has_positions: bool = False  # Or the program was changed otherwise for `catch_up`.
-    dense_steps: list[tuple[Node, Leaf]] = field(default_factory=list)  # Though given rows.
-    culprits: dict[Node, Node] = field(default_factory=dict)  # What made such a step dense.
+    # Those on a lagging table, by the note of their mark.
+    passes: dict[object, Pass] = field(default_factory=dict)
+    refusals: dict[StepLeaf, Refusal] = field(default_factory=dict)  # Found by a step itself.
+    dense_steps: list[StepLeaf] = field(default_factory=list)  # Though given rows.
+    has_lag: bool = False
     without_rule: dict[Node, str] = field(default_factory=dict)  # Markers of `jx.lazy`, and why.
 
     @property
     def changed_anything(self) -> bool:
-        return bool(self.sparse or self.read_by_rows or self.pooled or self.has_positions)
+        return bool(
+            self.sparse or self.read_by_rows or self.pooled or self.has_lag or self.dense_steps
+        )

@@ -10,6 +10,7 @@ from jaxopt_ext._core.graph import Node, Variable
 from jaxopt_ext._core.sharding import mesh_of, typed_like
 from jaxopt_ext._sparsify.interpret import weighting
 from jaxopt_ext._sparsify.interpret.handlers import HANDLERS
+from jaxopt_ext._sparsify.interpret.members import Member
 from jaxopt_ext._sparsify.interpret.rows import Rows, Value
 from jaxopt_ext._sparsify.interpret.scope import Scope
 from jaxopt_ext._sparsify.primitives import known
@@ -53,7 +54,7 @@ def _conformed(scope: Scope, node: Node, value: Any, variable: Variable) -> Valu
             value = replace(value, aval=aval).with_weighted(found)
         rows = value.capped()
         return rows if rows is value else rows.with_weighted(found)
-    if not isinstance(aval, jax.core.ShapedArray):
+    if isinstance(value, Member) or not isinstance(aval, jax.core.ShapedArray):
         return value
     if jax.typeof(value).weak_type != aval.weak_type:
         cast = lax.convert_element_type_p

@@ -14,15 +14,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxopt_ext._core.graph import Body, Node, Variable
-from jaxopt_ext._core.markers import Note, mark
 from jaxopt_ext._core.shapes import exceeds
 from jaxopt_ext._core.sharding import typed_like
 from jaxopt_ext._kernels.owners import read_by_owners
-from jaxopt_ext._rules.position import PositionState
 from jaxopt_ext._sparsify.analysis import facts
+from jaxopt_ext._sparsify.analysis.lag import Reach
 from jaxopt_ext._sparsify.analysis.row_op import OneRow, RowOp
 from jaxopt_ext._sparsify.interpret import views
 from jaxopt_ext._sparsify.interpret.crops import Crop
+from jaxopt_ext._sparsify.interpret.members import Member
 from jaxopt_ext._sparsify.interpret.rows import Rows, common_layout
 from jaxopt_ext._sparsify.interpret.scope import Scope
 from jaxopt_ext._sparsify.interpret.views import PlacedPiece
@@ -71,16 +71,21 @@ def read(request: Request) -> Array:
 def computed(request: Request) -> Array | None:
     """The rows by a recipe. None if the array is stored, or has none."""
     scope, node = request.scope, request.node
-    stored = facts.storage(request.variable)
-    if stored.maker is None or node.has_effects or request.depth > MAX_DEPTH:
-        return None
     if exceeds(request.ids.shape[0], request.layout.count):  # The whole is less work.
+        return None
+    if member := scope.member(request.variable):
+        return _at_position(request, member)
+    stored = facts.storage(request.variable)
+    if node is None or node.has_effects or request.depth > MAX_DEPTH:
+        return None
+    lags = scope.member(stored) is not None
+    if stored.maker is None and not lags:
         return None
     if stored in scope.written:
         # With the old rows at hand, as under `jx.lazy`, the write need never happen.
         if (scope.written[stored], request.layout, id(request.ids)) not in scope.known_rows:
             return None
-    elif role(stored.maker) in (Role.OPTIMIZER, Role.OPAQUE) or _changes_mesh(node):
+    elif (role(stored.maker) in (Role.OPTIMIZER, Role.OPAQUE) and not lags) or _changes_mesh(node):
         return None
     for recipe in _RECIPES.get(known(node).role, (_row_by_row,)):
         rows = recipe(request)
@@ -196,22 +201,21 @@ def _with_one_row_changed(request: Request) -> Array | None:
     return change.apply(request.ids, request.of(node.inputs[0], layout, request.ids))
 
 
-def _at_position(request: Request) -> Array:
-    scope, node, layout = request.scope, request.node, request.layout
-    table, *state = node.inputs
+def _at_position(request: Request, member: Member) -> Array:
+    layout, reading = request.layout, member.reading
 
     def rows_of(array: Array) -> Array:
         own = Layout(array.shape, layout.axes)  # A row slot has no columns, which may be picked.
         moved = {a: a for a in own.long_axes}
         return own.take(array, layout.moved_ids(request.ids, own, moved))
 
-    stored = mark(jnp.asarray(request.whole(table)), Note.AS_STORED)
-    reading = PositionState.of(node.params["rule"], *(jnp.asarray(request.whole(x)) for x in state))
-    listed = replace(reading, slots=jax.tree.map(rows_of, reading.slots))
-    rows = listed.position(rows_of(stored))
-    if layout.axes == (0,):
-        rows = read_by_owners(rows, stored, reading, request.ids)
-    return scope.note_read(table, rows)
+    rows = rows_of(member.stored)
+    if reading:
+        rows = replace(reading, others=jax.tree.map(rows_of, reading.others)).position(rows)
+    if reading and layout.axes == (0,):
+        rows = read_by_owners(rows, member.stored, reading, request.ids)
+    request.scope.findings.read_by_rows.add(request.variable)
+    return request.scope.note_read(request.variable, rows)
 
 
 def _from_body(request: Request, body: Body) -> Array:
@@ -228,7 +232,8 @@ def _called(request: Request) -> Array:
 
 def _called_with_own_derivative(request: Request) -> Array:
     rows, scope = _called(request), request.scope
-    if scope.tags_tables or not request.variable.is_float:
+    is_outermost = scope.plan.reach == Reach.CALLS
+    if scope.tags_tables or is_outermost or not request.variable.is_float:
         return rows
     return _with_derivative_of(request.layout.take(scope[request.variable], request.ids), rows)
 
@@ -259,7 +264,6 @@ _RECIPES: dict[Role, tuple[Callable[[Request], Array | None], ...]] = {
     Role.JOIN: (_joined, _row_by_row),
     Role.GATHER: (_row_by_row, _cropped),
     Role.SCATTER: (_row_by_row, _with_one_row_changed),
-    Role.POSITION: (_at_position,),
     Role.CHECKPOINT: (_called,),
     Role.CUSTOM_DERIVATIVE: (_called_with_own_derivative,),
     Role.BRANCHES: (_chosen,),

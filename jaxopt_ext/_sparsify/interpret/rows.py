@@ -19,6 +19,7 @@ from jaxopt_ext._core.sharding import mesh_of, typed_like, vary_alike
 from jaxopt_ext._core.weighted_rows import WeightedRows
 from jaxopt_ext._kernels import sums
 from jaxopt_ext._row_sparse import RowSparse, flat_rows, from_valid_rows
+from jaxopt_ext._sparsify.interpret.members import Member
 from jaxopt_ext._sparsify.primitives.layout import Layout, Refinement
 from jaxopt_ext._sparsify.primitives.picks import MOST_WASTE
 from jaxopt_ext._sparsify.primitives.values import Zero
@@ -224,7 +225,7 @@ class Rows:
         return from_valid_rows(ids, values, self.layout.count, self.is_merged)
 
 
-Value = Array | Rows
+Value = Array | Rows | Member
 
 
 def is_sparse(x: Any) -> bool:

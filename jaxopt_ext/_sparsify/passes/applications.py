@@ -29,7 +29,7 @@ class Uses:
         is_ready = not param.maker or self.positions.get(param.maker, -1) < self.positions[node]
         return is_ready and facts.is_stored(param)
 
-    def application(self, update: Variable, step: Node) -> Application | None:
+    def application(self, update: Variable) -> Application | None:
         """The array to which `update` is added, if that is its only use."""
         term, update_cast = update, self.only_use(update, _CAST)
         if update_cast and facts.widens(update_cast):
@@ -49,11 +49,12 @@ class Uses:
 
         if not _is_successor(new, param, update):
             return None
-        # The step writes earlier than the sum did. A read in between would then need a copy.
-        between = range(self.positions[step] + 1, self.positions[add])
-        if any(i in between and self.nodes[i] not in nodes for i in self.users[param]):
-            return None
         return Application(param, new, frozenset(filter(None, nodes)))
+
+    def later_readers(self, found: Application, step: Node) -> list[Node]:
+        """Of the old parameter. If the step wrote it before they read, it would have to copy."""
+        later = (i for i in self.users[found.param] if self.positions[step] < i < len(self.nodes))
+        return [self.nodes[i] for i in later if self.nodes[i] not in found.nodes]
 
     def only_use(self, variable: Variable, primitive: str | None = None) -> Node | None:
         users = self.users[variable]

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from jaxopt_ext._core.graph import Body, Node, Variable, Wire
 from jaxopt_ext._sparsify.analysis import facts
+from jaxopt_ext._sparsify.passes import editing
 from jaxopt_ext._sparsify.passes.applications import Application, Uses
 from jaxopt_ext._sparsify.passes.guards import guard_p
 from jaxopt_ext._sparsify.primitives import Role, role
@@ -24,9 +25,10 @@ def apply_inside(body: Body) -> None:
 def _take_in(body: Body, cond: Node) -> None:
     uses, outputs, absorbed = Uses(body), list(cond.outputs), set[Node]()
     params: list[Variable] = []
+    is_read_later = False
     for position, update in enumerate(cond.outputs):
         skips = [facts.is_zero(branch.outputs[position]) for branch in cond.bodies]
-        found = uses.application(update, cond) if any(skips) and not all(skips) else None
+        found = uses.application(update) if any(skips) and not all(skips) else None
         if not found or not update.shape or not uses.is_stored_before(found.param, cond):
             continue
         if not absorbed.isdisjoint(found.nodes):
@@ -40,6 +42,7 @@ def _take_in(body: Body, cond: Node) -> None:
         outputs[position] = found.new
         params.append(found.param)
         absorbed |= found.nodes
+        is_read_later |= bool(uses.later_readers(found, cond))
     if not params:
         return
     # Its parameters hold the old branches, so it must never be bound again.
@@ -47,6 +50,8 @@ def _take_in(body: Body, cond: Node) -> None:
     inputs = [*cond.inputs, *(x for x in params if x not in cond.inputs)]
     guard = replace(cond, primitive=guard_p, params={}, inputs=inputs, outputs=outputs, exits=exits)
     body.nodes = [guard if node is cond else node for node in body.nodes if node not in absorbed]
+    if is_read_later:
+        editing.postpone(body, guard)
 
 
 def _append(

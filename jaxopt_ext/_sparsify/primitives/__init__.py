@@ -38,7 +38,6 @@ class Role(Enum):
     SCATTER = auto()
     SPARSE_PRODUCT = auto()
     OPTIMIZER = auto()
-    POSITION = auto()  # A stored table as the dense optimizer has it.
     LISTED_ROWS = auto()
     LISTED_MASK = auto()
     HOLD = auto()
@@ -263,7 +262,6 @@ TABLE: dict[str, Known] = {
     "device_put": Known(Role.OPAQUE, "devices srcs copy_semantics", axes.side_by_side),
     "optimization_barrier": Known(Role.OPAQUE, "", axes.side_by_side),
     "optimizer_step": Known(Role.OPTIMIZER, "call", axes.optimizer_step),
-    "position": Known(Role.POSITION, "rule", axes.position),
     "on_listed_rows": Known(Role.LISTED_ROWS, "listing", axes.listed_rows),
     "per_row": Known(Role.LISTED_ROWS, "listing", axes.listed_rows),
     "is_listed": Known(Role.LISTED_MASK, "listing", axes.side_by_side),

@@ -190,10 +190,6 @@ def side_by_side(node: Node) -> list[AxisMap]:
     return _successions(node, ((i, i) for i in range(len(node.outputs))))
 
 
-def position(node: Node) -> list[AxisMap]:
-    return [AxisMap({0: axis}, {0: axis}) for axis in range(len(node.outputs[0].shape))]
-
-
 def listed_rows(node: Node) -> list[AxisMap]:
     return _successions(node, [(0, 0), *((o + 1, o) for o in range(len(node.outputs)))])
 

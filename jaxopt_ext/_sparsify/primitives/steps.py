@@ -12,7 +12,6 @@ from jaxopt_ext._kernels.backends import DEFINITION
 from jaxopt_ext._kernels.leaf import Job, Leaf, Result
 from jaxopt_ext._kernels.primitive import Call, step_p
 from jaxopt_ext._rules.averaged import Averaged
-from jaxopt_ext._rules.catch_up import CatchUp
 from jaxopt_ext._rules.rule import Rule, Sum
 
 
@@ -46,7 +45,23 @@ def rule_of(node: Node) -> Rule | None:
 
 def only_averages(node: Node) -> bool:
     """Whether it is the second step of `jx.averaged`, which passes an update on."""
-    return rule_of(node) == CatchUp(Averaged(Sum()))
+    return rule_of(node) == Averaged(Sum())
+
+
+def averages(node: Node) -> bool:
+    return isinstance(rule_of(node), Averaged)
+
+
+def may_lag(node: Node | None) -> bool:
+    """Whether it is a step whose unlisted rows could be left to catch up later."""
+    if node is None or node.name != "optimizer_step":
+        return False
+    return node.params["call"].job.catches_up and not node.params["call"].batched
+
+
+def gives_updates_for_lag(node: Node | None) -> bool:
+    """Such an update is as large as its table, unless it is joined to the sum that applies it."""
+    return node is not None and may_lag(node) and not applies(node)
 
 
 def step_on(node: Node, job: Job, scalars: Any, leaves: list[tuple[Leaf, Result]]) -> list[Node]:
@@ -77,11 +92,8 @@ def optimizer_inputs(node: Node) -> Iterator[OptimizerInput]:
         rule = job.formula.rule
         if rule.is_optimizer:
             h = step.scalars.rule
-            skips_rows = job.lazy and not rule.rests(h)
-            if isinstance(rule, CatchUp):
-                needs_rows = skips_rows and rule.inner.decays_only_listed_rows(h.inner)
-            else:
-                needs_rows = skips_rows
+            needs_rows = job.lazy and not rule.rests(h)
+            needs_rows |= job.catches_up and rule.decays_only_listed_rows(h)
             for leaf in step.leaves:
                 if leaf.ids is None:
                     yield OptimizerInput(node, leaf.grad, leaf.param, needs_rows)

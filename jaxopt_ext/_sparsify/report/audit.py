@@ -5,7 +5,7 @@ for the marks that `Scope.dense` left in the finished program.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from enum import Enum, auto
 from itertools import chain
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from jaxopt_ext._core.markers import mark_p
 from jaxopt_ext._core.shapes import exceeds
 from jaxopt_ext._sparsify.analysis import laziness
 from jaxopt_ext._sparsify.analysis.flow import Axis, Edge, axes_of, reach
-from jaxopt_ext._sparsify.analysis.survey import Survey
+from jaxopt_ext._sparsify.analysis.lag import PARTED, LagPlan, Reach, Refusal, StepLeaf
 from jaxopt_ext._sparsify.analysis.survey.tables import Table
 from jaxopt_ext._sparsify.interpret.findings import Findings, WholeUse
 from jaxopt_ext._sparsify.primitives import POINTWISE, Role, role
@@ -28,6 +28,7 @@ class Cause(Enum):
     DENSE_STEP = auto()  # The optimizer is given rows, but steps on all of the table.
     TABLE_NORM = auto()  # The update is rows, but depends on a reduction of the table.
     MIXED_ROWS = auto()  # Likewise, inside `jx.lazy`, and perhaps of its state.
+    WHOLE_READ = auto()  # The step is on rows, but all of the table or of a slot is read beside it.
 
 
 class Slowdown(NamedTuple):
@@ -38,23 +39,50 @@ class Slowdown(NamedTuple):
     culprit: WholeUse | None
     changes_training: bool = False
     cause: Cause = Cause.DENSE_GRADIENT
+    why_dense: str = ""  # For a dense step.
 
 
-def slowdowns(survey: Survey, findings: Findings, program: Any) -> list[Slowdown]:
-    """The worst for each table that has one."""
-    audit, worst = _Audit(survey, findings), dict[Table, Slowdown]()
-    checks = audit.optimizers(), audit.gradients(), audit.marks(program), audit.sums()
-    for checked in (*checks, audit.dense_steps(), audit.mixed_rows(), audit.table_norms()):
-        for slowdown in checked:
+class Audit:
+    def __init__(self, plan: LagPlan, findings: Findings, program: Any) -> None:
+        self.plan, self.survey, self.findings = plan, plan.survey, findings
+        self._notes = {x.params["note"] for x in jaxprs.equations(program) if x.primitive is mark_p}
+        self._passes = [x for note, x in findings.passes.items() if note in self._notes]
+
+    def wasted_lag(self) -> dict[Hashable, Refusal]:
+        """By their origins, the tables that are settled in any case, and so had better not lag."""
+        wasted: dict[Hashable, Refusal] = {}
+        for origin, _, settles, is_rare in self._passes:
+            if isinstance(origin, StepLeaf) and settles and not is_rare:
+                users = (x.user for x in self._passes if x.origin == origin and x.user)
+                wasted[origin] = Refusal(PARTED, next(users, origin.node))
+            elif origin and not isinstance(origin, StepLeaf):  # The caller can settle it once.
+                wasted[origin] = Refusal()
+        wasted.update(self.findings.refusals.items())
+        return wasted
+
+    def slowdowns(self) -> list[Slowdown]:
+        """The worst for each table that has one."""
+        worst = dict[Table, Slowdown]()
+        of_gradients = self.optimizers(), self.gradients(), self.marks(), self.sums()
+        of_tables = self.dense_steps(), self.mixed_rows(), self.table_norms(), self.whole_reads()
+        for slowdown in chain(*of_gradients, *of_tables):
             earlier = worst.setdefault(slowdown.table, slowdown)
             if slowdown.changes_training and not earlier.changes_training:
                 worst[slowdown.table] = slowdown
-    return [worst[table] for table in survey.tables if table in worst and not table.is_rejected]
+        return [worst[x] for x in self.survey.tables if x in worst and not x.is_rejected]
 
-
-class _Audit(NamedTuple):
-    survey: Survey
-    findings: Findings
+    def settled_tables(self) -> list[Table]:
+        """Those that cost a pass only because the results have to be plain."""
+        if self.plan.reach != Reach.LOOPS:
+            return []
+        leaves = [
+            *self.plan.candidates(),
+            *(x for x, why in self.plan.refusals.items() if why.reason),
+        ]
+        on_rows = {*self.findings.dense_steps, *self.plan.lagging}
+        return list(
+            dict.fromkeys(x for key in leaves if key in on_rows for x in self._tables_of(key))
+        )
 
     def optimizers(self) -> Iterator[Slowdown]:
         """Ours, where they were given an array."""
@@ -67,11 +95,30 @@ class _Audit(NamedTuple):
 
     def dense_steps(self) -> Iterator[Slowdown]:
         """Those that were given rows, but pass over the table to train as they should."""
-        for node, leaf in self.findings.dense_steps:
-            gradient: Any = leaf.stored_grad
-            held = leaf.param and self.survey.tables.held_in(leaf.param)  # type: ignore[arg-type]
-            for table in [held] if held else self.survey.tables_of(gradient):
-                yield Slowdown(table, WholeUse(gradient, node), None, cause=Cause.DENSE_STEP)
+        for key in self.findings.dense_steps:
+            refusal = Refusal(key.node.params["call"].job.why_dense, key.node)
+            if self.plan.reach == Reach.CALLS:
+                refusal = self.plan.refusals.get(key, refusal)
+            for table in self._tables_of(key) if refusal.reason else ():
+                use = WholeUse(self.plan.leaf(key).stored_grad, refusal.culprit)
+                yield Slowdown(table, use, None, False, Cause.DENSE_STEP, refusal.reason or "")
+
+    def whole_reads(self) -> Iterator[Slowdown]:
+        """Of a lagging table or its state, with every step."""
+        for origin, user, _, is_rare in self._passes:
+            if isinstance(origin, StepLeaf) and not is_rare:
+                use = WholeUse(self.plan.leaf(origin).stored_grad, user)
+                for table in self._tables_of(origin):
+                    yield Slowdown(table, use, None, cause=Cause.WHOLE_READ)
+
+    def _tables_of(self, key: StepLeaf) -> list[Table]:
+        """None for a leaf that is only idle here. One with a `RowSparse` may not be looked up."""
+        leaf, tables = self.plan.leaf(key), self.survey.tables
+        held = leaf.param and tables.held_in(leaf.param)
+        found = [held] if held else self.survey.tables_of(leaf.stored_grad)
+        if not found and leaf.ids is not None:
+            return [tables.add(leaf.param or next(iter(leaf.slots.values())))]
+        return found
 
     def gradients(self) -> Iterator[Slowdown]:
         """Those that were dense by the end of the backward pass."""
@@ -79,11 +126,10 @@ class _Audit(NamedTuple):
             if gradient not in self.findings.sparse:
                 yield self._slowdown(table, WholeUse(gradient, gradient.maker))
 
-    def marks(self, program: Any) -> Iterator[Slowdown]:
+    def marks(self) -> Iterator[Slowdown]:
         """Rows that were made dense for something that is really computed."""
-        notes = {x.params["note"] for x in jaxprs.equations(program) if x.primitive is mark_p}
         for note, use in self.findings.whole_uses.items():
-            for table in self._tables_of_rows(use.variable) if note in notes else ():
+            for table in self._tables_of_rows(use.variable) if note in self._notes else ():
                 # Less than that is a statistic of the gradient, such as a flag for each row.
                 if not all(exceeds(math.prod(x), 2 * use.variable.size) for x in table.shapes):
                     yield self._slowdown(table, use)
@@ -123,7 +169,7 @@ class _Audit(NamedTuple):
             return None
 
         def is_elementwise(edge: Edge) -> bool:
-            return role(edge.node) in {*POINTWISE, Role.POSITION} and not edge.node.site.backward
+            return role(edge.node) in POINTWISE and not edge.node.site.backward
 
         reduced = [Axis(node.inputs[0], number) for number in node.params["axes"]]
         sources = (edge.source for edge in self.survey.flow.upstream(reduced, is_elementwise))

@@ -1,7 +1,6 @@
 """Which arrays of a finished program grow with which table."""
 
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any
 
 from jaxopt_ext._core import jaxprs
 from jaxopt_ext._core.graph import Variable
@@ -83,26 +82,14 @@ class Extent:
         """Those that are stepped, and larger than any table or shaped like a long one."""
         shapes = {x.variable.shape for x in tables if self.names[x] not in self.short}
         results = [x for x in self.flow.program.outputs if x.maker]
-        histories = self._histories()
         for leaf, name in self._leaves.items():
             is_large = leaf.shape in shapes or exceeds(leaf.size, largest)
-            if leaf in self.owners or leaf in histories or not (leaf.is_float and is_large):
+            if leaf in self.owners or not (leaf.is_float and is_large):
                 continue
             before = dict(self.owners)
             self._claim([Axis(leaf, longest(leaf.shape, range(len(leaf.shape))))], name, leaf.size)
             if not any(x.shape == leaf.shape and self.owners.get(x) == name for x in results):
                 self.owners = before
-
-    def _histories(self) -> set[Variable]:
-        """Those of `catch_up`, whose size is fixed, though it may exceed that of a small table."""
-
-        def keeps_shape(edge: Edge) -> bool:
-            return edge.source.variable.shape == edge.target.variable.shape
-
-        steps = (Step.of(node) for node in self.flow.nodes if role(node) == Role.OPTIMIZER)
-        read: list[Any] = [step.scalars.history for step in steps]
-        axes = [axis for history in filter(None, read) for axis in axes_of(history)]
-        return {*read, *(edge.source.variable for edge in self.flow.upstream(axes, keeps_shape))}
 
 
 def _rows_of(array: Variable, table_shape: tuple[int, ...], number: int) -> Axis:

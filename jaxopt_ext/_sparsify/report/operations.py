@@ -72,6 +72,8 @@ def _is_looked_up_fill(node: Node, extent: Extent) -> bool:
     if not _makes_fill(node) or node.outputs[0] in extent.flow.program.outputs:
         return False
     users = extent.flow.users[node.outputs[0]]
+    if node.note is Note.BOOKKEEPING:  # A real call is given it.
+        return True
     return all(role(user) == Role.GATHER or _is_looked_up_fill(user, extent) for user in users)
 
 

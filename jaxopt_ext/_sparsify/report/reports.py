@@ -35,8 +35,7 @@ _FOR_OBSTACLES = {
     Obstacle.GROUPS_ACROSS_ROWS: "Its groups run across the rows. Group along another axis.",
     Obstacle.NOT_FLAT: (
         "It needs the rows along the first axis, as row-wise state, a RowSparse and a sharded "
-        "table do. Store the table as [rows, width]. A table that is looked up along its last axis "
-        "needs that too, or catch_up=False."
+        "table do. Store the table as [rows, width]."
     ),
 }
 _USED_WHOLE = (
@@ -84,6 +83,10 @@ _TABLE_NORM = (
     "It reduces the whole table, as a trust ratio does. Leave the table out of that part with "
     "optax.masked, or give each row a norm of its own with jx.per_row."
 )
+_WHOLE_READ = (
+    "It reads all of the table, or of its state, in every step. Read only the rows that you need, "
+    "or put it under a lax.cond, so that only some steps pay."
+)
 _NEEDS_WHOLE = "It needs the whole array. Leave the table out of it, as with optax.masked."
 _SPLIT = (
     "Rows leave a shard_map only if it splits the table by rows alone, and enter only one that "
@@ -121,17 +124,28 @@ def messages(reports: Iterable[tuple[str, Report]]) -> list[str]:
     for report, (first, *others) in groups.items():
         message = f"The {'gradient' if report.is_dense else 'step'} of {first} is {report}"
         if others:
-            named = ", ".join(others[:3]) + (", ..." if others[3:] else "")
-            message += f" The same goes for {len(others)} more: {named}"
+            message += f" The same goes for {len(others)} more: {some_of(others)}"
         found.append(message)
     return found
 
 
+def some_of(names: Sequence[object], most: int = 3) -> str:
+    return ", ".join(map(str, names[:most])) + (", ..." if names[most:] else "")
+
+
 def nothing_accepted(names: Sequence[str]) -> str:
-    listed = ", ".join(names[:_NAMES_SHOWN]) + (", ..." if names[_NAMES_SHOWN:] else "")
+    listed = some_of(names, _NAMES_SHOWN)
     return (
         "tables accepts no leaf that is looked up or trained, so every gradient stays dense. "
         f"Accept a table, or pass tables=None. It was offered {listed}"
+    )
+
+
+def after_average(change: Node) -> str:
+    return (
+        f"The updates of jx.averaged are changed by {change.site.operation} at {change.site.line}. "
+        "Its average misses that, unless it is a plain scale under jx.jit or jx.sparsify. Put "
+        "jx.averaged around the whole chain."
     )
 
 
@@ -143,10 +157,10 @@ class Reporter(NamedTuple):
     def report(self, slowdown: Slowdown) -> Report:
         consequence = TRAINING_CHANGES if slowdown.changes_training else ONLY_COST
         node, cure = self._diagnosis(slowdown)
+        is_dense = slowdown.cause in (Cause.DENSE_GRADIENT, Cause.DENSE_STEP)
         if node is None:
-            return Report("returning it", self.definition, consequence, cure)
+            return Report("returning it", self.definition, consequence, cure, is_dense)
         operation = _OUR_OPERATIONS.get(node.name, node.site.operation)
-        is_dense = slowdown.cause not in (Cause.TABLE_NORM, Cause.MIXED_ROWS)
         return Report(operation, node.site.line, consequence, cure, is_dense)
 
     def _diagnosis(self, slowdown: Slowdown) -> tuple[Node | None, str]:
@@ -155,10 +169,10 @@ class Reporter(NamedTuple):
             return noticed.user, _TABLE_NORM
         if slowdown.cause is Cause.MIXED_ROWS:
             return noticed.user, _MIXES_ROWS
-        if slowdown.cause is Cause.DENSE_STEP and noticed.user:
-            step = noticed.user
-            culprit = self.findings.culprits.get(step, step)
-            return culprit, dense_step(step.params["call"].job.why_dense)
+        if slowdown.cause is Cause.WHOLE_READ:
+            return noticed.user, _WHOLE_READ
+        if slowdown.cause is Cause.DENSE_STEP:
+            return noticed.user, dense_step(slowdown.why_dense)
         obstacle = self.findings.obstacles.get((noticed.user, noticed.variable))
         if obstacle:
             return noticed.user, _FOR_OBSTACLES[obstacle]

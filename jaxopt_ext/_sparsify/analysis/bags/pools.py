@@ -10,8 +10,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxopt_ext._core.graph import Node, Variable
-from jaxopt_ext._core.markers import Note, mark
-from jaxopt_ext._core.shapes import exceeds
 from jaxopt_ext._core.sharding import replicate
 from jaxopt_ext._core.weighted_rows import WeightedRows
 from jaxopt_ext._kernels.bags import Bags
@@ -27,7 +25,9 @@ from jaxopt_ext._sparsify.primitives.picks import Picks
 
 # Elements from which a kernel beats XLA at a lookup that is not pooled.
 LARGE_TABLE, LARGE_LOOKUP = 2**20, 2**15
-LARGE_READING = 2**12  # And at one that goes through a position.
+LARGE_READING = 2**12  # And at one that has to bring its rows up to date.
+
+_STORED = Role.SCATTER, Role.BRANCHES, Role.SCAN, Role.WHILE, Role.SHARD_MAP
 
 
 class Stored(NamedTuple):
@@ -35,12 +35,6 @@ class Stored(NamedTuple):
 
     table: Variable
     casts: tuple[Any, ...]
-    position: Node | None = None  # That its rows are read through, before the casts.
-
-    def reading(self, read: Read) -> PositionState | None:
-        if self.position is None:
-            return None
-        return PositionState.of(self.position.params["rule"], *map(read, self.position.inputs[1:]))
 
 
 class Pool(NamedTuple):
@@ -52,8 +46,9 @@ class Pool(NamedTuple):
     chain: Chain
     rows: Axis  # The width of what `node` sums.
     width: int  # That of its result.
+    needs_lag: bool = False  # It is worth a kernel only if the rows of its table lag.
 
-    def bags(self, read: Read) -> Bags:
+    def bags(self, read: Read, table: Array, reading: PositionState | None) -> Bags:
         node, factors, owners = self.node, self.chain.factors(read), None
         if role(node) == Role.SCATTER:
             picks = WholeRows(Picks.of_scatter(node), self.width)
@@ -65,8 +60,6 @@ class Pool(NamedTuple):
         ids, weights = factors.map(jnp.ravel)
         casts = (*self.stored.casts, *self.chain.casts)
         count, width = node.outputs[0].size // self.rows.length, self.rows.length
-        table, reading = read(self.stored.table), self.stored.reading(read)
-        table = table if reading is None else mark(table, Note.AS_STORED)
         is_jagged = owners is not None
         if owners is None:
             owners = jnp.arange(ids.size, dtype=jnp.int32) // (ids.size // count)
@@ -99,7 +92,7 @@ def _beginning_at(flow: Flow, lookup: Node) -> Pool | None:
     gathered = Gathered.of(lookup)
     if gathered is None or _has_explicit_axes(lookup):
         return None
-    stored = _stored_behind(gathered.source, gathered.result.variable.size)
+    stored = _stored_behind(gathered.source)
     if stored is None:
         return None
     chain: Chain | None = Chain(gathered)
@@ -117,8 +110,9 @@ def _beginning_at(flow: Flow, lookup: Node) -> Pool | None:
     rows = gathered.result
     held, read = stored.table.size, rows.variable.size
     is_large = held >= LARGE_TABLE and LARGE_LOOKUP <= read < held
-    is_large |= stored.position is not None and read >= LARGE_READING
-    return Pool(lookup, stored, gathered, Chain(gathered), rows, rows.number) if is_large else None
+    if not is_large and read < LARGE_READING:
+        return None
+    return Pool(lookup, stored, gathered, Chain(gathered), rows, rows.number, not is_large)
 
 
 def _has_explicit_axes(node: Node) -> bool:
@@ -127,27 +121,20 @@ def _has_explicit_axes(node: Node) -> bool:
     return any(x.aval.sharding.mesh.explicit_axes for x in arrays)
 
 
-def _stored_behind(width: Axis, elements_read: int) -> Stored | None:
+def _stored_behind(width: Axis) -> Stored | None:
     """If the rows of an array lie one after another in an argument, or in a step's result."""
     variable, casts = width.variable, list[Any]()
     if math.prod(variable.shape[width.number :]) != width.length:
         return None
     while (node := variable.maker) and role(node) not in (Role.OPTIMIZER, Role.OPAQUE):
-        if role(node) == Role.POSITION:
-            if exceeds(elements_read, variable.size):  # Then it is less work to take it whole.
-                break
-            is_by_these_rows = all(_is_row_or_number(x, variable, width) for x in node.inputs[2:])
-            return Stored(node.inputs[0], tuple(casts), node) if is_by_these_rows else None
+        if role(node) in _STORED and not node.site.differentiated:
+            break
         if not facts.is_free(node):
             if role(node) != Role.CAST or not stages.is_ordinary(node.inputs[0]):
                 return None
             casts.insert(0, variable.aval.dtype)
         variable = node.inputs[0]
     return Stored(variable, tuple(casts))
-
-
-def _is_row_or_number(slot: Variable, table: Variable, width: Axis) -> bool:
-    return slot.size in (table.size, table.size // width.length)
 
 
 def _only_user(flow: Flow, variable: Variable) -> Node | None:

@@ -74,7 +74,7 @@ class Survey:
     def involves(self, node: Node) -> bool:
         """Whether it has to be rewritten even if it is given no rows."""
         begins = node in self.beginnings or not self.empty.isdisjoint(node.outputs)
-        is_edited = node.name in ("guard", "per_row", "position") or role(node) == Role.OPTIMIZER
+        is_edited = node.name in ("guard", "per_row") or role(node) == Role.OPTIMIZER
         return begins or is_edited or node in self.tables.lookups
 
     def tables_of(self, variable: Variable) -> list[Table]:
@@ -109,7 +109,8 @@ class Survey:
     def _find_idle_leaves(self) -> None:
         """One that the loss does not use may be a table, so it lists no rows."""
         for node, gradient, _, _ in self.updates.optimizer_inputs:
-            if gradient.shape and role(node) == Role.OPTIMIZER and node.params["call"].job.lazy:
+            job = node.params["call"].job if role(node) == Role.OPTIMIZER else None
+            if gradient.shape and job and (job.lazy or job.catches_up):
                 dense, zeros = self.updates.sources(node, gradient)
                 self.empty.update(() if dense else zeros)
 

@@ -86,4 +86,4 @@ class _Walk(NamedTuple):
 def _only_moves(node: Node) -> bool:
     undoes_a_move = node.site.backward and node.name in ("add_any", "reduce_sum")
     only_chooses = bool(node.bodies) or node.name == "select_n"
-    return only_chooses or undoes_a_move or role(node) in {*MOVES, Role.CAST, Role.POSITION}
+    return only_chooses or undoes_a_move or role(node) in {*MOVES, Role.CAST}

@@ -152,7 +152,7 @@ def _holds(edge: Edge) -> bool:
     node = edge.node
     if edge.kind == Coupling.PICKED or node.site.backward:
         return False
-    passes_on = role(node) in {*MOVES, Role.CAST, Role.SUM, Role.POSITION}
+    passes_on = role(node) in {*MOVES, Role.CAST, Role.SUM}
     passes_on |= node.name in ("get", "select_n")
     if node.name == "optimizer_step":
         passes_on = applies(node)

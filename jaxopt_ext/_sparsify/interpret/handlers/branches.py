@@ -13,6 +13,7 @@ from jaxopt_ext._core.indexing import PADDING
 from jaxopt_ext._core.weighted_rows import WeightedRows
 from jaxopt_ext._sparsify.interpret.handlers import forms
 from jaxopt_ext._sparsify.interpret.handlers.forms import Forms, TracedBody
+from jaxopt_ext._sparsify.interpret.handlers.groups import Branched
 from jaxopt_ext._sparsify.interpret.rows import Order, Parts, Rows, Value, common_layout
 from jaxopt_ext._sparsify.interpret.scope import Scope
 from jaxopt_ext._sparsify.primitives.values import Zero
@@ -33,23 +34,33 @@ class _Padded(NamedTuple):
 
 
 def cond(scope: Scope, node: Node) -> list[Value]:
-    branches = [forms.trace(scope, node, body) for body in node.bodies]
+    through = Branched(scope, node)
+    branches = [
+        forms.trace(replace(scope.nested(), branch=body), node, body, carried_along=through.others)
+        for body in node.bodies
+    ]
     agreed = [_agreed(scope, node, branches, i) for i in range(len(node.outputs))]
     rooms = [_room_for_weighted(branches, i, like) for i, like in enumerate(agreed)]
+    through.choose([branch.members for branch in branches])
 
-    def run(branch: TracedBody) -> list[Any]:
-        results = zip(branch.call(), branch.sparse, agreed, rooms, strict=True)
-        return [_shared_form(*result) for result in results]
+    def run(branch: TracedBody) -> Any:
+        results = branch.call()
+        by_output = zip(results, branch.sparse, agreed, rooms, strict=False)
+        shared = [_shared_form(*result) for result in by_output]
+        return [None if i in through.positions else x for i, x in enumerate(shared)], through.leave(
+            results
+        )
 
     index = jnp.asarray(scope.whole(node.inputs[0], node), jnp.int32)
     if len(branches) == 2 and not node.bodies[1].nodes:
         # Under jax 0.10 a table is copied unless the branch that leaves it alone comes first.
         index, branches = (index < 1).astype(jnp.int32), branches[::-1]
-    outputs = lax.switch(index, [partial(run, branch) for branch in branches])
+    outputs, groups = lax.switch(index, [partial(run, branch) for branch in branches])
     results = [
         like.with_parts(x.parts, like.aval).with_weighted(x.weighted) if like else x
         for x, like in zip(outputs, agreed, strict=True)
     ]
+    results = through.arrive(groups, results)
     scope.note_reads_inside(node, [branch.scope for branch in branches], results)
     return results
 

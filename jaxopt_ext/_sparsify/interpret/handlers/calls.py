@@ -31,7 +31,7 @@ def _recomputed(scope: Scope, node: Node) -> list[Value]:
     """Inlined behind a barrier, as JAX does it, or XLA would keep the forward pass after all."""
     held = [x for x in node.inputs if node.params["prevent_cse"] and x.shape and x.maker]
     held = [x for x in held if not (x in scope.survey.tables.derived or scope.holds_rows([x]))]
-    before = {x: scope[x] for x in held if not scope.is_zero(x)}
+    before = {x: scope[x] for x in held if not (scope.is_zero(x) or scope.member(x))}
     for x, array in zip(before, lax.optimization_barrier(list(before.values())), strict=True):
         scope.values[x] = typed_like(array, x.aval)
     results = scope.run(node.bodies[0])

@@ -13,7 +13,7 @@ from jaxopt_ext._core.row_aware import row_aware_function
 from jaxopt_ext._core.shapes import exceeds
 from jaxopt_ext._core.sharding import typed_like
 from jaxopt_ext._sparsify.interpret import fills
-from jaxopt_ext._sparsify.interpret.handlers import shards
+from jaxopt_ext._sparsify.interpret.handlers import groups, shards
 from jaxopt_ext._sparsify.interpret.rows import Parts, Rows, Value, is_sparse, totals
 from jaxopt_ext._sparsify.interpret.scope import Scope
 from jaxopt_ext._sparsify.primitives.layout import Layout
@@ -62,35 +62,49 @@ def row_aware(scope: Scope, node: Node) -> list[Value] | None:
 def shard_map(scope: Scope, node: Node) -> list[Value]:
     """Rows pass in and out where they are the same on every device, and out of a split table."""
     params, (body,), inner = node.params, node.bodies, scope.nested()
+    lagging = groups.Mapped(scope, node)
 
     def packed(scope: Scope, variable: Variable, spec: PartitionSpec) -> Any:
-        value = scope[variable]
-        return value.parts if is_sparse(value) and not any(spec) else scope.whole(variable, node)
+        rows = scope[variable] if scope.holds_rows([variable]) else None
+        return (
+            rows.parts
+            if rows and is_sparse(rows) and not any(spec)
+            else scope.settled(variable, node)
+        )
 
-    def unpacked(x: Any, like: Any, variable: Variable) -> Value:
+    def unpacked(x: Any, scope: Scope, source: Variable, variable: Variable) -> Value:
         if isinstance(x, shards.LocalRows):
             return shards.arrived(x, variable.aval)
-        return like.with_parts(x, variable.aval) if isinstance(x, Parts) else x
+        return scope[source].with_parts(x, variable.aval) if isinstance(x, Parts) else x
 
     def result(variable: Variable, spec: PartitionSpec) -> Any:
-        if shards.can_leave(inner[variable], spec):
+        if inner.holds_rows([variable]) and shards.can_leave(inner[variable], spec):
             return shards.leaving(inner[variable], spec)
         return packed(inner, variable, spec)
 
-    def run(*inputs: Any) -> tuple[Any, ...]:
-        values = map(unpacked, inputs, (scope[x] for x in node.inputs), body.inputs)
-        inner.run(body, zip(body.inputs, values, strict=True))
-        return tuple(map(result, body.outputs, params["out_specs"]))
+    def run(*inputs: Any) -> tuple[tuple[Any, ...], Any]:
+        wires = zip(inputs, node.inputs, body.inputs, strict=True)
+        inner.run(body, [(own, unpacked(x, scope, source, own)) for x, source, own in wires])
+        split, whole = lagging.leave(inner)
+        results = enumerate(zip(body.outputs, params["out_specs"], strict=True))
+        return tuple(split[i] if i in split else result(*x) for i, x in results), whole
 
-    outputs = jax.shard_map(
+    operands, in_specs = [], []
+    for variable, spec in zip(node.inputs, params["in_specs"], strict=True):
+        member = scope.member(variable)
+        operands.append(member or packed(scope, variable, spec))
+        in_specs.append(groups.specs_for(member, spec) if member else spec)
+    outputs, whole = jax.shard_map(
         run,
         mesh=params["mesh"],
-        in_specs=tuple(params["in_specs"]),
-        out_specs=tuple(map(_without_whole_axes, params["out_specs"])),
+        in_specs=tuple(in_specs),
+        out_specs=(tuple(map(_without_whole_axes, params["out_specs"])), PartitionSpec()),
         axis_names=params["newly_manual_axes"],
         check_vma=params["check_vma"],
-    )(*(packed(scope, *x) for x in zip(node.inputs, params["in_specs"], strict=True)))
-    return list(map(unpacked, outputs, (inner[x] for x in body.outputs), node.outputs))
+    )(*operands)
+    members = lagging.arrive(outputs, whole)
+    wires = enumerate(zip(outputs, body.outputs, node.outputs, strict=True))
+    return [members.get(i) or unpacked(x, inner, source, own) for i, (x, source, own) in wires]
 
 
 def _without_whole_axes(spec: PartitionSpec) -> Any:

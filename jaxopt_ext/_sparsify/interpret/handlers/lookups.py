@@ -28,7 +28,7 @@ from jaxopt_ext._sparsify.analysis.survey.lookups import index_operands
 from jaxopt_ext._sparsify.interpret import recipes
 from jaxopt_ext._sparsify.interpret.rows import Rows, Value
 from jaxopt_ext._sparsify.interpret.scope import Scope
-from jaxopt_ext._sparsify.primitives import Role, known, role
+from jaxopt_ext._sparsify.primitives import known
 from jaxopt_ext._sparsify.primitives.layout import Layout
 from jaxopt_ext._sparsify.primitives.picks import Picks
 
@@ -45,11 +45,12 @@ def read(scope: Scope, node: Node) -> list[Value] | None:
     if not is_gradient and exceeds(picks.rows_in(layout), layout.count):
         # The table is the smaller, so it may as well be computed whole, or even copied.
         whole, *indices = (scope.whole(x, node) for x in node.inputs)
-        if role(table.maker) == Role.POSITION:  # XLA would compute it anew for each id.
+        if scope.member(table):  # XLA would bring a row up to date anew for each id.
             whole = lax.optimization_barrier(whole)
         return node.bind([whole, *indices])
     rows = None
-    if layout.has_room_for_ids and (is_gradient or not layout.is_crowded_by(picks.rows_in(layout))):
+    is_crowded = layout.is_crowded_by(picks.rows_in(layout)) and not scope.findings.has_lag
+    if layout.has_room_for_ids and (is_gradient or not is_crowded):
         starts, valid = picks.starts(replicate(_indices(scope, node)))
         request = recipes.Request(scope, table, layout, picks.ids(layout, starts, valid), node)
         rows = recipes.read(request) if is_gradient else recipes.computed(request)

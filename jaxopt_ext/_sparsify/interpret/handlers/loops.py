@@ -1,6 +1,5 @@
 """Rules for loops. A whole step inside one is rewritten, and a scan can add up gradients."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -12,7 +11,8 @@ from jaxopt_ext._core.jax_internals import scan_sizes
 from jaxopt_ext._core.sharding import typed_like
 from jaxopt_ext._sparsify.interpret.handlers import forms
 from jaxopt_ext._sparsify.interpret.handlers.collectors import Collector, collector_for
-from jaxopt_ext._sparsify.interpret.rows import Rows, Value, is_sparse
+from jaxopt_ext._sparsify.interpret.handlers.groups import Carried
+from jaxopt_ext._sparsify.interpret.rows import Value, is_sparse
 from jaxopt_ext._sparsify.interpret.scope import Scope
 
 
@@ -24,47 +24,56 @@ def scan(scope: Scope, node: Node) -> list[Value]:
     sums = [
         i
         for i, x in enumerate(starts)
-        if x.shape and (is_sparse(scope[x]) or scope.is_zero(x)) and _only_added_to(node, i)
+        if x.shape and (_is_sparse(scope, x) or scope.is_zero(x)) and _only_added_to(node, i)
     ]
 
-    def enter(inner: Scope, carry: dict[int, Array], slices: list[Array]) -> None:
-        for i, variable in enumerate(carried):
-            inner[variable] = _zeros(variable) if i in sums else carry[i]
+    inner, lagging = scope.nested(), Carried(scope, node, starts)
+    sums = [i for i in sums if i not in lagging.positions]
+    plain = {i: x.aval for i, x in enumerate(carried) if i not in {*sums, *lagging.positions}}
+
+    def enter(carry: dict[int, Array], groups: Any, slices: list[Array]) -> None:
+        for i in [*plain, *sums]:
+            inner[carried[i]] = _zeros(carried[i]) if i in sums else carry[i]
+        lagging.enter(inner, carried, groups)
         inner.zeros.update(carried[i] for i in sums)
         inner.values |= zip(sliced, slices, strict=True)
 
-    plain = {i: x.aval for i, x in enumerate(carried) if i not in sums}
-    traced = forms.trace(scope, node, body, enter, plain, [x.aval for x in sliced])
+    traced = forms.trace(inner, node, body, enter, plain, lagging.first, [x.aval for x in sliced])
     collectors: dict[int, Collector] = {
         i: collector_for(node, i, traced.sparse[i], is_sum=i in sums)
-        for i in range(len(node.outputs))
-        if i not in plain
+        for i in [*sums, *range(num_carry, len(node.outputs))]
     }
 
     def step(state: Any, slices: list[Array]) -> Any:
-        carry, totals = state
-        results = traced.call(carry, slices)
+        carry, groups, totals = state
+        results = traced.call(carry, groups, slices)
         collected = {i: x.collect(totals[i], results[i]) for i, x in collectors.items()}
         totals, stacked = ({i: x[k] for i, x in collected.items()} for k in (0, 1))
-        return ({i: results[i].dense for i in carry}, totals), stacked
+        carry = {i: results[i].dense for i in carry}
+        return (carry, lagging.repeat(groups, results), totals), stacked
 
-    first = {i: scope.whole(starts[i], node) for i in plain}
-    state = first, {i: x.start() for i, x in collectors.items()}
+    first = {i: scope.settled(starts[i], node) for i in plain}
+    state = first, lagging.first, {i: x.start() for i, x in collectors.items()}
     options = {name: node.params[name] for name in ("reverse", "unroll")}
     options["length"] = None if stacks else node.params["length"]  # It may be symbolic.
-    (last, totals), stacked = lax.scan(
+    (last, groups, totals), stacked = lax.scan(
         step, state, [scope.whole(x, node) for x in stacks], **options
     )
+    last |= lagging.arrive(scope, groups)
     results = [
-        last[i] if i in plain else collectors[i].finish(totals[i], stacked[i])
+        last[i] if i in last else collectors[i].finish(totals[i], stacked[i])
         for i in range(len(node.outputs))
     ]
-    scope.note_reads_inside(node, [traced.scope], results)
+    scope.note_reads_inside(node, [inner], results)
     for i in sums:
-        if isinstance(scope[starts[i]], Rows):
+        if scope.holds_rows([starts[i]]):
             scope[node.outputs[i]] = results[i]
             (results[i],) = scope.expand(node, lax.add, starts[i], node.outputs[i])
     return results
+
+
+def _is_sparse(scope: Scope, variable: Variable) -> bool:
+    return scope.holds_rows([variable]) and is_sparse(scope[variable])
 
 
 def _zeros(variable: Variable) -> Array:
@@ -93,20 +102,35 @@ def _only_added_to(node: Node, index: int) -> bool:
 
 
 def while_loop(scope: Scope, node: Node) -> list[Value]:
-    """Its carry is dense."""
+    """A gradient in its carry is dense."""
     test, body = node.bodies
     carried = body.inputs[node.params["body_nconsts"] :]
     starts = node.inputs[len(node.inputs) - len(carried) :]
+    lagging = Carried(scope, node, starts)
+    plain = {i: x.aval for i, x in enumerate(carried) if i not in lagging.positions}
 
     def traced(body: Body) -> Any:
-        def run(carry: Sequence[Array]) -> list[Array]:
-            inner = scope.nested()
-            inner.run(body, zip(carried, carry, strict=True))
-            return [inner.whole(x, node) for x in body.outputs]
+        inner = scope.nested()
 
-        # JAX leaves the dead code of this loop in place, and with it marks that mean nothing.
-        return jaxprs.pruned(run, [x.aval for x in carried])
+        def enter(carry: dict[int, Array], groups: Any) -> None:
+            for i, array in carry.items():
+                inner[carried[i]] = array
+            lagging.enter(inner, carried, groups)
 
-    goes_on, advance = traced(test), traced(body)
-    first = [scope.whole(x, node) for x in starts]
-    return lax.while_loop(lambda carry: goes_on(carry)[0], advance, first)
+        return forms.trace(inner, node, body, enter, plain, lagging.first).call
+
+    run_test, run_body = traced(test), traced(body)
+
+    def advance(carry: dict[int, Array], groups: Any) -> Any:
+        results = run_body(carry, groups)
+        return {i: results[i].dense for i in carry}, lagging.repeat(groups, results)
+
+    # JAX leaves the dead code of this loop in place, and with it marks that mean nothing.
+    goes_on = jaxprs.pruned(lambda *state: run_test(*state)[0].dense, plain, lagging.first)
+    advanced = jaxprs.pruned(advance, plain, lagging.first)
+    first = {i: scope.settled(starts[i], node) for i in plain}
+    last, groups = lax.while_loop(
+        lambda state: goes_on(*state), lambda state: advanced(*state), (first, lagging.first)
+    )
+    last |= lagging.arrive(scope, groups)
+    return [last[i] for i in range(len(carried))]

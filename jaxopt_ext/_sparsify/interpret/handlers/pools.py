@@ -15,8 +15,11 @@ def read(scope: Scope, node: Node) -> list[Value] | None:
     """The lookup of a pool. Only the sums count as read, so that its rows are not stored."""
     if node not in scope.survey.pooled_lookups:
         return None
+    found = scope.survey.pools.get(node)
+    if found and found.needs_lag and not scope.member(found.stored.table):
+        return None
     rows = lookups.read(scope.unnoted(), node)
-    return _offered(scope, node, rows[0]) if rows and node in scope.survey.pools else rows
+    return _offered(scope, node, rows[0]) if rows and found else rows
 
 
 def total(scope: Scope, node: Node) -> list[Value] | None:
@@ -30,6 +33,13 @@ def _offered(scope: Scope, node: Node, plain: Any) -> list[Value]:
     found = scope.survey.pools[node]
     if scope.holds_rows(found.chain.operands):
         return [plain]
-    bags = found.bags(lambda x: jnp.asarray(scope[x]))
-    scope.findings.pooled.add(node)
-    return [scope.note_read(found.stored.table, pool(plain, bags, found.width))]
+    variable = found.stored.table
+    member = scope.member(variable)
+    table = member.stored if member else jnp.asarray(scope[variable])
+    reading = member.reading if member else None
+    sizes = table.size, table.size // found.rows.length  # A kernel reads a row or a number of each.
+    if reading is None or all(x.size in sizes for x in reading.others.values()):
+        bags = found.bags(lambda x: jnp.asarray(scope[x]), table, reading)
+        scope.findings.pooled.add(node)
+        plain = pool(plain, bags, found.width)
+    return [scope.note_read(variable, plain)]

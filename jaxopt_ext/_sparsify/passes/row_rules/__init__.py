@@ -11,7 +11,7 @@ from jaxopt_ext._kernels.leaf import Job, Leaf, Result
 from jaxopt_ext._rules.formula import Formula, Scalars
 from jaxopt_ext._sparsify.analysis import laziness
 from jaxopt_ext._sparsify.analysis.survey import Survey
-from jaxopt_ext._sparsify.passes.catch_up import editing
+from jaxopt_ext._sparsify.passes import editing
 from jaxopt_ext._sparsify.passes.row_rules.translation import NoRule, Translation
 from jaxopt_ext._sparsify.primitives.listed import Operands, on_listed_rows_p, per_row_p
 from jaxopt_ext._sparsify.primitives.steps import new_step

@@ -1,0 +1,245 @@
+"""Tables whose unused rows lag behind the dense optimizer, and what can be done to them.
+
+Nothing here is part of an optimizer's state. The rewrite holds these values inside a program, and
+deferred arrays hold them between two calls. `_rules/history.py` explains the method.
+"""
+
+import math
+import warnings
+from collections.abc import Iterable, MutableSequence, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxopt_ext._core.dtypes import at_least_float32
+from jaxopt_ext._core.markers import Note, mark
+from jaxopt_ext._core.shapes import exceeds, row_axes
+from jaxopt_ext._core.sharding import spec_of, typed_like, vary_alike
+from jaxopt_ext._core.weighted_rows import WeightedRows
+from jaxopt_ext._kernels import backends, primitive, stacks
+from jaxopt_ext._kernels.leaf import Job, Leaf, Result
+from jaxopt_ext._rules import history as histories
+from jaxopt_ext._rules import rounding
+from jaxopt_ext._rules.catch_up import SEEN_AT, CatchUp, Hyperparameters, Settle
+from jaxopt_ext._rules.formula import Scalars
+from jaxopt_ext._rules.history import History
+from jaxopt_ext._rules.position import PARAM, PositionState
+from jaxopt_ext._rules.rule import Rule, Slots
+
+MOST_STEPS = 64  # A history has room for so many whenever a program is called.
+_ROWS_WORTH_A_WARNING = 2**16  # That are settled for each step, on average.
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Stored:
+    """A table and its slots as they are stored. Each of these arrays is one of its *members*."""
+
+    members: Slots
+    seen_at: Array
+    noise_key: Array | None  # For the next settling, if that rounds stochastically.
+    job: Job = field(metadata={"static": True})  # As `job_for_lag` gives it.
+
+    @property
+    def rule(self) -> Rule:
+        return self.job.formula.rule
+
+    def with_member(self, name: str, array: Array) -> "Stored":
+        return replace(self, members=self.members | {name: array})
+
+    def reading(self, history: History, name: str) -> PositionState | None:
+        """What brings a member up to date as it is read. None if it always is."""
+        if name == PARAM and not self.rule.moves_idle_rows:
+            return None
+        others = {key: x for key, x in self.members.items() if key != name}
+        return PositionState(history.entries, others | {SEEN_AT: self.seen_at}, self.rule, name)
+
+
+class Group(NamedTuple):
+    """The tables that one step trains. They share its history."""
+
+    history: History
+    tables: list[Stored]
+
+
+Places = tuple[tuple[str, int], ...]  # The position of each member of a table, sorted by name.
+
+
+class Grouping(NamedTuple):
+    """Where the members of a group stand among some values, such as a function's arguments."""
+
+    job: Job
+    tables: tuple[Places, ...]
+
+    @classmethod
+    def of(cls, job: Job, tables: Iterable[Places]) -> "Grouping":
+        """In one order, so that equal groupings compare as equal."""
+        return cls(job, tuple(sorted(tables)))
+
+    @property
+    def positions(self) -> list[int]:
+        return [position for places in self.tables for _, position in places]
+
+    def scatter(self, group: Group, values: MutableSequence[Any]) -> Group:
+        """Puts the members into their places, and returns the rest of the group."""
+        tables = []
+        for places, table in zip(self.tables, group.tables, strict=True):
+            rest = dict(table.members)
+            for name, position in places:
+                values[position] = rest.pop(name)
+            tables.append(Stored(rest, table.seen_at, table.noise_key, table.job))
+        return Group(group.history, tables)
+
+    def gather(self, rest: Group, values: Sequence[Any]) -> Group:
+        """Undoes `scatter`."""
+        tables = []
+        for places, table in zip(self.tables, rest.tables, strict=True):
+            members = table.members | {name: values[position] for name, position in places}
+            tables.append(Stored(members, table.seen_at, table.noise_key, table.job))
+        return Group(rest.history, tables)
+
+
+def job_for_lag(job: Job) -> Job:
+    """The same for all steps that can go on from each other's stored tables."""
+    return replace(job, formula=replace(job.formula, applies=job.formula.rule.lags_with_table))
+
+
+def member_names(job: Job) -> list[str]:
+    rule = job.formula.rule
+    return sorted([*rule.slots, *([PARAM] if rule.lags_with_table else [])])
+
+
+def members_of(job: Job, param: Any, slots: dict[str, Any]) -> dict[str, Any]:
+    arrays = slots | {PARAM: param}
+    return {name: arrays[name] for name in member_names(job)}
+
+
+def blank_history(job: Job, tables: Sequence[Slots]) -> History:
+    """For tables with those members."""
+    arrays = [table_among(members) for members in tables]
+    sizes = [math.prod(x.shape) for x in arrays]
+    capacity = histories.capacity_for(sum(n for n in sizes if isinstance(n, int)))
+    dtype = at_least_float32(*(x.dtype for x in arrays))
+    return histories.blank(job.formula.rule, capacity, dtype)
+
+
+def seen_at_shape(job: Job, table_shape: tuple[int, ...]) -> tuple[int, ...]:
+    return Settle(job.formula.rule).slots[SEEN_AT].shape(table_shape)
+
+
+def up_to_date(job: Job, members: Slots, clock: Array) -> Stored:
+    """A table of which no row lags."""
+    table = table_among(members)
+    shape = seen_at_shape(job, table.shape)
+    seen_at = jnp.broadcast_to(clock, shape)
+    if any(spec_of(table)[: row_axes(shape)]):
+        sharding = jax.typeof(table).sharding
+        seen_at = jax.sharding.reshard(seen_at, rows_only(sharding, shape))
+    key = jnp.zeros((), jnp.uint32) if job.formula.rounds else None
+    return Stored(members, vary_alike(seen_at, table), key, job)
+
+
+def rows_only(sharding: jax.NamedSharding, shape: tuple[int, ...]) -> jax.NamedSharding:
+    """A table's sharding, for an array of that shape with one number for each of its rows."""
+    return sharding.update(spec=jax.P(*sharding.spec[: row_axes(shape)]))
+
+
+def on_listed_rows(job: Job) -> Job:
+    """From a step on every row, the job for `step`."""
+    return Job(replace(job.formula, rule=CatchUp(job.formula.rule)), True, job.implementation)
+
+
+def step(
+    job: Job, scalars: Scalars, history: History, leaves: list[Leaf], nan: Any
+) -> tuple[History, list[Result]]:
+    """Steps on the listed rows, and notes the step for the others. Slots include `SEEN_AT`.
+
+    `nan` is the gradient of those others: 0, or NaN if one has reached them through a norm.
+    """
+    rule: Any = job.formula.rule
+    h = Hyperparameters(history.clock + np.uint32(1), scalars.rule)
+    own = scalars._replace(rule=h, history=history.entries, longest_gap=None)
+    results = primitive.step(job, own, leaves)
+    readers = [result.slots[SEEN_AT] for result in results]
+    return histories.advanced(rule.inner, history, scalars.rule, nan, readers), results
+
+
+def noise_for_settling(scalars: Scalars, leaf: Leaf) -> Array | None:
+    """The step itself draws from its key, with the salt of the leaf."""
+    if scalars.noise_key is None or leaf.salt is None:
+        return None
+    return rounding.scramble(scalars.noise_key) ^ leaf.salt
+
+
+def settled(table: Stored, history: History, ids: Array | None = None) -> Stored:
+    """With the rows `ids` up to date, or else all rows. Those of a stack are counted flat."""
+    formula = replace(table.job.formula, rule=Settle(table.rule))
+    # With no table to write, a kernel would store an update of zeros.
+    implementation = table.job.implementation if formula.applies else backends.DEFINITION
+    job = Job(formula, ids is not None, implementation)
+    scalars = Scalars(
+        Hyperparameters(history.clock), noise_key=table.noise_key, history=history.entries
+    )
+    slots = table.members | {SEEN_AT: table.seen_at}
+    param, like = slots.pop(PARAM, None), table_among(table.members)
+    salt = None if table.noise_key is None else jnp.uint32(0)
+    leaf = Leaf(jnp.zeros_like(like), param, slots, salt, like.shape)
+    if ids is not None or param is not None:
+        listed = jnp.zeros(0, jnp.int32) if ids is None else ids
+        leaf = _listing(stacks.with_one_row_axis(job, leaf), listed)
+    (result,) = primitive.step(job, scalars, [leaf])
+    slots = {name: x.reshape(slots[name].shape) for name, x in result.slots.items()}
+    seen_at = slots.pop(SEEN_AT)
+    param = param if param is None else result.out.reshape(param.shape)
+    return replace(table, members=members_of(table.job, param, slots), seen_at=seen_at)
+
+
+def emptied_if_full(group: Group, longest_gap: Array | None) -> Group:
+    """With every row up to date and a blank history, if that has no room for another call."""
+    job, history = group.tables[0].job, group.history
+    rule = job.formula.rule
+    capacity = histories.capacity_of(rule, history)
+    limit: Any = min(capacity - MOST_STEPS, job.longest_gap)
+    if longest_gap is not None:
+        limit = jnp.minimum(longest_gap, limit)
+
+    def empty(_: Array, group: Group) -> Group:
+        history = group.history._replace(clock=mark(group.history.clock, Note.RARE_BRANCH))
+        tables = [settled(table, history) for table in group.tables]
+        tables = [replace(table, seen_at=table.seen_at * 0) for table in tables]
+        blank = histories.blank(rule, capacity, history.entries.dtype)
+        return like(Group(blank, tables), group)
+
+    # A loop of one round or none, since XLA would copy the tables for a `cond`.
+    return lax.fori_loop(0, (history.clock >= limit).astype(jnp.int32), empty, group)
+
+
+def like(group: Group, other: Group) -> Group:
+    """With the types of `other`, as the carry of a loop and the results of branches need."""
+    return jax.tree.map(lambda x, y: typed_like(x, jax.typeof(y)), group, other)
+
+
+def warn_of_short_gaps(table: Stored) -> None:
+    gap, num_rows = table.job.longest_gap, table.seen_at.size
+    if gap < histories.RECENT and exceeds(num_rows // gap, _ROWS_WORTH_A_WARNING):
+        warnings.warn(
+            f"With b1 above b2**2, one step in {gap} passes over a table of {num_rows} rows, to "
+            "train as the dense optimizer does. Lower b1, or pass catch_up=False.",
+            stacklevel=2,
+        )
+
+
+def table_among(members: Slots) -> Array:
+    """One that is shaped like the table, unless all are row slots."""
+    return members[PARAM] if PARAM in members else next(iter(members.values()))
+
+
+def _listing(leaf: Leaf, ids: Array) -> Leaf:
+    """For a rule that reads no gradient: all of `ids` share one row of zeros."""
+    zeros = jnp.zeros((1, *leaf.shape[1:]), leaf.grad.dtype)
+    ones = jnp.ones(ids.shape, at_least_float32(zeros.dtype))
+    return replace(leaf, grad=WeightedRows(ids, zeros, jnp.zeros_like(ids), ones))

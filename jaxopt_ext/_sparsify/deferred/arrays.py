@@ -1,0 +1,334 @@
+"""Deferred arrays: a lagging table and its slots, as they leave `jx.jit`.
+
+Each is a `jax.Array` with the value that dense training gives it. Another call of `jx.jit` takes
+what is stored. Anything else that needs the values first settles the table, in place.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxopt_ext._core import jax_internals
+from jaxopt_ext._core.dtypes import usual_promotion
+from jaxopt_ext._core.sites import Site
+from jaxopt_ext._engine import lag
+from jaxopt_ext._engine.lag import Stored
+from jaxopt_ext._rules.history import History, capacity_of
+
+_SETTLINGS_WORTH_A_WARNING = 10  # In a row, each within two calls of the last.
+
+
+class Source:
+    """A function that gives deferred arrays. It warns once if they hardly ever stay deferred."""
+
+    def __init__(self) -> None:
+        self.calls = self._last_settled = self._in_a_row = 0
+        self._has_warned = False
+
+    def note_settling(self) -> None:
+        if self.calls == self._last_settled or self._has_warned:
+            return
+        self._in_a_row = self._in_a_row + 1 if self.calls <= self._last_settled + 2 else 0
+        self._last_settled = self.calls
+        if self._in_a_row == _SETTLINGS_WORTH_A_WARNING:
+            self._has_warned = True
+            warnings.warn(
+                f"A table or its optimizer's state is read whole at {Site().line}, after nearly "
+                "every step, and each time that passes over all of its rows. The values are right. "
+                "Read it less often, or look up only some rows, as table[ids] or under jx.jit.",
+                stacklevel=2,
+            )
+
+
+class DeferredGroup:
+    """What the tables of one step share. Its lock guards them too."""
+
+    def __init__(self, history: History, room: int, source: Source) -> None:
+        self.history, self.source = history, source
+        self.room = room  # The history has room for at least so many more steps.
+        self.lock = threading.RLock()
+        self.has_x64 = jax.config.jax_enable_x64
+        self._tables: list[weakref.ref[DeferredTable]] = []
+
+    def add(self, table: DeferredTable) -> None:
+        self._tables = [*filter(weakref.ref.__call__, self._tables), weakref.ref(table)]
+
+    def tables(self) -> list[DeferredTable]:
+        """Those that someone still holds, and that still lag."""
+        return [table for ref in self._tables if (table := ref()) and table.stored]
+
+    def make_room(self) -> None:
+        """For the steps of one more call."""
+        tables = self.tables() if self.room < lag.MOST_STEPS else []
+        if tables and tables[0].stored:
+            self.room = capacity_of(tables[0].stored.rule, self.history) - int(self.history.clock)
+            for table in tables if self.room < lag.MOST_STEPS else ():
+                table.settle()
+
+
+class DeferredTable:
+    """It holds its arrays weakly, so that kept weights do not keep their moments once settled."""
+
+    def __init__(self, group: DeferredGroup, stored: Stored) -> None:
+        self.group = group
+        self.stored: Stored | None = stored  # None once it is settled.
+        self._arrays: list[weakref.ref[DeferredArray]] = []
+        self._copies: dict[str, Array] = {}
+        group.add(self)
+
+    def array(self, name: str) -> DeferredArray:
+        assert self.stored
+        array = DeferredArray(self, name, self.stored.members[name])
+        self._arrays.append(weakref.ref(array))
+        return array
+
+    def settle(self) -> None:
+        """In place. With several processes, all of them have to do so."""
+        with self.group.lock:
+            if self.stored is None:
+                return
+            shardings = jax.tree.map(lambda x: x.sharding if x.committed else None, self.stored)
+            with self._own_settings():
+                settle = _settling(*_hashable(shardings))
+                members = settle(self.stored, self.group.history).members
+            self.stored = None
+            for array in filter(lambda x: x is not None, (ref() for ref in self._arrays)):
+                array.become(members[array.member])  # type: ignore[union-attr]
+
+    def read(self, array: DeferredArray) -> Array:
+        with self.group.lock:
+            if self.stored is None:
+                return array.stored
+            if array.is_fully_addressable:
+                self.settle()
+                value = array.stored
+            else:
+                # This may be the only process that reads, and replicas have to keep the same bits.
+                if array.member not in self._copies:
+                    with self._own_settings():
+                        copy = _from_local_shards(self.stored, self.group.history, array.member)
+                    self._copies[array.member] = copy
+                value = self._copies[array.member]
+        self.group.source.note_settling()
+        return value
+
+    @contextlib.contextmanager
+    def _own_settings(self) -> Iterator[None]:
+        """A reader may be inside a trace, or have options that the step did not."""
+        with (
+            jax.core.eval_context(),
+            jax.set_mesh(None),
+            jax.enable_x64(self.group.has_x64),
+            jax.disable_jit(False),
+            jax.debug_nans(False),
+            jax.debug_infs(False),
+            jax.transfer_guard("allow"),
+            usual_promotion(),
+        ):
+            yield
+
+
+def _hashable(tree: Any) -> tuple[Any, tuple[Any, ...]]:
+    leaves, structure = jax.tree.flatten(tree, lambda x: x is None)
+    return structure, tuple(leaves)
+
+
+@functools.lru_cache(256)
+def _settling(structure: Any, shardings: tuple[Any, ...]) -> Callable[[Stored, History], Stored]:
+    return jax.jit(lag.settled, donate_argnums=0, out_shardings=structure.unflatten(shardings))
+
+
+def _from_local_shards(table: Stored, history: History, name: str) -> Array:
+    array, reading = table.members[name], table.reading(history, name)
+
+    def up_to_date(shard: Any) -> Array:
+        if reading is None:
+            return shard.data.copy()
+        others = {key: _part_beside(shard, array, x) for key, x in reading.others.items()}
+        (entries,) = (
+            x.data for x in history.entries.addressable_shards if x.device == shard.device
+        )
+        return type(reading)(entries, others, reading.rule, name).position(shard.data)
+
+    shards = [up_to_date(shard) for shard in array.addressable_shards]
+    return jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
+
+
+def _part_beside(shard: Any, array: Array, other: Array) -> Array:
+    """Of `other`, what belongs to that shard of `array`, from the same device."""
+    (own,) = (x for x in other.addressable_shards if x.device == shard.device)
+    cuts = []
+    for wanted, held, length, other_length in zip(
+        shard.index, own.index, array.shape, other.shape, strict=True
+    ):
+        start, stop, _ = wanted.indices(length)
+        first, last, _ = held.indices(other_length)
+        if length == other_length and not first <= start <= stop <= last:
+            raise ValueError(
+                "A table and its optimizer's state are split otherwise over the processes, so none "
+                "can read it alone. Call jx.settle(tx, state, params) in every process first."
+            )
+        cuts.append(slice(start - first, stop - first) if length == other_length else slice(None))
+    return own.data[tuple(cuts)]
+
+
+class DeferredArray(jax.Array):
+    """An array that `jx.jit` has returned, of which some rows are computed when they are read."""
+
+    __hash__ = None  # type: ignore[assignment]
+    __array_priority__ = 100
+
+    # From the array and an integer index, those rows. `jx.jit` sets it, since it is built on that.
+    look_up: Callable[[Any, Any], Array]
+
+    def __init__(self, table: DeferredTable | None, member: str, stored: Array) -> None:
+        self.table = table  # None once it is settled.
+        self.member, self.stored = member, stored
+
+    def become(self, settled: Array) -> None:
+        self.stored, self.table = settled, None
+
+    def __jax_array__(self) -> Array:
+        table = self.table
+        return self.stored if table is None else table.read(self)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or not hasattr(_PLAIN, name):  # Mere probing must not settle.
+            raise AttributeError(name)
+        return getattr(self.__jax_array__(), name)
+
+    def __getitem__(self, index: Any) -> Array:
+        is_array = isinstance(index, jax.Array | np.ndarray | np.integer) and np.issubdtype(
+            index.dtype, np.integer
+        )
+        is_ids = is_array or type(index) is int
+        if (
+            is_ids
+            and self.table
+            and jax_internals.is_outside_any_trace()
+            and self.is_fully_addressable
+        ):
+            return DeferredArray.look_up(self, index)
+        return self.__jax_array__()[index]
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def block_until_ready(self) -> DeferredArray:
+        with self._unchanging():
+            self.stored.block_until_ready()
+        return self
+
+    def is_ready(self) -> bool:
+        with self._unchanging():
+            return self.stored.is_ready()  # type: ignore[attr-defined]
+
+    def is_deleted(self) -> bool:
+        with self._unchanging():
+            return self.stored.is_deleted()
+
+    def _unchanging(self) -> Any:
+        table = self.table
+        return table.group.lock if table else contextlib.nullcontext()
+
+
+def as_plain(x: Any) -> Any:
+    """A deferred array settled in place, and anything else as it is."""
+    if not isinstance(x, DeferredArray):
+        return x
+    if table := x.table:
+        table.settle()
+    return x.stored
+
+
+_PLAIN: Any = jax_internals.PlainArray
+# What the stored array can tell.
+_DESCRIPTIONS = [
+    "aval",
+    "committed",
+    "_committed",
+    "device",
+    "devices",
+    "dtype",
+    "format",
+    "is_fully_addressable",
+    "is_fully_replicated",
+    "itemsize",
+    "nbytes",
+    "ndim",
+    "on_device_size_in_bytes",
+    "shape",
+    "sharding",
+    "size",
+    "weak_type",
+]
+# What makes it a Python object. Everything else of a plain array needs the values.
+_OWN = [
+    "__buffer__",
+    "__class__",
+    "__cuda_array_interface__",
+    "__del__",
+    "__delattr__",
+    "__dict__",
+    "__dir__",
+    "__getattribute__",
+    "__getstate__",
+    "__init_subclass__",
+    "__new__",
+    "__release_buffer__",
+    "__setattr__",
+    "__setstate__",
+    "__sizeof__",
+    "__subclasshook__",
+    "__weakref__",
+]
+
+
+def _forward_attributes() -> None:
+    def of_stored(name: str) -> property:
+        return property(lambda self: getattr(self.stored, name))
+
+    def of_value(name: str) -> property:
+        return property(lambda self: getattr(self.__jax_array__(), name))
+
+    def method(name: str) -> Callable[..., Any]:
+        return lambda self, *args, **kwargs: getattr(self.__jax_array__(), name)(*args, **kwargs)
+
+    for name in set(dir(_PLAIN)) - {*_OWN, *vars(DeferredArray)}:
+        if name in _DESCRIPTIONS or name == "__numpy_dtype__":
+            setattr(DeferredArray, name, of_stored(name))
+        elif callable(getattr(_PLAIN, name)):
+            setattr(DeferredArray, name, method(name))
+        elif not name.startswith("__"):
+            setattr(DeferredArray, name, of_value(name))
+
+
+_forward_attributes()
+
+
+@functools.cache
+def can_defer() -> bool:
+    """Whether this version of JAX takes a deferred array for an array. If not, it warns."""
+    try:
+        jax_internals.register_array_type(DeferredArray, DeferredArray.__jax_array__)
+        with jax.core.eval_context(), jax.transfer_guard("allow"):
+            probe = DeferredArray(None, "", jax.device_put(np.ones(1, np.float32)))
+            jax.jit(lambda x: x + probe).lower(probe)
+        return True
+    except Exception as error:
+        warnings.warn(
+            f"jx.jit cannot defer rows under jax {jax.__version__}, so each step passes over its "
+            f"tables. Upgrade jaxopt_ext, or install an earlier JAX. {error!r}",
+            stacklevel=2,
+        )
+        return False

@@ -1,0 +1,91 @@
+"""Rewrites each trace of one of the user's functions, and reports each table once."""
+
+import contextlib
+import inspect
+import warnings
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import jax
+
+from jaxopt_ext._core import jax_internals
+from jaxopt_ext._kernels.primitive import not_outermost
+from jaxopt_ext._sparsify.analysis.lag import Reach
+from jaxopt_ext._sparsify.pipeline import RewriteOptions, Rewritten
+from jaxopt_ext._sparsify.report import reports
+
+# While `explain` runs, what it wants to be told of each rewrite. It is part of the key of JAX's
+# caches, so a function that was already jitted is traced again.
+explaining = jax.make_user_context(None)
+
+# While a function that the user has decorated is traced.
+is_sparsifying = ContextVar("is_sparsifying", default=False)
+
+
+def is_outermost() -> bool:
+    """Whether a call that is made now gives its results to the user, and not to another trace."""
+    listener = explaining.value
+    return listener.is_calling() if listener else jax_internals.is_outside_any_trace()
+
+
+class Rewriter:
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        strict: bool = False,
+        tables: Callable[[str], bool] | None = None,
+        is_decorator: bool = False,
+        returns_rows: bool = False,
+    ) -> None:
+        if tables is not None and not callable(tables):
+            raise TypeError(
+                f"tables must be a function from a leaf's name to a bool, not {tables!r}. "
+                "Pass, for instance, lambda name: 'embedding' in name."
+            )
+        code = getattr(inspect.unwrap(fn), "__code__", None)
+        line = f"{code.co_filename}:{code.co_firstlineno}" if code else "the end of the function"
+        self._options = RewriteOptions(line, returns_rows, tables)
+        self._strict, self._is_decorator = strict, is_decorator
+        self._warned: set[str] = set()
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        token = is_sparsifying.set(is_sparsifying.get() or self._is_decorator)
+        try:
+            yield
+        finally:
+            is_sparsifying.reset(token)
+
+    def options(self, defers: bool = False) -> RewriteOptions:
+        reach = Reach.LOOPS if self._is_decorator and not is_sparsifying.get() else Reach.NOWHERE
+        tags_tables = bool(explaining.value)
+        return self._options._replace(
+            tags_tables=tags_tables, reach=Reach.CALLS if defers else reach
+        )
+
+    def report(self, rewritten: Rewritten) -> None:
+        if explaining.value:
+            explaining.value.hear(rewritten, self._is_decorator)
+            return
+        new = [(str(x), own) for x, own in rewritten.reports.items() if x.name not in self._warned]
+        errors = reports.messages(x for x in new if x[1].is_dense)
+        notices = reports.messages(x for x in new if not x[1].is_dense)
+        if rewritten.all_rejected and "tables" not in self._warned:
+            errors.append(reports.nothing_accepted(rewritten.all_rejected))
+        if self._strict and errors:
+            raise ValueError("\n".join(errors))
+        for message in errors + notices:
+            warnings.warn(message, stacklevel=2)
+        self._warned.update(table.name for table in rewritten.reports)
+        if rewritten.all_rejected:
+            self._warned.add("tables")
+        for notice in rewritten.notices:
+            self.warn_once(notice, notice)
+        if rewritten.settled:
+            self.warn_once("outermost", not_outermost(reports.some_of(rewritten.settled)))
+
+    def warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            warnings.warn(message, stacklevel=3)
