@@ -15,8 +15,7 @@ class Model(nn.Module):
         return nn.Dense(1)(nn.Embed(ITEMS, 16)(history).mean(1))[:, 0]
 
 
-@jax.jit(donate_argnums=0)
-@jx.sparsify
+@jx.jit(donate_argnums=0)
 def train_step(state: TrainState, history: jax.Array, clicked: jax.Array) -> tuple:
     def loss_fn(params: optax.Params) -> jax.Array:
         return optax.sigmoid_binary_cross_entropy(state.apply_fn(params, history), clicked).mean()

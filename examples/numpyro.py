@@ -33,7 +33,7 @@ def main(steps: int = 5_000) -> float:
     # The guide holds a mean and a scale for each point. They are the tables.
     guide = AutoNormal(model, create_plates=subsample)
     svi = SVI(model, guide, jx.adagrad(0.5), Trace_ELBO())
-    update = jax.jit(jx.sparsify(svi.stable_update), donate_argnums=0)
+    update = jx.jit(svi.stable_update, donate_argnums=0)
 
     state = svi.init(jax.random.key(0), measured, batches[0])
     print(jx.explain(update)(state, measured, batches[0]))

@@ -41,8 +41,7 @@ def loss_fn(params: dict[str, jax.Array], history: jax.Array, clicked: jax.Array
     return optax.sigmoid_binary_cross_entropy(logits, clicked).mean()
 
 
-@jax.jit(donate_argnums=(0, 1))
-@jx.sparsify
+@jx.jit(donate_argnums=(0, 1))
 def train_step(params: Any, state: Any, history: jax.Array, clicked: jax.Array) -> tuple:
     loss, grads = jax.value_and_grad(loss_fn)(params, history, clicked)
     updates, state = TX.update(grads, state, params)

@@ -1,7 +1,9 @@
 """What the tests of Keras share."""
 
-import jax
 import keras
+
+import jaxopt_ext as jx
+from tests.sparsify import common
 
 
 def table_and_head(weights, dtype=None):
@@ -25,5 +27,5 @@ def temporary_bytes(model, batch):
     kinds = "trainable_variables", "non_trainable_variables", "variables", "metrics_variables"
     owners = model, model, model.optimizer, model
     state = tuple([v.value for v in getattr(*x)] for x in zip(owners, kinds, strict=True))
-    step = jax.jit(lambda *given: model.train_step(*given)[1], donate_argnums=0)
-    return step.lower(state, batch).compile().memory_analysis().temp_size_in_bytes
+    step = jx.jit(lambda *given: model.train_step(*given)[1], donate_argnums=0)
+    return common.temporary_bytes(step.lower(state, batch).compile())

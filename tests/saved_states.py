@@ -13,10 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxopt_ext as jx
-from jaxopt_ext._rules.history import LENGTH
 from tests.training import CATCHING_UP, OPTIMIZERS, advance
 
 FILE = Path(__file__).parent / "data" / "states" / "saved.json"
+LENGTH = 4096  # Of a history in format 3.
 
 LAZY, NEAREST = {"catch_up": False}, {"stochastic_rounding": False}
 # Those of format 2 that a step no longer takes as they are.
@@ -36,10 +36,15 @@ SAVED = {name: (make(), jnp.float32) for name, make in OPTIMIZERS.items()} | {
     "float16_state": (jx.ftrl(0.1, state_dtype=jnp.float16, **NEAREST), jnp.float16),
     "stochastic": (jx.rowwise_adagrad(0.1, stochastic_rounding=True, seed=7), jnp.bfloat16),
     "multi_steps": (jx.multi_steps(jx.adam(0.1, **LAZY), every_k=2, max_ids=2), jnp.float32),
-    "sgd_history": (jx.sgd(0.1, 0.75, weight_decay=0.1), jnp.float32),
-    "adamw_history": (jx.adamw(0.1, eps_root=0.01, weight_decay=0.1, mask=True), jnp.float32),
-    "adadelta_history": (jx.adadelta(1.0, eps=0.01), jnp.float32),
+    "averaged": (jx.averaged(jx.adam(0.1), 0.5), jnp.float32),
 }
+# Likewise, those of format 3.
+WITH_HISTORIES = {
+    "sgd_history": jx.sgd(0.1, 0.75, weight_decay=0.1),
+    "adamw_history": jx.adamw(0.1, eps_root=0.01, weight_decay=0.1, mask=True),
+    "adadelta_history": jx.adadelta(1.0, eps=0.01),
+}
+SAVED |= {k.replace("history", "format_4"): (tx, jnp.float32) for k, tx in WITH_HISTORIES.items()}
 
 
 @jax.jit
@@ -72,23 +77,15 @@ def after(steps):
     return carry_on(start(), range(steps))
 
 
-def _as_list(path, x):
-    """Of a history, the entries that so short a run can read, and the one that all others equal."""
-    x = np.asarray(x, np.float64)
-    return (x.reshape(-1, LENGTH)[:, :8] if "entries" in path else x).tolist()
-
-
 def to_json(run):
     named = ((jax.tree_util.keystr(path), x) for path, x in jax.tree.leaves_with_path(run))
-    leaves = {path: [str(x.dtype), _as_list(path, x)] for path, x in named}
+    leaves = {path: [str(x.dtype), np.asarray(x, np.float64).tolist()] for path, x in named}
     return {"type": type(run[1]).__name__, "fields": list(run[1]._fields), "leaves": leaves}
 
 
 def from_json(saved, like):
     def load(path, _):
         dtype, values = saved["leaves"][jax.tree_util.keystr(path)]
-        if "entries" in jax.tree_util.keystr(path):
-            values = np.pad(values, [(0, 0), (0, LENGTH - 8)], mode="edge").ravel()
         return np.array(values).astype(jnp.dtype(dtype))
 
     return jax.tree.map_with_path(load, like)
@@ -100,6 +97,8 @@ def as_dicts(saved):
     for path, (dtype, values) in saved["leaves"].items():
         *names, last = re.findall(r"\w+", path)
         inner = functools.reduce(lambda tree, name: tree.setdefault(name, {}), names, run)
+        if "entries" in last:  # The file has those that so short a run can read, and one more.
+            values = np.pad(values, [(0, 0), (0, LENGTH - 8)], mode="edge").ravel()
         inner[last] = np.array(values).astype(dtype)
     return run["0"], run["1"]
 

@@ -34,9 +34,9 @@ def dense_run(tx, decay=DECAY, after=unchanged, lazy=False):
             listed = jnp.zeros((ROWS, 1), bool).at[ids].set(True)
             keep = lambda x, old: jnp.where(listed, x, old) if x.ndim == 2 else x
             updates, new = jax.tree.map(keep, (updates, new), (0 * updates, state))
-        table = after(optax.apply_updates(table, updates), ids)
+        table = optax.apply_updates(table, updates)
         kept = decay(count) if callable(decay) else decay
-        return (table, new, kept * average + (1 - kept) * table), None
+        return (after(table, ids), new, kept * average + (1 - kept) * table), None
 
     start = jnp.asarray(TABLE), tx.init(jnp.asarray(TABLE)), jnp.asarray(TABLE)
     (table, _, average), _ = jax.lax.scan(step, start, (jnp.arange(STEPS), IDS))
@@ -52,7 +52,7 @@ def step_of(tx, after=unchanged):
 
 
 def sparse(step):
-    return jax.jit(jx.sparsify(step, strict=True))
+    return jx.jit(step, strict=True)
 
 
 def trained(step, table, state, batches=IDS):
@@ -68,7 +68,6 @@ def average_in(state):
 def run(tx, after=unchanged, compiled=sparse, table=TABLE):
     table = jnp.asarray(table)
     table, state = trained(compiled(step_of(tx, after)), table, tx.init(table))
-    table, state = jx.settle(tx, state, table)
     return table, average_in(state)
 
 
@@ -95,12 +94,16 @@ PAIRS = {
         optax.chain(optax.clip_by_global_norm(1.0), jx.adagrad(0.1)),
         optax.chain(optax.clip_by_global_norm(1.0), optax.adagrad(0.1)),
     ),
+    "a chain that catches up": (
+        optax.chain(optax.clip(1.0), jx.adam(1.0), optax.scale_by_schedule(SCHEDULE)),
+        optax.chain(optax.clip(1.0), optax.adam(1.0), optax.scale_by_schedule(SCHEDULE)),
+    ),
     "xla": (jx.adam(0.05, implementation="xla"), optax.adam(0.05)),
     "mosaic": (jx.adam(0.05, implementation="mosaic"), optax.adam(0.05)),
 }
 
 
-@pytest.mark.sweep(13)
+@pytest.mark.sweep(11)
 @pytest.mark.parametrize("name", PAIRS)
 def test_it_is_the_dense_average_of_the_dense_run(name):
     ours, stock = PAIRS[name]
@@ -113,24 +116,35 @@ def test_the_idle_rows_of_a_lazy_optimizer_are_averaged_too(ours):
     assert_near(run(jx.averaged(ours, DECAY)), dense_run(optax.adam(0.05), lazy=True))
 
 
-@pytest.mark.sweep(2)
-@pytest.mark.parametrize("compiled", [jax.jit, sparse])
-def test_it_sees_a_scale_and_a_projection_that_come_after_it(compiled):
-    def projected(table, ids):
-        return table.at[ids].set(jnp.clip(table[ids], -0.5, 0.5))
-
+def test_a_scale_that_comes_after_it_is_taken_in_and_reported():
     scale = optax.scale_by_schedule(SCHEDULE)
-    found = run(optax.chain(jx.averaged(jx.adam(1.0), 0.5), scale), projected, compiled)
-    assert_near(found, dense_run(optax.chain(optax.adam(1.0), scale), 0.5, projected))
+    with pytest.warns(UserWarning, match="changed by mul.*around the whole chain"):
+        found = run(optax.chain(jx.averaged(jx.adam(1.0), 0.5), scale))
+    expected = dense_run(optax.chain(optax.adam(1.0), scale), 0.5)
+    assert_near(found, expected)
+    cured = jx.averaged(optax.chain(jx.adam(1.0), scale), 0.5)
+    assert_near(run(cured, compiled=jax.jit), expected)
 
 
-@pytest.mark.slow
-def test_a_write_to_idle_rows_does_not_reach_back_into_their_average():
+@pytest.mark.sweep(2)
+@pytest.mark.parametrize("name", ["adagrad", "adam"])
+def test_a_write_to_idle_rows_does_not_reach_back_into_their_average(name):
     def bumped(table, ids):
         return table.at[ids[:1] + 1000].add(1.0)
 
-    found = run(jx.averaged(jx.adagrad(0.1), 0.999), bumped)
-    assert_near(found, dense_run(optax.adagrad(0.1), 0.999, bumped))
+    ours, stock = PAIRS[name]
+    assert_near(run(jx.averaged(ours, 0.999), bumped), dense_run(stock, 0.999, bumped))
+
+
+def test_a_lookup_of_the_average_inside_the_step_is_up_to_date():
+    tx, table = jx.averaged(jx.adam(0.05), DECAY), jnp.asarray(TABLE)
+    step = sparse(lambda table, state, ids: (*step_of(tx)(table, state, ids), state.average[ids]))
+    state = tx.init(table)
+    for ids in IDS:
+        table, state, _ = step(table, state, ids)
+    rare = jnp.arange(100, 116)
+    expected = dense_run(optax.adam(0.05))[1][rare]
+    np.testing.assert_allclose(step(table, state, rare)[2], expected, atol=1e-4)
 
 
 @pytest.mark.slow
@@ -150,13 +164,12 @@ def test_a_decay_of_one_on_some_steps_leaves_them_out():
 
 
 @pytest.mark.slow
-def test_around_a_chain_whose_rows_lag_it_is_dense_and_names_the_cure():
-    tx = jx.averaged(optax.chain(optax.clip(1.0), jx.adam(0.05)), DECAY)
-    with pytest.warns(UserWarning, match="directly around the optimizer"):
-        found = run(tx, compiled=lambda step: jax.jit(jx.sparsify(step)))
-    expected = dense_run(optax.chain(optax.clip(1.0), optax.adam(0.05)))
+def test_around_a_wrapper_that_skips_steps_it_is_dense_and_names_the_cure():
+    with pytest.warns(UserWarning, match="Put jx.averaged inside any wrapper"):
+        found = run(jx.averaged(optax.apply_if_finite(jx.adam(0.05), 1), DECAY), compiled=jx.jit)
+    expected = dense_run(optax.adam(0.05))
     assert_near(found, expected)
-    assert_near(run(optax.chain(optax.clip(1.0), jx.averaged(jx.adam(0.05), DECAY))), expected)
+    assert_near(run(optax.apply_if_finite(jx.averaged(jx.adam(0.05), DECAY), 1)), expected)
 
 
 @pytest.mark.sweep(2)
@@ -176,9 +189,9 @@ def test_a_new_or_reset_row_is_averaged_from_the_weights_that_it_is_given():
     tx, table = jx.averaged(jx.adam(0.05), DECAY), jnp.asarray(TABLE)
     table, state = trained(sparse(step_of(tx)), table, tx.init(table), IDS[:10])
     table = jnp.concatenate([table, jnp.full((2, WIDTH), 3.0)])
+    table = table.at[1].set(7.0)
     state = jx.reset_rows(tx, jx.resize(tx, state, table), table, jnp.array([1]))
-    table, state = trained(sparse(step_of(tx)), table.at[1].set(7.0), state, IDS[:3] + 1)
-    _, state = jx.settle(tx, state, table)
+    table, state = trained(sparse(step_of(tx)), table, state, IDS[:3] + 1)
     assert state.average[jnp.array([1, ROWS, ROWS + 1]), 0].tolist() == [7, 3, 3]
 
 
@@ -204,7 +217,7 @@ def test_a_sharded_table_has_a_sharded_average(name):
 @pytest.mark.parametrize("name", ["adamw", "adagrad"])
 def test_a_step_has_no_table_sized_temporary(name):
     tx, table = jx.averaged(PAIRS[name][0], DECAY), jax.ShapeDtypeStruct((10**6, WIDTH), "float32")
-    step = jax.jit(jx.sparsify(step_of(tx), strict=True), donate_argnums=(0, 1))
+    step = jx.jit(step_of(tx), strict=True, donate_argnums=(0, 1))
     compiled = step.lower(table, jax.eval_shape(tx.init, table), IDS[0]).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 10**6
 
@@ -217,5 +230,5 @@ def test_a_bad_decay_is_refused_by_name(decay):
 
 def test_the_state_of_the_optimizer_alone_is_refused():
     table = jnp.ones(3)
-    with pytest.raises(TypeError, match=r"jx\.averaged needs its own AveragedState"):
+    with pytest.raises(TypeError, match=r"jx\.averaged needs its own AverageState"):
         jx.averaged(jx.adam(0.1), DECAY).update(table, jx.adam(0.1).init(table), table)

@@ -22,6 +22,8 @@ LAYERS = [
     "_sparsify.interpret",
     "_sparsify.report",
     "_sparsify.pipeline",
+    "_sparsify.rewriter",
+    "_sparsify.deferred",
     "_sparsify.api",
     "_sparsify.explain",
     "_chain",

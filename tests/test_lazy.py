@@ -172,7 +172,7 @@ def test_a_list_of_tuples_finds_its_tables_though_its_paths_fit_several_or_none(
         return loss(params[keys[0]], ids) + loss(params[keys[1]], ids + 9)
 
     tx = jx.lazy(optax.GradientTransformation(lambda p: [own.init(p[k]) for k in keys], update))
-    step = jax.jit(jx.sparsify(step_of(tx, both), strict=True))
+    step = jx.jit(step_of(tx, both), strict=True)
     params = [TABLE, TABLE] if keys == (0, 1) else dict.fromkeys(keys, TABLE)
     state = tx.init(params)
     for ids in BATCHES:
@@ -234,7 +234,7 @@ IN_PLACE = {
 @pytest.mark.parametrize("name", IN_PLACE)
 def test_a_step_has_no_temporary_that_grows_with_the_table(name):
     tx, table = IN_PLACE[name], jax.ShapeDtypeStruct((10**6, WIDTH), "float32")
-    step = jax.jit(jx.sparsify(step_of(tx), strict=True), donate_argnums=(0, 1))
+    step = jx.jit(step_of(tx), strict=True, donate_argnums=(0, 1))
     compiled = step.lower(table, jax.eval_shape(tx.init, table), BATCHES[0]).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 10**5
 
@@ -247,7 +247,7 @@ def test_a_guard_whose_flag_is_computed_for_each_leaf_skips_the_step_in_place():
         new = step_of(tx)(table, state, ids)
         return jax.tree.map(lambda x, old: jnp.where(ids[0] != 5, x, old), new, (table, state))
 
-    step = jax.jit(jx.sparsify(guarded, strict=True), donate_argnums=(0, 1))
+    step = jx.jit(guarded, strict=True, donate_argnums=(0, 1))
     compiled = step.lower(table, jax.eval_shape(tx.init, table), BATCHES[0]).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 10**5
 

@@ -97,7 +97,7 @@ def test_a_run_that_is_restored_between_microbatches_reaches_the_same_bits(tmp_p
 def test_it_costs_only_rows(name):
     tx = jx.multi_steps(INNER[name], EVERY_K, MAX_IDS)
     params = PARAMS | {"table": jax.ShapeDtypeStruct((10**6, 4), "float32")}
-    step = jax.jit(jx.sparsify(training_step(loss, tx), strict=True), donate_argnums=(0, 1))
+    step = jx.jit(training_step(loss, tx), strict=True, donate_argnums=(0, 1))
     given = params, jax.eval_shape(tx.init, params), BATCHES[0]
     assert temporary_bytes(step.lower(*given).compile()) < 10**5
     assert "Table-sized operations: none" in jx.explain(step)(*given)
@@ -106,7 +106,7 @@ def test_it_costs_only_rows(name):
 def test_a_call_that_takes_no_step_stores_no_update():
     tx = jx.multi_steps(jx.adam(0.1), 64, {"table": 1000, "head": None})
     params = jax.eval_shape(lambda: {"table": jnp.zeros((10**6, 64)), "head": jnp.zeros(64)})
-    step = jax.jit(jx.sparsify(training_step(loss, tx)), donate_argnums=(0, 1))
+    step = jx.jit(training_step(loss, tx), donate_argnums=(0, 1))
     compiled = step.lower(params, jax.eval_shape(tx.init, params), BATCHES[0]).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 64 * 1000 * 64 * 4 / 4
 

@@ -36,7 +36,7 @@ def step_of(tx, **extra_args):
 
 
 def trained(tx, table=TABLE, state=None, batches=BATCHES, **extra_args):
-    step = jax.jit(jx.sparsify(step_of(tx, **extra_args), strict=True))
+    step = jx.jit(step_of(tx, **extra_args), strict=True)
     table = jnp.asarray(table)
     state = tx.init(table) if state is None else state
     for ids in batches:
@@ -129,7 +129,7 @@ def test_what_no_kernel_has_runs_on_rows_and_explain_says_why():
 @pytest.mark.parametrize("name", ["lamb", "lbfgs", "noisy_sgd"])
 def test_a_step_has_no_temporary_that_grows_with_the_table(name):
     tx, table = jx.per_row(OPTIMIZERS[name]), jax.ShapeDtypeStruct((10**6, WIDTH), "float32")
-    step = jax.jit(jx.sparsify(step_of(tx), strict=True), donate_argnums=(0, 1))
+    step = jx.jit(step_of(tx), strict=True, donate_argnums=(0, 1))
     compiled = step.lower(table, jax.eval_shape(tx.init, table), BATCHES[0]).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 10**5
 
@@ -203,7 +203,7 @@ def test_a_table_that_is_split_by_rows_stays_so(name, kind):
 
     with jax.set_mesh(mesh):
         table = jax.device_put(TABLE, jax.P("x"))
-        state, step = tx.init(table), jax.jit(jx.sparsify(step, strict=True))
+        state, step = tx.init(table), jx.jit(step, strict=True)
         for ids in BATCHES:
             table, state = step(table, state, ids)
     assert_close((table, state), expected)

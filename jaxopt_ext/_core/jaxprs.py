@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import JaxprEqn, Literal, Primitive, jaxpr_as_fun, jaxprs_in_params
 from jax.interpreters import partial_eval
 
@@ -68,6 +69,28 @@ def closure_converted(fn: Callable[..., list[Any]], *args: Any) -> tuple[Callabl
     opened_up = jax.make_jaxpr(partial(jax.core.eval_jaxpr, closed.jaxpr))(constants, *inputs)
     flat = jaxpr_as_fun(opened_up)
     return lambda *args: flat(*jax.tree.leaves(args)), constants
+
+
+def run_with_derivative_of(closed: AnyJaxpr, other: AnyJaxpr, inputs: Sequence[Any]) -> list[Any]:
+    """The results of `closed`. Whoever differentiates them gets `other`, which gives the same."""
+    count = len(other.consts)
+
+    @jax.custom_jvp
+    def run(constants: list[Any], given: list[Any]) -> list[Any]:
+        return jax.core.eval_jaxpr(closed.jaxpr, constants, *given[count:])
+
+    def derivative(primals: Any, tangents: Any) -> Any:
+        # A tangent of zero stays out: times an infinite slope it would be NaN.
+        moving = {i: x for i, x in enumerate(tangents[1]) if not isinstance(x, SymbolicZero)}
+
+        def run_other(changed: dict[int, Any]) -> list[Any]:
+            given = [changed.get(i, x) for i, x in enumerate(primals[1])]
+            return jax.core.eval_jaxpr(other.jaxpr, given[:count], *given[count:])
+
+        return jax.jvp(run_other, ({i: primals[1][i] for i in moving},), (moving,))
+
+    run.defjvp(derivative, symbolic_zeros=True)
+    return run(list(closed.consts), [*other.consts, *inputs])
 
 
 def equations(closed: AnyJaxpr) -> Iterator[JaxprEqn]:

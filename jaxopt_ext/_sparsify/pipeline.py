@@ -63,13 +63,18 @@ class Rewritten(NamedTuple):
     without_kernel: Mapping[Table, str] = MappingProxyType({})  # On rows, but in XLA, and why.
     settled: Sequence[Table] = ()  # They would lag from call to call, if this were outermost.
     notices: Sequence[str] = ()
+    # The original, if it gives the same. A derivative costs whole tables anyway, and only the
+    # original's treats an id that is out of range as JAX does.
+    for_derivatives: AnyJaxpr | None = None
 
     def run(
         self, inputs: Sequence[Any], groups: Sequence[Group] = ()
     ) -> tuple[list[Any], list[Group]]:
-        return self.structure.unflatten(
-            jaxpr_as_fun(self.jaxpr)(*jax.tree.leaves((inputs, groups)))
-        )
+        leaves = jax.tree.leaves((inputs, groups))
+        if self.for_derivatives is None:
+            return self.structure.unflatten(jaxpr_as_fun(self.jaxpr)(*leaves))
+        results = jaxprs.run_with_derivative_of(self.jaxpr, self.for_derivatives, leaves)
+        return self.structure.unflatten(results)
 
 
 def rewrite(
@@ -157,7 +162,7 @@ class Rewrite:
         groupings: Sequence[Grouping] = (),
         groups: Sequence[Group] = (),
     ) -> Rewritten | None:
-        """Given what it `takes`. None if a table should not lag: ask what it takes, and try again."""
+        """Given what it `takes`. None if a table should not lag: ask that anew, and try again."""
         plan, unchanged, options = self._plan, self._unchanged, self._options
         if plan is None:
             return unchanged
@@ -201,7 +206,16 @@ class Rewrite:
             deferral=boundary.deferral,
             survey=survey,
             without_kernel=without_kernel,
+            for_derivatives=unchanged.jaxpr if self._stands_for_original(survey) else None,
         )
+
+    def _stands_for_original(self, survey: Survey) -> bool:
+        """In a transformation of the user's. A lazy optimizer trains otherwise on rows."""
+        options, original = self._options, self._unchanged
+        if options.reach != Reach.LOOPS or options.tags_tables or original.jaxpr.effects:
+            return False
+        is_lazy = any(x.needs_rows for x in survey.updates.optimizer_inputs)
+        return not (is_lazy or self._rows or original.notices)
 
     def _learn(self, wasted: Mapping[Hashable, Refusal], places: Mapping[Hashable, Places]) -> bool:
         for origin, refusal in wasted.items():

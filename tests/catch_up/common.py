@@ -28,15 +28,31 @@ def plain_step(tx, params, state, ids, loss=pair_loss):
     return optax.apply_updates(params, updates), state
 
 
-def trained(tx, step=plain_step, params=TABLE, batches=IDS, wrap=jx.sparsify, state=None):
-    """The last parameters, settled. `step(tx, params, state, batch)` gives both anew."""
+STRICT = partial(jx.jit, strict=True)
 
-    def run(params, state, batches):
-        own = wrap(partial(step, tx))
-        params, state = jax.lax.scan(lambda x, b: (own(*x, b), None), (params, state), batches)[0]
-        return jx.settle(tx, state, params)[0]
 
-    return jax.jit(run)(params, tx.init(params) if state is None else state, batches)
+def trained(tx, step=plain_step, params=TABLE, batches=IDS, jit=jx.jit):
+    """The last parameters. `step(tx, params, state, batch)` gives them and the state anew."""
+    compiled, state = jit(partial(step, tx)), tx.init(params)
+    for batch in batches:
+        params, state = compiled(params, state, batch)
+    return params
+
+
+def in_scan(step):
+    """One call takes the steps of many batches."""
+
+    def epoch(tx, params, state, batches):
+        return jax.lax.scan(lambda x, batch: (step(tx, *x, batch), None), (params, state), batches)[
+            0
+        ]
+
+    return epoch
+
+
+def lags(array):
+    """Whether it is a deferred array that has not been settled."""
+    return getattr(array, "table", None) is not None
 
 
 def distance(found, expected, start=TABLE):
@@ -47,10 +63,10 @@ def distance(found, expected, start=TABLE):
     return between(found, expected) / between(expected, start)
 
 
-def distance_from_optax(make, step=plain_step, params=TABLE, batches=IDS, wrap=jx.sparsify):
+def distance_from_optax(make, step=plain_step, params=TABLE, batches=IDS, jit=jx.jit):
     """`make` takes `jx` or `optax`, and gives the optimizer."""
-    expected = trained(make(optax), step, params, batches, wrap=lambda step: step)
-    return distance(trained(make(jx), step, params, batches, wrap), expected, params)
+    expected = trained(make(optax), step, params, batches, jax.jit)
+    return distance(trained(make(jx), step, params, batches, jit), expected, params)
 
 
 def adamw(library, rate=RATE, **options):

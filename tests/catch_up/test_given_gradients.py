@@ -1,6 +1,5 @@
-"""Rows that are given by hand end where the dense optimizer has them, once they are settled."""
+"""Rows that are given by hand end where the dense optimizer has them."""
 
-import functools
 from functools import partial
 
 import jax
@@ -8,11 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from jax.experimental import checkify
 
 import jaxopt_ext as jx
-from jaxopt_ext._rules.history import LENGTH
-from tests.catch_up.common import distance
+from jaxopt_ext._rules.history import BLOCK, RECENT
+from tests.catch_up.common import distance, lags
 from tests.training import MODES, advance, assert_close, normal, random_rows, run, scattered, train
 
 STEPS, ROWS = 400, 64
@@ -42,9 +40,9 @@ SETTINGS = {
     ),
     "nadam, a jumping rate": (partial(jx.adam, jumping, nesterov=True), ROUNDING),
     "a rate that turns negative": (partial(jx.adam, lambda t: 0.01 - 4e-5 * t), ROUNDING),
-    "eps like the gradient": (partial(jx.adam, 0.01, eps=0.3), 2e-3),
+    "eps like the gradient": (partial(jx.adam, 0.01, eps=0.3), 1e-3),
     "eps above the gradient": (partial(jx.adam, 1.0, eps=100.0), 1e-4),
-    "eps_root": (partial(jx.adam, 0.01, eps_root=0.1), 4e-3),
+    "eps_root": (partial(jx.adam, 0.01, eps_root=0.1), 1e-3),
     "b1 squared above b2": (partial(jx.adam, 0.01, b2=0.8), 1e-3),
     "b2 of 0": (partial(jx.adam, 1e-4, b2=0.0, eps=0.1), ROUNDING),
     "adamw, injected": (partial(optax.inject_hyperparams(jx.adamw), RATE, 0.8), ROUNDING),
@@ -56,24 +54,25 @@ SETTINGS = {
 }
 
 
-def settled(tx, grads, mode="step", table=TABLE, state=None):
-    table, state = train(tx, table, grads, mode, state)
-    return jx.settle(tx, state, table)[0]
+def lagging(tx, make_grads, mode="step", table=TABLE):
+    """The table after a loop of steps, in which the rows must have lagged."""
+    table, state = jx.jit(lambda *x: train(tx, x[0], make_grads(), mode, x[1]), strict=True)(
+        table, tx.init(table)
+    )
+    assert any(map(lags, jax.tree.leaves((table, state))))
+    return table
 
 
-@functools.cache
-def distances():
-    def both(make):
-        grads = jx.RowSparse(IDS, VALUES, ROWS)
-        return settled(make(), grads), train(make(lazy=False), TABLE, scattered(IDS, VALUES, ROWS))
-
-    found = run(lambda: {name: both(make) for name, (make, _) in SETTINGS.items()})
-    return {name: distance(ours, dense[0], TABLE) for name, (ours, dense) in found.items()}
+def rows(ids=IDS, values=VALUES, num_rows=ROWS):
+    return lambda: jx.RowSparse(ids, values, num_rows)
 
 
-@pytest.mark.slow
-def test_it_ends_where_dense_training_does():
-    assert not {name: x for name, x in distances().items() if not x < SETTINGS[name][1]}
+@pytest.mark.sweep(9)
+@pytest.mark.parametrize("name", SETTINGS)
+def test_it_ends_where_dense_training_does(name):
+    make, limit = SETTINGS[name]
+    dense, _ = run(lambda: train(make(lazy=False), TABLE, scattered(IDS, VALUES, ROWS)))
+    assert distance(lagging(make(), rows()), dense, TABLE) < limit
 
 
 @pytest.mark.sweep(7)
@@ -84,9 +83,7 @@ def test_every_backend_catches_up_tables_of_any_rank(implementation, mode):
     values = [VALUES[:60].reshape(60, 4, -1)[..., : x[0].size] for x in tables]
     values = [v.reshape(60, 4, *x.shape[1:]) for v, x in zip(values, tables, strict=True)]
     tx = jx.adamw(RATE, weight_decay=0.5, implementation=implementation)
-    found = run(
-        lambda: settled(tx, [jx.RowSparse(IDS[:60], v, ROWS) for v in values], mode, tables)
-    )
+    found = lagging(tx, lambda: [jx.RowSparse(IDS[:60], v, ROWS) for v in values], mode, tables)
     dense = [scattered(IDS[:60], v, ROWS) for v in values]
     assert_close(found, run(lambda: train(optax.adamw(RATE, weight_decay=0.5), tables, dense)[0]))
 
@@ -97,87 +94,100 @@ def test_dense_gradients_and_other_batch_sizes_may_come_on_any_step():
     dense, tx = scattered(ids, VALUES, ROWS), jx.adamw(RATE, weight_decay=0.1)
     kinds[np.random.default_rng(3).random(STEPS) < 0.8 * (kinds == 0)] = 2
 
-    def step(carry, given):
-        (table, state), (kind, dense, ids, values) = carry, given
-        grads = dense, jx.RowSparse(ids[:1], values[:1], ROWS), jx.RowSparse(ids, values, ROWS)
-        return jax.lax.switch(kind, [partial(jx.step, tx, x, state, table) for x in grads]), None
-
-    def both():
-        (table, state), _ = jax.lax.scan(step, (TABLE, tx.init(TABLE)), (kinds, dense, ids, VALUES))
-        twin = optax.adamw(RATE, weight_decay=0.1)
-        return jx.settle(tx, state, table)[0], train(twin, TABLE, dense)[0]
-
-    assert distance(*run(both), TABLE) < ROUNDING
+    step = jx.jit(partial(jx.step, tx), donate_argnums=(1, 2))
+    table, state = jnp.array(TABLE), tx.init(TABLE)
+    for kind, whole, own, values in zip(kinds[:100], dense, ids, VALUES, strict=False):
+        count = 1 if kind == 1 else 4
+        grad = jx.RowSparse(own[:count], values[:count], ROWS) if kind else whole
+        table, state = step(grad, state, table)
+    expected = run(lambda: train(optax.adamw(RATE, weight_decay=0.1), TABLE, dense[:100])[0])
+    assert distance(table, expected, TABLE) < ROUNDING
 
 
-@pytest.mark.sweep(2)
-@pytest.mark.parametrize("b1", [0.9, 0.999])
-def test_rows_outlive_the_history_and_the_clock_wraps(b1):
-    """So many rows, and so few ids, that only the least sweep visits them."""
-    num_rows, steps = 64 * LENGTH, 2 * LENGTH + 100
+def coupled(library, rate):
+    if library is jx:
+        return jx.sgd(rate, 0.99, weight_decay=1e-4)
+    return optax.chain(optax.add_decayed_weights(1e-4), optax.sgd(rate, 0.99))
+
+
+LONG_RUNS = {
+    "adamw": lambda x, rate: x.adamw(rate, weight_decay=0.01),
+    "coupled decay": coupled,
+    "an average": lambda x, rate: jx.averaged(x.adamw(rate, weight_decay=0.01), 0.9999),
+    "an average under coupled decay": lambda x, rate: jx.averaged(coupled(x, rate), 0.9999),
+    "eps_root": lambda x, rate: x.adam(rate, eps_root=1e-3),
+    "adadelta": lambda x, rate: x.adadelta(rate, 0.9999, eps=0.01),
+    "a tail that nearly fills a block": lambda x, rate: x.adam(rate, 0.99),
+    "a tail that outlasts it": lambda x, rate: x.adam(rate, 0.998, 0.9999),
+    "b1 above b2 squared": lambda x, rate: x.adamw(rate, 0.999, weight_decay=0.1),
+    "traced betas": lambda x, rate: optax.inject_hyperparams(x.adam)(rate, 0.999),
+}
+
+
+def assert_a_long_run_ends_as_with_optax(make, steps):
+    """Only a few rows of a large table are ever listed, so Optax can train those alone."""
+    num_rows, watched = 2**21, 40
+    rng = np.random.default_rng(0)
+    # Each row is half as frequent as the one before, down to those that are never listed.
+    places = np.minimum(rng.geometric(0.5, (steps, 1)) - 1, watched - 1).astype(np.int32)
+    values, start = normal(1, steps, 1), normal(2, num_rows)
     rate = optax.cosine_decay_schedule(1e-3, steps, 0.1)
-    tx, twin = (x.adamw(rate, b1, weight_decay=0.1) for x in (jx, optax))
-    watched = np.int32([0, 17, 40_000, num_rows - 1])
-    places = np.full((steps, 1), -1, np.int32)
-    places[[0, 5, 6, 300, 7000], 0] = [0, 1, 2, 2, 0]
-    values = np.ones((steps, 1), np.float32)
+    tx, spacing = make(jx, rate), num_rows // watched
+    epoch = lambda table, state: train(
+        tx, table, jx.RowSparse(places * spacing, values, num_rows), state=state
+    )
+    found = jx.jit(epoch, strict=True)(start, tx.init(start))
+    assert any(map(lags, jax.tree.leaves(found)))
+    first = start[::spacing][:watched]
+    with jax.enable_x64():  # In float32, Optax itself would round a small decay away.
+        grads = np.float64(scattered(places, values, watched))
+        expected = run(lambda: train(make(optax, rate), np.float64(first), grads))
+    for get in [lambda run: run[0], lambda run: optax.tree.get(run[1], "average", run[0])]:
+        ours = np.asarray(get(found))[::spacing][:watched]
+        assert distance(ours, get(expected), first) < 1e-3
+        assert distance(ours[8:], get(expected)[8:], first[8:]) < 1e-3  # The rare rows alone.
 
-    def ours():
-        state = tx.init(jnp.ones(num_rows))
-        late = jnp.uint32(2**32 - LENGTH)
-        ledger = state.ledger._replace(clock=late, seen_at=state.ledger.seen_at + late)
-        grads = jx.RowSparse(np.where(places < 0, -1, watched[places]), values, num_rows)
-        return settled(tx, grads, "step", jnp.ones(num_rows), state._replace(ledger=ledger))[
-            watched
-        ]
 
-    expected = run(lambda: train(twin, np.ones(4, "f"), scattered(places, values, 4))[0])
-    assert distance(run(ours), expected, np.ones(4)) < 1e-3
+@pytest.mark.sweep(5)
+@pytest.mark.parametrize("name", LONG_RUNS)
+def test_rows_outlive_their_records_and_the_whole_history(name):
+    assert_a_long_run_ends_as_with_optax(LONG_RUNS[name], 10 * BLOCK)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["adamw", "coupled decay", "an average", "eps_root"])
+def test_200000_steps_end_as_with_optax(name):
+    assert_a_long_run_ends_as_with_optax(LONG_RUNS[name], 200_000)
 
 
 @pytest.mark.slow
 def test_100000_steps_lose_no_decay_that_is_too_small_for_one_float32_step():
-    steps, ones = 100_000, np.ones(64 * LENGTH, np.float32)
+    steps, ones = 100_000, np.ones(2**22, np.float32)
     tx = jx.adamw(1e-3, weight_decay=1e-5)
-    idle = jx.RowSparse(np.full((steps, 1), -1), np.zeros((steps, 1), "f"), len(ones))
-    lost = 1 - run(lambda: settled(tx, idle, "step", ones))
+    idle = rows(np.full((steps, 1), -1), np.zeros((steps, 1), "f"), len(ones))
+    lost = 1 - np.asarray(lagging(tx, idle, "step", ones))[:10]
     assert lost == pytest.approx(1 - (1 - 1e-8) ** steps, rel=1e-3)
 
 
-def test_a_rare_row_takes_its_tail_at_once_and_a_row_in_every_batch_does_not():
-    tx, ones = jx.adam(0.1), np.ones(100_000, np.float32)
-    ids = np.where(np.arange(200)[:, None] == 199, [[50_000, 1]], [[-1, 1]])
-    values = np.ones((200, 2), np.float32)
-    stored, _ = run(lambda: train(tx, ones, jx.RowSparse(ids, values, len(ones))))
-    dense = np.zeros((400, 2), np.float32)
-    dense[199, 0] = dense[:200, 1] = 1
-    now, in_the_end = (
-        run(lambda g: train(optax.adam(0.1), ones[:2], g)[0], dense[:n]) for n in (200, 400)
+def test_a_full_history_is_emptied_between_calls():
+    tx, steps = jx.sgd(0.01, 0.9, weight_decay=0.01), RECENT + 100
+    ids, values = random_rows(1, steps, 1, TABLE.shape)
+    step = jx.jit(lambda x, state, *rows: jx.step(tx, jx.RowSparse(*rows, ROWS), state, x))
+    table, state = TABLE, tx.init(TABLE)
+    for own in zip(ids, values, strict=True):
+        table, state = step(table, state, *own)
+    assert 100 < table.table.group.history.clock < 200
+    twin = optax.chain(optax.add_decayed_weights(0.01), optax.sgd(0.01, 0.9))
+    assert (
+        distance(table, run(lambda: train(twin, TABLE, scattered(ids, values, ROWS))[0]), TABLE)
+        < 1e-4
     )
-    assert 1 - stored[50_000] == pytest.approx(1 - in_the_end[0], rel=0.05)
-    assert stored[1] == pytest.approx(now[1], rel=1e-5)
-
-
-def test_a_row_that_is_reset_as_its_id_is_admitted_takes_most_of_its_tail():
-    tx, zeros = jx.adam(0.01), np.zeros(100_000, np.float32)
-    row = lambda i, steps: jx.RowSparse(
-        np.full((steps, 1), i), np.ones((steps, 1), "f"), len(zeros)
-    )
-
-    def share():
-        table, state = train(tx, zeros, row(0, 200))
-        state = jx.reset_rows(tx, state, table, np.int32([50_000]))
-        table, state = train(tx, table, row(50_000, 1), state=state)
-        table, state = train(tx, table, row(0, 100), state=state)
-        return table[50_000] / jx.settle(tx, state, table)[0][50_000]
-
-    assert 0.6 < run(share) <= 1
 
 
 def test_a_masked_table_misses_no_decay():
     tx, ones = jx.adamw(0.1, weight_decay=1.0, mask=[True, False]), np.ones(100, np.float32)
-    idle = jx.RowSparse(np.full((3, 1), -1), np.zeros((3, 1), "f"), 100)
-    assert_close(run(lambda: settled(tx, [idle] * 2, "step", [ones] * 2)), [0.9**3 * ones, ones])
+    idle = rows(np.full((3, 1), -1), np.zeros((3, 1), "f"), 100)
+    assert_close(lagging(tx, lambda: [idle(), idle()], "step", [ones] * 2), [0.9**3 * ones, ones])
 
 
 def test_a_decay_that_is_added_to_the_gradient_acts_on_listed_rows_whose_tail_is_caught_up():
@@ -189,8 +199,11 @@ def test_a_decay_that_is_added_to_the_gradient_acts_on_listed_rows_whose_tail_is
     listed = scattered(IDS, np.ones_like(VALUES), ROWS) > 0
     start, given = (TABLE, optax.adam(RATE).init(TABLE)), (listed, scattered(IDS, VALUES, ROWS))
     expected = run(lambda: jax.lax.scan(reference, start, given)[0][0])
-    found = run(lambda: settled(jx.adam(RATE, weight_decay=0.1), jx.RowSparse(IDS, VALUES, ROWS)))
-    assert distance(found, expected, TABLE) < ROUNDING
+    tx = jx.adam(RATE, weight_decay=0.1)
+    assert distance(lagging(tx, rows()), expected, TABLE) < ROUNDING
+    for mode in MODES:  # So it does in a step on every row.
+        found, _ = run(partial(train, tx, mode=mode), TABLE, rows()())
+        assert distance(found, expected, TABLE) < ROUNDING
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -202,40 +215,20 @@ def test_time_stands_still_for_a_leaf_whose_gradient_is_none(mode):
         take = lambda grad: lambda: advance(tx, mode, *carry, [grad])
         return jax.lax.cond(given[0], take(jx.RowSparse(*given[1:], ROWS)), take(None)), None
 
-    def ours():
-        given = is_given, IDS[:100], VALUES[:100]
-        (params, state), _ = jax.lax.scan(step, ([TABLE], tx.init([TABLE])), given)
-        return jx.settle(tx, state, params)[0][0]
+    given = is_given, IDS[:100], VALUES[:100]
+    (([found], _), _) = jx.jit(lambda *x: jax.lax.scan(step, x, given))([TABLE], tx.init([TABLE]))
 
     rate = lambda count: RATE(jnp.asarray(steps[is_given])[count])
     twin = optax.chain(optax.add_decayed_weights(0.1), optax.sgd(rate, 0.9))
     expected = run(lambda: train(twin, TABLE, scattered(IDS, VALUES, ROWS)[:100][is_given])[0])
-    assert distance(run(ours), expected, TABLE) < ROUNDING
+    assert lags(found) and distance(found, expected, TABLE) < ROUNDING
 
 
-def test_traced_betas_with_a_slow_tail_are_exact_in_a_step_and_reported_in_an_update():
-    table = normal(0, 4000, 1)
-    grads = jx.RowSparse(IDS, VALUES[..., :1], len(table))
-    dense = scattered(IDS, VALUES[..., :1], len(table))
-    found = run(lambda b2: settled(jx.adam(0.01, b2=b2), grads, "step", table), 0.8)
-    expected = run(lambda: train(optax.adam(0.01, b2=0.8), table, dense)[0])
-    assert distance(found, expected, table) < 1e-3
-
-    def in_updates(b2):
-        return train(jx.adam(0.01, b2=b2), table, grads, "update")[0]
-
-    checked = jax.jit(checkify.checkify(in_updates))
-    assert "Use jx.step or jx.sparsify" in checked(0.8)[0].get()
-    assert checked(0.999)[0].get() is None
-
-
-def test_a_sweep_of_much_of_a_large_table_is_announced():
+def test_settling_much_of_a_large_table_on_each_step_is_announced():
     tx, table = jx.adam(0.01, b2=0.8), jax.ShapeDtypeStruct((10**6, 1), "f")
-    step = lambda table: jx.step(
-        tx, jx.RowSparse([0], np.ones((1, 1)), 10**6), tx.init(table), table
-    )
-    with pytest.warns(UserWarning, match=r"visits 1/\d+ of a table.*catch_up=False"):
-        jax.eval_shape(step, table)
+    step = jx.jit(partial(jx.step, tx))
+    with pytest.warns(UserWarning, match=r"one step in 4 passes over a table.*catch_up=False"):
+        step.trace(jx.RowSparse([0], np.ones((1, 1)), 10**6), jax.eval_shape(tx.init, table), table)
 
 
 @pytest.mark.parametrize(

@@ -7,26 +7,23 @@ import pytest
 
 import jaxopt_ext as jx
 from benchmarks import tasks
-from benchmarks.distance import CASES, TO_ZERO, distance, trained
+from benchmarks.distance import CASES, distance, trained
 
 pytestmark = pytest.mark.slow
 
 movielens = functools.cache(lambda: tasks.movielens(width=16))
 
 
-def distances(task, name, steps):
+def percent_from_optax(task, name, steps):
     batches = [x[:steps] for x in task.batches(task.batch, 0)]
-    expected, _ = trained(task, CASES[name], optax, batches)
-    return [distance(task, x, expected) for x in trained(task, CASES[name], jx, batches)]
+    found, expected = (trained(task, CASES[name], library, batches) for library in (jx, optax))
+    return distance(task, found, expected)
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_movielens_ends_where_it_does_with_optax(name):
-    settled, stored = distances(movielens(), name, 400)
-    assert settled < CASES[name].target
-    assert name != TO_ZERO or stored < 2
+    assert percent_from_optax(movielens(), name, 400) < CASES[name].target
 
 
 def test_wordnet_ends_where_it_does_with_optax():
-    settled, _ = distances(tasks.wordnet(), "a constant rate", 30)
-    assert settled < 0.1
+    assert percent_from_optax(tasks.wordnet(), "a constant rate", 30) < 0.1

@@ -15,6 +15,7 @@ import jaxopt_ext as jx
 from tests.saved_states import (
     FILE,
     SAVED,
+    WITH_HISTORIES,
     WITH_LEDGERS,
     after,
     as_dicts,
@@ -52,13 +53,14 @@ def test_the_layout_is_that_of_the_saved_state(name):
 
 def test_saved_states_carry_on_as_they_did():
     load = lambda i: {name: from_json(saved()[name][i], like) for name, like in start().items()}
+    assert_close(carry_on(load(0), range(3, 6)), load(1), atol=1e-5)
 
-    @jax.jit
-    def settled(runs):
-        """How much of a tail is paid ahead may differ; where it leads may not."""
-        return {k: jx.settle(SAVED[k][0], state, params) for k, (params, state) in runs.items()}
 
-    assert_close(settled(carry_on(load(0), range(3, 6))), settled(load(1)), atol=1e-5)
+@pytest.mark.parametrize("name", WITH_HISTORIES)
+def test_a_saved_history_migrates_to_the_dense_run(name):
+    params, old = as_dicts(saved()[name][0])
+    found = run(lambda: jx.migrate(WITH_HISTORIES[name], old, params))
+    assert_close(found, after(3)[name.replace("history", "format_4")], atol=1e-5)
 
 
 @pytest.mark.parametrize("name", WITH_LEDGERS)
@@ -81,8 +83,8 @@ def test_counts_stop_instead_of_wrapping():
         return {name: (params, at(state)) for name, (params, state) in runs.items()}
 
     found = carry_on(late(after(3), 2**31 - 2), range(3, 6))
-    assert all(optax.tree.get(state, "count") == 2**31 - 1 for _, state in found.values())
-    # The bias corrections have long been 1, and gaps and noise do not come from the count.
+    assert all(count == 2**31 - 1 for _, count in optax.tree.get_all_with_path(found, "count"))
+    # The bias corrections have long been 1, and noise does not come from the count.
     assert_close(late(found, 0), late(carry_on(late(after(3), 10**6), range(3, 6)), 0))
 
 

@@ -187,7 +187,7 @@ def replicas_sum_in_one_order():
         placed = lambda x, whole=whole: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=whole)
         tables = jax.tree.map(placed, (table, jax.eval_shape(tx.init, table)))
         ids = jax.ShapeDtypeStruct((IDS,), jnp.int32, sharding=split)
-        traced = jax.jit(jx.sparsify(step), donate_argnums=(0, 1)).trace(*tables, ids)
+        traced = jx.jit(step, donate_argnums=(0, 1)).trace(*tables, ids)
         _, texts = cards.with_ptx(lambda traced=traced: traced.lower().compile())
         assert has_float_atomics(texts) == (implementation == "xla"), (kind, clip, implementation)
 

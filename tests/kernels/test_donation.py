@@ -84,7 +84,7 @@ def test_a_sharded_table_warns_unless_it_is_donated(axis_type):
 
 def test_explain_and_export_do_not_warn():
     tx = jx.adam(0.1)
-    step = jax.jit(jx.sparsify(training_step(loss, tx)))
+    step = jx.jit(training_step(loss, tx))
     args = LARGE, jax.eval_shape(tx.init, LARGE), IDS
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)

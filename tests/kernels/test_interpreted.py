@@ -95,7 +95,7 @@ def test_ids_that_sparsify_has_merged():
             grad = jax.grad(lambda x: sum((table[np.abs(FEW)] * rows).sum() for table in x))(tables)
             return jx.step(tx, optax.clip(0.5).update(grad, None)[0], tx.init(tables), tables)
 
-        return jax.jit(jx.sparsify(step, strict=True))([table, np.tile(table, (2, 1))])
+        return jx.jit(step, strict=True)([table, np.tile(table, (2, 1))])
 
     assert_agree(run("mosaic"), run("xla"))
 

@@ -28,7 +28,7 @@ TABLE, IDS = np.ones((50, 4), np.float32), np.int32([3, 3])
 def training_step(implementation=None):
     tx = jx.sgd(0.25, implementation=implementation)
     grad = jax.grad(lambda table: table[IDS].sum())
-    return jax.jit(jx.sparsify(lambda table: jx.step(tx, grad(table), tx.init(table), table)[0]))
+    return jx.jit(lambda table: jx.step(tx, grad(table), tx.init(table), table)[0])
 
 
 def assert_stepped(table):

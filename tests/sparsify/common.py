@@ -1,3 +1,4 @@
+import re
 import warnings
 
 import jax
@@ -5,7 +6,7 @@ import numpy as np
 import optax
 
 import jaxopt_ext as jx
-from jaxopt_ext._rules.history import LENGTH
+from jaxopt_ext._rules.history import RECENT
 
 ROWS, WIDTH = 3000, 16
 TABLE_BYTES = ROWS * WIDTH * 4
@@ -30,13 +31,10 @@ def assert_close(actual, expected, tolerance=1e-5):
 
 
 def temporary_bytes(compiled):
-    """Beyond the copies of each history, whose size does not depend on the tables."""
-    arguments = jax.tree.leaves_with_path(compiled.args_info)
-    sizes = (x.shape[-1] for path, x in arguments if "entries" in jax.tree_util.keystr(path))
-    # With over 8 fields to concatenate XLA stores each once more, and in jax 0.10 two more yet.
-    spare = 2 * LENGTH if jax.__version_info__ < (0, 11) else 0
-    copied = sum(4 * (2 * size + spare if size > 8 * LENGTH else size) for size in sizes)
-    return compiled.memory_analysis().temp_size_in_bytes - copied
+    """Beyond the work on the newest records of each history, which does not grow with a table."""
+    histories = set(re.findall(r"(\w*entries)[.\d]*: f\d+\[\d+\]", compiled.as_text()))
+    # There are at most 10 fields in an entry, and three arrays of the size of those records.
+    return compiled.memory_analysis().temp_size_in_bytes - len(histories) * 3 * 10 * RECENT * 4
 
 
 def training_step(loss, tx):
@@ -50,7 +48,7 @@ def training_step(loss, tx):
 
 def assert_sparse_and_equal(step, params, state, batch, *, reference=None, in_place=True, **close):
     """The decorated step needs no table-sized temporary, and gives what the plain one gives."""
-    sparse = jax.jit(jx.sparsify(step, strict=True), donate_argnums=(0, 1))
+    sparse = jx.jit(step, strict=True, donate_argnums=(0, 1))
     compiled = sparse.lower(params, state, batch).compile()
     if in_place:
         temporary = temporary_bytes(compiled)
@@ -63,5 +61,5 @@ def warnings_of(fn, *args):
     """The result of the sparsified `fn`, and what it warned."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        result = jax.jit(jx.sparsify(fn))(*args)
+        result = jx.jit(fn)(*args)
     return result, [str(w.message) for w in caught if "made dense" in str(w.message)]

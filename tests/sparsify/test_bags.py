@@ -30,7 +30,7 @@ def loss_of(pooling):
 
 
 def check(step, *args, temporaries=POOLED, tolerance=2e-5):
-    compiled = jax.jit(jx.sparsify(step, strict=True), donate_argnums=(0, 1)).lower(*args).compile()
+    compiled = jx.jit(step, strict=True, donate_argnums=(0, 1)).lower(*args).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < temporaries
     assert_close(compiled(*fresh(args)), jax.jit(step)(*args), tolerance)
 
@@ -83,7 +83,7 @@ def test_a_branch_may_have_more_terms_than_rows():
         grad = jax.grad(loss_of(POOLINGS["sum"]))(table, BATCH)
         return table - jax.lax.cond(scale > 1, lambda: grad + grad, lambda: grad * scale)
 
-    sparse = jax.jit(jx.sparsify(step, strict=True))
+    sparse = jx.jit(step, strict=True)
     for scale in (0.5, 2.0):
         assert_close(sparse(TABLE, scale), jax.jit(step)(TABLE, scale))
 
@@ -138,7 +138,7 @@ def sums_and_gradient(pooling, table, batch, cotangent):
 
 def assert_as_plain(pooling, *args):
     fn = partial(sums_and_gradient, pooling)
-    sparse = jax.jit(jx.sparsify(fn, strict=True))
+    sparse = jx.jit(fn, strict=True)
     assert len(native_calls(sparse.lower(*args))) == 2
     assert_close(sparse(*args), jax.jit(fn)(*args))
 
@@ -198,7 +198,7 @@ NOT_BAGS = {
 def test_what_only_looks_like_a_bag_is_right(name):
     fn = partial(sums_and_gradient, NOT_BAGS[name])
     args = TABLE, OUTSIDE, TARGET
-    assert_close(jax.jit(jx.sparsify(fn, strict=True))(*args), jax.jit(fn)(*args))
+    assert_close(jx.jit(fn, strict=True)(*args), jax.jit(fn)(*args))
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -208,7 +208,7 @@ def test_random_stages_between_lookup_and_sum_give_the_plain_results(seed):
     batch = Batch.draw(seed, rows, bags, length)
     args = normal(rows, width, seed=seed), batch, normal(bags, width, seed=seed + 1)
     fn = partial(sums_and_gradient, random_pooling(rng))
-    assert_close(jax.jit(jx.sparsify(fn, strict=True))(*args), jax.jit(fn)(*args), 1e-4)
+    assert_close(jx.jit(fn, strict=True)(*args), jax.jit(fn)(*args), 1e-4)
 
 
 def test_the_form_for_a_gpu_sums_as_numpy_does():
@@ -225,13 +225,13 @@ def test_an_overflow_of_float16_is_not_hidden():
         return (table[batch.ids] * jnp.float16(batch.weights[..., None] * 6e4)).sum(1, jnp.float32)
 
     table = np.full((ROWS, WIDTH), 2, np.float16)
-    assert not np.isfinite(jax.jit(jx.sparsify(fn))(table, BATCH)).any()
+    assert not np.isfinite(jx.jit(fn)(table, BATCH)).any()
 
 
 def test_a_large_plain_lookup_is_native_and_keeps_its_bits():
     table, ids = normal(2**15, 32), np.arange(-8, 2**15 + 8, 8, dtype=np.int32)
     table[0, :3] = -0.0, 1e-42, np.inf
-    look_up = jax.jit(jx.sparsify(lambda table, ids: jnp.take(table, ids, axis=0)))
+    look_up = jx.jit(lambda table, ids: jnp.take(table, ids, axis=0))
     assert native_calls(look_up.lower(table, ids))
     found = np.asarray(look_up(table, ids))
     assert found[:-1].tobytes() == table[ids[:-1]].tobytes() and np.isnan(found[-1]).all()
@@ -248,7 +248,7 @@ def test_transformations_go_through_a_pooled_step():
 
     found, expected = (jax.jit(partial(results, f))() for f in (jx.sparsify(step), step))
     assert_close(found, expected, 1e-4)
-    twice = jax.jit(jx.sparsify(jx.sparsify(step)))
+    twice = jx.jit(jx.sparsify(step))
     exported = jax.export.export(twice)(TABLE, BATCH.weights)
     assert len(native_calls(twice.lower(TABLE, BATCH.weights))) == 2
     assert_close(exported.call(TABLE, BATCH.weights), twice(TABLE, BATCH.weights))
@@ -266,7 +266,7 @@ def test_strict_promotion_holds_only_for_the_users_own_code():
 
     table = TABLE.astype(jnp.bfloat16)
     with jax.numpy_dtype_promotion("strict"):
-        assert_close(jax.jit(jx.sparsify(step))(table), jax.jit(step)(table), 1e-2)
+        assert_close(jx.jit(step)(table), jax.jit(step)(table), 1e-2)
 
 
 @pytest.mark.parametrize("axes", [AxisType.Auto, AxisType.Explicit])
@@ -306,7 +306,7 @@ def test_bags_may_be_pooled_partly_under_automatic_axes(automatic):
     args = TABLE, tx.init(TABLE), BATCH
     expected = jax.jit(step_through(plain))(*args)
     with jax.set_mesh(mesh):
-        step = jax.jit(jx.sparsify(step_through(mixed), strict=True))
+        step = jx.jit(step_through(mixed), strict=True)
         assert_close(step(*jax.device_put(args, NamedSharding(mesh, P()))), expected)
 
 
@@ -318,7 +318,7 @@ def test_each_device_pools_its_own_bags_inside_shard_map():
         return table - jax.grad(loss_of(sums))(table, batch)
 
     by_bags = partial(jax.shard_map, mesh=mesh, in_specs=(P(), P("x")), out_specs=P("x"))
-    sharded = jax.jit(jx.sparsify(partial(step, wrap=by_bags), strict=True))
+    sharded = jx.jit(partial(step, wrap=by_bags), strict=True)
     assert_close(sharded(TABLE, BATCH), jax.jit(step)(TABLE, BATCH))
 
 
@@ -335,7 +335,7 @@ def test_tables_of_one_width_share_a_call(implementation):
     make = partial(jx.adagrad, 0.1)
     step = training_step(loss_of(pooling), make(implementation=implementation))
     args = params, make().init(params), BATCH
-    sparse = jax.jit(jx.sparsify(step, strict=True))
+    sparse = jx.jit(step, strict=True)
     text = sparse.lower(*args).as_text()
     assert text.count("stablehlo.sort") == (implementation == "mosaic")
     assert text.count("geometries") == (implementation == "native")

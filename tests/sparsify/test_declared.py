@@ -72,7 +72,7 @@ def test_a_rejected_leaf_takes_the_dense_step_in_silence(penalty):
         return total + jnp.square(params["items"]).mean() if penalty else total
 
     step, args = training_step(loss, ADAM), (PARAMS, warmed(ADAM), IDS)
-    params, _, _ = jax.jit(jx.sparsify(step, strict=True, tables=lambda x: "users" in x))(*args)
+    params, _, _ = jx.jit(step, strict=True, tables=lambda x: "users" in x)(*args)
     assert_close(params["items"], jax.jit(step)(*args)[0]["items"])
     assert (params["users"] != PARAMS["users"]).any(1).sum() == len(np.unique(IDS))
 

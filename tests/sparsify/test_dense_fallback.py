@@ -229,7 +229,7 @@ def test_the_warning_names_the_table_that_is_trained_not_its_frozen_twin():
 def test_small_parts_of_huge_rows_are_not_padded_to_whole_rows():
     fields = jax.ShapeDtypeStruct((4, 1000, 8), jnp.float32)
     step = lambda t, i: t - jax.grad(lambda t: jnp.sin((2 * t)[jnp.arange(4), i]).sum())(t)
-    sparse = jax.jit(jx.sparsify(step, strict=True), donate_argnums=0)
+    sparse = jx.jit(step, strict=True, donate_argnums=0)
     lowered = sparse.lower(fields, np.zeros((64, 4), np.int32))
     assert lowered.compile().memory_analysis().temp_size_in_bytes < fields.size
 

@@ -36,7 +36,7 @@ def state():
 
 @pytest.fixture(scope="module")
 def joined(state):
-    return jax.jit(jx.sparsify(training_step(loss, TX), strict=True))(PARAMS, state, IDS)
+    return jx.jit(training_step(loss, TX), strict=True)(PARAMS, state, IDS)
 
 
 def mesh_of(kind):

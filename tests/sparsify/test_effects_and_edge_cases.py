@@ -43,7 +43,7 @@ def test_a_body_with_no_results_runs_once(loop):
         loop(step, batches)
 
     ref = jax.new_ref(jnp.zeros((4, 1)))
-    jax.jit(jx.sparsify(epoch, strict=True))(ref, np.array([[1], [2]]))
+    jx.jit(epoch, strict=True)(ref, np.array([[1], [2]]))
     assert ref[...].ravel().tolist() == [0, -1, -1, 0]
 
 
@@ -160,7 +160,7 @@ def test_decorating_twice_changes_nothing():
         lambda t, i: jnp.sin(t[i][::-1][i % 3]).sum() + t[jnp.tile(i, 4)].sum(), tx
     )
     once, args = jx.sparsify(step, strict=True), (TABLE, tx.update(TABLE, tx.init(TABLE))[1], IDS)
-    assert_close(jax.jit(jx.sparsify(once, strict=True))(*args), jax.jit(once)(*args))
+    assert_close(jx.jit(once, strict=True)(*args), jax.jit(once)(*args))
 
 
 @pytest.mark.parametrize(
@@ -171,7 +171,7 @@ def test_a_padded_table_under_other_settings(setting):
     step = training_step(lambda t, i: jnp.sin(jnp.pad(t, ((1, 0), (2, 0)))[i]).sum(), tx)
     with setting():
         args = table, tx.init(table), np.array([1, 5, 1], np.int32)
-        assert_close(jax.jit(jx.sparsify(step, strict=True))(*args), jax.jit(step)(*args))
+        assert_close(jx.jit(step, strict=True)(*args), jax.jit(step)(*args))
 
 
 def test_outside_jit_a_cond_gives_arrays_of_its_own():

@@ -18,7 +18,7 @@ STEP = training_step(lambda p, i: jnp.sin(p["items"][i] * p["words"][i]).sum(), 
 
 
 def test_a_good_step_has_nothing_to_report_even_if_it_was_traced_before():
-    step = jax.jit(jx.sparsify(STEP), donate_argnums=(0, 1))
+    step = jx.jit(STEP, donate_argnums=(0, 1))
     step.lower(*ARGS)
     assert jx.explain(step)(*ARGS).splitlines() == [
         "Tables:",
@@ -33,7 +33,7 @@ def test_a_good_step_has_nothing_to_report_even_if_it_was_traced_before():
 
 
 def test_it_shows_a_missing_donation():
-    report = jx.explain(jax.jit(jx.sparsify(STEP), donate_argnums=0))(*ARGS)
+    report = jx.explain(jx.jit(STEP, donate_argnums=0))(*ARGS)
     missing = report.split("Not donated")[1]
     assert "state[1].mu['items']" in missing and "params" not in missing
 
@@ -51,7 +51,7 @@ def test_it_shows_each_table_sized_operation_with_its_line():
 
 
 def operations(loss, params, tx=TX, ids=IDS):
-    step = jax.jit(jx.sparsify(training_step(loss, tx)), donate_argnums=(0, 1))
+    step = jx.jit(training_step(loss, tx), donate_argnums=(0, 1))
     lines = jx.explain(step)(params, jax.eval_shape(tx.init, params), ids).splitlines()
     start = next(i for i, line in enumerate(lines) if line.startswith("Table-sized"))
     return lines[start + 1 : lines.index("Donation: complete")]
@@ -135,8 +135,7 @@ def test_a_function_with_no_lookups():
 
 @pytest.mark.parametrize("tx", [jx.adamw(0.1), jx.adagrad(0.1), jx.rowwise_adam(0.1)])
 def test_rows_that_are_reset_are_not_table_sized(tx):
-    @jax.jit(donate_argnums=(0, 1))
-    @jx.sparsify
+    @jx.jit(donate_argnums=(0, 1))
     def step(table, state, ids):
         state = jx.reset_rows(tx, state, table, ids)
         return jx.step(tx, jax.grad(lambda t: t[ids].sum())(table), state, table)
@@ -156,8 +155,7 @@ def test_rows_that_are_reset_are_not_table_sized(tx):
     ],
 )
 def test_neither_the_history_nor_a_rare_sweep_is_table_sized(tx):
-    @jax.jit(donate_argnums=(0, 1))
-    @jx.sparsify
+    @jx.jit(donate_argnums=(0, 1))
     def step(table, state, ids):
         return jx.step(tx, jax.grad(lambda t: t[ids].sum())(table), state, table)
 

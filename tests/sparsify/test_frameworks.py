@@ -142,8 +142,7 @@ def test_a_mutation_that_cannot_be_carried_raises():
 
 
 def test_static_and_donated_arguments_work_by_name():
-    @jax.jit(static_argnames=("mode", "repeats"), donate_argnames="table")
-    @jx.sparsify
+    @jx.jit(static_argnames=("mode", "repeats"), donate_argnames="table")
     def step(table, ids, repeats, *, mode):
         for _ in range(repeats):
             table -= jax.grad(lambda t: getattr(t[ids], mode)())(table)

@@ -129,7 +129,7 @@ def test_a_finite_check_is_of_the_sums_of_repeats(dtype):
         loss = lambda table: (table.at[ids].get(mode="fill", fill_value=0) * slopes[:, None]).sum()
         return jnp.isfinite(jax.grad(loss)(table)).all()
 
-    check, large = jax.jit(jx.sparsify(is_finite, strict=True)), 0.75 * np.finfo(dtype).max
+    check, large = jx.jit(is_finite, strict=True), 0.75 * np.finfo(dtype).max
     for slopes, expected in [
         ([1, 2, 3, 4], True),
         ([large, large, 0, 0], False),
@@ -146,7 +146,7 @@ def test_a_finite_check_sees_the_weights_of_bags():
         loss = lambda table: 8 * jnp.einsum("bl,blw->bw", weights, table[IDS]).sum()
         return jnp.isfinite(jax.grad(loss)(table)).all()
 
-    check = jax.jit(jx.sparsify(is_finite, strict=True))
+    check = jx.jit(is_finite, strict=True)
     for weight, expected in (1, True), (2e37, True), (3e37, False), (np.nan, False):
         assert check(PARAMS["table"], np.full(IDS.shape, weight, np.float32)) == expected, weight
 
@@ -190,7 +190,7 @@ def test_a_sum_that_has_overflowed_fails_the_check_of_what_is_made_from_it(deriv
         largest = jnp.abs(first).max()  # This sums its repeats.
         return jnp.isfinite(derive(first, second)).all(), largest
 
-    check, slope = jax.jit(jx.sparsify(checked)), dtype(0.3 * np.finfo(dtype).max)
+    check, slope = jx.jit(checked), dtype(0.3 * np.finfo(dtype).max)
     assert check(table, slope) == (False, np.inf)
     assert all(check(table, dtype(1)))
 
@@ -215,7 +215,7 @@ def test_a_guard_lets_no_overflow_of_float16_into_the_table(optimizer, summary, 
         return by_where(is_finite, lambda: new, (table, state)), logged
 
     for scale in 30000.0, 3.0:
-        found, _ = jax.jit(jx.sparsify(step))(table, tx.init(table), scale)
+        found, _ = jx.jit(step)(table, tx.init(table), scale)
         assert all(np.isfinite(x).all() for x in jax.tree.leaves(found))
     assert (found[0][:400] < table[:400]).all()
 
@@ -242,7 +242,7 @@ def test_a_guard_sees_an_overflow_of_float16_that_is_widened_and_narrowed_again(
         return guarded_by_the_norm(jx.sgd(1e-3), table, grad.astype(jnp.float32), jnp.float16)
 
     table = normal(ROWS, WIDTH).astype(np.float16)
-    np.testing.assert_array_equal(jax.jit(jx.sparsify(step))(table, np.int32([7, 7, 7, 3])), table)
+    np.testing.assert_array_equal(jx.jit(step)(table, np.int32([7, 7, 7, 3])), table)
 
 
 UNSCALINGS = {
@@ -270,7 +270,7 @@ def test_a_huge_loss_scale_loses_no_update_and_hides_no_overflow(unscale, optimi
         given = table, np.full(4, slope, np.float32), 2.0**120
         expected = jax.jit(step)(*given)
         assert expected[7].any() == is_taken
-        np.testing.assert_allclose(jax.jit(jx.sparsify(step))(*given), expected, rtol=1e-5)
+        np.testing.assert_allclose(jx.jit(step)(*given), expected, rtol=1e-5)
 
 
 @pytest.mark.parametrize("scale", [3e38, -1e30, 0.3, 1e-30, 0.0, np.inf, np.nan])
@@ -282,4 +282,4 @@ def test_a_traced_scale_of_any_size_divides_the_rows(scale):
     table, counts = np.zeros((ROWS, WIDTH), np.float32), np.bincount(IDS.ravel(), minlength=ROWS)
     with np.errstate(all="ignore"):  # Not plain JAX: under 0.10, a division by 3e38 gives 0.
         expected = table - 1e-4 * (counts[:, None] * slope / scale)
-    np.testing.assert_allclose(jax.jit(jx.sparsify(step))(table, slope, scale), expected, rtol=1e-5)
+    np.testing.assert_allclose(jx.jit(step)(table, slope, scale), expected, rtol=1e-5)

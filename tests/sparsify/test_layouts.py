@@ -173,9 +173,7 @@ def test_the_gradients_of_single_examples_may_be_clipped_and_summed():
 def test_a_weakly_typed_table():
     tx, table = jx.adagrad(0.1), jnp.full(FLAT, 0.01)
     step = training_step(lambda t, i: jnp.sin(t[i]).sum(), tx)
-    lowered = jax.jit(jx.sparsify(step, strict=True), donate_argnums=(0, 1)).lower(
-        table, tx.init(table), IDS
-    )
+    lowered = jx.jit(step, strict=True, donate_argnums=(0, 1)).lower(table, tx.init(table), IDS)
     assert table.weak_type and lowered.compile().memory_analysis().temp_size_in_bytes < ROWS
 
 

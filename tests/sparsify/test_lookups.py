@@ -175,7 +175,7 @@ def test_picking_from_a_layers_output_makes_no_table_of_its_weights(loss):
     tx, params = jx.sgd(0.1, 0.9), {"weight": normal(30, 4), "bias": normal(30)}
     step = training_step(lambda p, batch: loss(p, *batch), tx)
     args = params, tx.init(params)._replace(trace=params), (normal(3, 4), np.array([1, 7, 7]))
-    assert_close(jax.jit(jx.sparsify(step, strict=True))(*args), jax.jit(step)(*args))
+    assert_close(jx.jit(step, strict=True)(*args), jax.jit(step)(*args))
 
 
 def test_a_model_with_no_lookups_lowers_to_the_same_program():
@@ -186,7 +186,7 @@ def test_a_model_with_no_lookups_lowers_to_the_same_program():
 
     tx, w = optax.chain(optax.clip_by_global_norm(1), jx.adam(0.1)), normal(4, 3)
     step, args = training_step(loss, tx), (w, tx.init(w), (normal(5, 4), np.arange(5) % 3))
-    assert jax.jit(jx.sparsify(step)).lower(*args).as_text() == jax.jit(step).lower(*args).as_text()
+    assert jx.jit(step).lower(*args).as_text() == jax.jit(step).lower(*args).as_text()
 
 
 def test_a_loop_under_vmap_may_draw_the_ids():

@@ -75,7 +75,7 @@ def test_past_that_only_the_listed_rows_still_move(gradient):
     )
     step, args = step_with(gradient, tx), (table, tx.init(table)._replace(trace=table), batches)
     listed = np.isin(np.arange(12), batches)[:, None]
-    found, _ = jax.jit(jx.sparsify(step, strict=True))(*args)
+    found, _ = jx.jit(step, strict=True)(*args)
     assert_close(found, np.where(listed, jax.jit(step)(*args)[0], table))
 
 

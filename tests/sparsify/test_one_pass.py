@@ -44,7 +44,7 @@ def test_it_gives_the_bits_of_jx_step_on_every_backend(implementation, dtype):
     step, args = step_with(tx, optax.apply_updates), (params, tx.init(params))
     assert applied(step, *args) == {"table": True, "head": True}
     by_hand = lambda params, state: jx.step(tx, jax.grad(loss)(params), state, params)
-    assert_close(*(jax.jit(jx.sparsify(fn))(*args) for fn in (step, by_hand)), tolerance=0)
+    assert_close(*(jx.jit(fn)(*args) for fn in (step, by_hand)), tolerance=0)
 
 
 def with_norm(params, updates):
@@ -82,7 +82,7 @@ def test_only_an_update_that_is_just_added_to_its_parameter_is_fused(finish, tab
     tx = jx.adagrad(0.1)  # Unlisted rows rest, so the plain step is the reference.
     step, args = step_with(tx, finish), (PARAMS, tx.init(PARAMS))
     assert applied(step, *args) == {"table": table, "head": head}
-    assert_close(jax.jit(jx.sparsify(step))(*args), jax.jit(step)(*args))
+    assert_close(jx.jit(step)(*args), jax.jit(step)(*args))
 
 
 @pytest.mark.parametrize(
@@ -99,21 +99,19 @@ def test_it_sees_through_wrappers_and_loops(tx):
     loop = lambda *carry: jax.lax.scan(lambda carry, _: (step(*carry), None), carry, length=2)[0]
     args = PARAMS, tx.init(PARAMS)
     assert applied(loop, *args) == {"table": True, "head": True}
-    assert_close(jax.jit(jx.sparsify(loop))(*args), jax.jit(loop)(*args))
+    assert_close(jx.jit(loop)(*args), jax.jit(loop)(*args))
 
 
 def test_the_optimizer_need_not_be_given_the_parameters():
     tx = jx.adagrad(0.1)
     step, args = step_with(tx, optax.apply_updates, pass_params=False), (PARAMS, tx.init(PARAMS))
     assert applied(step, *args) == {"table": True, "head": True}
-    assert_close(jax.jit(jx.sparsify(step))(*args), jax.jit(step)(*args))
+    assert_close(jx.jit(step)(*args), jax.jit(step)(*args))
 
 
 def test_a_step_with_clipping_sums_repeats_natively_and_sorts_nothing_in_xla():
     tx = optax.chain(optax.clip_by_global_norm(1.0), jx.adam(0.1, catch_up=False))
-    lowered = jax.jit(jx.sparsify(step_with(tx, optax.apply_updates))).lower(
-        PARAMS, tx.init(PARAMS)
-    )
+    lowered = jx.jit(step_with(tx, optax.apply_updates)).lower(PARAMS, tx.init(PARAMS))
     calls = lowered.compile().as_text().count('custom_call_target="jaxopt_ext_')
     assert calls == 2  # One for the norm, and one for Adam.
     assert "stablehlo.sort" not in lowered.as_text()

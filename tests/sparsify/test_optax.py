@@ -142,7 +142,7 @@ def test_a_step_under_checkpoint_stays_sparse():
 def test_a_frozen_table_lists_no_rows():
     tx = jx.adam(0.1, catch_up=False)
     frozen = lambda p, ids: loss(p | {"table": lax.stop_gradient(p["table"])}, ids)
-    params, _, _ = jax.jit(jx.sparsify(training_step(frozen, tx)))(PARAMS, warmed(tx), IDS)
+    params, _, _ = jx.jit(training_step(frozen, tx))(PARAMS, warmed(tx), IDS)
     np.testing.assert_array_equal(params["table"], PARAMS["table"])
     assert (params["head"] != PARAMS["head"]).all()
 
@@ -194,9 +194,7 @@ def test_an_epoch_stays_sparse(loop):
 def test_two_lookups_are_summed_before_the_optimizer():
     tx, table = jx.adagrad(0.1, 0.0), np.ones((8, 1), np.float32)
     two = lambda t, _: t[jnp.array([1, 2])].sum() + t[jnp.array([2, 3])].sum()
-    _, state, _ = jax.jit(jx.sparsify(training_step(two, tx), strict=True))(
-        table, tx.init(table), 0
-    )
+    _, state, _ = jx.jit(training_step(two, tx), strict=True)(table, tx.init(table), 0)
     np.testing.assert_array_equal(state.sum_of_squares[:5, 0], [0, 1, 4, 1, 0])
 
 

@@ -134,7 +134,7 @@ def random_inputs(rng):
 @pytest.mark.parametrize("seed", range(17))
 def test_a_random_program_gives_the_dense_result(seed):
     program, rng = random_program(seed), np.random.default_rng(seed)
-    sparse, dense = jax.jit(jx.sparsify(program)), jax.jit(program)
+    sparse, dense = jx.jit(program), jax.jit(program)
     for _ in range(30):
         inputs = random_inputs(rng)
         assert_close(sparse(*inputs), dense(*inputs), tolerance=2e-4)

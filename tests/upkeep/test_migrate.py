@@ -1,9 +1,12 @@
 """`migrate`, on states that earlier releases and Optax really wrote."""
 
+import io
 import pickle
 import tarfile
+from functools import partial
 from pathlib import Path
 
+import equinox as eqx
 import jax
 import optax
 import orbax.checkpoint as ocp
@@ -16,6 +19,7 @@ from tests.released_states import MASK, RATE, STEPS, gradients, start
 from tests.training import assert_close, assert_same_bits, run, train
 
 FOLDER = Path(__file__).parents[1] / "data" / "states"
+FORMAT_3 = released_states.optimizers() | released_states.optimizers_of_format_3()
 TWINS = {
     "momentum, catch_up": optax.sgd(0.02, 0.8),
     "decay, catch_up": optax.chain(optax.add_decayed_weights(0.5), optax.sgd(0.02)),
@@ -35,18 +39,14 @@ def stacked(steps, dense=False):
 
 
 def carried_on(tx, params, state, steps):
-    def go(params, state, grads):
-        params, state = train(tx, params, grads, state=state)
-        return jx.settle(tx, state, params)[0]
-
-    return run(go, params, state, stacked(steps))
+    return run(lambda *x: train(tx, x[0], x[2], state=x[1])[0], params, state, stacked(steps))
 
 
 def dense_run(twin, steps):
     return run(lambda grads: train(twin, start(), grads), stacked(range(steps), dense=True))
 
 
-@pytest.fixture(scope="module", params=[1, 2], ids=["format 1", "format 2"])
+@pytest.fixture(scope="module", params=[1, 2, 3], ids=lambda number: f"format {number}")
 def released(request, tmp_path_factory):
     """Its runs as they are unpickled, and as Orbax restores them with no target."""
     folder = tmp_path_factory.mktemp("released")
@@ -69,7 +69,7 @@ def test_a_released_ledger_is_settled_and_training_goes_on_as_with_optax(release
     assert_same_bits(restored, unpickled)
     expected, _ = dense_run(TWINS[name], STEPS + 10)
     # The old format was not exact for a decay beside a tail.
-    atol = 2e-3 if "adamw" in name else 1e-5
+    atol = 2e-3 if "adamw" in name and "settled moments" not in released[0] else 1e-5
     assert_close(carried_on(tx, *unpickled, range(STEPS, STEPS + 10)), expected, atol=atol)
 
 
@@ -81,7 +81,42 @@ def test_a_ledger_that_was_not_exact_is_settled_as_its_own_release_did(released,
     assert_close(params, runs["settled"][name])
 
 
+@pytest.mark.sweep(3)
+@pytest.mark.parametrize("name", FORMAT_3)
+@pytest.mark.parametrize("released", [3], indirect=True)
+def test_a_history_is_brought_up_to_date_as_its_own_release_did(released, name):
+    (runs, restored), tx = released, FORMAT_3[name]
+    (params, state), from_dicts = migrated(tx, runs[name], restored[name])
+    assert_same_bits(from_dicts, (params, state))
+    assert jax.tree.structure(state) == jax.tree.structure(tx.init(params))
+    # That release was less exact for `eps_root`.
+    assert_close(params, runs["settled"][name], atol=1e-4 if name == "eps_root" else 1e-6)
+    assert_close(released_states.moments_of(state), runs["settled moments"][name])
+    counts = {int(count) for _, count in optax.tree.get_all_with_path(state, "count")}
+    assert counts == {STEPS // 4 if name == "accumulated" else STEPS}
+
+
+@pytest.mark.parametrize("released", [3], indirect=True)
+@pytest.mark.parametrize("name", ["adam, catch_up", "averaged momentum", "adadelta, catch_up"])
+def test_a_history_never_passes_for_a_new_state(released, name):
+    tx, (params, old) = FORMAT_3[name], released[0][name]
+    like = tx.init(start())
+    eqx.tree_serialise_leaves(file := io.BytesIO(), old)
+    file.seek(0)
+    with pytest.raises(RuntimeError, match="changed (dtype|shape)"):
+        eqx.tree_deserialise_leaves(file, like)
+    by_position = jax.tree.unflatten(
+        jax.tree.structure(like), jax.tree.leaves(old)[: len(jax.tree.leaves(like))]
+    )
+    for state in (old, by_position):
+        with pytest.raises((TypeError, ValueError), match=r"jx\.migrate"):
+            jx.jit(partial(jx.step, tx)).trace(gradients(0), state, params)
+    with pytest.raises(ValueError, match="no target|has shape"):
+        jx.migrate(tx, by_position, params)
+
+
 @pytest.mark.parametrize("name", ["adam", "adadelta", "ftrl"])
+@pytest.mark.parametrize("released", [1, 2], indirect=True)
 def test_a_released_lazy_state_opens_whole_with_either_catch_up(released, name):
     params, old = released[0][name]
     lazy, default = (released_states.optimizers(**x)[name] for x in ({"catch_up": False}, {}))
@@ -133,13 +168,30 @@ def test_training_goes_on_from_the_same_chain_in_optax(name):
     assert_close(found, dense_run(make(optax), 15)[0], atol=1e-5)
 
 
-def test_leaving_catch_up_settles_the_rows_and_a_current_state_is_kept_as_it_is():
+@pytest.mark.sweep(3)
+@pytest.mark.parametrize("name", [name for name in OPTAX_CHAINS if name != "adam without mu"])
+def test_training_goes_on_with_optax_from_the_same_chain_of_ours(name):
+    ours, theirs = (OPTAX_CHAINS[name](library) for library in (jx, optax))
+    params, state = jx.migrate(theirs, *dense_run(ours, 5)[::-1])
+    found, _ = run(lambda: train(theirs, params, stacked(range(5, 15), dense=True), state=state))
+    assert_close(found, dense_run(theirs, 15)[0], atol=1e-5)
+
+
+@pytest.mark.parametrize("released", [3], indirect=True)
+def test_a_history_needs_the_optimizer_that_kept_it(released):
+    params, old = released[0]["adam, catch_up"]
+    with pytest.raises(ValueError, match="to this package's optimizer first"):
+        jx.migrate(optax.adam(0.02), old, params)
+    params, old = released[0]["adamw, catch_up"]
+    with pytest.raises(ValueError, match="with its decay mask"):
+        jx.migrate(jx.chain(optax.clip(1.0), jx.adamw(0.1)), old, params)
+
+
+def test_a_current_state_is_kept_as_it_is_with_either_catch_up():
     make = lambda **options: jx.adamw(RATE, weight_decay=0.1, mask=MASK, **options)
     params, state = run(lambda grads: train(make(), start(), grads), stacked(range(10)))
-    settled_params, settled = jx.settle(make(), state, params)
-    assert abs(settled_params["table"] - params["table"]).max() > 0.01
-    expected = settled_params, settled._replace(ledger=None)
-    assert_close(jx.migrate(make(catch_up=False), state, params), expected)
+    lazy = jx.migrate(make(catch_up=False), state, params)
+    assert_same_bits(lazy, (params, state._replace(ledger=None)))
     kept = jx.migrate(make(), serialization.to_state_dict(state), params)
     assert_same_bits(kept, (params, state))
 
@@ -151,7 +203,7 @@ def test_leaving_catch_up_settles_the_rows_and_a_current_state_is_kept_as_it_is(
         (jx.adagrad(0.1), jx.ftrl(0.1), r"no place for old_state\['linear'\]"),
         (jx.adam(0.1), optax.chain(optax.adam(0.1), optax.ema(0.9)), "no place for"),
         (jx.adam(0.1), jx.rowwise_adam(0.1), r"\['nu'\]\['table'\] has shape \(24, 1\)"),
-        (jx.adamw(0.1), jx.adamw(0.1, mask=MASK), "with its decay mask"),
+        (optax.sgd(0.1), jx.adam(0.1), "no place for"),
     ],
 )
 def test_the_state_of_another_chain_is_refused(tx, maker, message):

@@ -12,6 +12,7 @@ from jax.experimental import checkify
 from jax.sharding import AxisType, NamedSharding
 
 import jaxopt_ext as jx
+from tests.catch_up.common import lags
 from tests.training import EVERY, assert_close, assert_same_bits, normal, random_rows, run, train
 
 TABLE_ONLY = {"table": True, "head": False}
@@ -36,8 +37,7 @@ def trained(tx, num_rows=8):
 
 
 def assert_rows(tx, found, old, params, is_fresh):
-    """Fresh rows have `init`'s slots and a ledger as of now. All else is as it was."""
-    now = {"seen_at": 3, "paid": 1}
+    """Fresh rows have `init`'s slots. All else is as it was."""
     trees = (jax.tree.leaves(x) for x in (old, run(tx.init, params)))
     for (path, x), before, fresh in zip(jax.tree.leaves_with_path(found), *trees, strict=True):
         if path[-1] != jax.tree_util.DictKey("table"):
@@ -45,9 +45,7 @@ def assert_rows(tx, found, old, params, is_fresh):
             continue
         kept = np.flatnonzero(~is_fresh)
         assert_same_bits(x[kept], before[kept])
-        assert_same_bits(
-            x[is_fresh], (fresh + now.get(path[-2].name, 0))[is_fresh].astype(fresh.dtype)
-        )
+        assert_same_bits(x[is_fresh], fresh[is_fresh])
 
 
 @pytest.mark.sweep(3)
@@ -66,15 +64,37 @@ def test_only_new_and_reset_rows_are_fresh(name):
     assert_rows(tx, reset, old, params_of(8), np.isin(np.arange(8), [2, 5]))
 
 
-def test_a_fresh_row_owes_no_decay():
-    tx, ones = jx.adamw(0.01, weight_decay=0.1, catch_up=True), np.ones((3, 4), np.float32)
-    grads = jx.RowSparse(np.zeros((3003, 1), int), np.ones((3003, 1, 4)), 2)
-    _, state = run(lambda: train(tx, ones[:2], grads))
-    owed = 0.999 ** int(state.ledger.clock - state.ledger.seen_at[1, 0])
-    assert owed < 0.998
-    state = jx.reset_rows(tx, jx.resize(tx, state, ones), ones, np.array([0]))
-    table, _ = jx.step(tx, jx.RowSparse([0, 1, 2], 0 * ones, 3), state, ones)
-    assert table[:, 0] == pytest.approx([0.999, 0.999 * owed, 0.999], rel=1e-5)
+@pytest.mark.parametrize("jit", [lambda fn: fn, jx.jit], ids=["eager", "jx.jit"])
+def test_a_reset_row_keeps_its_weights_and_a_new_one_owes_no_decay(jit):
+    tx, ones = jx.adamw(0.01, weight_decay=0.1), np.ones((3, 4), np.float32)
+    step = jx.jit(lambda x, state, rows: jx.step(tx, jx.RowSparse([0], rows, len(x)), state, x))
+    table, state = ones[:2], tx.init(ones[:2])
+    for _ in range(10):
+        table, state = step(table, state, ones[:1])
+    table, state = jit(lambda x, state: (x, jx.reset_rows(tx, state, x, np.array([0]))))(
+        table, state
+    )
+    table = jnp.concatenate([table, ones[:1]])
+    table, _ = step(table, jx.resize(tx, state, table), 0 * ones[:1])
+    trained_row = 0.999**11 - 0.01 * sum(0.999**k for k in range(1, 11))
+    assert table[:, 0] == pytest.approx([trained_row, 0.999**11, 0.999], rel=1e-5)
+
+
+def test_under_jx_jit_a_reset_of_a_table_that_lags_costs_only_its_rows():
+    tx, table, ids = jx.averaged(jx.adamw(0.1), 0.9), jnp.ones((100_000, 8)), jnp.arange(16)
+    step = jx.jit(partial(jx.step, tx))
+    table, state = step(jx.RowSparse(ids, table[ids], len(table)), tx.init(table), table)
+
+    @jx.jit(donate_argnums=(0, 1))
+    def reuse(table, state, ids):
+        table = table.at[ids].set(2.0)
+        return table, jx.reset_rows(tx, state, table, ids)
+
+    memory = reuse.lower(table, state, ids).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < table.nbytes / 10
+    table, state = reuse(table, state, ids + 8)
+    assert lags(table) and table[8][0] == state.average[8][0] == 2
+    assert state.inner_state.mu[7].all() and not state.inner_state.mu[8].any()
 
 
 def test_a_table_that_grows_trains_as_one_that_was_large_all_along():
@@ -83,8 +103,7 @@ def test_a_table_that_grows_trains_as_one_that_was_large_all_along():
     later = jx.RowSparse(*random_rows(1, 20, 3, (12, 4)), 12)
 
     def ending(table, state):
-        table, state = train(tx, table, later, state=state)
-        return jx.settle(tx, state, table)[0]
+        return train(tx, table, later, state=state)[0]
 
     def both():
         table, state = train(tx, small, jx.RowSparse(ids, values, 8))
@@ -185,18 +204,16 @@ def test_an_equinox_embedding_grows():
 
 def test_rows_that_are_dropped_from_the_middle_leave_the_others_on_the_dense_path():
     def trained(tx):
-        @jx.sparsify
         def step(carry, ids):
             table, state = carry
             return jx.step(tx, jax.grad(lambda t: jnp.sin(t[ids]).sum())(table), state, table), None
 
         ids, kept = np.random.default_rng(0).integers(200, size=(40, 4)), np.arange(1, 600, 3)
         table = jnp.linspace(-1, 1, 1200).reshape(600, 2)
-        (table, state), _ = jax.lax.scan(step, (table, tx.init(table)), kept[ids])
-        table, state = jx.settle(tx, state, table)
+        epoch = jx.jit(partial(jax.lax.scan, step))
+        (table, state), _ = epoch((table, tx.init(table)), kept[ids])
         table, state = table[kept], optax.tree.map_params(tx, lambda x: x[kept], state)
-        (table, state), _ = jax.lax.scan(step, (table, state), ids)
-        return jx.settle(tx, state, table)[0]
+        return epoch((table, state), ids)[0][0]
 
     ours, dense = (jx.adamw(0.01, weight_decay=0.1, lazy=lazy) for lazy in (True, False))
-    np.testing.assert_allclose(run(lambda: trained(ours)), run(lambda: trained(dense)), atol=1e-4)
+    np.testing.assert_allclose(trained(ours), trained(dense), atol=1e-4)

@@ -38,7 +38,7 @@ def step(tx, vocab, params, state, keys, is_given):
 
 
 def compiled(tx):
-    return jax.jit(jx.sparsify(partial(step, tx), strict=True), donate_argnums=(0, 1, 2))
+    return jx.jit(partial(step, tx), strict=True, donate_argnums=(0, 1, 2))
 
 
 def start(tx, capacity=CAPACITY):
@@ -160,7 +160,7 @@ def test_each_renewed_row_of_each_table_is_drawn_anew():
     assert not np.array(drawn)[:, ids < 0].any()
 
 
-@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, lambda f: jax.jit(jx.sparsify(f))])
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, lambda f: jx.jit(f)])
 @pytest.mark.parametrize("rows", [CAPACITY, 2 * CAPACITY])
 def test_a_table_of_another_size_is_refused(wrap, rows):
     tx, params = jx.sgd(0.1), new_params(rows)
@@ -188,7 +188,7 @@ def test_a_sharded_table_and_a_split_batch_get_the_rows_of_one_device(kind):
         own = jax.sharding.auto_axes(loss, out_sharding=jax.P()) if mesh.explicit_axes else loss
         return vocab, *jx.step(tx, jax.grad(own)(params, rows, is_given), state, params)
 
-    jitted = jax.jit(jx.sparsify(sharded_step, strict=True), donate_argnums=(0, 1, 2))
+    jitted = jx.jit(sharded_step, strict=True, donate_argnums=(0, 1, 2))
     with jax.set_mesh(mesh):
         vocab, params, _ = start(tx)
         params = jax.device_put(params, {"items": jax.P("x"), "bias": jax.P("x"), "head": jax.P()})

@@ -253,45 +253,17 @@ def as_plain(x: Any) -> Any:
 
 _PLAIN: Any = jax_internals.PlainArray
 # What the stored array can tell.
-_DESCRIPTIONS = [
-    "aval",
-    "committed",
-    "_committed",
-    "device",
-    "devices",
-    "dtype",
-    "format",
-    "is_fully_addressable",
-    "is_fully_replicated",
-    "itemsize",
-    "nbytes",
-    "ndim",
-    "on_device_size_in_bytes",
-    "shape",
-    "sharding",
-    "size",
-    "weak_type",
-]
+_DESCRIPTIONS = (
+    "aval committed _committed device devices dtype format is_fully_addressable "
+    "is_fully_replicated itemsize nbytes ndim on_device_size_in_bytes shape sharding size "
+    "weak_type __numpy_dtype__"
+)
 # What makes it a Python object. Everything else of a plain array needs the values.
-_OWN = [
-    "__buffer__",
-    "__class__",
-    "__cuda_array_interface__",
-    "__del__",
-    "__delattr__",
-    "__dict__",
-    "__dir__",
-    "__getattribute__",
-    "__getstate__",
-    "__init_subclass__",
-    "__new__",
-    "__release_buffer__",
-    "__setattr__",
-    "__setstate__",
-    "__sizeof__",
-    "__subclasshook__",
-    "__weakref__",
-]
+_OWN = (
+    "__buffer__ __class__ __cuda_array_interface__ __del__ __delattr__ __dict__ __dir__ "
+    "__getattribute__ __getstate__ __init_subclass__ __new__ __release_buffer__ __setattr__ "
+    "__setstate__ __sizeof__ __subclasshook__ __weakref__"
+)
 
 
 def _forward_attributes() -> None:
@@ -304,8 +276,8 @@ def _forward_attributes() -> None:
     def method(name: str) -> Callable[..., Any]:
         return lambda self, *args, **kwargs: getattr(self.__jax_array__(), name)(*args, **kwargs)
 
-    for name in set(dir(_PLAIN)) - {*_OWN, *vars(DeferredArray)}:
-        if name in _DESCRIPTIONS or name == "__numpy_dtype__":
+    for name in set(dir(_PLAIN)) - {*_OWN.split(), *vars(DeferredArray)}:
+        if name in _DESCRIPTIONS.split():
             setattr(DeferredArray, name, of_stored(name))
         elif callable(getattr(_PLAIN, name)):
             setattr(DeferredArray, name, method(name))
