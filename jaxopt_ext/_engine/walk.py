@@ -53,19 +53,19 @@ def step(
     slots = {k: checks.leaves_like(structure, tree, f"state.{k}") for k, tree in alike.items()}
     decayed = _decayed(decay_mask, structure, params)
 
-    salts = _salts(grads)
+    salts, outputs = _salts(grads), list(absent)
     groups: dict[bool, dict[int, Leaf]] = {}
     for i, (path, grad) in enumerate(entries):
-        if grad is None:
-            continue
         (job, scalars), name = plans[decayed[i]], jax.tree_util.keystr(path)
         own = {field: leaves[i] for field, leaves in slots.items()}
+        if grad is None:
+            outputs[i] = _without_step(job, weights[i], own)
+            continue
         checks.check_leaf(name, job, grad, weights[i], own)
         checks.check_hyperparameters(name, job.formula.rule, scalars.rule, np.shape(grad))
         salt = None if scalars.noise_key is None else salts[i]
         groups.setdefault(decayed[i], {})[i] = _leaf(name, job, grad, weights[i], own, salt)
 
-    outputs = list(weights if formula.applies else absent)
     for decays, leaves in groups.items():
         results = primitive.step(*plans[decays], list(leaves.values()))
         for i, result in zip(leaves, results, strict=True):
@@ -75,6 +75,14 @@ def step(
     new = {k: structure.unflatten(x) for k, x in slots.items()}
     new |= {k: row_slots.restructured(new[k], trees[k]) for k in per_row}
     return structure.unflatten(outputs), new
+
+
+def _without_step(job: Job, param: Any, slots: dict[str, Any]) -> Any:
+    """An optimizer whose every update is an array gives one here too, for `optax.apply_updates`."""
+    if job.formula.applies:
+        return param
+    like = next(iter(slots.values()), None) if param is None else param
+    return optax.tree.zeros_like(like) if job.catches_up and isinstance(like, Array) else None
 
 
 def _salts(grads: optax.Updates) -> list[np.uint32]:

@@ -52,7 +52,7 @@ def step(job: Job, scalars: Scalars, leaves: list[Leaf]) -> list[Result]:
     if is_on_listed_rows.value and instead_of_step.value is None:  # `migrate` looks for steps.
         scalars = jax.tree.map(partial(mark, note=Note.HYPERPARAMETER), scalars)
         return [whole.step(job, scalars, leaf) for leaf in leaves]
-    operands, tree = jax.tree.flatten(vary_alike((scalars, leaves)))
+    operands, tree = jax.tree.flatten((scalars, vary_alike(leaves, scalars)))
     outputs = step_p.bind(*operands, call=Call(job, tree))
     likes = [job.result_like(scalars, leaf) for leaf in leaves]
     return jax.tree.unflatten(jax.tree.structure(likes), outputs)
@@ -62,7 +62,7 @@ def _implementation(call: Call, target: Target) -> Callable[..., list[Array]]:
     target = target._replace(batched=bool(call.batched), batch_is_split=call.batch_is_split)
 
     def run(*operands: Array) -> list[Array]:
-        scalars, leaves = call.tree.unflatten(operands)
+        scalars, leaves = vary_alike(call.tree.unflatten(operands))
         job, scalars = call.job, scalars._replace(longest_gap=None)
         if job.catches_up and job.formula.rule.decays_only_listed_rows(scalars.rule):
             return jax.tree.leaves([_knowing_listed_rows(job, target, scalars, x) for x in leaves])

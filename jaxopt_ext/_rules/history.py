@@ -121,6 +121,8 @@ def advanced(rule: Rule, history: History, h: Any, nan: Any, readers: list[Array
     ends_block = clock % BLOCK == BLOCK - 1
     blocks = lax.optimization_barrier(jnp.stack([now, jnp.where(ends_block, now, before)]))
 
+    shared = jax.typeof(records).mat.varying  # Devices with rows of their own keep one history.
+    readers = [x for x in readers if jax.typeof(x).mat.varying <= shared]
     start = indexing.after(start, [blocks, *readers])
     entries, records, blocks, start = vary_alike((entries, records, blocks, start))
     entries = lax.dynamic_update_slice_in_dim(entries, records.reshape(-1), start, 0)

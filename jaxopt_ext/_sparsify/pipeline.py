@@ -139,10 +139,13 @@ class Rewrite:
         survey = analyze()
 
         def is_table(variable: Variable) -> bool:
-            return survey.tables.held_in(variable) is not None
+            return survey.tables.held_in(variable) is not None or steps.may_lag(variable.maker)
 
-        has_guards = survey.tables.by_variable and guards.skip_instead(program, is_table)
-        return analyze() if has_guards else survey
+        if not (survey.tables.by_variable and guards.skip_instead(program, is_table)):
+            return survey
+        skipped_updates.apply_inside(program)  # A guard may have been around the update alone.
+        one_pass.fuse(program)
+        return analyze()
 
     def takes(self, given: Sequence[Grouping]) -> tuple[Grouping, ...]:
         """The groups that it steps on, and those among the `given` that it need not read whole."""

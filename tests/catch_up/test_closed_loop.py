@@ -360,7 +360,7 @@ def by_cond(table, copy, flag):
     return jax.lax.cond(flag, lambda: table, lambda: copy)
 
 
-@pytest.mark.filterwarnings("ignore:The step of.*reads all of the table")
+@pytest.mark.filterwarnings("ignore:The gradient of.*go on together")
 @pytest.mark.parametrize("choose", [by_where, by_cond])
 def test_a_copy_that_goes_on_without_the_state_is_taken_at_the_position(choose):
     """A target network, and the trajectory, of a run that returns no state."""
@@ -541,7 +541,7 @@ def test_a_whole_step_may_stand_inside_a_shard_map(axis_type, check_vma):
     assert lags(found) and distance(found, expected) < CLOSE
 
 
-@pytest.mark.filterwarnings("ignore:The gradient of.*go on together")
+@pytest.mark.filterwarnings("ignore:The gradient of.*(go on together|differ between)")
 @pytest.mark.parametrize("check_vma", [True, False])
 @pytest.mark.parametrize("has_own_rate", [False, True])
 def test_devices_may_step_on_rows_of_their_own(has_own_rate, check_vma):

@@ -89,8 +89,12 @@ def test_a_history_is_brought_up_to_date_as_its_own_release_did(released, name):
     (params, state), from_dicts = migrated(tx, runs[name], restored[name])
     assert_same_bits(from_dicts, (params, state))
     assert jax.tree.structure(state) == jax.tree.structure(tx.init(params))
-    # That release was less exact for `eps_root`.
-    assert_close(params, runs["settled"][name], atol=1e-4 if name == "eps_root" else 1e-6)
+    if name == "eps_root":  # That release was less exact for it.
+        exact = dense_run(optax.adam(0.02, eps_root=0.01), STEPS)[0]["table"]
+        errors = [abs(x["table"] - exact).mean() for x in (params, runs["settled"][name])]
+        assert errors[0] <= errors[1] < 1e-3
+    else:
+        assert_close(params, runs["settled"][name])
     assert_close(released_states.moments_of(state), runs["settled moments"][name])
     counts = {int(count) for _, count in optax.tree.get_all_with_path(state, "count")}
     assert counts == {STEPS // 4 if name == "accumulated" else STEPS}

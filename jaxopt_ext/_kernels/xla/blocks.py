@@ -15,6 +15,7 @@ from jax import Array, lax
 from jaxopt_ext._core import indexing
 from jaxopt_ext._kernels.leaf import Job, Leaf, Result, Target
 from jaxopt_ext._kernels.xla import whole
+from jaxopt_ext._rules.catch_up import Settle
 from jaxopt_ext._rules.dependence import dependence
 from jaxopt_ext._rules.formula import Scalars
 from jaxopt_ext._rules.rule import Slots
@@ -22,7 +23,7 @@ from jaxopt_ext._rules.rule import Slots
 BLOCK = 2**13  # Elements.
 SMALL_LEAF = 2**18  # Elements up to which a loop costs more than the temporaries that it saves.
 
-Arrays = tuple[Array, Slots]  # The parameter and the slots.
+Arrays = tuple[Array | None, Slots]  # The parameter and the slots.
 
 
 class Pending(NamedTuple):
@@ -37,9 +38,9 @@ def axis_to_cut(job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> int |
     # A loop would gather a sharded leaf, and under `vmap` it would select over it.
     if target.platform != "cpu" or target.partitioned or target.batched:
         return None
-    if job.skips_rows(scalars, leaf) or not job.formula.applies:
-        return None
     rule = job.formula.rule
+    if job.skips_rows(scalars, leaf) or not (job.formula.applies or type(rule) is Settle):
+        return None
     grouped = rule.group_axes(len(leaf.shape))
     fuses = not (grouped or rule.row_slots or dependence(rule, scalars.rule).mixes_slots)
     if fuses or math.prod(leaf.shape) <= SMALL_LEAF:
@@ -68,7 +69,8 @@ def step(axis: int, job: Job, scalars: Scalars, leaf: Leaf) -> Result:
             grad = indexing.take(packed.rows, read(packed.slot_of_row))
         origin: list[Array | int] = [start if a == axis else 0 for a in range(grad.ndim)]
         current = replace(leaf, param=arrays[0], slots=arrays[1])
-        block = whole.compute(job, scalars, current, grad, read, origin)
+        out, slots = whole.compute(job, scalars, current, grad, read, origin)
+        block = out if job.formula.applies else None, slots
         if length % size:
             fresh = start + lax.iota(jnp.int32, size) >= index * size
 
@@ -92,4 +94,5 @@ def step(axis: int, job: Job, scalars: Scalars, leaf: Leaf) -> Result:
     count = jnp.int32(-(-length // size))
     carry = arrays, Pending(jnp.int32(0), first)
     (out, slots), _ = lax.fori_loop(jnp.int32(0), count + 1, advance, carry)
-    return Result(out, None, slots)
+    # Where only slots are settled, the update is zero, as the gradient is.
+    return Result(out if job.formula.applies else leaf.grad, None, slots)

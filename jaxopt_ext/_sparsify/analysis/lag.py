@@ -18,6 +18,7 @@ from jaxopt_ext._engine.lag import Grouping, Places
 from jaxopt_ext._kernels.leaf import Job
 from jaxopt_ext._rules import history
 from jaxopt_ext._rules.position import PARAM
+from jaxopt_ext._sparsify.analysis import facts
 from jaxopt_ext._sparsify.analysis.flow import reach
 from jaxopt_ext._sparsify.analysis.survey import Survey
 from jaxopt_ext._sparsify.primitives import Role, known, role
@@ -220,11 +221,13 @@ def carry_of(loop: Node) -> list[Variable]:
 
 
 def passes_on(node: Node) -> bool:
-    """Whether its result is its operand, with the same type."""
-    if role(node) not in (Role.IDENTITY, Role.CAST) or node.site.differentiated:
+    """Whether its result is its first operand, with the same type."""
+    adds_zero = role(node) == Role.SUM and facts.is_zero(node.inputs[-1])
+    if not (adds_zero or role(node) in (Role.IDENTITY, Role.CAST)) or node.site.differentiated:
         return False
     old, new = node.inputs[0].aval, node.outputs[0].aval
-    return old.dtype == new.dtype and (old.sharding.spec, old.mat) == (new.sharding.spec, new.mat)
+    is_placed_alike = (old.sharding.spec, old.mat) == (new.sharding.spec, new.mat)
+    return (old.shape, old.dtype) == (new.shape, new.dtype) and is_placed_alike
 
 
 def writes_rows(node: Node) -> bool:

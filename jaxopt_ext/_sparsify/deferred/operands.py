@@ -3,6 +3,7 @@
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxopt_ext._core.markers import Note, mark
+from jaxopt_ext._core.sharding import typed_like
 from jaxopt_ext._engine import lag
 from jaxopt_ext._engine.lag import Group, Grouping, Places, Stored
 from jaxopt_ext._kernels.leaf import Job
@@ -66,9 +68,10 @@ def types_for(grouping: Grouping, leaves: Sequence[Any], shardings: Mapping[int,
 
     def described(position: int) -> jax.ShapeDtypeStruct:
         x, sharding = leaves[position], shardings.get(position)
-        if not isinstance(sharding, jax.sharding.Sharding):
-            sharding = x.sharding if _is_placed(x) else None
         aval = jax.typeof(x)
+        if not isinstance(sharding, jax.sharding.Sharding):
+            in_type = aval.sharding if aval.sharding.mesh.explicit_axes else None
+            sharding = x.sharding if _is_placed(x) else in_type
         return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding)
 
     tables = tuple(tuple((name, described(i)) for name, i in places) for places in grouping.tables)
@@ -113,8 +116,8 @@ def _blank(job: Job, structure: Any, leaves: tuple[Any, ...]) -> Callable[[Array
         if isinstance(types, histories.History):
             return histories.blank(rule, histories.capacity_of(rule, types), types.entries.dtype)
         zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), types)
-        seen_at = mark(jnp.broadcast_to(clock, types.seen_at.shape), Note.BOOKKEEPING)  # type: ignore[arg-type]
-        return Stored(zeros.members, seen_at, zeros.noise_key, job)
+        seen_at = typed_like(zeros.seen_at + clock, jax.typeof(types.seen_at))
+        return replace(zeros, seen_at=mark(seen_at, Note.BOOKKEEPING))
 
     return jax.jit(blank_bookkeeping, out_shardings=jax.tree.map(lambda x: x.sharding, types))
 

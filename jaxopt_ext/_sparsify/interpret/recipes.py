@@ -73,12 +73,13 @@ def computed(request: Request) -> Array | None:
     scope, node = request.scope, request.node
     if exceeds(request.ids.shape[0], request.layout.count):  # The whole is less work.
         return None
-    if member := scope.member(request.variable):
+    is_being_made = request.variable.maker is request.user
+    if not is_being_made and (member := scope.member(request.variable)):
         return _at_position(request, member)
     stored = facts.storage(request.variable)
     if node is None or node.has_effects or request.depth > MAX_DEPTH:
         return None
-    lags = scope.member(stored) is not None
+    lags = stored.maker is not request.user and scope.member(stored) is not None
     if stored.maker is None and not lags:
         return None
     if stored in scope.written:

@@ -16,7 +16,7 @@ from jaxopt_ext._sparsify.primitives import Role, role
 
 def apply_inside(body: Body) -> None:
     for node in list(body.nodes):
-        if node.name == "cond" and role(node) == Role.BRANCHES and not node.site.differentiated:
+        if role(node) == Role.BRANCHES and not node.site.differentiated:
             _take_in(body, node)
         for inner in node.bodies:
             apply_inside(inner)

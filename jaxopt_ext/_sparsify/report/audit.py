@@ -64,8 +64,8 @@ class Audit:
         """The worst for each table that has one."""
         worst = dict[Table, Slowdown]()
         of_gradients = self.optimizers(), self.gradients(), self.marks(), self.sums()
-        of_tables = self.dense_steps(), self.mixed_rows(), self.table_norms(), self.whole_reads()
-        for slowdown in chain(*of_gradients, *of_tables):
+        of_tables = self.mixed_rows(), self.table_norms(), self.whole_reads()
+        for slowdown in chain(self.dense_steps(), *of_gradients, *of_tables):
             earlier = worst.setdefault(slowdown.table, slowdown)
             if slowdown.changes_training and not earlier.changes_training:
                 worst[slowdown.table] = slowdown

@@ -36,7 +36,7 @@ HANDLERS: dict[Role, tuple[Handler, ...]] = {
         finite.flags,
         arithmetic.by_rows,
     ),
-    Role.SUM: (sums.of_rows, sums.into_table, arithmetic.by_rows),
+    Role.SUM: (lagging.pass_on, sums.of_rows, sums.into_table, arithmetic.by_rows),
     Role.CAST: (lagging.pass_on, sums.into_narrow_table, arithmetic.by_rows),
     Role.IDENTITY: (lagging.pass_on, arithmetic.by_rows),
     Role.ARRANGEMENT: (arithmetic.by_rows,),

@@ -22,7 +22,8 @@ def pass_on(scope: Scope, node: Node) -> list[Value] | None:
     member = scope.member(node.inputs[0])
     if member is None or not passes_on(node):
         return None
-    return [member.with_stored(*node.bind([member.stored]))]
+    is_sum = len(node.inputs) > 1
+    return [member if is_sum else member.with_stored(*node.bind([member.stored]))]
 
 
 def write(scope: Scope, node: Node) -> list[Value] | None:
