@@ -24,8 +24,9 @@ def mpiexec(workers):
 
 
 @pytest.mark.slow
-def test_two_processes_under_jax_distributed():
-    command = [sys.executable, "-m", "tests.aggregate.distributed_worker", free_address()]
+@pytest.mark.parametrize("subject", ["aggregate", "jit"])
+def test_two_processes_under_jax_distributed(subject):
+    command = [sys.executable, "-m", f"tests.{subject}.distributed_worker", free_address()]
     outputs = run_together([*command, "0"], [*command, "1"])
     first, second = (re.search(r"bits (\w+)", output)[1] for output in outputs)
     assert first == second
