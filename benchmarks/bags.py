@@ -16,7 +16,7 @@ from benchmarks import chart
 from benchmarks import ids as shared
 from benchmarks.chart import Seconds
 from benchmarks.ids import BAG_LENGTH, BAGS, WIDTH, BagBatch, DlrmBatch
-from benchmarks.timing import Jitted, compare, race, report
+from benchmarks.timing import OURS, Jitted, compare, race, report
 from benchmarks.torch_peer import fastest_torch, torch_peer
 from benchmarks.workloads import megabytes, on_table, through_update
 
@@ -48,7 +48,7 @@ def regression(pooling: Callable[..., jax.Array], kind: str, bags: int = BAGS) -
         return through_update(tx, jax.grad(loss)(table, batch), state, table)
 
     batches = jax.device_put(shared.bag_batches(kind, bags))
-    return on_table(tx, batches, jx.sparsify(step, strict=True))
+    return on_table(tx, batches, step)
 
 
 def one_table() -> dict[str, Seconds]:
@@ -109,21 +109,18 @@ def dlrm() -> Seconds:
     ours = optax.partition({"Embed": jx.rowwise_adagrad(RATE), "Dense": jx.adagrad(RATE)}, labels)
     plain, shapes = optax.adagrad(RATE), jax.eval_shape(lambda: params)
 
-    run = Jitted(jx.sparsify(dlrm_step(ours), strict=True), (params, ours.init(params)), batches)
+    run = Jitted(dlrm_step(ours), (params, ours.init(params)), batches)
     with torch_peer("DLRM") as torch:
         seconds = race({"ours": run} | torch, rounds=15)
     step = Seconds(fastest_torch(seconds), seconds["ours"])
     compare("DLRM: PyTorch with FBGEMM / ours", *step, megabytes(run), at_least=1.2)
 
-    def compile_seconds(tx: Any, wrap: Callable[..., Any]) -> float:
+    def compile_seconds(tx: Any, jit: Callable[..., Any]) -> float:
         jax.clear_caches()
         carry = shapes, jax.eval_shape(tx.init, shapes)
-        return Jitted(wrap(dlrm_step(tx)), carry, batches).compile_seconds
+        return Jitted(dlrm_step(tx), carry, batches, jit).compile_seconds
 
-    pairs = [
-        (compile_seconds(ours, jx.sparsify), compile_seconds(plain, lambda step: step))
-        for _ in range(3)
-    ]
+    pairs = [(compile_seconds(ours, OURS), compile_seconds(plain, jax.jit)) for _ in range(3)]
     medians = map(statistics.median, zip(*pairs, strict=True))
     compare("DLRM, to trace and compile: ours / Optax", *medians, at_most=1)
     return step

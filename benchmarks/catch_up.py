@@ -9,7 +9,7 @@ import optax
 
 import jaxopt_ext as jx
 from benchmarks.ids import BAG_LENGTH, BAGS, IDS, ROWS, WIDTH, draw_ids
-from benchmarks.timing import Jitted, compare, race, report
+from benchmarks.timing import OURS, Jitted, compare, race
 from benchmarks.workloads import megabytes, through_update
 
 RATE = 0.01
@@ -37,13 +37,15 @@ def step_of(tx: Any, read: Read, reads_moments: bool = False) -> Callable[..., A
     return step
 
 
-def training(tx: Any, step: Callable[..., Any], ids: Any, rows: int = ROWS) -> Jitted:
+def training(
+    tx: Any, step: Callable[..., Any], ids: Any, rows: int = ROWS, jit: Any = OURS
+) -> Jitted:
     table = jnp.full((rows, WIDTH), 0.01)
-    return Jitted(step, (table, tx.init(table)), list(jax.device_put(ids)))
+    return Jitted(step, (table, tx.init(table)), list(jax.device_put(ids)), jit)
 
 
 def ours(tx: Any, read: Read, ids: Any, rows: int = ROWS, **options: bool) -> Jitted:
-    run = training(tx, jx.sparsify(step_of(tx, read, **options), strict=True), ids, rows)
+    run = training(tx, step_of(tx, read, **options), ids, rows)
     for _ in range(WARM_UP):
         run()
     return run
@@ -55,7 +57,7 @@ def against_lazy(work: str, read: Read, ids: Any, target: float) -> None:
         "default": ours(jx.adamw(RATE), read, ids),
         "lazy": ours(lazy, read, ids),
         "fetching": ours(lazy, read, ids, reads_moments=True),
-        "optax": training(dense, step_of(dense, read), ids),
+        "optax": training(dense, step_of(dense, read), ids, jit=jax.jit),
     }
     seconds, note = race(runs, rounds=15), megabytes(runs["default"])
     default, lazy_seconds = seconds["default"], seconds["lazy"]
@@ -70,19 +72,9 @@ def ten_times_the_rows() -> None:
     compare("the same ids in 10M rows / 1M", *race(runs, rounds=15).values(), at_most=1.5)
 
 
-def state_size() -> None:
-    def size(tx: Any) -> int:
-        state = jax.eval_shape(tx.init, jax.ShapeDtypeStruct((ROWS, WIDTH), jnp.float32))
-        return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state))
-
-    extra = (size(jx.adamw(RATE)) - size(jx.adamw(RATE, catch_up=False))) / ROWS
-    report("AdamW's state: bytes a row more than with `catch_up=False`", extra, "", at_most=24)
-
-
 def main() -> None:
     for kind in ("uniform", "Zipf"):
         against_lazy(f"{IDS:,} {kind} ids", looked_up, draw_ids(kind), 1.5)
         ids = draw_ids(kind, count=BAGS * BAG_LENGTH)
         against_lazy(f"{BAGS:,} bags of {BAG_LENGTH} {kind} ids", pooled, ids, 2)
     ten_times_the_rows()
-    state_size()

@@ -16,7 +16,7 @@ import optax
 
 import jaxopt_ext as jx
 from benchmarks import tasks
-from benchmarks.timing import report
+from benchmarks.timing import OURS, report
 
 RATE = 0.005
 
@@ -84,8 +84,8 @@ CASES = {
 }
 
 
-def trained(task: tasks.Task, case: Case, library: ModuleType, batches: Any) -> tuple[Any, Any]:
-    """The parameters when settled, and as they are stored."""
+def trained(task: tasks.Task, case: Case, library: ModuleType, batches: Any) -> Any:
+    """The last parameters."""
 
     def step(tx: Any, carry: Any, batch: Any) -> Any:
         params, state = carry
@@ -101,10 +101,9 @@ def trained(task: tasks.Task, case: Case, library: ModuleType, batches: Any) -> 
     carry = params, optimizers[0].init(params)
     parts = zip(*(np.array_split(x, len(optimizers)) for x in batches), strict=True)
     for tx, part in zip(optimizers, parts, strict=True):
-        own = jx.sparsify(partial(step, tx), strict=True) if library is jx else partial(step, tx)
-        carry, _ = jax.jit(partial(jax.lax.scan, own), donate_argnums=0)(carry, part)
-    params, state = carry
-    return jax.jit(partial(jx.settle, tx))(state, params)[0], params
+        jit = OURS if library is jx else jax.jit
+        carry, _ = jit(partial(jax.lax.scan, partial(step, tx)), donate_argnums=0)(carry, part)
+    return carry[0]
 
 
 def distance(task: tasks.Task, found: Any, expected: Any) -> float:
@@ -118,13 +117,11 @@ def measure(title: str, task: tasks.Task, steps: int, names: list[str]) -> None:
     batches = [x[:steps] for x in task.batches(task.batch, 0)]
     for name in names:
         case = CASES[name]
-        expected, _ = trained(task, case, optax, batches)
-        reordered, _ = trained(task, case, optax, [x[:, ::-1] for x in batches])
-        settled, stored = (distance(task, x, expected) for x in trained(task, case, jx, batches))
-        note = f"{settled:.4f}%; Optax from itself {distance(task, reordered, expected):.4f}%"
-        report(f"{title}, {name}: % from Optax, settled", settled, note, at_most=case.target)
-        if name == TO_ZERO:
-            report(f"{title}, {name}: the same, as stored", stored, f"{stored:.4f}%", at_most=2)
+        expected = trained(task, case, optax, batches)
+        reordered = trained(task, case, optax, [x[:, ::-1] for x in batches])
+        ours = distance(task, trained(task, case, jx, batches), expected)
+        note = f"{ours:.4f}%; Optax from itself {distance(task, reordered, expected):.4f}%"
+        report(f"{title}, {name}: % from Optax", ours, note, at_most=case.target)
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
-"""Whole training steps of unchanged models under `jx.sparsify`."""
+"""Whole training steps of unchanged models under `jx.jit`."""
 
 import itertools
+import re
 import statistics
 from typing import Any
 
@@ -13,7 +14,7 @@ from flax.training.train_state import TrainState
 import jaxopt_ext as jx
 from benchmarks import ids as shared
 from benchmarks.ids import ROWS, WIDTH
-from benchmarks.timing import Jitted, compare, race, report
+from benchmarks.timing import OURS, Jitted, compare, race, report
 from benchmarks.torch_peer import fastest_torch, torch_peer
 from benchmarks.workloads import megabytes
 from examples.wordnet import data, model
@@ -63,22 +64,23 @@ def by_hand(state: TrainState, batch: Any) -> tuple[TrainState]:
     return (state.apply_gradients(grads=grads),)
 
 
-def contestant(module: nn.Module, tx: Any, step: Any, batches: list[Any]) -> Jitted:
+def contestant(
+    module: nn.Module, tx: Any, step: Any, batches: list[Any], jit: Any = OURS
+) -> Jitted:
     params = jax.jit(module.init)(jax.random.key(0), batches[0][0])["params"]
     state = TrainState.create(apply_fn=module.apply, params=params, tx=tx)
-    return Jitted(step, [state.replace(step=jnp.int32(0))], jax.device_put(batches))
+    return Jitted(step, [state.replace(step=jnp.int32(0))], jax.device_put(batches), jit)
 
 
 def one_table() -> None:
     batches = [(i, i[:, 0] % 2) for i in shared.draw_ids("uniform").reshape(16, -1, 8)]
-    clip, sparse = optax.clip_by_global_norm(1.0), jx.sparsify(train_step, strict=True)
-    adam = jx.adam(SCHEDULE)
+    clip, adam = optax.clip_by_global_norm(1.0), jx.adam(SCHEDULE)
     ours, dense = optax.chain(clip, adam), optax.chain(clip, optax.adam(SCHEDULE))
     runs = {
-        "ours": contestant(Bags(), ours, sparse, batches),
-        "optax": contestant(Bags(), dense, train_step, batches),
+        "ours": contestant(Bags(), ours, train_step, batches),
+        "optax": contestant(Bags(), dense, train_step, batches, jax.jit),
         "hand": contestant(Bags(), jx.chain(clip, adam), by_hand, batches),
-        "bfloat16": contestant(Bags(jnp.bfloat16), ours, sparse, batches),
+        "bfloat16": contestant(Bags(jnp.bfloat16), ours, train_step, batches),
     }
     seconds = race(runs)
     for work, name in (("Flax step", "ours"), ("the same, `Embed(dtype=bfloat16)`", "bfloat16")):
@@ -86,13 +88,11 @@ def one_table() -> None:
         compare(f"{work}: Optax / ours", seconds["optax"], seconds[name], at_least=80, note=note)
     compare("Flax step: decorator / hand-built", seconds["ours"], seconds["hand"], at_most=1.15)
 
-    def compile_seconds(name: str, step: Any) -> float:
+    def compile_seconds(name: str, jit: Any) -> float:
         jax.clear_caches()
-        return Jitted(step, runs[name].carry, batches).compile_seconds
+        return Jitted(train_step, runs[name].carry, batches, jit).compile_seconds
 
-    pairs = [
-        (compile_seconds("ours", sparse), compile_seconds("optax", train_step)) for _ in range(3)
-    ]
+    pairs = [(compile_seconds("ours", OURS), compile_seconds("optax", jax.jit)) for _ in range(3)]
     medians = map(statistics.median, zip(*pairs, strict=True))
     compare("Flax step, to trace and compile: ours / plain", *medians, at_most=1.5)
 
@@ -102,17 +102,17 @@ def wordnet() -> None:
     batches = jax.device_put(list(zip(*data.batches(graph, 512, 0.1, seed=0), strict=True)))
     rate = optax.linear_schedule(0.03, 0, 10**6)
 
-    def training(tx: Any, wrap: Any) -> Jitted:
-        params, step = model.init(graph, seed=0), wrap(model.training_step(tx))
-        return Jitted(lambda *args: step(*args)[:2], (params, tx.init(params)), batches)
+    def training(tx: Any, jit: Any) -> Jitted:
+        params, step = model.init(graph, seed=0), model.training_step(tx)
+        return Jitted(lambda *args: step(*args)[:2], (params, tx.init(params)), batches, jit)
 
     # The gradients stay as rows, and nothing is summed or updated.
     params, passes = model.init(graph, seed=0), jax.jit(jx.grad(model.loss))
     cycle = itertools.cycle(batches)
     seconds = race(
         {
-            "ours": training(jx.adam(rate), jx.sparsify),
-            "optax": training(optax.adam(rate), lambda step: step),
+            "ours": training(jx.adam(rate), OURS),
+            "optax": training(optax.adam(rate), jax.jit),
             "model": lambda: jax.block_until_ready(passes(params, next(cycle))),
         },
         rounds=15,
@@ -123,8 +123,8 @@ def wordnet() -> None:
 
 
 def many_tables() -> None:
-    step, lazy = jx.sparsify(train_step, strict=True), jx.adam(1e-3, catch_up=False)  # As PyTorch.
-    run = contestant(Clicks(), lazy, step, shared.click_batches())
+    lazy = jx.adam(1e-3, catch_up=False)  # As PyTorch.
+    run = contestant(Clicks(), lazy, train_step, shared.click_batches())
     with torch_peer("clicks") as torch:
         seconds = race({"ours": run} | torch)
     note = f"compiles in {run.compile_seconds:.0f} s"
@@ -137,7 +137,8 @@ def no_lookups() -> None:
     batch = jnp.ones((32, 8, WIDTH)), jnp.ones(32)
     (state,) = contestant(Head(), jx.adam(SCHEDULE), train_step, [batch]).carry
     plain, ours = (
-        jax.jit(f).lower(state, batch).as_text() for f in (train_step, jx.sparsify(train_step))
+        re.sub('"result.*?"', "", jit(train_step).lower(state, batch).as_text())
+        for jit in (jax.jit, jx.jit)
     )
     verdict = "the same program" if plain == ours else "A DIFFERENT PROGRAM"
     report("no lookups: program size, ours / plain", len(ours) / len(plain), verdict)

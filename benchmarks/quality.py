@@ -18,7 +18,7 @@ import optax
 
 import jaxopt_ext as jx
 from benchmarks import tasks
-from benchmarks.timing import Jitted, race
+from benchmarks.timing import OURS, Jitted, race
 from examples.wordnet.model import training_step
 
 RATES = [float(f"{digit}e{power}") for power in range(-5, 2) for digit in (1, 3)]
@@ -48,7 +48,7 @@ RECIPES = {
 
 
 class Run(NamedTuple):
-    tx: optax.GradientTransformation
+    jit: Callable[..., Any]
     train: Callable[..., Any]  # On stacked batches.
     start: tuple[Any, Any]
     batches: Any
@@ -58,7 +58,7 @@ def prepare(task: tasks.Task, recipe: Recipe, rate: float, seed: int) -> Run:
     batches = task.batches(task.batch * recipe.batch_factor, seed)
     tx = recipe.optimizer(optax.linear_schedule(rate, 0, len(batches[0])))
     step = training_step(tx, task.loss)
-    step = step if recipe.optimizer is optax.adam else jx.sparsify(step, strict=True)
+    jit = jax.jit if recipe.optimizer is optax.adam else OURS
 
     def advance(carry: tuple[Any, Any], batch: Any) -> tuple[tuple[Any, Any], None]:
         params, state, _ = step(*carry, batch)
@@ -68,13 +68,12 @@ def prepare(task: tasks.Task, recipe: Recipe, rate: float, seed: int) -> Run:
         return jax.lax.scan(advance, (params, state), batches)[0]
 
     params = task.init(seed, recipe.dtype)
-    return Run(tx, train, (params, tx.init(params)), batches)
+    return Run(jit, train, (params, tx.init(params)), batches)
 
 
 def trained(task: tasks.Task, recipe: Recipe, rate: float, seed: int) -> dict[str, float]:
-    tx, train, start, batches = prepare(task, recipe, rate, seed)
-    params, state = jax.jit(train, donate_argnums=(0, 1))(*start, batches)
-    params, _ = jx.settle(tx, state, params)
+    jit, train, start, batches = prepare(task, recipe, rate, seed)
+    params, _ = jit(train, donate_argnums=(0, 1))(*start, batches)
     return {split: task.quality(params, split) for split in ("validation", "test")}
 
 
@@ -108,12 +107,12 @@ def compare(name: str, log: Path, timed: bool) -> None:
 
     runs, scale, sizes = {}, {}, {}
     for label, recipe in RECIPES.items():
-        _, train, start, batches = prepare(task, recipe, rates[label], 0)
+        jit, train, start, batches = prepare(task, recipe, rates[label], 0)
         steps = len(batches[0]) // 200 + 1
         chunks = [tuple(x[i * steps : (i + 1) * steps] for x in batches) for i in range(20)]
         count = sum(x.size for x in jax.tree.leaves(start[0]))
         sizes[label] = sum(x.nbytes for x in jax.tree.leaves(start)) / count
-        runs[label], scale[label] = Jitted(train, start, chunks), len(batches[0]) / steps
+        runs[label], scale[label] = Jitted(train, start, chunks, jit), len(batches[0]) / steps
     seconds = race(runs)
     spread = lambda x: f"{np.mean(x):.3f} ± {np.std(x, ddof=1):.3f}"
     print(

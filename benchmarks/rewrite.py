@@ -1,4 +1,4 @@
-"""What `jx.sparsify` makes of short tables, of a guard, and of a stacked table."""
+"""What `jx.jit` makes of short tables, of a guard, and of a stacked table."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +11,7 @@ import optax
 import jaxopt_ext as jx
 from benchmarks import ids as shared
 from benchmarks.ids import ROWS, WIDTH
-from benchmarks.timing import Jitted, compare, race
+from benchmarks.timing import OURS, Jitted, compare, race
 
 STACK = 16
 
@@ -33,8 +33,8 @@ def training(
         is_finite = jnp.isfinite(grads).all()
         return jax.tree.map(lambda x, y: jnp.where(is_finite, x, y), new, (params, state))
 
-    decorated = jx.sparsify(step, strict=True) if is_sparse else step
-    return Jitted(decorated, (params, tx.init(params)), list(jax.device_put(batches)))
+    jit = OURS if is_sparse else jax.jit
+    return Jitted(step, (params, tx.init(params)), list(jax.device_put(batches)), jit)
 
 
 def short_tables(rows_used: int) -> None:

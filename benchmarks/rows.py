@@ -33,8 +33,8 @@ def adam(kind: str) -> None:
         "lazy": on_table(jx.adam(RATE, catch_up=False), batches),
         "catch_up": on_table(jx.adam(RATE), batches),
         "xla": on_table(jx.adam(RATE, implementation="xla"), batches),
-        "plain": on_table(optax.scale_by_adam(), batches, plain_lazy_adam),
-        "optax": on_table(dense, batches, on_scattered(dense)),
+        "plain": on_table(optax.scale_by_adam(), batches, plain_lazy_adam, jit=jax.jit),
+        "optax": on_table(dense, batches, on_scattered(dense), jit=jax.jit),
     }
     with torch_peer("SparseAdam", kind) as torch:
         seconds = race(runs | torch)
@@ -79,7 +79,7 @@ def plain_sgd() -> None:
 
     runs = {
         "ours": on_table(jx.sgd(RATE), gradients()),
-        "bare": Jitted(bare, [jnp.ones((ROWS, WIDTH))], gradients()),
+        "bare": Jitted(bare, [jnp.ones((ROWS, WIDTH))], gradients(), jax.jit),
     }
     compare("plain SGD: ours / `table.at[ids].add`", *race(runs).values(), at_most=1.2)
 
@@ -93,7 +93,7 @@ def standard_mode() -> None:
     note = megabytes(runs["rows"])
     compare("`lazy=False` Adam: ours / our dense step", *race(runs).values(), note, at_most=1)
     runs = {
-        "optax": on_table(momentum, gradients(), on_scattered(momentum)),
+        "optax": on_table(momentum, gradients(), on_scattered(momentum), jit=jax.jit),
         "ours": on_table(jx.sgd(RATE, 0.9, lazy=False), gradients()),
     }
     compare("`lazy=False` momentum: Optax / ours", *race(runs).values())

@@ -8,27 +8,36 @@ import tempfile
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 from unittest import mock
 
 import jax
+
+import jaxopt_ext as jx
+
+OURS = partial(jx.jit, strict=True)
 
 
 class Jitted:
     """Runs `carry = fn(*carry, batch)` on each batch in turn, compiled, with `carry` donated."""
 
     def __init__(
-        self, fn: Callable[..., Any], carry: Sequence[Any], batches: Sequence[Any]
+        self,
+        fn: Callable[..., Any],
+        carry: Sequence[Any],
+        batches: Sequence[Any],
+        jit: Callable[..., Any] = OURS,
     ) -> None:
         start = time.perf_counter()
-        jitted = jax.jit(fn, donate_argnums=tuple(range(len(carry))))
-        self.compiled = jitted.lower(*carry, batches[0]).compile()
+        self.jitted = jit(fn, donate_argnums=tuple(range(len(carry))))
+        compiled = self.jitted.lower(*carry, batches[0]).compile()
         self.compile_seconds = time.perf_counter() - start
-        self.temporary_bytes = self.compiled.memory_analysis().temp_size_in_bytes
+        self.temporary_bytes = compiled.memory_analysis().temp_size_in_bytes
         self.carry, self.batches = carry, itertools.cycle(batches)
 
     def __call__(self) -> None:
-        self.carry = jax.block_until_ready(self.compiled(*self.carry, next(self.batches)))
+        self.carry = jax.block_until_ready(self.jitted(*self.carry, next(self.batches)))
 
 
 @contextlib.contextmanager

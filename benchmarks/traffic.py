@@ -46,7 +46,7 @@ def moved(devices: int, spec: jax.P, pool: Callable[..., jax.Array], is_ours: bo
     with jax.set_mesh(mesh):
         table = jax.ShapeDtypeStruct((ROWS, WIDTH), "float32", sharding=NamedSharding(mesh, spec))
         ids = jax.ShapeDtypeStruct((devices * BAGS, LENGTH), "int32", sharding=jax.P("devices"))
-        jitted = jax.jit(jx.sparsify(step) if is_ours else step, donate_argnums=(0, 1))
+        jitted = (jx.jit if is_ours else jax.jit)(step, donate_argnums=(0, 1))
         return collective_bytes(jitted.lower(table, jax.eval_shape(tx.init, table), ids).compile())
 
 

@@ -1,4 +1,4 @@
-"""Accumulating across calls, resetting rows and settling."""
+"""Accumulating across calls, and resetting rows."""
 
 from typing import Any
 
@@ -46,21 +46,19 @@ def accumulating(tx: optax.GradientTransformation) -> None:
     compare(f"{work}: its share of one joined step / that", seconds["joined"], seconds["steps"])
 
 
-def between_steps(tx: optax.GradientTransformation) -> None:
-    def run(fn: Any) -> Jitted:
-        return Jitted(fn, (table(), tx.init(table())), list(jax.device_put(draw_ids("uniform"))))
+def resetting(tx: optax.GradientTransformation) -> None:
+    def reset(table: jax.Array, state: Any, ids: jax.Array) -> Any:
+        return table, jx.reset_rows(tx, state, table, ids)
 
+    batches = draw_ids("uniform")
+    step, earlier = (training(lambda x, ids: x[ids], table(), tx, batches) for _ in range(2))
+    earlier()  # So that the rows lag.
     seconds = race(
-        {
-            "step": training(lambda table, ids: table[ids], table(), tx, draw_ids("uniform")),
-            "reset": run(lambda table, state, ids: (table, jx.reset_rows(tx, state, table, ids))),
-            "settle": run(lambda table, state, ids: jx.settle(tx, state, table)),
-        }
+        {"step": step, "reset": Jitted(reset, earlier.carry, list(jax.device_put(batches)))}
     )
     compare("reset_rows / a step on as many ids", seconds["reset"], seconds["step"])
-    compare("settle / that step", seconds["settle"], seconds["step"])
 
 
 def main() -> None:
     accumulating(jx.adam(0.01))
-    between_steps(jx.adam(0.01))
+    resetting(jx.adam(0.01))

@@ -51,7 +51,7 @@ def whole_step(tx: Any, ids: np.ndarray) -> Jitted:
 
     vocab = jx.vocabulary(CAPACITY)
     table = jnp.zeros((vocab.num_rows, WIDTH))
-    return warmed(jx.sparsify(step, strict=True), (vocab, table, tx.init(table)), ids, WARM_UP)
+    return warmed(step, (vocab, table, tx.init(table)), ids, WARM_UP)
 
 
 def against_the_plain_step() -> None:

@@ -10,7 +10,7 @@ import optax
 
 import jaxopt_ext as jx
 from benchmarks.ids import IDS, ROWS, WIDTH, draw_ids
-from benchmarks.timing import Jitted
+from benchmarks.timing import OURS, Jitted
 from jaxopt_ext._row_sparse import from_valid_rows
 
 
@@ -41,11 +41,16 @@ def on_scattered(tx: Any) -> Callable[..., Any]:
 
 
 def on_table(
-    tx: Any, batches: list[Any], step: Any = None, rows: int = ROWS, dtype: Any = jnp.float32
+    tx: Any,
+    batches: list[Any],
+    step: Any = None,
+    rows: int = ROWS,
+    dtype: Any = jnp.float32,
+    jit: Any = OURS,
 ) -> Jitted:
     table = jnp.ones((rows, WIDTH), dtype)
     batches = batches if step else as_row_sparse(batches, rows)
-    return Jitted(step or on_rows(tx), (table, tx.init(table)), batches)
+    return Jitted(step or on_rows(tx), (table, tx.init(table)), batches, jit)
 
 
 def megabytes(run: Jitted) -> str:

@@ -1,4 +1,4 @@
-"""Equinox: a filtered step, made sparse by one decorator."""
+"""Equinox: a step on a module, made sparse by one decorator."""
 
 import equinox as eqx
 import jax
@@ -18,9 +18,8 @@ class Model(eqx.Module):
         return self.head(jax.vmap(self.items)(history).mean(0))
 
 
-@eqx.filter_jit(donate="all-except-first")
-@jx.sparsify
-def train_step(batch: tuple, model: Model, state: optax.OptState) -> tuple:
+@jx.jit(donate_argnums=(0, 1))
+def train_step(model: Model, state: optax.OptState, batch: tuple) -> tuple:
     def loss_fn(model: Model) -> jax.Array:
         return optax.sigmoid_binary_cross_entropy(jax.vmap(model)(batch[0]), batch[1]).mean()
 
@@ -35,9 +34,9 @@ def main() -> float:
         eqx.nn.Embedding(ITEMS, 16, key=keys[0]), eqx.nn.Linear(16, "scalar", key=keys[1])
     )
     state = tx.init(eqx.filter(model, eqx.is_array))
-    print(jx.explain(train_step)(data[0], model, state))
+    print(jx.explain(train_step)(model, state, data[0]))
     for batch in data:
-        model, state, loss = train_step(batch, model, state)
+        model, state, loss = train_step(model, state, batch)
     return float(loss)
 
 

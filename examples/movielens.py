@@ -57,11 +57,10 @@ def loss(params: dict, rows: jax.Array, negatives: jax.Array) -> jax.Array:
     return -jnp.diagonal(jax.nn.log_softmax(logits)).mean()
 
 
-def train(data: Data, tx: Any, wrap: Callable[..., Any], steps: int) -> tuple[dict, float]:
+def train(data: Data, tx: Any, jit: Callable[..., Any], steps: int) -> tuple[dict, float]:
     """The parameters, and the median seconds of a step."""
 
-    @jax.jit(donate_argnums=(0, 1))
-    @wrap
+    @jit(donate_argnums=(0, 1))
     def step(params: dict, state: Any, rows: jax.Array, negatives: jax.Array) -> tuple:
         updates, state = tx.update(jax.grad(loss)(params, rows, negatives), state, params)
         return optax.apply_updates(params, updates), state
@@ -74,7 +73,7 @@ def train(data: Data, tx: Any, wrap: Callable[..., Any], steps: int) -> tuple[di
         start = time.perf_counter()
         params, state = jax.block_until_ready(step(params, state, drawn[:BATCH], drawn[BATCH:, -1]))
         times.append(time.perf_counter() - start)
-    return jx.settle(tx, state, params)[0], float(np.median(times))
+    return params, float(np.median(times))
 
 
 def recall(data: Data, scores: Any) -> float:
@@ -88,11 +87,11 @@ def main(steps: int) -> dict[str, float]:
     popularity = np.log(np.bincount(data.train[:, -1], minlength=data.num_films) + 0.5)
     recalls = {"popularity": recall(data, popularity)}
     print(f"popularity: recall at {TOP} of {recalls['popularity']:.1%}")
-    for name, tx, wrap in (
-        ("jx.adam", jx.adam(rate), jx.sparsify),
-        ("optax.adam", optax.adam(rate), lambda step: step),
+    for name, tx, jit in (
+        ("jx.adam", jx.adam(rate), jx.jit),
+        ("optax.adam", optax.adam(rate), jax.jit),
     ):
-        params, seconds = train(data, tx, wrap, steps)
+        params, seconds = train(data, tx, jit, steps)
         # Candidates were drawn by popularity, so the model has learnt what that leaves out.
         scores = taste(params, data.test[:, :-1]) @ params["next"].T + popularity
         recalls[name] = recall(data, scores)

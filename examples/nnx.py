@@ -17,8 +17,7 @@ class Model(nnx.Module):
         return self.head(self.items(history).mean(1))[:, 0]
 
 
-@nnx.jit(donate_argnums=(0, 1))
-@jx.sparsify
+@jx.jit(donate_argnums=(0, 1))
 def train_step(
     model: Model, optimizer: nnx.Optimizer, history: jax.Array, clicked: jax.Array
 ) -> jax.Array:

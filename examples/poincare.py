@@ -1,7 +1,7 @@
 """Embeds WordNet's nouns in the Poincaré ball, with a Riemannian Adam written for one point.
 
-`jx.per_row` gives each noun that optimizer, and under `jx.sparsify` a step costs only the nouns
-in its batch. The same step also runs without `jx.sparsify`, on the same batches. That is a
+`jx.per_row` gives each noun that optimizer, and under `jx.jit` a step costs only the nouns
+in its batch. The same step also runs under `jax.jit`, on the same batches. That is a
 different optimizer: a dense gradient lists every row, so idle rows coast on their momentum.
 Here its steps cost more, and achieve more, so the sparse step also runs for six times as many.
 
@@ -14,6 +14,7 @@ import argparse
 import functools
 import time
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -133,7 +134,8 @@ def train(
         updates, state = tx.update(jax.grad(loss)(points, batch), state, points)
         return optax.apply_updates(points, updates), state
 
-    jitted = jax.jit(jx.sparsify(step, strict=True) if sparse else step, donate_argnums=(0, 1))
+    jit = partial(jx.jit, strict=True) if sparse else jax.jit
+    jitted = jit(step, donate_argnums=(0, 1))
     points = jax.random.uniform(jax.random.key(0), (len(tree.names), width), None, -1e-3, 1e-3)
     state, drawn = tx.init(points), batches(tree, steps)
     if sparse:

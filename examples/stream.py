@@ -74,9 +74,12 @@ def train_on_keys(carry: Any, keys: jax.Array, liked: jax.Array) -> tuple[Any, j
 
 
 def score(step: Callable[..., Any], start: Any, inputs: np.ndarray, liked: np.ndarray) -> Score:
-    sparse = jx.sparsify(step, strict=True)
-    _, logits = jax.lax.scan(lambda carry, batch: sparse(carry, *batch), start, (inputs, liked))
-    return Score(sum(x.nbytes for x in jax.tree.leaves(start)) / 1000, auc(logits, liked))
+    @jx.jit(strict=True, donate_argnums=0)
+    def one_pass(start: Any, batches: Any) -> tuple[Any, jax.Array]:
+        return jax.lax.scan(lambda carry, batch: step(carry, *batch), start, batches)
+
+    end, logits = one_pass(start, (inputs, liked))
+    return Score(sum(x.nbytes for x in jax.tree.leaves(end)) / 1000, auc(logits, liked))
 
 
 def auc(logits: Any, liked: np.ndarray) -> float:

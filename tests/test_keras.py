@@ -88,7 +88,7 @@ def decaying(rate=0.1, **options):
     return Optimizer("adamw", rate, weight_decay=1.0, **options)
 
 
-def test_callbacks_that_keep_weights_get_settled_rows(tmp_path):
+def test_callbacks_that_keep_weights_get_every_row_as_it_is_then(tmp_path):
     callbacks = [
         keras.callbacks.EarlyStopping("loss", min_delta=1e9, restore_best_weights=True),
         keras.callbacks.ModelCheckpoint(tmp_path / "{epoch}.keras"),
@@ -126,7 +126,7 @@ class OwnFit(keras.Sequential):
 
 
 @pytest.mark.skipif(not hasattr(keras.optimizers, "MultiOptimizer"), reason="an older Keras")
-def test_rows_are_settled_before_validation_under_a_fit_of_ones_own_and_in_a_multi_optimizer():
+def test_validation_is_right_under_a_fit_of_ones_own_and_in_a_multi_optimizer():
     def losses(make, wrap):
         keras.utils.set_random_seed(0)
         layers = keras.layers
@@ -141,7 +141,7 @@ def test_rows_are_settled_before_validation_under_a_fit_of_ones_own_and_in_a_mul
     assert_close(ours, losses(lambda rate: keras.optimizers.SGD(rate, 0.9), lambda model: model))
 
 
-def test_predictions_after_train_on_batch_see_settled_rows():
+def test_predictions_after_train_on_batch_are_those_of_keras():
     def predictions(optimizer):
         model = compiled(optimizer)
         for i in range(0, len(IDS), BATCH):
@@ -152,7 +152,7 @@ def test_predictions_after_train_on_batch_see_settled_rows():
     assert_close(ours, predictions(keras.optimizers.SGD(0.02, 0.9)), atol=1e-5)
 
 
-def test_compiling_again_first_settles_the_rows():
+def test_compiling_again_loses_nothing_of_the_last_step():
     model = compiled(decaying())
     model.train_on_batch(IDS[:BATCH], TARGETS[:BATCH])
     model.compile(decaying(), "mse")
@@ -265,11 +265,8 @@ def test_saved_models_find_the_variables_in_their_order():
     optimizer = Optimizer("adamw", 0.1, stochastic_rounding=True)
     optimizer.build([keras.Variable(np.ones((3, 2), "f")), keras.Variable(np.ones(2, "f"))])
     names = [variable.name for variable in optimizer.variables]
-    ledger = [f"ledger_{x}_{i}" for x in ("seen_at", "paid") for i in (0, 1)]
-    assert names == [
-        *("iteration", "learning_rate", "count", "mu_0", "mu_1", "nu_0", "nu_1", "noise_key"),
-        *("ledger_clock", "ledger_entries", *ledger),
-    ]
+    moments = "mu_0", "mu_1", "nu_0", "nu_1"
+    assert names == ["iteration", "learning_rate", "count", *moments, "noise_key", "ledger"]
 
 
 def test_a_loop_of_ones_own_may_update_some_of_the_variables():

@@ -1,12 +1,15 @@
 """Optimizers, gradients and training loops that the tests of the core share."""
 
+import warnings
 from functools import partial
+from unittest import mock
 
 import jax
 import numpy as np
 import optax
 
 import jaxopt_ext as jx
+from jaxopt_ext._sparsify.analysis.lag import LagPlan
 
 MODES = ("update", "step")
 
@@ -46,6 +49,14 @@ def train(tx, params, grads, mode="step", state=None):
 def run(fn, *args):
     """`fn(*args)` as one compiled program, which is far cheaper than its eager operations."""
     return jax.device_get(jax.jit(fn)(*args))
+
+
+def run_lagging(fn, *args):
+    """`fn(*args)`, under which every table that is given rows lags, however short it is."""
+    has_rows = lambda plan, step, leaf: plan._has_rows(leaf)
+    with mock.patch.object(LagPlan, "_is_long_table", has_rows), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The (step|gradient) of")
+        return jx.jit(fn)(*args)
 
 
 def normal(seed, *shape, dtype=np.float32):

@@ -67,7 +67,7 @@ def _large_table(rows: int, count: int, implementation: str | None) -> jax.Array
     table = scattered(0, (rows, 128))
     ids = (scattered(1, (count,)) * (rows - 1)).astype(jnp.int32).at[: count // 4].set(rows - 1)
     grad = jx.RowSparse(ids, jnp.round(scattered(2, (count, 128)) * 16 - 8) / 8, rows)
-    tx = jx.adam(0.1, implementation=implementation)
+    tx = jx.adam(0.1, implementation=implementation, catch_up=False)
     return jx.step(tx, grad, tx.init(table), table)[0]
 
 

@@ -57,7 +57,8 @@ class Contestant(NamedTuple):
         """Each is timed alone, since each holds a large table."""
         if self.step:
             *carry, batch = self.step.arguments()
-            run: Callable[[], Any] = timing.Jitted(self.step.fn, carry, [batch])
+            jit = timing.OURS if self.name in ("mosaic", "xla") else jax.jit
+            run: Callable[[], Any] = timing.Jitted(self.step.fn, carry, [batch], jit)
         else:
             (work,) = (x for x in works(rehearse) if x.name == self.work)
             run = _torch_step(work, "cpu" if rehearse else "cuda")

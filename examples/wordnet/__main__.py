@@ -27,9 +27,9 @@ def schedule(steps: int) -> optax.Schedule:
 
 
 def sparse_training(steps: int, implementation: str | None = None) -> tuple[Any, Any]:
-    """Our optimizer, and its training step."""
+    """Our optimizer, and its compiled step."""
     tx = jx.adam(schedule(steps), implementation=implementation)
-    return tx, jx.sparsify(model.training_step(tx))
+    return tx, jx.jit(model.training_step(tx), donate_argnums=(0, 1))
 
 
 def train(name: str, graph: data.Graph, batches: Any, evaluations: int = 0) -> Run:
@@ -38,8 +38,7 @@ def train(name: str, graph: data.Graph, batches: Any, evaluations: int = 0) -> R
         tx, step = sparse_training(steps)
     else:
         tx = optax.adam(schedule(steps))
-        step = model.training_step(tx)
-    step = jax.jit(step, donate_argnums=(0, 1))
+        step = jax.jit(model.training_step(tx), donate_argnums=(0, 1))
 
     params = model.init(graph, seed=0)
     state, times, curve = tx.init(params), [], [(0.0, 0.0)]
@@ -54,9 +53,8 @@ def train(name: str, graph: data.Graph, batches: Any, evaluations: int = 0) -> R
         if done % 100 == 0:
             progress.set_postfix(loss=f"{loss:.3f}", refresh=False)
         if done in evaluate_at:
-            settled, _ = jx.settle(tx, state, params)
-            curve.append((sum(times), np.mean(1 / model.ranks(settled, graph, graph.test))))
-    return Run(jx.settle(tx, state, params)[0], curve)
+            curve.append((sum(times), np.mean(1 / model.ranks(params, graph, graph.test))))
+    return Run(params, curve)
 
 
 def plot(runs: dict[str, Run], path: Path) -> None:

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.sharding import AxisType
@@ -23,9 +22,8 @@ def across_devices(tx: optax.GradientTransformation) -> Callable[..., Any]:
     mesh = jax.make_mesh((jax.device_count(),), ("workers",), axis_types=(AxisType.Auto,))
     whole, split = jax.P(), jax.P("workers")
 
-    @jax.jit(donate_argnums=(0, 1))
+    @jx.jit(donate_argnums=(0, 1))
     @jax.shard_map(mesh=mesh, in_specs=(whole, whole, (split, whole)), out_specs=whole)
-    @jx.sparsify
     def step(params: model.Params, state: Any, batch: Any) -> Any:
         own = jax.lax.pcast(params, "workers", to="varying")  # Keeps each gradient local.
         loss, grads = jx.all_mean(jax.value_and_grad(model.loss)(own, batch), "workers")
@@ -36,22 +34,12 @@ def across_devices(tx: optax.GradientTransformation) -> Callable[..., Any]:
 
 def through_the_host(tx: optax.GradientTransformation, comm: Any) -> Callable[..., Any]:
     workers = jx.HostAggregator(comm)
-    gradient = jax.jit(jx.value_and_grad(model.loss))
-    apply = jax.jit(
+    gradient = jx.jit(jx.value_and_grad(model.loss))
+    apply = jx.jit(
         lambda params, state, grads: jx.step(tx, grads, state, params), donate_argnums=(0, 1)
     )
 
-    # No step sees both the lookups and the optimizer, so the rows are brought up to date first.
-    @jax.jit(donate_argnums=(0, 1))
-    def settle(params: model.Params, state: Any, batch: Any) -> Any:
-        (heads, relations, tails), negatives = batch[0].T, batch[1]
-        concepts = jnp.concatenate([heads, tails, negatives])
-        return jx.settle(
-            tx, state, params, dict.fromkeys(params, relations) | {"concepts": concepts}
-        )
-
     def step(params: model.Params, state: Any, batch: Any) -> Any:
-        params, state = settle(params, state, batch)  # Every worker's, so that all stay identical.
         links = np.array_split(batch[0], comm.size)[comm.rank]
         loss, grads = workers.aggregate(gradient(params, (links, batch[1])), num_samples=len(links))
         return *apply(params, state, grads), loss
@@ -85,7 +73,6 @@ def main() -> None:
     state = tx.init(params)
     for batch in tqdm(list(zip(*batches, strict=True)), disable=not first, mininterval=1):
         params, state, loss = jax.block_until_ready(step(params, state, batch))
-    params, _ = jx.settle(tx, state, params)
     if first:
         quality = np.mean(1 / model.ranks(jax.device_get(params), graph, graph.test))
         print(f"{workers} workers: last loss {loss:.4f}, held-out MRR {quality:.3f}")

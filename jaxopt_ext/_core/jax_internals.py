@@ -1,7 +1,7 @@
 """Everything that differs between the supported versions of JAX, or leans on its insides."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -38,11 +38,11 @@ def trace_settings() -> Hashable:
 def register_array_type(kind: type, value_of: Callable[[Any], Array]) -> None:
     """Has JAX take an instance of `kind`, which has an `aval`, wherever it takes an array."""
 
-    def place(arrays: list[Any], *where: Any) -> Any:
+    def place(arrays: Sequence[Any], *where: Any) -> Any:
         return pxla.shard_args(*where, [value_of(x) for x in arrays])
 
-    def as_constant(x: Any, aval: Any = None) -> Any:
-        return mlir.ir_constant(value_of(x), aval=aval)
+    def as_constant(val: Any, aval: Any = None) -> Any:
+        return mlir.ir_constant(value_of(val), aval=aval)
 
     core.pytype_aval_mappings[kind] = lambda x: x.aval
     pxla.shard_arg_handlers[kind] = place

@@ -90,7 +90,11 @@ def run_with_derivative_of(closed: AnyJaxpr, other: AnyJaxpr, inputs: Sequence[A
         return jax.jvp(run_other, ({i: primals[1][i] for i in moving},), (moving,))
 
     run.defjvp(derivative, symbolic_zeros=True)
-    return run(list(closed.consts), [*other.consts, *inputs])
+    return run(list(closed.consts), [*other.consts, *_canonical(list(inputs))])
+
+
+# Inside `jit`, JAX's `custom_jvp` fails on a NumPy array that `vmap` has batched.
+_canonical = jax.jit(lambda arrays: arrays, inline=True)
 
 
 def equations(closed: AnyJaxpr) -> Iterator[JaxprEqn]:

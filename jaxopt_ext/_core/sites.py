@@ -20,6 +20,8 @@ from jaxopt_ext._core.jaxprs import AnyJaxpr
 
 _OURS_AND_BELOW = ("jax", "jaxlib", "optax", "chex", "flax", "equinox", "jaxopt_ext")
 
+PROXIES: set[str] = set()  # Files of ours whose jitted functions stand for those of the user.
+
 
 @dataclass(frozen=True)
 class Site:
@@ -45,7 +47,8 @@ class Site:
 
     def calling(self, jaxpr: AnyJaxpr) -> Site:
         """This site, as the caller of a `jit`."""
-        return replace(self, in_library=_is_installed(jaxpr.debug_info.func_filename or ""))
+        filename = jaxpr.debug_info.func_filename or ""
+        return replace(self, in_library=_is_installed(filename) and filename not in PROXIES)
 
     @contextlib.contextmanager
     def restored(self, with_names: bool = True) -> Iterator[None]:

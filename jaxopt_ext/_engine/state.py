@@ -78,6 +78,7 @@ class StateFields:
             checks.check_field(optimizer, name, value, kept.get(name, False))
         if self.has_format:
             checks.check_format(optimizer, state.ledger)
+            checks.check_integers("count", state.count)
         if self.has_noise_key:
             checks.check_integers("noise_key", state.noise_key)
         for name, slot in self.rule.slots.items():

@@ -39,7 +39,7 @@ def position(rule: Rule, look_up: history.LookUp, stored: Slots, name: str) -> A
     """The value that the dense optimizer has for the array `name`."""
     wide = at_least_float32(*(x.dtype for key, x in stored.items() if key != SEEN_AT))
     arrays: dict[str, Any] = {k: x if k == SEEN_AT else x.astype(wide) for k, x in stored.items()}
-    param = arrays.get(PARAM)
+    param: Any = arrays.get(PARAM)
     shift, slots = caught_up(rule, lambda index: look_up(index).astype(wide), param, arrays)
     value = param + shift if name == PARAM else slots[name]
     return jnp.broadcast_to(value, stored[name].shape).astype(stored[name].dtype)

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from jaxopt_ext._core.trees import NNX_STATE, PyTree
+from jaxopt_ext._core.trees import NNX_STATE, PyTree, PyTreeDef
 
 _TAG = "jaxopt_ext"
 
@@ -32,7 +32,8 @@ class _Split:
 
     @classmethod
     def tree_unflatten(cls, static: tuple[Any, bool], children: Any) -> "_Split":
-        return cls(*children, *static)
+        (state,) = children
+        return cls(state, *static)
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,10 @@ def carry_mutation(
 
             def split(name: int | str, argument: PyTree) -> PyTree:
                 def split_node(x: Any) -> Any:
-                    return _Split(*splitting.split(x)[::-1], is_donated(name)) if is_node(x) else x
+                    if not is_node(x):
+                        return x
+                    definition, state = splitting.split(x)
+                    return _Split(state, definition, is_donated(name))
 
                 return jax.tree.map(split_node, argument, is_leaf=is_node)
 
@@ -72,6 +76,7 @@ def pure(fn: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(fn, updated=())
     def on_split_objects(*args: Any, **kwargs: Any) -> tuple[Any, _Split]:
+        structure: PyTreeDef
         leaves, structure = jax.tree.flatten((args, kwargs), _is_split)
         with nnx.merge_context(_TAG, True) as context:
             given = [context.merge(x.definition, x.state) if _is_split(x) else x for x in leaves]

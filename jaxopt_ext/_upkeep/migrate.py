@@ -111,7 +111,7 @@ def _converted(saved: Saved, lent: set[Names], prefix: Names, fresh: Any) -> Any
 
 
 def _as_ours(names: Names) -> Iterator[Names]:
-    """Where a leaf of Optax's may stand in our state, which is no chain. The nearest comes first."""
+    """Where a leaf of Optax's may stand in our state, which is no chain. The nearest is first."""
     for end in reversed(range(1, len(names))):
         field = _FROM_OPTAX.get(names[end], names[end])
         for start in reversed(range(end)):

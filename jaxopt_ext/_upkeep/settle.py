@@ -45,7 +45,7 @@ def settle(
     """
     arguments.check_params(params)
     given = params, state
-    if nodes_of_type(given, History) or nodes_of_type(given, Ledger):
+    if any(nodes_of_type(given, kind) for kind in (History, Ledger)):
         raise ValueError("state is of an earlier format. Call jx.migrate(tx, state, params).")
     if ids is not None:
         return given

@@ -149,8 +149,9 @@ def _setting_state_tree(model: keras.Model) -> Callable[..., None]:
     def set_state_tree(state_tree: dict[str, Any]) -> None:
         saved = dict(state_tree.get("optimizer_variables", {}))
         ours = [x for x in _ours(getattr(model, "optimizer", None)) if x.built]
-        # Earlier releases added a number to the name of each optimizer but the first.
-        scopes = [x for x in saved if len(ours) == 1 and re.fullmatch(rf"{ours[0].name}(_\d+)?", x)]
+        # Each optimizer of a kind but the first has a number in its name.
+        pattern = rf"{ours[0]._kind}(_\d+)?" if len(ours) == 1 else None
+        scopes = [x for x in saved if pattern and re.fullmatch(pattern, x)]
         own = saved.pop(scopes[0]) if len(scopes) == 1 else None
         set_plain(state_tree | ({"optimizer_variables": saved} if own else {}))
         if own:

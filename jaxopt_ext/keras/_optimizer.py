@@ -12,6 +12,7 @@ import numpy as np
 import optax
 from jax import Array
 from keras.optimizers.schedules import LearningRateSchedule
+from keras.src.utils.naming import auto_name
 
 import jaxopt_ext as jx
 from jaxopt_ext._core.trees import Path
@@ -111,7 +112,7 @@ class Optimizer(keras.optimizers.Optimizer):
         require_numbers(weight_decay=weight_decay)
         theirs = {key: _plain(key, options.pop(key)) for key in _KERAS_OPTIONS if key in options}
         rate, decay = _as_keras_takes_it(learning_rate), _plain("weight_decay", weight_decay)
-        super().__init__(rate, decay, name=name, **theirs)
+        super().__init__(rate, decay, name=options.pop("scope", auto_name(name)), **theirs)
         self._options = {key: _plain(key, value) for key, value in options.items()}
         self._kind, self._has_been_sparse = name, False
         self._saved_decays: list[bool] | None = None
@@ -372,7 +373,8 @@ class Optimizer(keras.optimizers.Optimizer):
         config |= keras.saving.serialize_keras_object({**self._options, "weight_decay": decay})
         config["decays"] = self._decays() if self.built else None
         config["has_been_sparse"] = self._has_been_sparse
-        return config | {"name": self._kind, "format": FORMAT}
+        # An Orbax checkpoint finds the variables by their paths, which begin with the scope.
+        return config | {"name": self._kind, "scope": self.name, "format": FORMAT}
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "Optimizer":

@@ -32,6 +32,7 @@ def state_from(saved: Sequence[np.ndarray], params: Sequence[Array], like: Any) 
     average, rest = saved[:count], saved[count:]
     if not rest or [x.shape for x in average] != [x.shape for x in params]:
         return None
+    state: dict[str, Any]
     if np.issubdtype(rest[0].dtype, np.integer):
         scalars = ["count"] + ["noise_key"] * (like.noise_key is not None)
         state, rest = dict(zip(scalars, rest, strict=False)), rest[len(scalars) :]
@@ -39,7 +40,7 @@ def state_from(saved: Sequence[np.ndarray], params: Sequence[Array], like: Any) 
         state, rest = {"pending": rest[:count]}, rest[count:]
         if getattr(like.inner_state, "ledger", None) is None:
             rest, clock = rest[: -count - 3], rest[-count - 3 :]
-            state["clock"] = {"count": clock[0], "ledger": _ledger(clock[1:], count)}  # type: ignore
+            state["clock"] = {"count": clock[0], "ledger": _ledger(clock[1:], count)}
     inner = _own_state(rest, like.inner_state, count)
     return inner and state | {"average": average, "inner_state": inner}
 

@@ -86,6 +86,23 @@ def by_hand(tx, table, state, ids):
     return jx.step(tx, jx.grad(pair_loss)(table, ids), state, table)
 
 
+def test_rows_by_hand_may_go_through_update_with_an_optimizer_whose_idle_rows_rest():
+    def step(tx, table, state, ids):
+        grad = (jx.grad if hasattr(state, "ledger") else jax.grad)(pair_loss)(table, ids)
+        updates, state = tx.update(grad, state, table)
+        return optax.apply_updates(table, updates), state
+
+    assert distance_from_optax(lambda x: x.adadelta(1.0, eps=0.01), step, jit=STRICT) < CLOSE
+
+
+def test_a_short_table_beside_a_long_one_may_be_read_whole_in_silence():
+    def loss(params, ids):
+        scale = jax.lax.stop_gradient(params["short"]).std()
+        return pair_loss(params["long"], ids) + scale * pair_loss(params["short"], ids % 6)
+
+    assert_lags_and_trains_as_optax(adamw, with_loss(loss), {"long": TABLE, "short": TABLE[:6]})
+
+
 def test_rows_by_hand_lag_under_jx_jit_and_are_right_under_jax_jit():
     expected, lagging = trained(adamw(optax), jit=jax.jit), trained(adamw(jx), by_hand, jit=STRICT)
     assert lags(lagging) and distance(lagging, expected) < CLOSE

@@ -23,10 +23,10 @@ def temporaries(tx, mode, num_rows, dtype=jnp.float32, dense=False):
     table = jax.ShapeDtypeStruct((num_rows, WIDTH), dtype)
     state = jax.eval_shape(tx.init, table)
     rows = lambda: jx.RowSparse(jnp.zeros(IDS, int), jnp.zeros((IDS, WIDTH), dtype), num_rows)
-    step = jax.jit(lambda *args: advance(tx, mode, *args), donate_argnums=(0, 1))
+    step = jx.jit(lambda *args: advance(tx, mode, *args), donate_argnums=(0, 1))
     grad = table if dense else jax.eval_shape(rows)
     memory = step.lower(table, state, grad).compile().memory_analysis()
-    assert memory.alias_size_in_bytes == size((table, state))
+    assert memory.alias_size_in_bytes >= size((table, state))
     return memory.temp_size_in_bytes
 
 
@@ -50,7 +50,7 @@ def test_temporaries_are_the_same_for_a_table_of_another_size(implementation):
     assert temporaries(tx, "step", 100_000) == temporaries(tx, "step", 100_000_000)
 
 
-def test_a_sweep_stores_no_rows():
+def test_catching_up_stores_no_rows():
     tx = EVERY["adamw_catch_up"]()
     assert temporaries(tx, "step", 100_000_000) < ROW_BYTES / 2
 

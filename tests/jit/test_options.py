@@ -124,6 +124,13 @@ def test_a_wrong_option_is_refused_as_by_jax():
         jx.jit(STEP, donate_args=0)
 
 
+def test_it_is_exported_inside_jax_jit_and_says_so():
+    look_up, args = jx.jit(lambda params, ids: params["table"][ids]), (trained()[0], IDS[0])
+    with pytest.raises(TypeError, match=r"jax.export.export\(jax.jit\(fn\)\)"):
+        jax.export.export(look_up)(*args)
+    assert_near(jax.export.export(jax.jit(look_up))(*args).call(*args), look_up(*args))
+
+
 def in_a_scan(step):
     return lambda *carry: jax.lax.scan(lambda x, ids: (step(*x, ids), None), carry, IDS[:12])[0]
 

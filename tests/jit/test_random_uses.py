@@ -134,7 +134,9 @@ def random_run(library, seed):
 @pytest.mark.sweep(10)
 @pytest.mark.parametrize("seed", range(20))
 def test_a_random_program_ends_as_with_optax(seed):
-    (found, read, lagging), (expected, expected_read, _) = (random_run(x, seed) for x in (jx, optax))
+    (found, read, lagging), (expected, expected_read, _) = (
+        random_run(x, seed) for x in (jx, optax)
+    )
     assert lagging > len(IDS) / 2
     assert distance(found, expected, START) < 1e-3
     for x, y in zip(read, expected_read, strict=True):

@@ -24,7 +24,6 @@ from jaxopt_ext._core import jax_internals
 from jaxopt_ext._sparsify.deferred import arrays
 from tests.catch_up.common import IDS, ROWS, WIDTH, lags
 from tests.jit.common import (
-    OPTIMIZERS,
     SOME_ROWS,
     assert_as_optax,
     assert_near,

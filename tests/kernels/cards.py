@@ -13,6 +13,8 @@ import jax
 from jax.experimental import topologies
 from jax.sharding import make_single_device_sharding
 
+import jaxopt_ext as jx
+
 # Name, compute capability, multiprocessors, and KiB of shared memory in each.
 CARDS = {
     "A100": ("NVIDIA A100-SXM4-80GB", (8, 0), 108, 164),
@@ -77,7 +79,7 @@ def lower(fn, *args, card=CARD):
     """`fn` lowered for one card, with its first two arguments donated. Only shapes matter."""
     sharding = make_single_device_sharding(devices(1, card)[0])
     args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
-    return jax.jit(fn, donate_argnums=(0, 1)).lower(*args)
+    return jx.jit(fn, donate_argnums=(0, 1)).lower(*args)
 
 
 def with_ptx(compile):

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxopt_ext as jx
+from tests.training import run_lagging
 
 
 class Edge(NamedTuple):
@@ -100,7 +101,8 @@ def train(edge, implementation):
         rows = [(x.ids, x.values) if isinstance(x, jx.RowSparse) else x for x in updates]
         return (params, state), (rows, state)
 
-    return jax.jit(lambda p: jax.lax.scan(advance, (p, tx.init(p)), np.int32([0, 1, 0]))[1])(params)
+    shifts = np.int32([0, 1, 0])
+    return run_lagging(lambda p: jax.lax.scan(advance, (p, tx.init(p)), shifts)[1], params)
 
 
 def batched(implementation):

@@ -21,7 +21,6 @@ import jaxopt_ext as jx
 from benchmarks.ids import CLICK_BATCH, CLICK_HIDDEN, CLICK_TABLES, CLICK_WIDTH, DLRM_LENGTHS
 from jaxopt_ext._kernels import backends
 from jaxopt_ext._kernels.gpu import trials
-from jaxopt_ext._rules import history
 from pallas_kernels import runs
 from tests.kernels import cards, programs
 from tests.kernels.models import readme_loss, readme_optimizer
@@ -45,9 +44,8 @@ LAZY_ADAM = partial(jx.adam, 0.1, catch_up=False)
 
 
 def is_like_a_table(x):
-    """Not a counter, and not a history, which has some numbers for each step."""
-    is_history = x.ndim == 1 and x.size % history.LENGTH == 0 and x.size < 16 * history.LENGTH
-    return x.size > 2 and not is_history
+    """Not a counter."""
+    return x.size > 2
 
 
 def large_copies(text, size):
@@ -61,7 +59,8 @@ def in_place(compiled, tables, devices=1):
     tables = list(filter(is_like_a_table, jax.tree.leaves(tables)))
     held = sum(x.size * x.dtype.itemsize for x in tables) // devices
     assert compiled.memory_analysis().alias_size_in_bytes >= held
-    assert not large_copies(compiled.as_text(), min(x.size for x in tables) // devices)
+    copies = large_copies(compiled.as_text(), min(x.size for x in tables) // devices)
+    assert not copies, copies
     return compiled
 
 
@@ -75,7 +74,7 @@ def with_kernels(fn, *args):
 
 
 def step_kernels(tx, *arguments, **keywords):
-    """The compiled program, and the PTX of its step and any sweep, which must be new."""
+    """The compiled program, and the PTX of its step, which must be new."""
     fn, *args = program(tx, *arguments, **keywords)
     compiled, kernels = with_kernels(fn, *args)
     steps = [x for x in kernels if re.search(r"\.entry \w+_step", x)]
@@ -97,7 +96,7 @@ def every_optimizer():
         compiled, kernels = with_kernels(fn, *args)
         in_place(compiled, args[:2])
         steps = [x for x in operations(compiled.as_text()) if "_step/" in x]
-        assert launches("".join(steps)) == len(cell.widths) * (1 + cell.sweeps)
+        assert launches("".join(steps)) == len(cell.widths)
         assert kernels and not any(cards.usage(x).spilled_bytes for x in kernels)
         row_map = 4 * ROWS * len(cell.widths) * (cell.kind == "standard")
         assert compiled.memory_analysis().temp_size_in_bytes < row_map + ROWS
@@ -138,7 +137,7 @@ def readme_step_with_clipping():
     table = jax.ShapeDtypeStruct((10**6, 64), jnp.float32)
     params, ids = {"items": table, "head": jnp.ones(64)}, jax.ShapeDtypeStruct((2**16,), jnp.int32)
     tx = readme_optimizer()
-    step = jx.sparsify(training_step(readme_loss, tx))
+    step = training_step(readme_loss, tx)
     given = params, jax.eval_shape(tx.init, params), ids
     compiled, texts = cards.with_ptx(lambda: cards.lower(step, *given).compile())
     count = passes(compiled.as_text(), ids.size * 64)
@@ -163,7 +162,7 @@ def short_tables_are_summed_without_atomics():
     for implementation in (None, "xla"):
         tx = optax.chain(optax.clip(1.0), jx.adam(0.1, implementation=implementation))
         given = tables, jax.eval_shape(tx.init, tables), ids
-        lowered = cards.lower(jx.sparsify(training_step(loss, tx)), *given)
+        lowered = cards.lower(training_step(loss, tx), *given)
         scatters_floats = result_shapes(lowered.compile().as_text(), "scatter", dtype="f32")
         assert bool(scatters_floats) == (implementation == "xla")
 
@@ -204,11 +203,11 @@ def dense_vectors_beyond_int32():
 
 
 def row_vectors_beyond_int32():
-    """By default there is a sweep too, beside the step and two launches that sum repeats."""
-    for tx, count in (LAZY_ADAM(), 3), (jx.adam(0.1), 4):
+    """Beside the step there are two launches that sum repeats."""
+    for tx, is_lazy in (LAZY_ADAM(), True), (jx.adam(0.1), False):
         compiled, kernels = step_kernels(tx, [(2**25, 128)], num_ids=4096)
-        assert launches(compiled.as_text()) == count
-        assert count == 4 or has_vectors(kernels[0], "b32")
+        assert launches(compiled.as_text()) == 3
+        assert not is_lazy or has_vectors(kernels[0], "b32")
         wide = r"(mul|mad)\.wide\.u32 [^;]*, (128|512)\b|shl\.b64 [^;]*, [79];"
         assert all(re.search(wide, ptx) for ptx in kernels)
         assert compiled.memory_analysis().temp_size_in_bytes < 4096 * 128 * 4
@@ -240,7 +239,6 @@ def a_batch_of_tables_is_one_launch_in_place():
 def stacked_table_under_a_guard():
     tx = jx.adam(0.1, implementation="mosaic")
 
-    @jx.sparsify
     def step(table, state, ids):
         look_up = jax.vmap(lambda table, ids: table[ids])
         loss, grad = jax.value_and_grad(lambda table: jnp.sin(look_up(table, ids)).sum())(table)
@@ -261,7 +259,7 @@ def whole_steps():
         print(whole, len(operations(text)), "operations", file=sys.stderr, flush=True)
         steps = [x for x in operations(text) if "rows_step" in x and launches(x)]
         norms = [x for x in operations(text) if "squared_norm/" in x and launches(x)]
-        assert len(steps) == 2 * len(whole.widths)  # Each is followed by a sweep.
+        assert len(steps) == len(whole.widths)
         assert len(norms) == len(whole.widths) * whole.clips
         assert all("f32[{},{}]".format(*x.shape) in "".join(steps) for x in params["tables"])
         assert len(whole.widths) > 1 or len(operations(text)) <= 100, "\n".join(operations(text))
@@ -334,7 +332,7 @@ def bags_store_no_row_for_each_id():
         poolings = [POOLINGS[x] for x in ("flax", "where", "einsum", "jagged, weights")]
         return sum(jnp.sin(pooling(table, batch)).sum() for pooling in poolings)
 
-    step, tables = jx.sparsify(training_step(loss, tx)), (table, jax.eval_shape(tx.init, table))
+    step, tables = training_step(loss, tx), (table, jax.eval_shape(tx.init, table))
     compiled = in_place(with_kernels(step, *tables, batch)[0], tables)
     assert compiled.memory_analysis().temp_size_in_bytes < batch.ids.size * 64 * 4
 
@@ -351,7 +349,7 @@ def two_cards():
     for name, backend in itertools.product(names, ["xla", "mosaic", None]):
         fn, *args = program(OPTIMIZERS[name](implementation=backend), [(ROWS, 128)], num_ids=IDS)
         args = jax.tree.map(by_rows, args)
-        compiled = jax.jit(fn, donate_argnums=(0, 1)).lower(*args).compile()
+        compiled = jx.jit(fn, donate_argnums=(0, 1)).lower(*args).compile()
         in_place(compiled, args[:2], devices=2)
         assert bool(launches(compiled.as_text())) == (backend != "xla")
         moved = largest_collective(compiled.as_text())

@@ -33,7 +33,7 @@ class Model(NamedTuple):
         return params, tx.init(params)
 
     def step(self, tx):
-        return jx.sparsify(lambda *given: training_step(self.loss, tx)(*given)[:2])
+        return lambda *given: training_step(self.loss, tx)(*given)[:2]
 
     def trained(self, implementation, steps=3):
         """The parameters after some steps on its ids."""
@@ -44,7 +44,7 @@ class Model(NamedTuple):
             # Or XLA would sort these constants itself, for minutes, while it compiles.
             return step(*carry, jax.lax.optimization_barrier(self.ids))
 
-        return jax.jit(lambda: jax.lax.fori_loop(0, steps, advance, self.start(tx))[0])()
+        return jx.jit(lambda start: jax.lax.fori_loop(0, steps, advance, start))(self.start(tx))[0]
 
 
 def zipf(rng, rows, *shape):

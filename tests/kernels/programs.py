@@ -68,10 +68,6 @@ class Cell(NamedTuple):
     dtypes: list
     widths: list
 
-    @property
-    def sweeps(self):
-        return self.kind == "rows" and self.name in ("sgd", "adam", "adadelta", "rowwise_adam")
-
     def program(self):
         lazy, num_ids = self.kind != "standard", None if self.kind == "dense" else IDS
         tx = OPTIMIZERS[self.name](implementation="mosaic", lazy=lazy, stochastic_rounding=True)
@@ -112,7 +108,7 @@ class WholeStep(NamedTuple):
         tx = jx.adam(0.1)
         if self.clips:
             tx = optax.chain(optax.clip_by_global_norm(1.0), tx)
-        return jx.sparsify(training_step(loss, tx)), params, jax.eval_shape(tx.init, params), ids
+        return training_step(loss, tx), params, jax.eval_shape(tx.init, params), ids
 
 
 WHOLE_STEPS = [

@@ -33,9 +33,9 @@ def lowered(jitted, *args, platform="cuda"):
     return launches(jitted.trace(*args).lower(lowering_platforms=(platform,)).as_text())
 
 
-def chosen(tx, shapes=TABLE, platform="cuda", **keywords):
+def chosen(tx, shapes=TABLE, platform="cuda", jit=jx.jit, **keywords):
     fn, *args = program(tx, shapes, **keywords)
-    return lowered(jax.jit(fn), *args, platform=platform)
+    return lowered(jit(fn), *args, platform=platform)
 
 
 def reasons(tx, **keywords):
@@ -47,9 +47,9 @@ def reasons(tx, **keywords):
 
 def clipped_step(implementation, clip=optax.clip_by_global_norm):
     tx = optax.chain(clip(1.0), jx.adam(0.1, implementation=implementation))
-    step = jx.sparsify(training_step(lambda table, ids: jnp.sin(table[ids]).sum(), tx))
+    step = training_step(lambda table, ids: jnp.sin(table[ids]).sum(), tx)
     table = jax.ShapeDtypeStruct((4096, 16), "float32")
-    return jax.jit(step), table, jax.eval_shape(tx.init, table), jax.ShapeDtypeStruct((8,), "int32")
+    return jx.jit(step), table, jax.eval_shape(tx.init, table), jax.ShapeDtypeStruct((8,), "int32")
 
 
 @pytest.fixture
@@ -66,11 +66,11 @@ def use_card(monkeypatch):
     ("tx", "keywords", "expected"),
     [
         (jx.adam(0.1), {}, 1),
-        (jx.adam(0.1), {"num_ids": 8, "applies": False}, 4),  # A sweep, and two to sum both.
+        (jx.adam(0.1), {"num_ids": 8, "applies": False}, 1),
         (LAZY_ADAM, {"num_ids": 8, "applies": False}, 1),
         (jx.adam(0.1, lazy=False), {"num_ids": 8}, 1),
-        (jx.adam(0.1), {"applies": False}, 0),
-        (jx.adam(0.1, lazy=False), {"num_ids": 8, "applies": False}, 0),
+        (jx.adam(0.1), {"applies": False, "jit": jax.jit}, 0),
+        (jx.adam(0.1, lazy=False), {"num_ids": 8, "applies": False, "jit": jax.jit}, 0),
         (jx.sgd(0.1), {"num_ids": 8}, 1),
         (jx.group_ftrl(0.1), {"shapes": [(2, 20_000)]}, 0),
         (jx.group_ftrl(0.1), {"shapes": [(2, 20_000)], "num_ids": 2}, 1),

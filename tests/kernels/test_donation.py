@@ -1,6 +1,7 @@
 """A large table that a step must copy is reported, once, when the step is lowered."""
 
 import warnings
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -24,12 +25,12 @@ def loss(params, ids):
 def warned(fn, *args, donated=()):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        jax.jit(fn, donate_argnums=donated).lower(*args)
+        jx.jit(fn, donate_argnums=donated).lower(*args)
     return [str(x.message) for x in caught if "not donated" in str(x.message)]
 
 
 def warned_of_step(tx, params, donated, wrap=lambda fn: fn):
-    step = wrap(jx.sparsify(training_step(loss, tx)))
+    step = wrap(training_step(loss, tx))
     return warned(step, params, jax.eval_shape(tx.init, params), IDS, donated=donated)
 
 
@@ -45,8 +46,14 @@ def test_several_tables_warn_once_and_the_advice_cures_it(tx):
 
 @pytest.mark.parametrize(("donated", "copied"), [((), "77 MB"), (0, "51 MB"), (1, "26 MB")])
 def test_the_warning_counts_what_is_copied(donated, copied):
-    (message,) = warned_of_step(jx.adam(0.1), LARGE, donated)
+    (message,) = warned_of_step(jx.adam(0.1, catch_up=False), LARGE, donated)
     assert "[100000, 64]" in message and copied in message
+
+
+@pytest.mark.parametrize("donated", [0, 1])
+def test_a_table_that_catches_up_is_copied_unless_its_moments_are_donated_with_it(donated):
+    (message,) = warned_of_step(jx.adam(0.1), LARGE, donated)
+    assert "77 MB" in message
 
 
 def test_a_small_table_does_not_warn():
@@ -55,15 +62,15 @@ def test_a_small_table_does_not_warn():
 
 def test_a_dense_step_does_not_warn():
     tx = jx.adam(0.1)
-    assert warned(training_step(loss, tx), LARGE, jax.eval_shape(tx.init, LARGE), IDS) == []
+    assert warned(partial(jx.step, tx), LARGE, jax.eval_shape(tx.init, LARGE), LARGE) == []
 
 
 def test_a_frozen_table_of_the_same_shape_need_not_be_donated():
     def step(table, frozen):
         return table - jax.grad(lambda t: (t[IDS] * frozen[IDS]).sum())(table)
 
-    assert warned(jx.sparsify(step), LARGE, LARGE, donated=0) == []
-    assert len(warned(jx.sparsify(step), LARGE, LARGE)) == 1
+    assert warned(step, LARGE, LARGE, donated=0) == []
+    assert len(warned(step, LARGE, LARGE)) == 1
 
 
 def test_donation_to_an_inner_jit_does_not_count():
@@ -87,6 +94,6 @@ def test_explain_and_export_do_not_warn():
     step = jx.jit(training_step(loss, tx))
     args = LARGE, jax.eval_shape(tx.init, LARGE), IDS
     with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
+        warnings.filterwarnings("error", ".*not donated")
         assert "Not donated" in jx.explain(step)(*args)
-        jax.export.export(step)(*args)
+        jax.export.export(jax.jit(step))(*args)

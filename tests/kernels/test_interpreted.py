@@ -89,7 +89,7 @@ def test_ids_that_sparsify_has_merged():
     table, rows = make_leaf(np.random.default_rng(0), (8, 4), FEW)
 
     def run(implementation):
-        tx = jx.adam(0.1, implementation=implementation)
+        tx = jx.adam(0.1, implementation=implementation, catch_up=False)
 
         def step(tables):
             grad = jax.grad(lambda x: sum((table[np.abs(FEW)] * rows).sum() for table in x))(tables)

@@ -3,6 +3,7 @@
 import jax
 import pytest
 
+import jaxopt_ext as jx
 from tests.kernels import programs
 
 needs_mosaic_gpu = pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="needs jax 0.11")
@@ -10,7 +11,7 @@ pytestmark = [needs_mosaic_gpu, pytest.mark.slow]
 
 
 def kernels_in(fn, *args):
-    lowered = jax.jit(fn, donate_argnums=(0, 1)).trace(*args).lower(lowering_platforms=("cuda",))
+    lowered = jx.jit(fn, donate_argnums=(0, 1)).trace(*args).lower(lowering_platforms=("cuda",))
     return [x for x in lowered.as_text().splitlines() if programs.launches(x)]
 
 

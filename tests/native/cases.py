@@ -13,7 +13,7 @@ import jaxopt_ext as jx
 from jaxopt_ext._row_sparse import from_valid_rows
 from tests.kernels import edges
 from tests.native.bags import HOSTILE_IDS, check_bags, eighths
-from tests.training import EVERY, advance
+from tests.training import EVERY, advance, run_lagging
 
 # On both sides of a vector's 16 lanes, a tile's 512 elements and its 256 columns.
 ROW_SHAPES = [(), (1,), (10,), (16,), (17,), (64,), (3, 5), (2, 16), (513,), (1040,), (3, 272)]
@@ -43,7 +43,7 @@ def two_steps(tx, leaves, mode):
         step = lambda carry, grads: (advance(tx, mode, *carry, grads), None)
         return jax.lax.scan(step, (params, tx.init(params)), grads)[0]
 
-    return jax.device_get(jax.jit(run)(leaves))
+    return jax.device_get(run_lagging(run, leaves))
 
 
 def assert_agree(found, expected, rtol=1e-4, atol=1e-5):

@@ -249,7 +249,7 @@ def test_transformations_go_through_a_pooled_step():
     found, expected = (jax.jit(partial(results, f))() for f in (jx.sparsify(step), step))
     assert_close(found, expected, 1e-4)
     twice = jx.jit(jx.sparsify(step))
-    exported = jax.export.export(twice)(TABLE, BATCH.weights)
+    exported = jax.export.export(jax.jit(twice))(TABLE, BATCH.weights)
     assert len(native_calls(twice.lower(TABLE, BATCH.weights))) == 2
     assert_close(exported.call(TABLE, BATCH.weights), twice(TABLE, BATCH.weights))
 

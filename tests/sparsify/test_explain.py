@@ -35,7 +35,8 @@ def test_a_good_step_has_nothing_to_report_even_if_it_was_traced_before():
 def test_it_shows_a_missing_donation():
     report = jx.explain(jx.jit(STEP, donate_argnums=0))(*ARGS)
     missing = report.split("Not donated")[1]
-    assert "state[1].mu['items']" in missing and "params" not in missing
+    assert "state[1].mu['items']" in missing
+    assert "params['items']" in missing  # The moments that are kept need the table as it was.
 
 
 def test_it_shows_each_table_sized_operation_with_its_line():
@@ -46,7 +47,10 @@ def test_it_shows_each_table_sized_operation_with_its_line():
 
     first = inspect.getsourcelines(careless)[1]
     lines = jx.explain(careless)(*ARGS).splitlines()
-    assert any("select_n" in x and x.endswith(f"{__file__}:{first + 2}") for x in lines)
+    assert any(
+        "a read of every row, select_n" in x and x.endswith(f"{__file__}:{first + 2}")
+        for x in lines
+    )
     assert any("reduce_sum" in x and x.endswith(f"{__file__}:{first + 3}") for x in lines)
 
 

@@ -1,3 +1,5 @@
+import re
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -186,7 +188,9 @@ def test_a_model_with_no_lookups_lowers_to_the_same_program():
 
     tx, w = optax.chain(optax.clip_by_global_norm(1), jx.adam(0.1)), normal(4, 3)
     step, args = training_step(loss, tx), (w, tx.init(w), (normal(5, 4), np.arange(5) % 3))
-    assert jx.jit(step).lower(*args).as_text() == jax.jit(step).lower(*args).as_text()
+    ours, theirs = (jit(step).lower(*args).as_text() for jit in (jx.jit, jax.jit))
+    names_of_results = re.compile('"result.*?"')
+    assert names_of_results.sub("", ours) == names_of_results.sub("", theirs)
 
 
 def test_a_loop_under_vmap_may_draw_the_ids():

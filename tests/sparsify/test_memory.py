@@ -69,7 +69,7 @@ def test_the_temporaries_stay_under_twice_the_plain_steps(gradient, table, batch
     "gradient", [accumulated, chunked, in_python, summed_over_devices, jax.grad(loss)]
 )
 def test_past_that_only_the_listed_rows_still_move(gradient):
-    tx, table = jx.sgd(0.1, 0.5), normal(12, 2)
+    tx, table = jx.sgd(0.1, 0.5, catch_up=False), normal(12, 2)
     batches = np.random.default_rng(0).choice(
         [1, 4, 5, 11], (8, 16 if gradient is summed_over_devices else 4)
     )

@@ -74,7 +74,7 @@ def subtracted(params, updates):
         (with_norm, False, True),
         (onto_another_table, True, False),
         (halved, False, False),
-        (with_a_read_in_between, False, True),
+        (with_a_read_in_between, True, True),
         (subtracted, False, False),
     ],
 )

@@ -281,5 +281,5 @@ def test_the_decorator_outside_jit_keeps_its_donation_and_compiles_once(caplog):
 def test_the_decorator_around_more_than_a_jit_warns():
     tx = optax.sgd(0.1)
     inner = jax.jit(training_step(loss, tx), donate_argnums=0)
-    with pytest.warns(UserWarning, match="Put jax.jit outside"):
+    with pytest.warns(UserWarning, match="Put jx.jit in the place of both"):
         jx.sparsify(lambda p: inner(p, tx.init(p), IDS)[2] + 1)(PARAMS)

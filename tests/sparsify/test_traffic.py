@@ -56,7 +56,7 @@ def arguments(tx, rows=ROWS, hidden=2):
     return params, jax.device_get(jax.jit(tx.init)(params)), ids
 
 
-def on_mesh(kind, spec, step, params, state, ids):
+def on_mesh(kind, spec, jit, step, params, state, ids):
     """The compiled step, and its results."""
     mesh, rows = jax.make_mesh((4,), ("devices",), (kind,)), len(params["table"])
 
@@ -69,19 +69,19 @@ def on_mesh(kind, spec, step, params, state, ids):
         jax.device_put(ids, NamedSharding(mesh, BY_DEVICE)),
     )
     with jax.set_mesh(mesh):
-        compiled = jax.jit(step, donate_argnums=(0, 1)).lower(*given).compile()
+        compiled = jit(step, donate_argnums=(0, 1)).lower(*given).compile()
         return compiled, compiled(*given)
 
 
 def both(kind, spec, encode, tx, alone=None, **sizes):
     """Our compiled step, which is checked against one device, and Optax's."""
-    sparse = partial(jx.sparsify, strict=True)
+    sparse = partial(jx.jit, strict=True)
     given, stock = arguments(tx, **sizes), clipped(optax.adam(0.1))
-    ours, found = on_mesh(kind, spec, sparse(training_step(loss_of(encode), tx)), *given)
-    expected = jax.jit(sparse(training_step(loss_of(alone or encode), tx)))(*fresh(given))
+    ours, found = on_mesh(kind, spec, sparse, training_step(loss_of(encode), tx), *given)
+    expected = sparse(training_step(loss_of(alone or encode), tx))(*fresh(given))
     assert_close(found[::2], expected[::2], tolerance=1e-4)
     plain = training_step(loss_of(encode), stock)
-    return ours, on_mesh(kind, spec, plain, *arguments(stock, **sizes))[0]
+    return ours, on_mesh(kind, spec, jax.jit, plain, *arguments(stock, **sizes))[0]
 
 
 @pytest.mark.parametrize("encoder", ENCODERS)

@@ -107,7 +107,7 @@ def test_a_history_never_passes_for_a_new_state(released, name):
     like = tx.init(start())
     eqx.tree_serialise_leaves(file := io.BytesIO(), old)
     file.seek(0)
-    with pytest.raises(RuntimeError, match="changed (dtype|shape)"):
+    with pytest.raises(RuntimeError, match=r"changed (dtype|shape)"):
         eqx.tree_deserialise_leaves(file, like)
     by_position = jax.tree.unflatten(
         jax.tree.structure(like), jax.tree.leaves(old)[: len(jax.tree.leaves(like))]
@@ -115,7 +115,7 @@ def test_a_history_never_passes_for_a_new_state(released, name):
     for state in (old, by_position):
         with pytest.raises((TypeError, ValueError), match=r"jx\.migrate"):
             jx.jit(partial(jx.step, tx)).trace(gradients(0), state, params)
-    with pytest.raises(ValueError, match="no target|has shape"):
+    with pytest.raises(ValueError, match=r"no target|has shape"):
         jx.migrate(tx, by_position, params)
 
 

@@ -38,5 +38,5 @@ def _read(bags: Bags, source_ids: Array) -> Array:
 
     if bags.reading is None:
         return rows_of(table)
-    reading = replace(bags.reading, slots=jax.tree.map(rows_of, bags.reading.slots))
+    reading = replace(bags.reading, others=jax.tree.map(rows_of, bags.reading.others))
     return reading.position(rows_of(table))

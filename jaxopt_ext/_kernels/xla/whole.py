@@ -53,15 +53,20 @@ def at_places(
     updating = replace(job, formula=replace(job.formula, applies=False))
     adds = job.formula.applies and _needs_no_weights(updating, scalars, leaf)
     out, rows = compute(updating if adds else job, scalars, leaf, grad, read, origin)
-    # A new row need not depend on the old one (`seen_at` does not), so the ids are made to.
+    places = ids
+    if scalars.history is not None:  # Each new row reads every old array, which XLA would copy.
+        out, rows = lax.optimization_barrier((out, rows))
+        places = indexing.after(ids, [out, *rows.values()])
+    # A new row need not depend on the old one, so the ids are made to.
     slots = {
-        k: indexing.put(x, indexing.after(ids, [read(x)]), rows[k]) for k, x in leaf.slots.items()
+        k: indexing.put(x, indexing.after(places, [read(x)]), rows[k])
+        for k, x in leaf.slots.items()
     }
     if not job.formula.applies:
         return Result(indexing.without_padding(ids, out), ids, slots)
     assert leaf.param is not None
     write = indexing.scatter_add if adds else indexing.put
-    return Result(write(leaf.param, ids, out), None, slots)
+    return Result(write(leaf.param, places, out), None, slots)
 
 
 def _needs_no_weights(updating: Job, scalars: Scalars, leaf: Leaf) -> bool:

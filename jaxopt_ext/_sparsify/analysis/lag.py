@@ -21,6 +21,7 @@ from jaxopt_ext._rules.position import PARAM
 from jaxopt_ext._sparsify.analysis import facts
 from jaxopt_ext._sparsify.analysis.flow import reach
 from jaxopt_ext._sparsify.analysis.survey import Survey
+from jaxopt_ext._sparsify.analysis.survey.tables import Table
 from jaxopt_ext._sparsify.primitives import Role, known, role
 from jaxopt_ext._sparsify.primitives.steps import Step, applies, may_lag, only_averages
 
@@ -69,6 +70,7 @@ class LagPlan:
         self._steps = {node: Step.of(node) for node in nodes if role(node) == Role.OPTIMIZER}
         self._before = dict(pair for node in self._steps for pair in self._successions(node))
         self.refusals = dict(refusals)
+        self.short: set[StepLeaf] = set()  # A pass over one of these costs no more than its ids.
         self._candidates: dict[Node, list[StepLeaf]] = {}
         for node in filter(may_lag, nodes) if reach != Reach.NOWHERE else ():
             self._candidates[node] = list(self._candidates_in(node))
@@ -104,14 +106,24 @@ class LagPlan:
         return set(reach([*self.survey.flow.program.outputs, *stepped], self._earlier))
 
     def _candidates_in(self, node: Node) -> Iterator[StepLeaf]:
-        for number, leaf in enumerate(self._steps[node].leaves):
-            key = StepLeaf(node, number)
-            if key not in self.refusals and self._is_long_table(node, leaf):
+        """Short tables gain nothing by themselves, but can share the kernel of the long ones."""
+        keys = [StepLeaf(node, number) for number in range(len(self._steps[node].leaves))]
+        long = [key for key in keys if self._is_long_table(node, self.leaf(key))]
+        short = [key for key in keys if long and key not in long and self._has_rows(self.leaf(key))]
+        self.short.update(short)
+        for key in keys:
+            if key not in self.refusals and (key in long or key in short):
                 refusal = self._obstacle(key)
                 if refusal:
                     self.refusals[key] = refusal
                 else:
                     yield key
+
+    def _has_rows(self, leaf: Any) -> bool:
+        return leaf.ids is not None or bool(self._tables_of(leaf))
+
+    def _tables_of(self, leaf: Any) -> list[Table]:
+        return [x for x in self.survey.tables_of(leaf.grad) if not x.is_rejected]
 
     def _is_long_table(self, node: Node, leaf: Any) -> bool:
         """Whether it has more rows than the step has ids."""
@@ -119,7 +131,7 @@ class LagPlan:
             return False
         if leaf.ids is not None:
             return exceeds(leaf.shape[0], leaf.ids.size)
-        tables = [x for x in self.survey.tables_of(leaf.grad) if not x.is_rejected]
+        tables = self._tables_of(leaf)
         if not tables:
             dense, zeros = self.survey.updates.sources(node, leaf.grad)
             is_idle = not dense and not self.survey.empty.isdisjoint(zeros)
@@ -222,12 +234,22 @@ def carry_of(loop: Node) -> list[Variable]:
 
 def passes_on(node: Node) -> bool:
     """Whether its result is its first operand, with the same type."""
+    if changes_mesh(node):
+        return True
     adds_zero = role(node) == Role.SUM and facts.is_zero(node.inputs[-1])
     if not (adds_zero or role(node) in (Role.IDENTITY, Role.CAST)) or node.site.differentiated:
         return False
     old, new = node.inputs[0].aval, node.outputs[0].aval
     is_placed_alike = (old.sharding.spec, old.mat) == (new.sharding.spec, new.mat)
     return (old.shape, old.dtype) == (new.shape, new.dtype) and is_placed_alike
+
+
+def changes_mesh(node: Node) -> bool:
+    """As on the way into `auto_axes`, and out."""
+    if node.name != "reshard":
+        return False
+    old, new = (x.aval.sharding.mesh for x in (*node.inputs, *node.outputs))
+    return not old.empty and old != new
 
 
 def writes_rows(node: Node) -> bool:

@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -102,8 +103,9 @@ class DeferredTable:
                 settle = _settling(*_hashable(shardings))
                 members = settle(self.stored, self.group.history).members
             self.stored = None
-            for array in filter(lambda x: x is not None, (ref() for ref in self._arrays)):
-                array.become(members[array.member])  # type: ignore[union-attr]
+            for ref in self._arrays:
+                if (array := ref()) is not None:
+                    array.become(members[array.member])
 
     def read(self, array: DeferredArray) -> Array:
         with self.group.lock:
@@ -207,17 +209,9 @@ class DeferredArray(jax.Array):
             raise AttributeError(name)
         return getattr(self.__jax_array__(), name)
 
-    def __getitem__(self, index: Any) -> Array:
-        is_array = isinstance(index, jax.Array | np.ndarray | np.integer) and np.issubdtype(
-            index.dtype, np.integer
-        )
-        is_ids = is_array or type(index) is int
-        if (
-            is_ids
-            and self.table
-            and jax_internals.is_outside_any_trace()
-            and self.is_fully_addressable
-        ):
+    def __getitem__(self, index: Any) -> Any:
+        is_eager = jax_internals.is_outside_any_trace() and self.is_fully_addressable
+        if self.table and is_eager and _is_ids(index):
             return DeferredArray.look_up(self, index)
         return self.__jax_array__()[index]
 
@@ -240,6 +234,12 @@ class DeferredArray(jax.Array):
     def _unchanging(self) -> Any:
         table = self.table
         return table.group.lock if table else contextlib.nullcontext()
+
+
+def _is_ids(index: Any) -> bool:
+    if isinstance(index, jax.Array | np.ndarray | np.integer):
+        return jnp.issubdtype(index.dtype, jnp.integer)
+    return type(index) is int
 
 
 def as_plain(x: Any) -> Any:

@@ -331,6 +331,11 @@ class _Stage:
 
 class Traced(_Stage):
     def lower(self, **options: Any) -> "Lowered":
+        if "_private_parameters" in options:  # Only `jax.export` passes them.
+            raise TypeError(
+                "An exported function takes and gives plain arrays. Put jax.jit around this one: "
+                "jax.export.export(jax.jit(fn))."
+            )
         return Lowered(self._jitted, self._programs, self._stage.lower(**options), self._program)
 
 

@@ -1,8 +1,8 @@
 """Compiles a function for the groups of lagging tables that it is given, and calls it.
 
 Which groups a function takes is known only once it is traced. So a call first offers those that it
-has. If the rewrite wants others, the trace ends early, and the call offers those instead, with blank
-bookkeeping for plain arrays. The first step thus runs the same program as all later ones.
+has. If the rewrite wants others, the trace ends early, and the call offers those instead, with
+blank bookkeeping for plain arrays. The first step thus runs the same program as all later ones.
 """
 
 import contextlib
@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxopt_ext._core import sites
 from jaxopt_ext._core.trees import PyTreeDef
 from jaxopt_ext._engine import lag
 from jaxopt_ext._engine.lag import Group, Grouping, Places
@@ -32,6 +33,8 @@ from jaxopt_ext._sparsify.interpret.boundary import Deferral
 from jaxopt_ext._sparsify.pipeline import Rewrite
 from jaxopt_ext._sparsify.rewriter import Rewriter, explaining, is_outermost
 from jaxopt_ext._sparsify.tracing import Skeleton, Traced
+
+sites.PROXIES.add(__file__)
 
 # The groups that a program takes. None inside another trace, where nothing can be deferred.
 Takes = tuple[Grouping, ...] | None
@@ -114,6 +117,7 @@ class Programs:
         self, action: Callable[..., Any], leaves: Sequence[Any], deferred: Sequence[int]
     ) -> Any:
         given = Given.among(leaves, deferred)
+        takes: Takes
         offered = takes = given.groupings
         if offered in self._instead:
             takes = self._instead[offered].get(_shapes(leaves), offered)
@@ -133,7 +137,7 @@ class Programs:
         self, program: Program, given: Given, leaves: Sequence[Any], deferred: Sequence[int]
     ) -> Any:
         takes = program.takes or ()
-        types = program.types or [None] * len(takes)
+        types: Sequence[Group | None] = program.types or [None] * len(takes)
         matches = [given.matching(*pair) for pair in zip(takes, types, strict=True)]
         taken = {places for match in matches for places in match}
         for places in given.tables.keys() - taken:
@@ -225,7 +229,9 @@ class Programs:
             return self._rewritten(takes, leaves, groups)
 
         run.__name__ = run.__qualname__ = self._name
-        options = self._options | {"donate_argnums": [i for i, flag in enumerate(donated) if flag]}
+        options: dict[str, Any] = self._options | {
+            "donate_argnums": [i for i, flag in enumerate(donated) if flag]
+        }
         if self._in_shardings is not None:
             spare = [None] * (len(donated) - len(self._donated))
             options["in_shardings"] = (*self._in_shardings, *spare)

@@ -48,12 +48,12 @@ class Boundary:
         """A group's members stand among the `inputs`, or the results. `groups` hold the rest."""
         program, histories = self._program, [object() for _ in groups]
         values = list(map(_as_value, program.inputs, inputs))
-        for grouping, rest, *known in zip(
+        for grouping, rest, history, origins in zip(
             self._groupings, groups, histories, self._origins, strict=True
         ):
-            group = Assembled(grouping.gather(rest, inputs), *known)
-            for position, member in group.members(grouping, scope.branch).items():
-                values[position] = member
+            group = Assembled(grouping.gather(rest, inputs), history, origins)
+            for position, given in group.members(grouping, scope.branch).items():
+                values[position] = given
         scope.findings.has_lag = bool(groups or self._plan.lagging)
         scope.run(program, zip(program.inputs, values, strict=True))
 

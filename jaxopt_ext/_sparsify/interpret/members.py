@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import jax
 from jax import Array
 
+from jaxopt_ext._core.sharding import mesh_of
 from jaxopt_ext._engine import lag
 from jaxopt_ext._engine.lag import Group, Grouping, Places, Stored
 from jaxopt_ext._kernels.leaf import Job
@@ -51,6 +52,24 @@ class Member:
         """For an array with the same values."""
         return replace(self, table=self.table.with_member(self.name, array))
 
+    def specs(self, spec: jax.P) -> Member:
+        """For all that is stored, if this member is split by `spec`."""
+
+        def fitted(x: Array) -> jax.P:
+            return jax.P(*(own if n != 1 else None for own, n in zip(spec, x.shape, strict=False)))
+
+        whole = jax.tree.map(lambda _: jax.P(), self.history)
+        return replace(self, table=jax.tree.map(fitted, self.table), history=whole)
+
+    def on_mesh_of(self, aval: jax.core.ShapedArray) -> Member:
+        """Inside `auto_axes`, and again after it, its arrays have other types."""
+        mesh = aval.sharding.mesh
+        if mesh.empty or mesh.explicit_axes == mesh_of(self.stored).explicit_axes:
+            return self
+        specs = self.specs(aval.sharding.spec)
+        with jax.sharding.use_abstract_mesh(mesh):
+            return jax.sharding.reshard(self, specs)
+
     def siblings(self) -> list[Member]:
         return [replace(self, name=name) for name in self.table.members]
 
@@ -64,7 +83,7 @@ class Assembled(NamedTuple):
 
     def members(self, grouping: Grouping, branch: object) -> dict[int, Member]:
         """By their positions."""
-        found = {}
+        found: dict[int, Member] = {}
         for places, table, origin in zip(
             grouping.tables, self.group.tables, self.origins, strict=True
         ):
@@ -79,11 +98,12 @@ def groupings_among(members: Sequence[Member | None]) -> list[Grouping]:
     for position, member in enumerate(members):
         if member:
             places[member.version].setdefault(member.name, position)
+    tables = {member.version: member.table for member in members if member}
     by_history: dict[tuple[object, Job], list[Places]] = defaultdict(list)
     for version, own in places.items():
-        member: Any = members[next(iter(own.values()))]
-        if own.keys() == member.table.members.keys():
-            by_history[version.history, member.table.job].append(tuple(sorted(own.items())))
+        table = tables[version]
+        if own.keys() == table.members.keys():
+            by_history[version.history, table.job].append(tuple(sorted(own.items())))
     return [Grouping.of(job, tables) for (_, job), tables in by_history.items()]
 
 

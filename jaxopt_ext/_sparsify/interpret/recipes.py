@@ -18,7 +18,7 @@ from jaxopt_ext._core.shapes import exceeds
 from jaxopt_ext._core.sharding import typed_like
 from jaxopt_ext._kernels.owners import read_by_owners
 from jaxopt_ext._sparsify.analysis import facts
-from jaxopt_ext._sparsify.analysis.lag import Reach
+from jaxopt_ext._sparsify.analysis.lag import Reach, changes_mesh
 from jaxopt_ext._sparsify.analysis.row_op import OneRow, RowOp
 from jaxopt_ext._sparsify.interpret import views
 from jaxopt_ext._sparsify.interpret.crops import Crop
@@ -86,7 +86,7 @@ def computed(request: Request) -> Array | None:
         # With the old rows at hand, as under `jx.lazy`, the write need never happen.
         if (scope.written[stored], request.layout, id(request.ids)) not in scope.known_rows:
             return None
-    elif (role(stored.maker) in (Role.OPTIMIZER, Role.OPAQUE) and not lags) or _changes_mesh(node):
+    elif (role(stored.maker) in (Role.OPTIMIZER, Role.OPAQUE) and not lags) or changes_mesh(node):
         return None
     for recipe in _RECIPES.get(known(node).role, (_row_by_row,)):
         rows = recipe(request)
@@ -94,13 +94,6 @@ def computed(request: Request) -> Array | None:
             scope.findings.read_by_rows.add(request.variable)
             return rows
     return None
-
-
-def _changes_mesh(node: Node) -> bool:
-    if node.name != "reshard":
-        return False
-    old, new = (x.aval.sharding.mesh for x in (*node.inputs, *node.outputs))
-    return not old.empty and old != new
 
 
 def _from_rows(request: Request) -> Array | None:

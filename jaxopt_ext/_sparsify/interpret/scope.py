@@ -115,7 +115,8 @@ class Scope:
     def dense(self, value: Value, variable: Variable, user: Node | None) -> Any:
         """The only way from rows to an array. If the mark outlives dead code, it is reported."""
         if isinstance(value, Member):
-            return typed_like(self._read_whole(self.latest(value), user), variable.aval)
+            member = self.latest(value).on_mesh_of(variable.aval)
+            return typed_like(self._read_whole(member, user), variable.aval)
         if not isinstance(value, Rows):
             return value
         note = object()
@@ -125,7 +126,7 @@ class Scope:
 
     def member(self, variable: Variable) -> Member | None:
         value = None if variable.constant is not None else self._held(variable)
-        return self.latest(value) if isinstance(value, Member) else None
+        return self.latest(value).on_mesh_of(variable.aval) if isinstance(value, Member) else None
 
     def latest(self, member: Member) -> Member:
         while (member.version, member.name) in self.successors:
@@ -135,7 +136,9 @@ class Scope:
     def settled(self, variable: Variable, user: Node | None) -> Any:
         """As `whole`, where a member's table lags no longer, and so can be written in place."""
         member = self.member(variable)
-        return self.settled_member(member, user) if member else self.whole(variable, user)
+        if member is None:
+            return self.whole(variable, user)
+        return typed_like(self.settled_member(member, user), variable.aval)
 
     def settled_member(self, member: Member, user: Node | None) -> Array:
         if member.version not in self.settlings:
@@ -190,8 +193,8 @@ class Scope:
 
     def note_reads_inside(self, node: Node, inner: Sequence[Scope], results: list[Value]) -> None:
         """A body has read its tables by the time that it gives a result."""
-        arrays = [x.values if isinstance(x, Rows) else x for x in results]
-        arrays = [x for x in arrays if not isinstance(x, Member)]
+        plain = [x for x in results if not isinstance(x, Member)]
+        arrays = [x.values if isinstance(x, Rows) else x for x in plain]
         floats = [x for x in arrays if x.size and jnp.issubdtype(x.dtype, jnp.floating)]
         outside = {wire.target: wire.source for wire in reversed(node.entries)}
         given = {facts.storage(x) for x in node.inputs}

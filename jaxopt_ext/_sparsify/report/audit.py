@@ -112,7 +112,9 @@ class Audit:
                     yield Slowdown(table, use, None, cause=Cause.WHOLE_READ)
 
     def _tables_of(self, key: StepLeaf) -> list[Table]:
-        """None for a leaf that is only idle here. One with a `RowSparse` may not be looked up."""
+        """None for a leaf that is short, or only idle. One with a `RowSparse` needs no lookup."""
+        if key in self.plan.short:
+            return []
         leaf, tables = self.plan.leaf(key), self.survey.tables
         held = leaf.param and tables.held_in(leaf.param)
         found = [held] if held else self.survey.tables_of(leaf.stored_grad)

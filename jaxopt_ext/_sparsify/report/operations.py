@@ -38,7 +38,8 @@ def _costs(body: Body, extent: Extent) -> Iterator[tuple[Node, str, list[Variabl
             yield from _costs(inner, extent)
             yield from _copies(inner.outputs, writers)
         if not (node.bodies or _adds_zeros(node, extent) or _is_looked_up_fill(node, extent)):
-            yield node, node.name, _touched_whole(node)
+            name = "a read of every row" if node.site.operation == "position" else node.name
+            yield node, name, _touched_whole(node)
         writers |= dict.fromkeys(map(facts.storage, _written_in_place(node)), node)
     yield from _copies(body.outputs, writers)
 

@@ -25,7 +25,7 @@ from tests.kernels.models import models
 from tests.kernels.programs import operations
 from tests.kernels.ptx.gpu import emulated
 from tests.kernels.ptx.parser import parse
-from tests.training import MODES
+from tests.training import MODES, run_lagging
 
 
 def on_the_card(work, edit=lambda ptx: ptx):
@@ -57,14 +57,13 @@ def clipping_bags_and_shared_launches():
         found, launches = soundly(lambda model=model: model.trained(None, steps=2))
         edges.assert_agree(found, model.trained("xla", steps=2))
         names = [launch.name for launch in launches]
-        is_readme = name == "the README's step"  # Its Adam has a sweep after each step.
-        assert names.count("rows_step") == 2 * (1 + is_readme), names  # For all the tables.
-        assert ("squared_norm" in names) == is_readme
+        assert names.count("rows_step") == 2, names  # For all the tables.
+        assert ("squared_norm" in names) == (name == "the README's step")
 
 
 def one_step(tx, table, ids, values):
     grad = jx.RowSparse(ids, values, len(table))
-    return jax.jit(lambda table, grad: jx.step(tx, grad, tx.init(table), table))(table, grad)
+    return run_lagging(partial(jx.step, tx), grad, tx.init(table), table)
 
 
 def repeats_are_merged_for_a_chain():
@@ -152,7 +151,7 @@ def the_demo_on_real_batches():
 
     def trained(implementation):
         tx, step = demo.sparse_training(len(batches), implementation)
-        step, carry = jax.jit(step), (params, tx.init(params))
+        carry = jax.tree.map(jnp.copy, params), tx.init(params)
         for batch in batches:
             carry = step(*carry, batch)[:2]
         return carry
@@ -166,7 +165,7 @@ def the_demo_on_real_batches():
     found, launches = soundly(lambda: trained(None))
     in_whole_step = [_without_names(parse(x)) for x in texts if ".entry rows_step" in x]
     on_rows = [_without_names(x.kernel) for x in launches if x.name == "rows_step"]
-    assert len(on_rows) == 2 * len(batches)  # A step and a sweep.
+    assert len(on_rows) == len(batches)
     assert all(kernel in in_whole_step for kernel in on_rows)
     expected = trained("xla")
     edges.assert_agree(found[1], expected[1])
@@ -218,8 +217,8 @@ def a_missing_barrier_is_seen_as_a_race():
     """Every lane of a row reads its clock, and one of them overwrites it."""
     table, values = edges.make_leaf(np.random.default_rng(0), (8, 64), [3])
     step = lambda: one_step(jx.sgd(0.1, 0.9), table, [3], values)
-    of_step, _ = faults(step, r"bar\.warp\.sync[^;]*;", "")  # The second is of the sweep.
-    assert of_step == "a race between lanes"
+    found = faults(step, r"bar\.warp\.sync[^;]*;", "")
+    assert found == ["a race between lanes"], found
 
 
 def programs_that_do_the_same_work_are_seen_as_a_race():

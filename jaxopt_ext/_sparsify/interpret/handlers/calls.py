@@ -1,7 +1,9 @@
 """The handler for `jax.checkpoint`. A `jit` needs none: it is inlined."""
 
+from typing import Any
+
 import jax
-from jax import Array, lax
+from jax import lax
 
 from jaxopt_ext._core.graph import Node
 from jaxopt_ext._core.sharding import typed_like
@@ -17,9 +19,9 @@ def _kept(scope: Scope, node: Node) -> list[Value]:
     """It must stay a checkpoint, for a gradient that is taken later."""
     (body,), inner = node.bodies, scope.nested()
 
-    def run() -> list[Array]:
+    def run() -> list[Any]:
         inner.run(body)
-        return [inner.whole(x, node) for x in body.outputs]
+        return [inner.member(x) or inner.whole(x, node) for x in body.outputs]
 
     options = {"prevent_cse": bool(node.params["prevent_cse"]), "policy": node.params["policy"]}
     results = jax.checkpoint(run, **options)()

@@ -93,7 +93,7 @@ def shard_map(scope: Scope, node: Node) -> list[Value]:
     for variable, spec in zip(node.inputs, params["in_specs"], strict=True):
         member = scope.member(variable)
         operands.append(member or packed(scope, variable, spec))
-        in_specs.append(groups.specs_for(member, spec) if member else spec)
+        in_specs.append(member.specs(spec) if member else spec)
     outputs, whole = jax.shard_map(
         run,
         mesh=params["mesh"],

@@ -4,13 +4,10 @@ A table passes as it is stored if all of its members do. Where they part, it is 
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
-from jax.sharding import PartitionSpec
 
 from jaxopt_ext._core.graph import Node, Variable
 from jaxopt_ext._engine import lag
@@ -115,25 +112,13 @@ class Carried:
         return lag.like(found.group, before)
 
     def arrive(self, scope: Scope, groups: Sequence[Group]) -> dict[int, Member]:
-        found = {}
+        found: dict[int, Member] = {}
         for (grouping, entering), group in zip(self._entering.items(), groups, strict=True):
             if grouping in self._stepped:  # A pass after the loop is paid once for all its steps.
                 found |= Assembled(group, object(), entering.origins).members(grouping, object())
             else:
                 found |= entering._replace(group=group).members(grouping, scope.branch)
         return found
-
-
-def specs_for(member: Member, spec: PartitionSpec) -> Member:
-    """Those by which a member enters a `shard_map`, with all that is stored for it."""
-
-    def fitted(x: Array) -> PartitionSpec:
-        return PartitionSpec(
-            *(own if n != 1 else None for own, n in zip(spec, x.shape, strict=False))
-        )
-
-    whole = jax.tree.map(lambda _: PartitionSpec(), member.history)
-    return replace(member, table=jax.tree.map(fitted, member.table), history=whole)
 
 
 class Mapped:
@@ -171,7 +156,7 @@ class Mapped:
         return None if may_differ or jax.typeof(member.history.entries).mat.varying else member
 
     def arrive(self, split: Sequence[Any], whole: Sequence[Any]) -> dict[int, Member]:
-        found = {}
+        found: dict[int, Member] = {}
         for (grouping, leaving), (history, keys) in zip(self._leaving.items(), whole, strict=True):
             tables = [
                 lag.Stored(

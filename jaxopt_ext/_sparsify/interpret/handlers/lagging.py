@@ -5,11 +5,11 @@ from dataclasses import replace
 import jax.numpy as jnp
 
 from jaxopt_ext._core.graph import Node
-from jaxopt_ext._core.shapes import exceeds, row_axes
+from jaxopt_ext._core.shapes import row_axes
 from jaxopt_ext._core.sharding import replicate
 from jaxopt_ext._engine import lag
 from jaxopt_ext._sparsify.analysis import facts
-from jaxopt_ext._sparsify.analysis.lag import passes_on, writes_rows
+from jaxopt_ext._sparsify.analysis.lag import changes_mesh, passes_on, writes_rows
 from jaxopt_ext._sparsify.analysis.survey.lookups import index_operands
 from jaxopt_ext._sparsify.interpret.rows import Value
 from jaxopt_ext._sparsify.interpret.scope import Scope
@@ -22,8 +22,9 @@ def pass_on(scope: Scope, node: Node) -> list[Value] | None:
     member = scope.member(node.inputs[0])
     if member is None or not passes_on(node):
         return None
-    is_sum = len(node.inputs) > 1
-    return [member if is_sum else member.with_stored(*node.bind([member.stored]))]
+    if len(node.inputs) > 1 or changes_mesh(node):
+        return [member]
+    return [member.with_stored(*node.bind([member.stored]))]
 
 
 def write(scope: Scope, node: Node) -> list[Value] | None:
@@ -34,7 +35,7 @@ def write(scope: Scope, node: Node) -> list[Value] | None:
         return None
     picks, table = describe(node), member.table
     rows = Layout.of(array.shape, range(row_axes(table.seen_at.shape)))
-    if set(picks.indexed).isdisjoint(rows.axes) or exceeds(picks.rows_in(rows), rows.count):
+    if set(picks.indexed).isdisjoint(rows.axes):
         return None
 
     indices = index_operands(node)

@@ -13,7 +13,7 @@ from jaxopt_ext._engine import lag
 from jaxopt_ext._engine.lag import Group, Grouping, Stored
 from jaxopt_ext._kernels import primitive
 from jaxopt_ext._kernels.leaf import Job, Leaf, Result
-from jaxopt_ext._rules.catch_up import SEEN_AT
+from jaxopt_ext._rules.catch_up import SEEN_AT, CatchUp
 from jaxopt_ext._rules.formula import Scalars
 from jaxopt_ext._rules.position import PARAM
 from jaxopt_ext._sparsify.analysis.lag import Reach, Refusal, StepLeaf
@@ -45,7 +45,13 @@ class _Work(NamedTuple):
     gradient: _Gradient | None
 
     def restored(self, job: Job, result: Result, out: Variable) -> Result:
-        return _restored(job, result, self.gradient, out) if self.gradient else result
+        if self.gradient:
+            return _restored(job, result, self.gradient, out)
+        if result.ids is None or not isinstance(job.formula.rule, CatchUp):
+            return result
+        # The program expects an array, since its step was on every row.
+        rows = Rows.of(out.aval, Layout.of(out.shape, [0]), result.ids, result.out, Order.MERGED)
+        return Result(rows, None, result.slots)
 
 
 def step(scope: Scope, node: Node) -> list[Value] | None:
@@ -59,7 +65,7 @@ def step(scope: Scope, node: Node) -> list[Value] | None:
     keys = [StepLeaf(node, number) for number in range(len(given.leaves))]
     lagging = [key for key in keys if key in scope.plan.lagging]
     others = [key for key in keys if key not in scope.plan.lagging]
-    results = {}
+    results: dict[StepLeaf, Result] = {}
     for chosen, run in ((lagging, _on_lagging_tables), (others, _on_plain_arrays)):
         if chosen:
             outs = [given.results[key.number].out for key in chosen]
@@ -86,7 +92,7 @@ def _on_plain_arrays(
     if job.catches_up and scope.plan.reach != Reach.NOWHERE:
         job = replace(job, why_dense=_DECIDED)
     results = primitive.step(job, scalars, [x.leaf for x in work])
-    return [x.restored(job, *pair) for x, *pair in zip(work, results, outs, strict=True)]
+    return _all_restored(job, work, results, outs)
 
 
 def _on_lagging_tables(
@@ -104,11 +110,11 @@ def _on_lagging_tables(
         lag.warn_of_short_gaps(table)
 
     history, results = lag.step(job, scalars, history, [x.leaf for x in work], _nan(work))
-    results = [x.restored(job, *pair) for x, *pair in zip(work, results, outs, strict=True)]
+    results = _all_restored(job, work, results, outs)
     for i, (x, result) in enumerate(zip(work, results, strict=True)):
         arrays = lag.members_of(tables[i].job, result.out, result.slots)
-        key = lag.noise_for_settling(scalars, x.leaf)
-        tables[i] = Stored(arrays, result.slots[SEEN_AT], key, tables[i].job)
+        noise_key = lag.noise_for_settling(scalars, x.leaf)
+        tables[i] = Stored(arrays, result.slots[SEEN_AT], noise_key, tables[i].job)
     group = Group(history, tables)
     if scope.plan.empties_history:
         group = lag.emptied_if_full(group, scalars.longest_gap)
@@ -121,9 +127,15 @@ def _on_lagging_tables(
     return results
 
 
+def _all_restored(
+    job: Job, work: list[_Work], results: list[Result], outs: list[Variable]
+) -> list[Result]:
+    return [x.restored(job, y, out) for x, y, out in zip(work, results, outs, strict=True)]
+
+
 def _group(scope: Scope, node: Node, keys: list[StepLeaf]) -> Group:
     job = lag.job_for_lag(node.params["call"].job)
-    variables, tables = [], []
+    variables, tables = list[Variable](), []
     for leaf in map(scope.plan.leaf, keys):
         own = lag.members_of(job, leaf.param, leaf.slots)
         tables.append(tuple((name, len(variables) + i) for i, name in enumerate(own)))
