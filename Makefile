@@ -24,7 +24,7 @@ test-kernels: $(VENVS)/test-kernels/ready
 
 # What leans most on JAX's insides, on the latest JAX, even if Flax NNX does not import on it.
 test-latest: $(VENVS)/test-latest/ready
-	$(PYTEST) -m 'not slow' tests/sparsify tests/test_lazy.py tests/test_per_row.py --ignore=tests/sparsify/test_frameworks.py $(ARGS)
+	$(PYTEST) -m 'not slow' tests/jit tests/sparsify tests/test_lazy.py tests/test_per_row.py --ignore=tests/sparsify/test_frameworks.py $(ARGS)
 	$(PYTEST) tests/kernels/test_lowering.py $(ARGS)
 
 lint: $(VENVS)/test/ready

@@ -7,7 +7,7 @@ import platform
 import jax
 
 SUITES = (
-    *("catch_up", "distance", "rules", "rows", "scaling", "dense", "models", "bags"),
+    *("catch_up", "jit", "distance", "rules", "rows", "scaling", "dense", "models", "bags"),
     *("floor", "rewrite", "upkeep", "vocabularies", "keras", "workers"),
 )
 

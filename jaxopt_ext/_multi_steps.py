@@ -80,7 +80,7 @@ def multi_steps(
 
     Every `every_k`th call gives `tx` the mean of the gradients since its last step, in which a
     row is listed if any of them lists it. The other calls give updates of zero. The gradients
-    come from `jx.sparsify`, or as `RowSparse`.
+    come from `jx.jit`, or as `RowSparse`.
 
     Args:
         tx: Any transformation.

@@ -31,7 +31,9 @@ def advised(advice):
 
 
 def step(tx, grads, state, params):
-    return run(partial(jx.step, tx), grads, state, params)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "jx.jit is not around")
+        return run(partial(jx.step, tx), grads, state, params)
 
 
 def trained(tx, params=TABLE):
@@ -270,8 +272,9 @@ LARGE = jax.ShapeDtypeStruct(FACTORS.shape, np.float32)
 
 
 def sparsified(loss, tx, **options):
-    fn = jx.sparsify(training_step(loss, tx), tables=lambda name: name == "params", **options)
-    return jax.jit(fn, donate_argnums=(0, 1)), (LARGE, jax.eval_shape(tx.init, LARGE), IDS)
+    step = training_step(loss, tx)
+    fn = jx.jit(step, tables=lambda name: name == "params", donate_argnums=(0, 1), **options)
+    return fn, (LARGE, jax.eval_shape(tx.init, LARGE), IDS)
 
 
 def assert_costs_only_rows(fn, args):
@@ -293,8 +296,15 @@ def test_a_tables_that_accepts_nothing_is_given_a_name_that_it_was_offered():
     with advised("accepts no leaf") as caught:
         jax.eval_shape(jx.sparsify(fn, tables=lambda name: name == "items"), *args)
     offered = str(caught.value).split("offered ")[1].split(", ")[0]
-    cured = jx.sparsify(fn, tables=lambda name: name == offered)
-    assert_costs_only_rows(jax.jit(cured, donate_argnums=(0, 1)), args)
+    cured = jx.jit(fn, tables=lambda name: name == offered, donate_argnums=(0, 1))
+    assert_costs_only_rows(cured, args)
+
+
+def test_jx_jit_takes_the_place_of_an_outer_jax_jit():
+    fn, args = training_step(lookup, ADAM), (LARGE, jax.eval_shape(ADAM.init, LARGE), IDS)
+    with advised("jx.jit is not around this step"):
+        jax.jit(jx.sparsify(fn), donate_argnums=(0, 1)).lower(*args)
+    assert_costs_only_rows(jx.jit(fn, donate_argnums=(0, 1)), args)
 
 
 def test_a_gradient_that_is_returned_comes_from_jx_grad():
@@ -304,7 +314,8 @@ def test_a_gradient_that_is_returned_comes_from_jx_grad():
 
 
 def test_the_decorator_goes_inside_a_vmap():
-    fn = lambda table, ids: training_step(lookup, ADAM)(table, ADAM.init(table), ids)[0]
+    tx = jx.adagrad(0.1)
+    fn = lambda table, ids: training_step(lookup, tx)(table, tx.init(table), ids)[0]
     args = np.stack([TABLE, -TABLE]), np.stack([IDS, IDS + 1])
     with advised("Put jx.sparsify inside it"):
         jax.eval_shape(jx.sparsify(jax.vmap(fn)), *args)

@@ -109,6 +109,7 @@ def test_fit_ends_where_it_does_with_keras_at_the_cost_of_rows(name, case):
 @slow
 @pytest.mark.parametrize("case", ["ema", "both", "all"])
 @pytest.mark.parametrize("is_sparse", [True, False], ids=["sparse", "dense"])
+@pytest.mark.filterwarnings("ignore:A table or")  # It is read after every call.
 def test_the_average_is_that_of_keras_after_every_call(case, is_sparse):
     models = twins(OPTIONS[case], is_sparse=is_sparse)
     for call in range(14):
@@ -163,11 +164,19 @@ def test_weights_are_averaged_before_their_constraint(layer, case):
 
 
 @slow
-def test_overwriting_in_a_train_step_of_ones_own_is_dense_and_says_so():
+@pytest.mark.parametrize("options", [EMA | {"ema_momentum": 1.0}, BOTH | {"ema_momentum": 0.01}])
+def test_an_extreme_momentum_gives_the_average_of_keras(options):
+    models = twins(options, rate=0.005)
+    for model in models:
+        train(model, *[2] * 12)
+    assert_alike(*models)
+
+
+@slow
+def test_overwriting_in_a_train_step_of_ones_own_is_that_of_keras():
     ours, theirs = twins(OPTIONS["overwriting"], is_sparse=False)
     ours.train_step = partial(keras.Model.train_step, ours)
-    with pytest.warns(UserWarning, match="train_step of your own"):
-        fit(sparsify(ours))
+    fit(sparsify(ours, strict=True))
     fit(theirs)
     assert_alike(ours, theirs)
 
@@ -260,8 +269,6 @@ def built(**options):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (EMA | {"ema_momentum": 1.0}, "less than 1"),
-        (BOTH | {"ema_momentum": 0.01}, "Raise ema_momentum above 0.1,"),
         (EMA | {"state_dtype": "bfloat16"}, "Leave state_dtype out"),
         ({"gradient_accumulation_steps": 1}, ">= 2"),
     ],

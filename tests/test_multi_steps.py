@@ -19,7 +19,7 @@ from tests.training import EVERY, MODES, assert_close, assert_same_bits, normal,
 ROWS, EVERY_K = 200, 3
 PARAMS = {"table": normal(0, ROWS, 4), "head": normal(1, 4)}
 MAX_IDS = {"table": 8, "head": None}
-STRICTLY = partial(jx.sparsify, strict=True)
+STRICTLY = partial(jx.jit, strict=True)
 BATCHES = np.random.default_rng(2).integers(0, 20, (2 * EVERY_K, 4, 2))
 
 
@@ -35,7 +35,7 @@ def fitted(tx, batches, params=PARAMS, state=None, wrap=STRICTLY):
     def fit(params, state, batches):
         return jax.lax.scan(step, (params, state), batches)[0]
 
-    return run(wrap(fit), params, tx.init(params) if state is None else state, batches)
+    return jax.device_get(wrap(fit)(params, tx.init(params) if state is None else state, batches))
 
 
 INNER = {name: EVERY[name]() for name in ("sgd", "adamw_catch_up", "rowwise_adagrad", "ftrl")} | {
@@ -62,16 +62,16 @@ def test_it_equals_one_step_on_the_joined_batch(name):
 @pytest.mark.parametrize("max_ids", [MAX_IDS, None, {"table": ROWS, "head": 4}])
 def test_between_steps_and_with_dense_leaves_it_is_optax_multi_steps(max_ids):
     tx = jx.multi_steps(jx.adam(0.1, lazy=False), EVERY_K, max_ids)
-    plain = lambda fn: fn
-    found, _ = fitted(tx, BATCHES[:5], wrap=jx.sparsify if max_ids is MAX_IDS else plain)
-    assert_close(found, fitted(optax.MultiSteps(optax.adam(0.1), 3), BATCHES[:5], wrap=plain)[0])
+    found, _ = fitted(tx, BATCHES[:5], wrap=jx.jit if max_ids is MAX_IDS else jax.jit)
+    expected, _ = fitted(optax.MultiSteps(optax.adam(0.1), 3), BATCHES[:5], wrap=jax.jit)
+    assert_close(found, expected)
 
 
 def test_a_transformation_may_come_before_it():
     clip = optax.clip_by_global_norm(0.1)
     found, _ = fitted(optax.chain(clip, jx.multi_steps(jx.sgd(1.0), 3, MAX_IDS)), BATCHES)
     twin = optax.chain(clip, optax.MultiSteps(optax.sgd(1.0), 3).gradient_transformation())
-    assert_close(found, fitted(twin, BATCHES, wrap=lambda fn: fn)[0])
+    assert_close(found, fitted(twin, BATCHES, wrap=jax.jit)[0])
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -90,7 +90,9 @@ def test_a_run_that_is_restored_between_microbatches_reaches_the_same_bits(tmp_p
         checkpointer.wait_until_finished()
         restored = checkpointer.restore(tmp_path / "4", (PARAMS, tx.init(PARAMS)))
     restored = pickle.loads(pickle.dumps(jax.device_get(restored)))
-    assert_same_bits(fitted(tx, BATCHES[4:], *restored), fitted(tx, BATCHES))
+    resumed = fitted(tx, BATCHES[4:], *restored)
+    assert_same_bits(resumed, fitted(tx, BATCHES[4:], *halfway))
+    assert_close(resumed, fitted(tx, BATCHES))
 
 
 @pytest.mark.parametrize("name", ["adamw_catch_up", "clipping", "jx.lazy"])
@@ -139,8 +141,7 @@ def test_it_works_in_an_nnx_optimizer():
     model = nnx.Embed(ROWS, 2, embedding_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
     optimizer = nnx.Optimizer(model, jx.multi_steps(jx.sgd(1.0), 2, max_ids=1), wrt=nnx.Param)
 
-    @nnx.jit
-    @jx.sparsify
+    @jx.jit
     def step(model, optimizer, ids):
         optimizer.update(model, nnx.grad(lambda model: model(ids).sum())(model))
 

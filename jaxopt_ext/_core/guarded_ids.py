@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend.random import define_prng_impl
 
-_TAG = "ids of a RowSparse: use jx.chain in place of optax.chain, or jx.sparsify on the step"
+_TAG = "ids of a RowSparse: use jx.chain in place of optax.chain, or jx.jit on the step"
 
 
 def _refuse(*args: Any) -> NoReturn:

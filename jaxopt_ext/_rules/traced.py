@@ -102,5 +102,5 @@ def _without_derivative(x: Array) -> Array:
 def _(primals: Any, tangents: Any) -> Any:
     raise NotImplementedError(
         "An optimizer on rows calls a function with a derivative of its own, such as relu, and "
-        "its step is differentiated. Take that derivative inside jx.sparsify."
+        "its step is differentiated. Take that derivative inside jx.jit."
     )

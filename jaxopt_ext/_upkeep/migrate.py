@@ -60,8 +60,8 @@ def migrate(
         tx: Any chain or wrapper of our optimizers or Optax's, with the hyperparameters of the
             old run.
         old_state: That of an earlier release, of the other `catch_up`, or of the same chain with
-            the other library's optimizers. It is unpickled, or the nested dicts that Flax and Orbax restore
-            when they are given no target.
+            the other library's optimizers. It is unpickled, or the nested dicts that Flax and Orbax
+            restore when they are given no target.
         params: The parameters that were saved with it.
 
     Returns:

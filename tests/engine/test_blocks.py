@@ -35,7 +35,7 @@ def check(tx, table, grad, inputs):
         (ON_XLA["ftrl"](), (3, 90_001)),
         (ON_XLA["group_ftrl"](axis=0), (301, 1003)),
         (ON_XLA["rowwise_adagrad"](), (30, 9001)),
-        (ON_XLA["adamw_catch_up"](), (4096, 128)),
+        (ON_XLA["rowwise_adam"](), (4096, 128)),
     ],
 )
 def test_blocks_of_a_dense_leaf(tx, shape):
@@ -53,5 +53,5 @@ def test_blocks_of_a_table_with_lazy_false():
 def test_blocks_draw_the_noise_of_the_whole_leaf():
     # Exact arithmetic, so that any difference is one of noise.
     table = np.ones((2701, 101), jnp.bfloat16)
-    tx = jx.sgd(2**-10, 0.5, implementation="xla")
-    check(tx, table, lambda x: x, [(table,)] * 2)
+    tx = jx.rowwise_adagrad(2**-10, eps=0.0, implementation="xla")
+    check(tx, table, lambda x: x, [(table,)])

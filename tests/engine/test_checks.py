@@ -105,7 +105,6 @@ def test_params_are_optional_elsewhere(lazy):
         (jx.adam(0.1, catch_up=False), jx.adam(0.1), "state.ledger is present.*jx.migrate"),
         (jx.adam(0.1, stochastic_rounding=True), jx.adam(0.1), "state.noise_key is missing"),
         (jx.adam(0.1), jx.adam(0.1, mu_dtype="bfloat16"), r"mu\['items'\] has dtype bfloat16"),
-        (jx.adamw(0.1, mask=True), jx.adamw(0.1), "state.ledger.undecayed_entries is missing"),
     ],
 )
 def test_the_state_of_another_optimizer_is_refused(tx, maker, message):

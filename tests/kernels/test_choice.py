@@ -156,7 +156,7 @@ def test_repeats_are_summed_by_a_kernel_unless_xla_is_asked_for(clip):
 
 def test_an_exported_step_has_no_kernel():
     step, *args = clipped_step(None)
-    assert launches(jax.export.export(step, platforms=["cuda"])(*args).mlir_module()) == 0
+    assert launches(jax.export.export(jax.jit(step), platforms=["cuda"])(*args).mlir_module()) == 0
 
 
 @pytest.fixture

@@ -115,7 +115,7 @@ def test_the_tree_utilities_work_on_the_state(name, dtype):
 
 
 def test_a_state_whose_counters_were_cast_to_floats_is_refused():
-    """`optax.tree.cast` casts every leaf, and a clock in floats would lose count."""
+    """`optax.tree.cast` casts every leaf, and a counter in floats would lose count."""
     for tx in (jx.adam(0.1, catch_up=True), jx.sgd(0.1, stochastic_rounding=True)):
         state = optax.tree.cast(tx.init(W), jnp.float32)
         with pytest.raises(TypeError, match="must stay an integer"):

@@ -47,15 +47,11 @@ def test_decay_reaches_a_row_only_when_listed_unless_it_catches_up():
         assert table[0, 0] == pytest.approx(expected, abs=1e-6)
 
 
-def test_catch_up_pays_for_a_gap_like_the_last():
-    """The tail is 0.1, and two steps hold 3/4 of it. So short a gap counts for 82.5%."""
-    for gap, expected, tolerance in [
-        (0, 0.9, 1e-7),
-        (2, 0.9 - 0.075 * 0.825, 0.005),
-        (30, 0.8, 1e-7),
-    ]:
-        table, _ = steps(jx.sgd(0.1, 0.5, catch_up=True), [[-1]] * gap + [[0]], [0] * gap + [1])
-        assert table[0, 0] == pytest.approx(expected, abs=tolerance)
+def test_an_unused_row_coasts_on_its_momentum():
+    """Each idle step moves it half as far as the last."""
+    for gap, expected in [(0, 0.9), (2, 0.9 - 0.05 - 0.025), (30, 0.8)]:
+        table, _ = steps(jx.sgd(0.1, 0.5, catch_up=True), [[0]] + [[-1]] * gap, [1] + [0] * gap)
+        assert table[0, 0] == pytest.approx(expected, abs=3e-7)
 
 
 def dense(tx, param, grads):

@@ -130,9 +130,9 @@ def test_it_is_a_plain_transformation(name):
 def test_tree_map_params_finds_the_fields_that_are_like_the_parameters():
     tx = jx.adamw(0.1, catch_up=True, stochastic_rounding=True)
     state = optax.tree_map_params(tx, lambda x: "leaf", jax.eval_shape(tx.init, PARAMS))
-    for tree in (state.mu, state.nu, state.ledger.seen_at, state.ledger.paid):
+    for tree in (state.mu, state.nu):
         assert tree == {"w": "leaf", "b": "leaf"}
-    assert "leaf" not in (state.count, state.noise_key, state.ledger.clock)
+    assert "leaf" not in (state.count, state.noise_key, state.ledger)
 
 
 def test_step_takes_any_transformation_and_passes_on_extra_arguments():

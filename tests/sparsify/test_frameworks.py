@@ -12,6 +12,7 @@ from numpyro.infer.autoguide import AutoNormal
 
 import jaxopt_ext as jx
 from examples import numpyro as example
+from jaxopt_ext._sparsify.deferred.arrays import DeferredArray
 from tests.sparsify.common import (
     IDS,
     ROWS,
@@ -96,13 +97,34 @@ def undecorated():
     return variables_after_three_steps(nnx.jit(nnx_step))
 
 
-@pytest.mark.parametrize("order", ["inside", "outside"])
+@pytest.mark.parametrize("order", ["inside", "outside", "jx.jit"])
 def test_nnx_variables_end_as_without_the_decorator(order, undecorated):
     if order == "inside":
         step = nnx.jit(jx.sparsify(nnx_step, strict=True), donate_argnums=(0, 1))
-    else:
+    elif order == "outside":
         step = jx.sparsify(nnx.jit(nnx_step, donate_argnums=(0, 1)), strict=True)
+    else:
+        step = jx.jit(nnx_step, donate_argnums=(0, 1), strict=True)
     assert_close(variables_after_three_steps(step), undecorated, tolerance=1e-4)
+
+
+def test_an_nnx_model_that_is_called_between_steps_gives_the_rows_of_optax():
+    def rows_after_training(library, jit):
+        model = nnx.Embed(3000, WIDTH, rngs=nnx.Rngs(0))
+        optimizer = nnx.Optimizer(model, library.adamw(0.1, weight_decay=0.1), wrt=nnx.Param)
+
+        @jit(donate_argnums=(0, 1))
+        def step(model, optimizer, ids):
+            optimizer.update(model, nnx.grad(lambda model: jnp.sin(model(ids)).sum())(model))
+
+        for ids in np.arange(12).reshape(6, 2):
+            step(model, optimizer, ids)
+        is_deferred = isinstance(model.embedding.get_value(), DeferredArray)
+        return is_deferred, model(np.arange(20))
+
+    is_deferred, found = rows_after_training(jx, jx.jit)
+    assert is_deferred
+    assert_close(found, rows_after_training(optax, nnx.jit)[1], tolerance=1e-4)
 
 
 def test_explaining_an_nnx_step_changes_nothing():

@@ -37,7 +37,7 @@ def gradients(leaves: Sequence[Leaf], keeps_size: bool) -> list[Gradient]:
 
 
 def without_gradients(leaves: Sequence[Leaf]) -> list[Gradient]:
-    """For a sweep. Its ids are in one array, so that one operation makes them all."""
+    """For rows that only catch up. Their ids are distinct already, so nothing is sorted."""
     runs, windows = side_by_side([leaf.rows.ids for leaf in leaves])
     return [Gradient(None, runs, window) for window in windows]
 

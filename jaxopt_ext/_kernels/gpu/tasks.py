@@ -77,7 +77,7 @@ def step(
 ) -> list[Result]:
     """One launch on this device's shards, of leaves that `launches.groups` has put together."""
     returns_rows = job.returns_rows(scalars, leaves[0])
-    if all(_is_swept(job, leaf) for leaf in leaves):
+    if all(_only_catches_up(job, leaf) for leaf in leaves):
         gradients = sorting.without_gradients(leaves)
     else:
         gradients = sorting.gradients(leaves, keeps_size=returns_rows)
@@ -101,7 +101,7 @@ def squared_norms(interpret: bool, leaves: Sequence[Leaf]) -> Array:
     return pallas_kernels.squared_norms(grad, runs, [x.window for x in gradients], interpret)
 
 
-def _is_swept(job: Job, leaf: Leaf) -> bool:
+def _only_catches_up(job: Job, leaf: Leaf) -> bool:
     has_distinct_ids = leaf.is_merged and leaf.ids is not None and leaf.ids.size > 0
     return isinstance(job.formula.rule, Settle) and has_distinct_ids
 

@@ -55,7 +55,7 @@ def _with_every_row(
     if len(gradient) > held_ids.shape[1]:
         raise ValueError(
             f"{name} is dense, and so lists all of its {len(gradient)} rows, but jx.multi_steps "
-            f"has room for {held_ids.shape[1]}. Keep it sparse, as a RowSparse or with jx.sparsify "
+            f"has room for {held_ids.shape[1]}. Keep it sparse, as a RowSparse or with jx.jit "
             "on the step, inside any vmap; or give that leaf None in max_ids."
         )
     every = jnp.arange(len(gradient), dtype=jnp.int32)

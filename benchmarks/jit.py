@@ -1,0 +1,144 @@
+"""What `jx.jit` costs around a step: long tables, reading between steps, settling and Python."""
+
+import itertools
+import math
+import re
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import jaxopt_ext as jx
+from benchmarks.catch_up import RATE, looked_up, step_of
+from benchmarks.ids import IDS, ROWS, WIDTH, draw_ids
+from benchmarks.released import COMMIT, released_peer, timed_steps
+from benchmarks.timing import OURS, Jitted, compare, milliseconds, race, report
+from jaxopt_ext._rules.history import capacity_of
+
+TX = jx.adamw(RATE)
+
+
+def training(shape: tuple[int, ...], ids: np.ndarray, warm_up: int = 1100) -> Jitted:
+    """It is warmed up for longer than the history keeps single steps."""
+    table = jnp.full(shape, 0.01)
+    run = Jitted(step_of(TX, looked_up), (table, TX.init(table)), list(jax.device_put(ids)))
+    for _ in range(warm_up):
+        run()
+    return run
+
+
+def settling(run: Jitted) -> Callable[[], float]:
+    def timed() -> float:
+        for _ in range(16):
+            run()
+        start = time.perf_counter()
+        run.carry = jax.block_until_ready(jx.settle(TX, run.carry[1], run.carry[0]))
+        return time.perf_counter() - start
+
+    return timed
+
+
+def against_the_release() -> None:
+    for kind in ("uniform", "Zipf"):
+        with released_peer(kind) as released:
+            seconds = race({"ours": timed_steps(OURS, kind), "released": released}, rounds=31)
+        compare(f"{IDS:,} {kind} ids: a whole step / {COMMIT}'s", *seconds.values(), at_most=1)
+
+
+def long_against_short(count: int, rows: int, row_shape: tuple[int, ...]) -> None:
+    """A step's time includes its share of the settling that a full history forces."""
+    short = 50_000
+    ids = draw_ids("uniform", short, count)
+    runs = {length: training((length, *row_shape), ids) for length in (rows, short)}
+    seconds = race(runs, rounds=41)
+    for length, run in runs.items():
+        table = run.carry[0].table
+        period = capacity_of(table.stored.rule, table.group.history)
+        seconds[length] += race({"settling": settling(run)}, rounds=3)["settling"] / period
+    work = f"{count:,} ids in {rows:,} rows of {math.prod(row_shape)} / in {short:,}"
+    compare(work, *seconds.values(), at_most=1.5)
+
+
+def evaluating() -> None:
+    ids = draw_ids("uniform")
+    alone, evaluated = (training((ROWS, WIDTH), ids) for _ in range(2))
+    evaluate = jx.jit(lambda table, ids: optax.l2_loss(table[ids] - 1).mean())
+    held_out = itertools.cycle(list(jax.device_put(ROWS - 1 - ids)))
+
+    def both() -> None:
+        evaluated()
+        evaluate(evaluated.carry[0], next(held_out)).block_until_ready()
+
+    seconds = race({"both": both, "alone": alone}, rounds=15)
+    compare("a step and an evaluation of one batch / the step", *seconds.values(), at_most=2.5)
+
+
+def peak_bytes() -> int:
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def settling_against_optax() -> None:
+    ids, dense, table = draw_ids("uniform"), optax.adamw(RATE), jnp.full((ROWS, WIDTH), 0.01)
+    settle = settling(training((ROWS, WIDTH), ids))
+    if (reset := Path("/proc/self/clear_refs")).exists():
+        reset.write_text("5")  # Linux then counts the peak from now.
+        before = peak_bytes()
+        settle()
+        added = peak_bytes() - before
+        work = "the memory that the first settling adds, compiling included / the table"
+        report(work, added / table.nbytes, f"{added / 1e6:.0f} MB", at_most=0.25)
+    step = step_of(dense, looked_up)
+    peer = Jitted(step, (table, dense.init(table)), list(jax.device_put(ids)), jax.jit)
+    seconds = race({"settling": settle, "optax": peer})
+    compare("settling / a step of `optax.adamw`", *seconds.values(), at_most=0.3)
+
+
+def python_and_compilations() -> None:
+    """The step is so small that its time is that of the call. The peer's table is short."""
+
+    def calls(tx: Any, jit: Any, rows: int) -> Callable[[], None]:
+        def step(params: Any, state: Any, ids: jax.Array) -> Any:
+            loss = lambda p: p[0][ids].sum() * sum(x.sum() for x in p[1:])
+            updates, state = tx.update(jax.grad(loss)(params), state, params)
+            return optax.apply_updates(params, updates), state
+
+        # With two moments for each, the counter and the ids, that makes 50 leaves.
+        params = [jnp.ones((rows, 4)), *(jnp.ones(4) for _ in range(15))]
+        carry, jitted = (params, tx.init(params)), jit(step, donate_argnums=(0, 1))
+
+        def call() -> None:
+            nonlocal carry
+            carry = jax.block_until_ready(jitted(*carry, ids))
+
+        return call
+
+    def note(event: str, seconds: float, fun_name: str = "", **_: Any) -> None:
+        if event.endswith("backend_compile_duration") and "step" in fun_name:
+            compilations.append(seconds)
+
+    ids, compilations = jnp.arange(2), []
+    ours, peer = calls(TX, OURS, 5000), calls(optax.adamw(RATE), jax.jit, 2)
+    jax.monitoring.register_event_duration_secs_listener(note)
+    for _ in range(5000):
+        ours()
+    jax.monitoring.unregister_event_duration_listener(note)
+    detail = milliseconds(*compilations)
+    report("compilations of a step in its first 5,000 calls", len(compilations), detail, at_most=1)
+    seconds = race({"ours": ours, "optax": peer}, rounds=101)
+    more = (seconds["ours"] - seconds["optax"]) * 1e6
+    work = "microseconds that a call with 50 leaves takes beyond Optax's under `jax.jit`"
+    report(work, more, milliseconds(*seconds.values()), at_most=50)
+
+
+def main() -> None:
+    against_the_release()
+    long_against_short(128, 16_000_000, (16,))
+    long_against_short(2048, 100_000_000, ())
+    evaluating()
+    settling_against_optax()
+    python_and_compilations()
