@@ -14,7 +14,7 @@ import numpy as np
 import optax
 
 import jaxopt_ext as jx
-from benchmarks.catch_up import RATE, looked_up, step_of
+from benchmarks.catch_up import RATE, looked_up, ours, step_of
 from benchmarks.ids import IDS, ROWS, WIDTH, draw_ids
 from benchmarks.released import COMMIT, released_peer, timed_steps
 from benchmarks.timing import OURS, Jitted, compare, milliseconds, race, report
@@ -48,6 +48,13 @@ def against_the_release() -> None:
         with released_peer(kind) as released:
             seconds = race({"ours": timed_steps(OURS, kind), "released": released}, rounds=31)
         compare(f"{IDS:,} {kind} ids: a whole step / {COMMIT}'s", *seconds.values(), at_most=1)
+
+
+def slow_betas() -> None:
+    """Its tail is cut into three parts, as it is under `optax.inject_hyperparams`."""
+    ids = draw_ids("uniform")
+    runs = {b2: ours(jx.adamw(RATE, b2=b2), looked_up, ids) for b2 in (0.95, 0.999)}
+    compare("a whole step with `b2=0.95` / with the default", *race(runs, rounds=15).values())
 
 
 def long_against_short(count: int, rows: int, row_shape: tuple[int, ...]) -> None:
@@ -122,14 +129,14 @@ def python_and_compilations() -> None:
             compilations.append(seconds)
 
     ids, compilations = jnp.arange(2), []
-    ours, peer = calls(TX, OURS, 5000), calls(optax.adamw(RATE), jax.jit, 2)
+    own, peer = calls(TX, OURS, 5000), calls(optax.adamw(RATE), jax.jit, 2)
     jax.monitoring.register_event_duration_secs_listener(note)
     for _ in range(5000):
-        ours()
+        own()
     jax.monitoring.unregister_event_duration_listener(note)
     detail = milliseconds(*compilations)
     report("compilations of a step in its first 5,000 calls", len(compilations), detail, at_most=1)
-    seconds = race({"ours": ours, "optax": peer}, rounds=101)
+    seconds = race({"ours": own, "optax": peer}, rounds=101)
     more = (seconds["ours"] - seconds["optax"]) * 1e6
     work = "microseconds that a call with 50 leaves takes beyond Optax's under `jax.jit`"
     report(work, more, milliseconds(*seconds.values()), at_most=50)
@@ -137,6 +144,7 @@ def python_and_compilations() -> None:
 
 def main() -> None:
     against_the_release()
+    slow_betas()
     long_against_short(128, 16_000_000, (16,))
     long_against_short(2048, 100_000_000, ())
     evaluating()

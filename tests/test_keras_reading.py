@@ -96,6 +96,16 @@ def test_weights_that_are_written_stay_as_written_and_training_goes_on(write, tm
 
 
 @pytest.mark.filterwarnings("ignore:A table or")
+def test_compiling_again_changes_the_loss():
+    def trained(compile):
+        model = after_some_steps(compile)
+        model.compile(model.optimizer, "mae")
+        model.train_on_batch(IDS[0], TARGETS[0])
+        return model.get_weights()
+
+    assert_close(trained(ours), trained(theirs), atol=1e-5)
+
+
 def test_two_models_may_share_a_table_and_take_turns():
     def shared_table(compile):
         first = table_and_head(WEIGHTS)

@@ -1,8 +1,9 @@
 """Adam (Kingma and Ba, 2015), with decoupled weight decay, or with one second moment a row."""
 
+import functools
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self, Unpack
 
 import jax.numpy as jnp
@@ -13,13 +14,12 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_ext._engine import options, row_slots
 from jaxopt_ext._engine.optimizer import Optimizer, with_decoupled_decay
-from jaxopt_ext._rules import history
+from jaxopt_ext._rules import history, tails
 from jaxopt_ext._rules.rule import Rule, Setting, Slot, Slots, root, row_mean, with_decay
 from jaxopt_ext._rules.scalars import as_eps, as_fraction
 
-_ROUNDING = 1e-6
 _TAIL_LEFT = 1e-4  # The share of a tail that may be dropped.
-_TINY = 1e-18  # It stands in for 0 in a divisor. Its square is still a normal float32.
+_LEAST_NU_KEPT = 1e-28  # With a `b2` of 0, nothing is kept.
 
 _ROUNDED_B2 = (
     "b2 is a bfloat16, which cannot tell 0.999 from 1; a 1 is taken as 0.999. If it comes from "
@@ -66,53 +66,13 @@ class Hyperparameters(NamedTuple):
     corrections: Corrections
 
 
-class Spread(NamedTuple):
-    """Of `eps` over some steps. Beside a stored `nu` it is another number in each of them."""
-
-    harmonic_mean: Any = 1.0
-    mean: Any = 0.0
-    variance: Any = 0.0
-
-    def including(self, eps: Array, share: Array) -> "Spread":
-        """With one more step, which has that share of the whole weight."""
-        rest, deviation = 1 - share, eps - self.mean
-        return Spread(
-            1 / (rest / self.harmonic_mean + share / eps),
-            rest * self.mean + share * eps,
-            rest * (self.variance + share * deviation * deviation),
-        )
-
-    def beside(self, size: Array) -> Array:
-        """The one `eps` for which `1 / (size + eps)` is its mean over the steps.
-
-        This is a Padé approximant: exact at a size of 0, and to third order for a large one.
-        """
-        least = self.harmonic_mean
-        excess = jnp.maximum(self.mean - least, 0)
-        halfway = self.variance / (excess + jnp.maximum(_ROUNDING * least, _TINY))
-        halfway = jnp.maximum(halfway, least)
-        return least + excess * (1 - halfway / (size + halfway))
-
-    def squared_under_root(self, nu: Array) -> Array:
-        """Likewise, the one `eps**2` for which `1 / sqrt(nu + eps**2)` is its mean."""
-        least = self.harmonic_mean**2
-        excess = jnp.maximum(self.mean**2 + self.variance - least, 0)
-        halfway = (
-            3 * self.mean**2 * (self.variance / (excess + jnp.maximum(_ROUNDING * least, _TINY**2)))
-        )
-        halfway = jnp.maximum(halfway, least)
-        return least + excess * (1 - halfway / (nu + halfway))
-
-
 class Entry(NamedTuple):
     """What some steps without a gradient do to a row."""
 
     nu_kept: Any
     mu_kept: Any = None
-    # The weight gains `moved * mu / (sqrt(nu) + eps)`. That share of `eps` is under the root.
-    moved: Any = None
-    eps: Any = None  # A `Spread`.
-    root_share: Any = None
+    tail: tuple[tails.Part, ...] = ()
+    root_share: Any = None  # That share of `eps` is under the root.
 
 
 @dataclass(frozen=True)
@@ -121,6 +81,7 @@ class Adam(Rule[Hyperparameters]):
     nesterov: bool
     has_eps_root: bool
     rowwise: bool = False
+    tail_parts: int = 1
 
     @property
     def slots(self) -> dict[str, Slot]:
@@ -154,7 +115,9 @@ class Adam(Rule[Hyperparameters]):
     def blank_entry(self) -> Entry:
         if not self.has_tail:
             return Entry(nu_kept=1.0)
-        return Entry(1.0, 1.0, 0.0, Spread(), 0.0 if self.has_eps_root else None)
+        return Entry(
+            1.0, 1.0, (tails.Part(),) * self.tail_parts, 0.0 if self.has_eps_root else None
+        )
 
     @property
     def has_tail(self) -> bool:
@@ -169,12 +132,9 @@ class Adam(Rule[Hyperparameters]):
             return entry
         mu_kept = h.b1 * entry.mu_kept
         size, eps = _idle_step(h, scale, mu_kept, entry.nu_kept)
-        total = jnp.abs(entry.moved) + jnp.abs(size)
-        share = jnp.abs(size) / jnp.where(total < _TINY, 1, total)
         return entry._replace(
             mu_kept=mu_kept,
-            moved=entry.moved + size,
-            eps=entry.eps.including(eps, share),
+            tail=tails.with_step(entry.tail, size, eps),
             root_share=root(h.eps_root) / _whole_eps(h) if self.has_eps_root else None,
         )
 
@@ -187,24 +147,36 @@ class Adam(Rule[Hyperparameters]):
         if not self.has_tail:
             return 0, moments
         size = root(slots["nu"])
-        eps = entry.eps.beside(size)
-        divisor = size + eps
-        if self.has_eps_root:
-            inside = entry.root_share**2 * entry.eps.squared_under_root(slots["nu"])
-            divisor = root(slots["nu"] + inside) + (1 - entry.root_share) * eps
-        moved = entry.moved * slots["mu"] / divisor
+
+        def movement(part: tails.Part) -> Array:
+            eps = part.eps.beside(size)
+            divisor = size + eps
+            if self.has_eps_root:
+                inside = entry.root_share**2 * part.eps.squared_under_root(slots["nu"])
+                divisor = root(slots["nu"] + inside) + (1 - entry.root_share) * eps
+            return part.moved * slots["mu"] / divisor
+
+        moved = functools.reduce(jnp.add, map(movement, entry.tail))
         return moved, moments | {"mu": entry.mu_kept * slots["mu"]}
 
 
 def _idle_step(h: Hyperparameters, scale: Any, mu_kept: Any, nu_kept: Any) -> tuple[Array, Array]:
     """Its `size` and `eps` in `size * mu / (sqrt(nu) + eps)`, for the moments that a row stores."""
-    per_root = lax.rsqrt(jnp.maximum(nu_kept * h.corrections.nu, _TINY))
+    per_root = lax.rsqrt(jnp.maximum(nu_kept * h.corrections.nu, _LEAST_NU_KEPT))
     size = -scale * h.learning_rate * h.corrections.mu * mu_kept
     return size * per_root, _whole_eps(h) * per_root
 
 
 def _whole_eps(h: Hyperparameters) -> Array:
-    return jnp.maximum(h.eps + root(h.eps_root), _TINY)
+    return jnp.maximum(h.eps + root(h.eps_root), tails.TINY)
+
+
+def _tail_parts(b1: Any, b2: Any, *epsilons: Any) -> int:
+    """One is enough if `eps` is fixed, and `nu` and its bias change little before a tail ends."""
+    if any(map(callable, epsilons)) or not all(map(options.is_concrete, (b1, b2, *epsilons))):
+        return 3
+    is_short = np.all(np.asarray(b1, float) <= np.minimum(0.901, np.asarray(b2, float) ** 8))
+    return 1 if is_short else 3
 
 
 def _longest_gap(b1: Any, b2: Any) -> int | Array:
@@ -218,7 +190,7 @@ def _longest_gap(b1: Any, b2: Any) -> int | Array:
     b1, b2 = (np.asarray(x, float) if is_static else lax.stop_gradient(x) for x in (b1, b2))
     ends_in_time = b1 <= xp.sqrt(b2) * _TAIL_LEFT ** (1 / history.BLOCK)
     by_tail = xp.where(ends_in_time, history.LONGEST, history.RECENT)
-    fading = xp.clip(-xp.log(xp.maximum(b2, _TINY)), 1 / history.RECENT, 1)
+    fading = xp.clip(-xp.log(xp.maximum(b2, tails.TINY)), 1 / history.RECENT, 1)
     gap = xp.where(b1 <= b2 * b2, by_tail, xp.floor(1 / fading)).min()
     return int(gap) if is_static else gap.astype(jnp.uint32)
 
@@ -389,6 +361,7 @@ def _build(
 
     shared = options.Options(**keywords)
     gap = _longest_gap(b1, b2)
+    rule = replace(rule, tail_parts=_tail_parts(b1, b2, eps, eps_root))
     return Optimizer(name, rule, state_type, hyperparameters, shared, longest_gap=gap)
 
 

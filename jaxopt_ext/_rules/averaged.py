@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_ext._rules.rule import MOVEMENT_FIELDS, Setting, Slot, Slots, Wrapper
+from jaxopt_ext._rules.rule import Setting, Slot, Slots, Wrapper, map_movements, movements_of
+from jaxopt_ext._rules.tails import Spread, parts_of, with_spreads
 
 
 class Hyperparameters(NamedTuple):
@@ -20,6 +20,7 @@ class Entry(NamedTuple):
     inner: Any
     forgotten: Any  # The share of the average that the steps have replaced.
     movements: tuple[Any, ...]  # The average of those of `inner`.
+    spreads: tuple[Spread, ...]  # Of the parts of a tail, as the average weighs their steps.
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,8 @@ class Averaged(Wrapper[Hyperparameters]):
     @property
     def blank_entry(self) -> Entry:
         inner = self.inner.blank_entry
-        return Entry(inner, 0.0, (0.0,) * len(_movements(inner)))
+        movements, spreads = (0.0,) * len(movements_of(inner)), (Spread(),) * len(parts_of(inner))
+        return Entry(inner, 0.0, movements, spreads)
 
     @property
     def lags_with_table(self) -> bool:
@@ -55,11 +57,13 @@ class Averaged(Wrapper[Hyperparameters]):
         movements = tuple(
             total + (1 - later.forgotten) * (mean - moved)
             for total, mean, moved in zip(
-                _movements(through), first.movements, _movements(first.inner), strict=True
+                movements_of(through), first.movements, movements_of(first.inner), strict=True
             )
         )
         inner = self.inner.followed_by(first.inner, later.inner)
-        return Entry(inner, _towards(first.forgotten, 1.0, later.forgotten), movements)
+        forgotten = _towards(first.forgotten, 1.0, later.forgotten)
+        spreads = _spreads(first, later.forgotten)
+        return Entry(inner, forgotten, movements, spreads)
 
     def catch_up(self, entry: Entry, param: Array, slots: Slots) -> tuple[Any, Slots]:
         moved, current = self.inner.catch_up(entry.inner, param, slots)
@@ -75,18 +79,22 @@ def _towards(average: Any, latest: Any, share: Any) -> Array:
 
 def _averaging(entry: Entry, share: Array) -> Entry:
     """`entry`, after that share of the average has been replaced by the weight."""
-    pairs = zip(entry.movements, _movements(entry.inner), strict=True)
+    pairs = zip(entry.movements, movements_of(entry.inner), strict=True)
     movements = tuple(_towards(mean, latest, share) for mean, latest in pairs)
-    return Entry(entry.inner, _towards(entry.forgotten, 1.0, share), movements)
+    forgotten = _towards(entry.forgotten, 1.0, share)
+    return Entry(entry.inner, forgotten, movements, _spreads(entry, share))
 
 
-def _movements(entry: Any) -> list[Any]:
-    return [x for path, x in jax.tree.leaves_with_path(entry) if path[-1].name in MOVEMENT_FIELDS]
+def _spreads(entry: Entry, share: Array) -> tuple[Spread, ...]:
+    """Those of the average, once that share of it has been replaced."""
+    pairs = zip(parts_of(_on_average(entry)), parts_of(entry.inner), strict=True)
+    return tuple(
+        mean.eps.merged((1 - share) * mean.moved, latest.eps, share * latest.moved)
+        for mean, latest in pairs
+    )
 
 
 def _on_average(entry: Entry) -> Any:
     """The inner entry, with the average of its movements in their place."""
     means = iter(entry.movements)
-    return jax.tree.map_with_path(
-        lambda path, x: next(means) if path[-1].name in MOVEMENT_FIELDS else x, entry.inner
-    )
+    return with_spreads(map_movements(lambda _: next(means), entry.inner), entry.spreads)

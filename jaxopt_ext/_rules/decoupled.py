@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from jax import Array
 
-from jaxopt_ext._rules.rule import Setting, Slots, Wrapper, decay_of
+from jaxopt_ext._rules.rule import Setting, Slots, Wrapper, decay_of, map_movements
 
 
 class Hyperparameters(NamedTuple):
@@ -57,7 +57,7 @@ class Decoupled(Wrapper[Hyperparameters]):
         """Decay also shrinks what a tail has added to the weight so far."""
         inner = entry.inner
         if self.has_tail:
-            inner = inner._replace(moved=inner.moved + growth * inner.moved)
+            inner = map_movements(lambda moved: moved + growth * moved, inner)
         return Entry(entry.growth + growth * (1 + entry.growth), inner)
 
     def catch_up(self, entry: Entry, param: Array, slots: Slots) -> tuple[Any, Slots]:

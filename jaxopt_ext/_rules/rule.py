@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -16,7 +17,17 @@ H = TypeVar("H")
 Slots = dict[str, Array]
 
 # How far `Rule.catch_up` moves a row is linear in the fields of its entry that have these names.
-MOVEMENT_FIELDS = "growth", "moved"
+_MOVEMENT_FIELDS = "growth", "moved"
+
+
+def movements_of(entry: Any) -> list[Any]:
+    return [x for path, x in jax.tree.leaves_with_path(entry) if path[-1].name in _MOVEMENT_FIELDS]
+
+
+def map_movements(fn: Callable[[Any], Any], entry: Any) -> Any:
+    return jax.tree.map_with_path(
+        lambda path, x: fn(x) if path[-1].name in _MOVEMENT_FIELDS else x, entry
+    )
 
 
 class Slot(NamedTuple):

@@ -18,6 +18,11 @@ def is_node(x: Any) -> bool:
     return isinstance(x, nnx.Pytree | nnx.Variable)
 
 
+def is_node_or_state(x: Any) -> bool:
+    """As an `is_leaf`, it leaves the variables of a `State` alone: mere values, as to `jax.jit`."""
+    return is_node(x) or isinstance(x, nnx.State)
+
+
 @jax.tree_util.register_pytree_with_keys_class
 @dataclass
 class _Split:
@@ -48,6 +53,7 @@ def carry_mutation(
     args: Any,
     kwargs: Any,
     is_donated: Callable[[int | str], bool] = lambda argument: False,
+    is_leaf: Callable[[Any], bool] = is_node,
 ) -> Any:
     """`call(args, kwargs)` is given the objects split, and has to run a `pure` function on them."""
     with nnx.update_context(_TAG):
@@ -60,7 +66,7 @@ def carry_mutation(
                     definition, state = splitting.split(x)
                     return _Split(state, definition, is_donated(name))
 
-                return jax.tree.map(split_node, argument, is_leaf=is_node)
+                return jax.tree.map(split_node, argument, is_leaf=is_leaf)
 
             args = tuple(split(*x) for x in enumerate(args))
             kwargs = {name: split(name, kwargs[name]) for name in sorted(kwargs)}
@@ -71,7 +77,7 @@ def carry_mutation(
     return _put_back(made, result)
 
 
-def pure(fn: Callable[..., Any]) -> Callable[..., Any]:
+def pure(fn: Callable[..., Any], is_leaf: Callable[[Any], bool] = is_node) -> Callable[..., Any]:
     """It takes split objects, and gives the result of `fn` and the objects that have changed."""
 
     @functools.wraps(fn, updated=())
@@ -94,7 +100,7 @@ def pure(fn: Callable[..., Any]) -> Callable[..., Any]:
             made.append(x)
             return _Number(len(made) - 1)
 
-        result = jax.tree.map(take, fn(*own_args, **own_kwargs), is_leaf=is_node)
+        result = jax.tree.map(take, fn(*own_args, **own_kwargs), is_leaf=is_leaf)
         # One that is only read may belong to an outer trace, where writing back is an error.
         changed = [node for x, node, before in nodes if x.is_donated or _differs(before, node)]
         with nnx.split_context(_TAG) as context:

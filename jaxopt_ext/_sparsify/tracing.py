@@ -73,12 +73,13 @@ def call_with_state(
     return nnx.carry_mutation(lambda *given: call(nnx.pure(fn), *given), args, kwargs)
 
 
-def has_nnx_objects(tree: PyTree) -> bool:
+def has_nnx_objects(tree: PyTree, within_states: bool = True) -> bool:
     if "flax.nnx" not in sys.modules:  # Flax is optional.
         return False
     from jaxopt_ext._sparsify import nnx
 
-    return any(map(nnx.is_node, jax.tree.leaves(tree, nnx.is_node)))
+    is_leaf = nnx.is_node if within_states else nnx.is_node_or_state
+    return any(map(nnx.is_node, jax.tree.leaves(tree, is_leaf)))
 
 
 def trace_call(

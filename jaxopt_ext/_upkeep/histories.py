@@ -16,8 +16,8 @@ import numpy as np
 from jax import Array
 
 from jaxopt_ext._optimizers import adadelta, adam, sgd
-from jaxopt_ext._rules import averaged, decoupled
-from jaxopt_ext._rules.rule import MOVEMENT_FIELDS, Rule, Setting, Slot, Slots, root
+from jaxopt_ext._rules import averaged, decoupled, tails
+from jaxopt_ext._rules.rule import Rule, Setting, Slot, Slots, movements_of, root
 
 _LENGTH = 4096
 
@@ -61,10 +61,10 @@ class SettleHistory(Rule[None]):
             moved, current = self.inner.catch_up(entry, param - paid, slots)
             return moved - paid, current
         has_steps, last_rate, forgotten = next_field() > 0, next_field(), next_field()
-        names = (path[-1].name for path, _ in jax.tree.leaves_with_path(entry))
-        movements = tuple(next_field() for name in names if name in MOVEMENT_FIELDS)
+        movements = tuple(next_field() for _ in movements_of(entry))
         due = jnp.where(has_steps, slots["pending"], 0)
-        whole = averaged.Entry(entry, due + forgotten * (1 - due), movements)
+        spreads = tuple(part.eps for part in tails.parts_of(entry))
+        whole = averaged.Entry(entry, due + forgotten * (1 - due), movements, spreads)
         moved, current = averaged.Averaged(self.inner).catch_up(whole, param - paid, slots)
         pending = jnp.where(has_steps, last_rate, slots["pending"])
         average = (1 - pending) * current["average"] + pending * (param - paid + moved)
@@ -82,7 +82,8 @@ def _entry(rule: Rule, next_field: Callable[[], Array], slots: Slots) -> tuple[A
             next_field() for _ in range(9)
         )
         paid = slots["paid"] * reach * slots["mu"] / (root(slots["nu"]) + reach_eps)
-        return adam.Entry(nu_kept, mu_kept, moved, adam.Spread(*eps), root_share), paid
+        tail = (tails.Part(moved, tails.Spread(*eps)),)
+        return adam.Entry(nu_kept, mu_kept, tail, root_share), paid
     if isinstance(rule, sgd.Sgd) and rule.has_tail:
         *fields, reach = (next_field() for _ in range(5))
         return sgd.Entry(*fields), slots["paid"] * reach * slots["trace"]

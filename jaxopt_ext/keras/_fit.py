@@ -106,7 +106,10 @@ def _making_train_function(
     make_plain = _plain(model.make_train_function)
 
     def remake() -> None:
+        # JAX would reuse its trace of a function that it has seen, with the old loss and options.
+        train_step, model.train_step = model.train_step, functools.partial(model.train_step)
         make_plain(force=True)
+        model.train_step = train_step
         if model.jit_compile and not model.run_eagerly:
             model.train_function = _outermost(model, model.train_function, jit)
 

@@ -104,6 +104,52 @@ def test_dense_gradients_and_other_batch_sizes_may_come_on_any_step():
     assert distance(table, expected, TABLE) < ROUNDING
 
 
+def eps_from(first, later):
+    return {"eps": lambda count: jnp.where(count > 10, later, first)}
+
+
+@pytest.mark.sweep(4)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"b2": 0.95, "eps": 1e-4},
+        {"b1": 0.99, "eps": 1e-4},
+        {"b1": 0.99, "b2": 0.99, "eps": 1e-4},
+        {"b2": 0.95, "eps_root": 1e-8},
+        {"eps": 1e-4},
+        eps_from(1e-8, 1e-3),
+        eps_from(1e-3, 1e-8),
+        {"b1": 0.5, "b2": 0.0},
+    ],
+)
+def test_rare_rows_and_their_average_follow_optax_at_any_size_of_the_gradient(options):
+    """The approximation is worst where the gradient is a few times `eps`."""
+    table = jnp.zeros((3000, 4))
+    ids, values = random_rows(2, 200, 8, table.shape)
+    ids = np.maximum(ids, 0)  # To the peer, -1 is no padding.
+    tx = jx.averaged(jx.adam(0.02, **options), 0.99)
+    peer = optax.inject_hyperparams(optax.adam)(0.02, **options)
+
+    @jx.jit(strict=True)
+    def ours(table, state, values):
+        return train(tx, table, jx.RowSparse(ids, values, len(table)), "step", state)
+
+    @jax.jit
+    def theirs(values):
+        def step(carry, batch):
+            weights, state, average = carry
+            updates, state = peer.update(table.at[batch[0]].add(batch[1]), state)
+            return (weights + updates, state, 0.99 * average + 0.01 * (weights + updates)), None
+
+        return jax.lax.scan(step, (table, peer.init(table), table), (ids, values))[0][::2]
+
+    for size in (1e-5, 1e-4, 1e-3, 1e-2, 1.0):
+        weights, state = ours(table, tx.init(table), values * size)
+        assert lags(weights)
+        for found, expected in zip((weights, state.average), theirs(values * size), strict=True):
+            assert distance(found, expected, table) < 1e-3, size
+
+
 def coupled(library, rate):
     if library is jx:
         return jx.sgd(rate, 0.99, weight_decay=1e-4)

@@ -1,6 +1,7 @@
 """`jx.jit` takes what `jax.jit` takes."""
 
 import contextlib
+import copy
 import logging
 from functools import partial
 
@@ -181,3 +182,41 @@ def test_partitions_draw_rounding_noise_of_their_own():
     new, _ = jx.jit(partial(jx.step, tx))(params, tx.init(params), params)
     moved = [np.asarray(x != 1) for x in new.values()]
     assert min(map(np.mean, moved)) > 0.1 and abs(np.corrcoef(*moved)[0, 1]) < 0.1
+
+
+def test_it_can_be_copied_after_a_call():
+    step = jx.jit(STEP, donate_argnums=np.int64(0))
+    trained(step=step)
+    assert_as_optax(trained(step=copy.deepcopy(step))[0])
+
+
+def test_an_argument_that_is_neither_traced_nor_hashable_is_refused():
+    with pytest.raises(TypeError, match=r"must be hashable.*set"):
+        jx.jit(lambda x: x)({1})
+
+
+def test_a_table_that_is_read_stays_on_its_device():
+    with jax.default_device(jax.devices()[1]):
+        params, state = trained()
+    assert lags(params["table"])
+    np.asarray(params["table"])
+    assert {x.device for x in jax.tree.leaves((params, state))} == {jax.devices()[1]}
+
+
+@pytest.mark.filterwarnings("ignore:A table or")
+def test_a_host_callback_may_read_the_table_that_the_step_was_given():
+    def logged(library, jit):
+        carry, seen = start(library), []
+
+        @jit
+        def step(params, state, ids):
+            jax.debug.callback(lambda: seen.append(np.array(carry[0]["table"])))
+            return step_of(library)(params, state, ids)
+
+        for ids in IDS[:4]:
+            following = step(*carry, ids)
+            jax.effects_barrier()
+            carry = following
+        return seen
+
+    assert_near(logged(jx, jx.jit), logged(optax, jax.jit))

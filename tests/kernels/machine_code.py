@@ -273,7 +273,8 @@ def twenty_six_tables_take_few_launches_and_store_no_row_for_each_id():
     # The last hidden layer is stepped by a launch of its own, while the backward pass needs it.
     assert large_copies(text, CLICK_TABLES[0] * CLICK_WIDTH) <= {CLICK_HIDDEN}
     pooled = CLICK_BATCH * len(CLICK_TABLES) * CLICK_WIDTH  # Less than the rows of one long bag.
-    made = "\n".join(operations(text))
+    # The history is written in place, two pages at a time.
+    made = "\n".join(x for x in operations(text) if not re.search(r"update_slice.*__entries", x))
     assert largest_result(made, "fusion") <= pooled
     # Only the gradients of tables that share a launch may have more rows than there are bags.
     stored = result_shapes(made, "fusion", dtype="f32")

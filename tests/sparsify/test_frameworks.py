@@ -127,6 +127,18 @@ def test_an_nnx_model_that_is_called_between_steps_gives_the_rows_of_optax():
     assert_close(found, rows_after_training(optax, nnx.jit)[1], tolerance=1e-4)
 
 
+def test_an_nnx_state_is_a_value_as_under_jax_jit():
+    definition, first = nnx.split(nnx_objects())
+
+    def step(state, ids):
+        objects = nnx.merge(definition, state)
+        nnx_step(*objects, ids)
+        return nnx.state(objects)
+
+    second = jx.jit(step, strict=True)(first, IDS)
+    assert first[1]["step"][...] == 0 and second[1]["step"][...] == 1
+
+
 def test_explaining_an_nnx_step_changes_nothing():
     objects = nnx_objects()
     step = nnx.jit(jx.sparsify(nnx_step), donate_argnums=(0, 1))

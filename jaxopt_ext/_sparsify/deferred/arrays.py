@@ -70,10 +70,13 @@ class DeferredGroup:
 
     def make_room(self) -> None:
         """For the steps of one more call."""
-        tables = self.tables() if self.room < lag.MOST_STEPS else []
-        if tables and tables[0].stored:
-            self.room = capacity_of(tables[0].stored.rule, self.history) - int(self.history.clock)
-            for table in tables if self.room < lag.MOST_STEPS else ():
+        if self.room >= lag.MOST_STEPS or not (tables := self.tables()):
+            return
+        assert tables[0].stored
+        # Only now is it worth waiting for the clock, since `room` is just a bound.
+        self.room = capacity_of(tables[0].stored.rule, self.history) - int(self.history.clock)
+        if self.room < lag.MOST_STEPS:
+            for table in tables:
                 table.settle()
 
 
@@ -127,7 +130,9 @@ class DeferredTable:
     @contextlib.contextmanager
     def _own_settings(self) -> Iterator[None]:
         """A reader may be inside a trace, or have options that the step did not."""
+        assert self.stored
         with (
+            jax.default_device(self.stored.seen_at.addressable_shards[0].device),
             jax.core.eval_context(),
             jax.set_mesh(None),
             jax.enable_x64(self.group.has_x64),
@@ -215,6 +220,9 @@ class DeferredArray(jax.Array):
             return DeferredArray.look_up(self, index)
         return self.__jax_array__()[index]
 
+    def __buffer__(self, flags: int) -> memoryview:
+        return memoryview(self.__jax_array__())  # type: ignore[arg-type]
+
     def __len__(self) -> int:
         return self.shape[0]
 
@@ -260,7 +268,7 @@ _DESCRIPTIONS = (
 )
 # What makes it a Python object. Everything else of a plain array needs the values.
 _OWN = (
-    "__buffer__ __class__ __cuda_array_interface__ __del__ __delattr__ __dict__ __dir__ "
+    "__class__ __cuda_array_interface__ __del__ __delattr__ __dict__ __dir__ "
     "__getattribute__ __getstate__ __init_subclass__ __new__ __release_buffer__ __setattr__ "
     "__setstate__ __sizeof__ __subclasshook__ __weakref__"
 )

@@ -106,7 +106,11 @@ class Jitted(Generic[P, T]):
         self._static = self._arguments_named("static")
         self._donated = self._arguments_named("donate")
         self._may_have_objects = True  # Of Flax NNX. Looking for them in every call would be slow.
+        self._recipe = fn, rewriter, options, choose
         self.clear_cache()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Jitted, self._recipe  # A copy compiles for itself.
 
     def clear_cache(self) -> None:
         self._by_types: dict[Any, _Leaves] = {}
@@ -140,13 +144,14 @@ class Jitted(Generic[P, T]):
                 _as_static(x) if self._is_static(i, args) else x for i, x in enumerate(args)
             )
             kwargs = {k: _as_static(x) if k in self._static else x for k, x in kwargs.items()}
-        if not self._may_have_objects or not tracing.has_nnx_objects((args, kwargs)):
+        if not self._may_have_objects or not _has_objects(args, kwargs):
             self._may_have_objects = False
             return self._dispatch_pure(action, args, kwargs, has_objects=False)
         from jaxopt_ext._sparsify import nnx  # Flax is optional.
 
         call = functools.partial(self._dispatch_pure, action, has_objects=True)
-        return nnx.carry_mutation(call, args, kwargs, lambda name: self._is_donated(name, args))
+        is_donated = functools.partial(self._is_donated, args=args)
+        return nnx.carry_mutation(call, args, kwargs, is_donated, nnx.is_node_or_state)
 
     def _dispatch_pure(
         self, action: Callable[..., Any], args: Any, kwargs: Any, has_objects: bool
@@ -155,7 +160,7 @@ class Jitted(Generic[P, T]):
         key = structure, tuple(map(type, leaves))
         known = self._by_types.get(key)
         if known is None:
-            if not has_objects and tracing.has_nnx_objects((args, kwargs)):
+            if not has_objects and _has_objects(args, kwargs):
                 self._may_have_objects = True
                 return self.dispatch(action, args, kwargs)
             known = self._by_types[key] = self._classified(args, kwargs)
@@ -164,7 +169,13 @@ class Jitted(Generic[P, T]):
         static = tuple([(type(leaves[i]), leaves[i]) for i in known.static])
         # What is made for `explain` carries tags, and is not kept.
         cache = {} if explaining.value else known.programs
-        if static not in cache:
+        try:
+            is_new = static not in cache
+        except TypeError as error:
+            raise TypeError(
+                f"An argument that is neither an array nor a number must be hashable: {error}."
+            ) from None
+        if is_new:
             arguments = Skeleton.of(structure, leaves, known.traced)
             cache[static] = self._programs(arguments, args, kwargs, has_objects)
         return action(
@@ -184,7 +195,7 @@ class Jitted(Generic[P, T]):
         if has_objects:
             from jaxopt_ext._sparsify import nnx
 
-            fn = nnx.pure(fn)
+            fn = nnx.pure(fn, nnx.is_node_or_state)
         if has_objects and "out_shardings" in options:
             options["out_shardings"] = options["out_shardings"], None
         names = tracing.leaf_names(fn, args, kwargs, is_row_sparse)
@@ -196,6 +207,7 @@ class Jitted(Generic[P, T]):
             options["in_shardings"] = _by_leaf(given, (args, kwargs), arguments.chosen)
         return _Programs(
             arguments,
+            has_objects,
             functools.partial(tracing.trace, fn, arguments, names, choose_results=self._choose),
             self._rewriter,
             getattr(self._fn, "__name__", "step"),
@@ -241,15 +253,21 @@ class Jitted(Generic[P, T]):
 
 
 class _Programs(Programs):
-    def __init__(self, arguments: Skeleton, *args: Any, **kwargs: Any) -> None:
+    """With what their stages need in order to show the user's arguments and results."""
+
+    def __init__(self, arguments: Skeleton, has_objects: bool, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.arguments = arguments
+        self.arguments, self.has_objects = arguments, has_objects
+
+
+def _has_objects(args: Any, kwargs: Any) -> bool:
+    return tracing.has_nnx_objects((args, kwargs), within_states=False)
 
 
 def _each(given: Any) -> Iterable[Any]:
     if given is None:
         return ()
-    return [given] if isinstance(given, int | str) else given
+    return [given] if isinstance(given, int | np.integer | str) else given
 
 
 def _as_static(value: Any) -> _Static:
@@ -326,7 +344,7 @@ class _Stage:
     def _as_result(self, outputs: tuple[Any, Any, Outcome]) -> Any:
         results, _, outcome = outputs
         result = outcome.result.filled(outcome.structure.unflatten(jax.tree.leaves(results)))
-        return result[0] if self._jitted._may_have_objects else result
+        return result[0] if self._programs.has_objects else result
 
 
 class Traced(_Stage):

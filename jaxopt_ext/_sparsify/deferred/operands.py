@@ -32,7 +32,7 @@ class Given(NamedTuple):
         for position in positions:
             array = leaves[position]
             if array.table and found[array.table].setdefault(array.member, position) != position:
-                array.table.settle()  # It is given twice.
+                array.__jax_array__()  # It is given twice, so it is read.
         tables = {tuple(sorted(own.items())): table for table, own in found.items() if table.stored}
         by_group: dict[DeferredGroup, list[Places]] = defaultdict(list)
         for places in sorted(tables):

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxopt_ext._core import sites
+from jaxopt_ext._core import jaxprs, sites
 from jaxopt_ext._core.trees import PyTreeDef
 from jaxopt_ext._engine import lag
 from jaxopt_ext._engine.lag import Group, Grouping, Places
@@ -35,6 +35,8 @@ from jaxopt_ext._sparsify.rewriter import Rewriter, explaining, is_outermost
 from jaxopt_ext._sparsify.tracing import Skeleton, Traced
 
 sites.PROXIES.add(__file__)
+
+_CALLBACKS = {"debug_callback", "io_callback", "pure_callback"}
 
 # The groups that a program takes. None inside another trace, where nothing can be deferred.
 Takes = tuple[Grouping, ...] | None
@@ -83,6 +85,7 @@ class Programs:
         self._instead: dict[Takes, dict[Any, Takes]] = {}
         self._call = threading.local()
         self._source = Source()
+        self._calls_back = False
 
     def __call__(self, leaves: Sequence[Any], deferred: Sequence[int] | None = None) -> Any:
         """`deferred` are the positions of the deferred arrays, if those are known."""
@@ -111,12 +114,24 @@ class Programs:
     def run_compiled(self, program: Program, leaves: Sequence[Any]) -> Any:
         deferred = _deferred_among(leaves)
         with _locked(leaves, deferred):
-            return self._run(program, Given.among(leaves, deferred), leaves, deferred)
+            return self._run(program, self._given(leaves, deferred), leaves, deferred)
+
+    def _given(self, leaves: Sequence[Any], deferred: Sequence[int]) -> Given:
+        if self._calls_back:
+            self._settle_what_is_kept(Given.among(leaves, deferred))
+        return Given.among(leaves, deferred)
+
+    def _settle_what_is_kept(self, given: Given) -> None:
+        """A host callback might read it, and would wait for the program that waits for it."""
+        for places, table in given.tables.items():
+            if not all(self._donated[position] for _, position in places):
+                table.settle()
+                table.group.source.note_settling()
 
     def _with_groups_it_wants(
         self, action: Callable[..., Any], leaves: Sequence[Any], deferred: Sequence[int]
     ) -> Any:
-        given = Given.among(leaves, deferred)
+        given = self._given(leaves, deferred)
         takes: Takes
         offered = takes = given.groupings
         if offered in self._instead:
@@ -245,6 +260,8 @@ class Programs:
         if under_way is None:
             with self._rewriter.tracing():
                 traced = self._trace(leaves)
+            names = (eqn.primitive.name for eqn in jaxprs.equations(traced.jaxpr))
+            self._calls_back |= not _CALLBACKS.isdisjoint(names)
             options = self._rewriter.options(defers=takes is not None and can_defer())
             rewrite = Rewrite(traced.jaxpr, traced.names, leaves, options, bool(takes))
             under_way = rewrite, traced.result, traced.jaxpr.consts
@@ -272,6 +289,8 @@ class Programs:
         for constant in constants:
             if isinstance(constant, DeferredArray):
                 constant.__jax_array__()
+        if self._calls_back:
+            self._settle_what_is_kept(self._call.given)
         tables = self._call.given.tables
         gone = [
             places
