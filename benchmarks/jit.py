@@ -3,10 +3,12 @@
 import itertools
 import math
 import re
+import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +21,7 @@ from benchmarks.ids import IDS, ROWS, WIDTH, draw_ids
 from benchmarks.released import COMMIT, released_peer, timed_steps
 from benchmarks.timing import OURS, Jitted, compare, milliseconds, race, report
 from jaxopt_ext._rules.history import capacity_of
+from jaxopt_ext._sparsify.deferred.programs import Programs
 
 TX = jx.adamw(RATE)
 
@@ -101,45 +104,72 @@ def settling_against_optax() -> None:
         report(work, added / table.nbytes, f"{added / 1e6:.0f} MB", at_most=0.25)
     step = step_of(dense, looked_up)
     peer = Jitted(step, (table, dense.init(table)), list(jax.device_put(ids)), jax.jit)
-    seconds = race({"settling": settle, "optax": peer})
-    compare("settling / a step of `optax.adamw`", *seconds.values(), at_most=0.3)
+    scale = lambda arrays, factor: ([factor * x for x in arrays],)
+    floor = Jitted(scale, [[jnp.ones((ROWS, WIDTH)) for _ in range(3)]], [jnp.ones(())], jax.jit)
+    seconds = race({"ours": settle, "optax": peer, "floor": floor}, rounds=15)
+    compare("settling / a step of `optax.adamw`", seconds["ours"], seconds["optax"], at_most=0.3)
+    compare("settling / scaling three such arrays in place", seconds["ours"], seconds["floor"])
 
 
-def python_and_compilations() -> None:
-    """The step is so small that its time is that of the call. The peer's table is short."""
+def small_steps(jit: Callable[..., Any]) -> Callable[[], float]:
+    """With two moments for each parameter, the counter and the ids, a call has about 50 leaves."""
 
-    def calls(tx: Any, jit: Any, rows: int) -> Callable[[], None]:
-        def step(params: Any, state: Any, ids: jax.Array) -> Any:
-            loss = lambda p: p[0][ids].sum() * sum(x.sum() for x in p[1:])
-            updates, state = tx.update(jax.grad(loss)(params), state, params)
-            return optax.apply_updates(params, updates), state
+    def step(params: Any, state: Any, ids: jax.Array) -> Any:
+        loss = lambda p: p[0][ids].sum() * sum(x.sum() for x in p[1:])
+        updates, state = TX.update(jax.grad(loss)(params), state, params)
+        return optax.apply_updates(params, updates), state
 
-        # With two moments for each, the counter and the ids, that makes 50 leaves.
-        params = [jnp.ones((rows, 4)), *(jnp.ones(4) for _ in range(15))]
-        carry, jitted = (params, tx.init(params)), jit(step, donate_argnums=(0, 1))
+    params, ids = [jnp.ones((5000, 4)), *(jnp.ones(4) for _ in range(15))], jnp.arange(2)
+    carry, jitted = (params, TX.init(params)), jit(step, donate_argnums=(0, 1))
 
-        def call() -> None:
-            nonlocal carry
-            carry = jax.block_until_ready(jitted(*carry, ids))
+    def call() -> float:
+        nonlocal carry
+        start = time.perf_counter()
+        following = jitted(*carry, ids)
+        seconds = time.perf_counter() - start
+        carry = jax.block_until_ready(following)
+        return seconds
 
-        return call
+    return call
+
+
+def compilations() -> None:
+    found = []
 
     def note(event: str, seconds: float, fun_name: str = "", **_: Any) -> None:
         if event.endswith("backend_compile_duration") and "step" in fun_name:
-            compilations.append(seconds)
+            found.append(seconds)
 
-    ids, compilations = jnp.arange(2), []
-    own, peer = calls(TX, OURS, 5000), calls(optax.adamw(RATE), jax.jit, 2)
+    call = small_steps(OURS)
     jax.monitoring.register_event_duration_secs_listener(note)
     for _ in range(5000):
-        own()
+        call()
     jax.monitoring.unregister_event_duration_listener(note)
-    detail = milliseconds(*compilations)
-    report("compilations of a step in its first 5,000 calls", len(compilations), detail, at_most=1)
-    seconds = race({"ours": own, "optax": peer}, rounds=101)
-    more = (seconds["ours"] - seconds["optax"]) * 1e6
-    work = "microseconds that a call with 50 leaves takes beyond Optax's under `jax.jit`"
-    report(work, more, milliseconds(*seconds.values()), at_most=50)
+    work = "compilations of a step in its first 5,000 calls"
+    report(work, len(found), milliseconds(*found), at_most=1)
+
+
+def python_for_each_call() -> None:
+    """`jx.jit` calls a function of `jax.jit`. This is all the time that it spends outside that."""
+    inside, make_program = [], Programs._jitted
+
+    def timed_program(programs: Programs, takes: Any) -> Any:
+        program = make_program(programs, takes)
+
+        def run(*leaves: Any) -> Any:
+            start = time.perf_counter()
+            outputs = program.run(*leaves)
+            inside.append(time.perf_counter() - start)
+            return outputs
+
+        return program._replace(run=run)
+
+    with mock.patch.object(Programs, "_jitted", timed_program):
+        call = small_steps(OURS)
+        whole = statistics.median(call() for _ in range(5000))
+    own = statistics.median(inside)
+    work = "microseconds of Python in a call with 50 leaves, beyond `jax.jit`"
+    report(work, (whole - own) * 1e6, milliseconds(whole, own), at_most=50)
 
 
 def main() -> None:
@@ -149,4 +179,5 @@ def main() -> None:
     long_against_short(2048, 100_000_000, ())
     evaluating()
     settling_against_optax()
-    python_and_compilations()
+    compilations()
+    python_for_each_call()

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
@@ -84,6 +85,14 @@ class Job:
     catches_up: bool = False
     longest_gap: int = LONGEST  # after at most so many steps.
     why_dense: str | None = None  # If it was to skip rows, and the user is told that it cannot.
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        """`jx.jit` needs it in every call, and a formula is slow to hash."""
+        return hash(tuple(getattr(self, field.name) for field in fields(self)))
 
     def skips_rows(self, scalars: Scalars, leaf: Leaf) -> bool:
         """Whether only the listed rows are touched."""

@@ -24,6 +24,7 @@ from jaxopt_ext._core.dtypes import usual_promotion
 from jaxopt_ext._core.sites import Site
 from jaxopt_ext._engine import lag
 from jaxopt_ext._engine.lag import Stored
+from jaxopt_ext._kernels.leaf import Job
 from jaxopt_ext._rules.history import History, capacity_of
 
 _SETTLINGS_WORTH_A_WARNING = 10  # In a row, each within two calls of the last.
@@ -54,8 +55,8 @@ class Source:
 class DeferredGroup:
     """What the tables of one step share. Its lock guards them too."""
 
-    def __init__(self, history: History, room: int, source: Source) -> None:
-        self.history, self.source = history, source
+    def __init__(self, job: Job, history: History, room: int, source: Source) -> None:
+        self.job, self.history, self.source = job, history, source
         self.room = room  # The history has room for at least so many more steps.
         self.lock = threading.RLock()
         self.has_x64 = jax.config.jax_enable_x64
@@ -68,16 +69,11 @@ class DeferredGroup:
         """Those that someone still holds, and that still lag."""
         return [table for ref in self._tables if (table := ref()) and table.stored]
 
-    def make_room(self) -> None:
-        """For the steps of one more call."""
-        if self.room >= lag.MOST_STEPS or not (tables := self.tables()):
-            return
-        assert tables[0].stored
-        # Only now is it worth waiting for the clock, since `room` is just a bound.
-        self.room = capacity_of(tables[0].stored.rule, self.history) - int(self.history.clock)
-        if self.room < lag.MOST_STEPS:
-            for table in tables:
-                table.settle()
+    def is_full(self) -> bool:
+        """Whether the history has no room for the steps of one more call."""
+        if self.room < lag.MOST_STEPS:  # Only now is it worth waiting for the clock.
+            self.room = capacity_of(self.job.formula.rule, self.history) - int(self.history.clock)
+        return self.room < lag.MOST_STEPS
 
 
 class DeferredTable:

@@ -1,7 +1,6 @@
 """From deferred arrays to the groups that a program takes, and back. Callers hold their locks."""
 
 import functools
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -24,27 +23,30 @@ class Given(NamedTuple):
 
     tables: dict[Places, DeferredTable]
     groupings: tuple[Grouping, ...]
+    by_group: list[dict[Places, DeferredTable]]  # The tables of each grouping.
 
     @classmethod
     def among(cls, leaves: Sequence[Any], positions: Sequence[int]) -> "Given":
         """`positions` are those of the deferred arrays."""
-        found: dict[DeferredTable, dict[str, int]] = defaultdict(dict)
+        found: dict[DeferredTable, dict[str, int]] = {}
         for position in positions:
             array = leaves[position]
-            if array.table and found[array.table].setdefault(array.member, position) != position:
-                array.__jax_array__()  # It is given twice, so it is read.
+            table = array.table
+            if table and found.setdefault(table, {}).setdefault(array.member, position) != position:
+                table.settle()  # It is given twice.
+                table.group.source.note_settling()
         tables = {tuple(sorted(own.items())): table for table, own in found.items() if table.stored}
-        by_group: dict[DeferredGroup, list[Places]] = defaultdict(list)
+        by_group: dict[DeferredGroup, dict[Places, DeferredTable]] = {}
         for places in sorted(tables):
-            by_group[tables[places].group].append(places)
-        groupings = (Grouping(_stored(tables[own[0]]).job, tuple(own)) for own in by_group.values())
-        return cls(tables, tuple(groupings))
+            by_group.setdefault(tables[places].group, {})[places] = tables[places]
+        groupings = [Grouping(group.job, tuple(own)) for group, own in by_group.items()]
+        return cls(tables, tuple(groupings), list(by_group.values()))
 
     def matching(self, grouping: Grouping, like: Group | None) -> dict[Places, DeferredTable]:
         """Those that can go on as they are stored: they stand in its places, with one history."""
         found = {x: self.tables[x] for x in grouping.tables if x in self.tables}
         group = next(iter(found.values())).group if found else None
-        if group is None or _stored(next(iter(found.values()))).job != grouping.job:
+        if group is None or group.job != grouping.job:
             return {}
         if like and like.history.entries.shape != group.history.entries.shape:
             return {}

@@ -5,9 +5,8 @@ has. If the rewrite wants others, the trace ends early, and the call offers thos
 blank bookkeeping for plain arrays. The first step thus runs the same program as all later ones.
 """
 
-import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -54,6 +53,7 @@ class Outcome:
     result: Skeleton
     structure: PyTreeDef  # Of the traced ones, among which there may be a `RowSparse`.
     deferral: Deferral
+    capacities: Sequence[int]  # Of the history of each group.
 
 
 class Program(NamedTuple):
@@ -92,7 +92,7 @@ class Programs:
         if not is_outermost():
             return self._result(self._program(None).run(*leaves))
         deferred = _deferred_among(leaves) if deferred is None else deferred
-        with _locked(leaves, deferred):
+        with _Locked(leaves, deferred):
             return self._with_groups_it_wants(self._run, leaves, deferred)
 
     def trace(self, leaves: Sequence[Any]) -> tuple[Any, Program]:
@@ -106,19 +106,26 @@ class Programs:
             return traced, program._replace(types=groups)
 
         if not is_outermost():
-            return trace(self._program(None), Given({}, ()), leaves, ())
+            return trace(self._program(None), Given({}, (), []), leaves, ())
         deferred = _deferred_among(leaves)
-        with _locked(leaves, deferred):
+        with _Locked(leaves, deferred):
             return self._with_groups_it_wants(trace, leaves, deferred)
 
     def run_compiled(self, program: Program, leaves: Sequence[Any]) -> Any:
         deferred = _deferred_among(leaves)
-        with _locked(leaves, deferred):
+        with _Locked(leaves, deferred):
             return self._run(program, self._given(leaves, deferred), leaves, deferred)
 
     def _given(self, leaves: Sequence[Any], deferred: Sequence[int]) -> Given:
+        given = Given.among(leaves, deferred)
+        groups = [group for group in map(_group_of, given.by_group) if group and group.is_full()]
+        if not (groups or self._calls_back):
+            return given
+        for group in groups:
+            for table in group.tables():
+                table.settle()
         if self._calls_back:
-            self._settle_what_is_kept(Given.among(leaves, deferred))
+            self._settle_what_is_kept(given)
         return Given.among(leaves, deferred)
 
     def _settle_what_is_kept(self, given: Given) -> None:
@@ -153,11 +160,13 @@ class Programs:
     ) -> Any:
         takes = program.takes or ()
         types: Sequence[Group | None] = program.types or [None] * len(takes)
-        matches = [given.matching(*pair) for pair in zip(takes, types, strict=True)]
-        taken = {places for match in matches for places in match}
-        for places in given.tables.keys() - taken:
-            given.tables[places].settle()
-            given.tables[places].group.source.note_settling()
+        if program.types is None and takes == given.groupings:  # As from one step to the next.
+            matches = given.by_group
+        else:
+            matches = [given.matching(*pair) for pair in zip(takes, types, strict=True)]
+            for places in given.tables.keys() - {x for match in matches for x in match}:
+                given.tables[places].settle()
+                given.tables[places].group.source.note_settling()
         by_group = zip(takes, matches, types, program.donated_histories, strict=True)
         groups = [self._group(leaves, *x) for x in by_group]
         outputs = program.run(*_unwrapped(leaves, deferred), *_flat(groups))
@@ -207,13 +216,14 @@ class Programs:
         if "out_shardings" in self._options:
             results = outcome.structure.unflatten(jax.tree.leaves(results))
         groupings, kept, steps = outcome.deferral
-        for grouping, rest, number in zip(groupings, rests, kept, strict=True):
-            if explaining.value:
-                break
+        if explaining.value:
+            return outcome.result.filled(results)
+        by_group = zip(groupings, rests, kept, outcome.capacities, strict=True)
+        for grouping, rest, number, capacity in by_group:
             group = None if number is None else given[number]
             if group is None:
-                room = _room(grouping, rest, steps, given)
-                group = DeferredGroup(rest.history, room, self._source)
+                room = _room(capacity, steps, given)
+                group = DeferredGroup(grouping.job, rest.history, room, self._source)
             else:
                 group.history = rest.history  # The one that it had may have been donated.
             operands.defer(grouping, rest, group, results)
@@ -277,7 +287,8 @@ class Programs:
             rewritten = rewrite.attempt(leaves, takes or (), groups)
         self._rewriter.report(rewritten)
         results, rests = rewritten.run(leaves, groups)
-        outcome = Outcome(result, jax.tree.structure(results), rewritten.deferral)
+        capacities = [capacity_of(x.tables[0].rule, x.history) for x in rests]
+        outcome = Outcome(result, jax.tree.structure(results), rewritten.deferral, capacities)
         return (
             result.with_only(results) if "out_shardings" in self._options else results,
             rests,
@@ -302,29 +313,26 @@ class Programs:
             raise _Wants(tuple(members.without(takes, gone.__contains__)))
 
 
-def _room(
-    grouping: Grouping, rest: Group, steps: int | None, given: Sequence[DeferredGroup | None]
-) -> int:
+def _room(capacity: int, steps: int | None, given: Sequence[DeferredGroup | None]) -> int:
     """At least so many steps fit into a history that a program returns."""
     if steps is None:
         return lag.MOST_STEPS
-    capacity = capacity_of(grouping.job.formula.rule, rest.history)
     return min([capacity, *(group.room for group in given if group)]) - steps
 
 
-@contextlib.contextmanager
-def _locked(leaves: Sequence[Any], deferred: Sequence[int]) -> Iterator[None]:
+class _Locked:
     """Checkpointers read from other threads, and reading settles in place."""
-    tables = filter(None, (leaves[position].table for position in deferred))
-    groups = sorted({table.group for table in tables}, key=id)
-    for group in groups:
-        group.lock.acquire()
-    try:
-        for group in groups:
-            group.make_room()
-        yield
-    finally:
-        for group in groups:
+
+    def __init__(self, leaves: Sequence[Any], deferred: Sequence[int]) -> None:
+        groups = {table.group for position in deferred if (table := leaves[position].table)}
+        self._groups = sorted(groups, key=id)
+
+    def __enter__(self) -> None:
+        for group in self._groups:
+            group.lock.acquire()
+
+    def __exit__(self, *error: object) -> None:
+        for group in self._groups:
             group.lock.release()
 
 
