@@ -104,6 +104,15 @@ def test_dense_gradients_and_other_batch_sizes_may_come_on_any_step():
     assert distance(table, expected, TABLE) < ROUNDING
 
 
+@pytest.mark.parametrize("mode", MODES)
+def test_rows_that_are_clipped_in_a_chain_lag_and_pass_on_nan(mode):
+    tx = jx.chain(optax.clip_by_global_norm(1.0), jx.adam(0.01))
+    peer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(0.01))
+    dense, _ = run(lambda: train(peer, TABLE, scattered(IDS, VALUES, ROWS)))
+    assert distance(lagging(tx, rows(), mode), dense, TABLE) < ROUNDING
+    assert np.isnan(lagging(tx, rows(IDS[:1], VALUES[:1] * np.nan), mode)).all()
+
+
 def eps_from(first, later):
     return {"eps": lambda count: jnp.where(count > 10, later, first)}
 

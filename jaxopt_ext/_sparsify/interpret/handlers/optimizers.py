@@ -242,7 +242,7 @@ def _restored(job: Job, result: Result, gradient: _Gradient, variable: Variable)
         if may_hold_nan:
             fill = fill if flat.layout == rows.layout else out.fill + fill.sum()
             out = replace(out, fill=fill, zero=Zero.EXPECTED)
-    elif may_hold_nan:
+    elif may_hold_nan and not job.formula.rule.has_tail:  # Its momentum has passed the NaN on.
         out = fills.add_to_unlisted(flat.restored(out), rows.layout, rows.ids, fill)
     else:
         out = flat.restored(out)
