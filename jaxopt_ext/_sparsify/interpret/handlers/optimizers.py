@@ -1,7 +1,7 @@
 """The handler for the step of this package's optimizers."""
 
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -64,9 +64,14 @@ def step(scope: Scope, node: Node) -> list[Value] | None:
     scalars = _arrays(scope, node, given.scalars)
     keys = [StepLeaf(node, number) for number in range(len(given.leaves))]
     lagging = [key for key in keys if key in scope.plan.lagging]
-    others = [key for key in keys if key not in scope.plan.lagging]
+    undecided = [key for key in keys if _may_lag_later_and_hold_nan(scope, key)]
+    others = [key for key in keys if key not in {*lagging, *undecided}]
     results: dict[StepLeaf, Result] = {}
-    for chosen, run in ((lagging, _on_lagging_tables), (others, _on_plain_arrays)):
+    for chosen, run in (
+        (lagging, _on_lagging_tables),
+        (undecided, partial(_on_plain_arrays, nan_in_scalars=True)),
+        (others, _on_plain_arrays),
+    ):
         if chosen:
             outs = [given.results[key.number].out for key in chosen]
             results |= zip(chosen, run(scope, node, scalars, chosen, outs), strict=True)
@@ -74,10 +79,25 @@ def step(scope: Scope, node: Node) -> list[Value] | None:
     return jax.tree.leaves([results[key] for key in keys], is_value)
 
 
+def _may_lag_later_and_hold_nan(scope: Scope, key: StepLeaf) -> bool:
+    """As when `jx.chain` clips a `RowSparse`, in a rewrite of its own inside that of `jx.jit`."""
+    if scope.plan.reach != Reach.NOWHERE or not key.node.params["call"].job.catches_up:
+        return False
+    leaf = scope.plan.leaf(key)
+    rows = scope[leaf.grad] if leaf.ids is None and scope.holds_rows([leaf.grad]) else None
+    return is_sparse(rows) and rows.zero != Zero.EXACT
+
+
 def _on_plain_arrays(
-    scope: Scope, node: Node, scalars: Scalars, keys: list[StepLeaf], outs: list[Variable]
+    scope: Scope,
+    node: Node,
+    scalars: Scalars,
+    keys: list[StepLeaf],
+    outs: list[Variable],
+    nan_in_scalars: bool = False,
 ) -> list[Result]:
-    job, work = node.params["call"].job, []
+    """Through the scalars, NaN reaches every row with no operation on the whole table."""
+    job, work, filled = node.params["call"].job, [], []
     for key in keys:
         given = scope.plan.leaf(key)
         read = scope.settled if job.formula.applies else scope.whole
@@ -86,11 +106,16 @@ def _on_plain_arrays(
         found = _gradient(scope, job, given, slots)
         if isinstance(found, Obstacle):
             scope.findings.obstacles[node, given.grad] = found
+        elif found and nan_in_scalars:
+            filled.append(found.rows)
+            found = found._replace(rows=replace(found.rows, zero=Zero.EXACT))
         work.append(_work(scope, node, job, given, found, param, slots))
         if (job.why_dense or job.catches_up) and work[-1].leaf.ids is not None:
             scope.findings.dense_steps.append(key)
     if job.catches_up and scope.plan.reach != Reach.NOWHERE:
         job = replace(job, why_dense=_DECIDED)
+    if len(filled) == len(keys):
+        scalars = scalars._replace(rule=jax.tree.map(partial(jnp.add, _nan(filled)), scalars.rule))
     results = primitive.step(job, scalars, [x.leaf for x in work])
     return _all_restored(job, work, results, outs)
 
@@ -109,7 +134,9 @@ def _on_lagging_tables(
         work.append(_work(scope, node, job, given, found, param, slots))
         lag.warn_of_short_gaps(table)
 
-    history, results = lag.step(job, scalars, history, [x.leaf for x in work], _nan(work))
+    gradients = [x.gradient.rows for x in work if x.gradient]
+    nan = _nan(gradients) if len(gradients) == len(work) else 0.0
+    history, results = lag.step(job, scalars, history, [x.leaf for x in work], nan)
     results = _all_restored(job, work, results, outs)
     for i, (x, result) in enumerate(zip(work, results, strict=True)):
         arrays = lag.members_of(tables[i].job, result.out, result.slots)
@@ -148,10 +175,9 @@ def _group(scope: Scope, node: Node, keys: list[StepLeaf]) -> Group:
     return members.assemble(Grouping(job, tuple(tables)), held, settled).group
 
 
-def _nan(work: list[_Work]) -> Array | float:
+def _nan(gradients: list[Rows]) -> Array | float:
     """NaN if that is the gradient of all the rows that are not listed, as after clipping one."""
-    gradients = [x.gradient.rows for x in work if x.gradient]
-    if len(gradients) < len(work) or any(x.zero == Zero.EXACT for x in gradients):
+    if any(x.zero == Zero.EXACT for x in gradients):
         return 0.0
     if any(jax.typeof(x.fill).mat.varying for x in gradients):  # Devices share one history.
         return 0.0
@@ -242,7 +268,7 @@ def _restored(job: Job, result: Result, gradient: _Gradient, variable: Variable)
         if may_hold_nan:
             fill = fill if flat.layout == rows.layout else out.fill + fill.sum()
             out = replace(out, fill=fill, zero=Zero.EXPECTED)
-    elif may_hold_nan and not job.formula.rule.has_tail:  # Its momentum has passed the NaN on.
+    elif may_hold_nan:
         out = fills.add_to_unlisted(flat.restored(out), rows.layout, rows.ids, fill)
     else:
         out = flat.restored(out)
