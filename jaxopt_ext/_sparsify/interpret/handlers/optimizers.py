@@ -84,7 +84,9 @@ def _may_lag_later_and_hold_nan(scope: Scope, key: StepLeaf) -> bool:
     if scope.plan.reach != Reach.NOWHERE or not key.node.params["call"].job.catches_up:
         return False
     leaf = scope.plan.leaf(key)
-    rows = scope[leaf.grad] if leaf.ids is None and scope.holds_rows([leaf.grad]) else None
+    if leaf.ids is not None or not scope.holds_rows([leaf.grad]):
+        return False
+    rows = scope[leaf.grad]
     return is_sparse(rows) and rows.zero != Zero.EXACT
 
 
