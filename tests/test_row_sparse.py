@@ -153,7 +153,7 @@ STOCK = {
 @pytest.mark.parametrize("name", STOCK)
 @pytest.mark.parametrize("wrap", [jax.jit, lambda fn: fn], ids=["jit", "eager"])
 def test_stock_transformations_refuse_it_and_name_the_cure(name, wrap):
-    tx, errors, message = STOCK[name], (TypeError, ValueError), r"jx\.chain.*jx\.sparsify"
+    tx, errors, message = STOCK[name], (TypeError, ValueError), r"jx\.chain.*jx\.jit"
     if name.startswith("clip_by") and wrap is not jax.jit:
         errors, message = NotImplementedError, "real|conj"  # JAX refuses before it reads the dtype.
     with pytest.raises(errors, match=message):
