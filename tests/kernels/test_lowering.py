@@ -18,14 +18,14 @@ def kernels_in(fn, *args):
 @pytest.mark.parametrize("cell", [*programs.matrix(full=False)], ids=lambda x: f"{x.name}-{x.kind}")
 def test_every_optimizer_lowers_to_kernels_that_work_in_place(cell):
     in_place = [x for x in kernels_in(*cell.program()) if "output_operand_alias<" in x]
-    assert len(in_place) == len(cell.widths) * (1 + cell.sweeps)
+    assert len(in_place) == len(cell.widths)
 
 
 @pytest.mark.parametrize("whole", programs.WHOLE_STEPS[:-1], ids=str)
-def test_a_whole_step_lowers_to_a_step_and_a_sweep_for_the_tables_of_each_width(whole):
+def test_a_whole_step_lowers_to_one_kernel_for_the_tables_of_each_width(whole):
     step, params, *others = whole.program()
     tables = ["tensor<{}x{}xf32>".format(*x.shape) for x in params["tables"]]
     kernels = [x for x in kernels_in(step, params, *others) if "output_operand_alias<" in x]
     on_tables = [x for x in kernels if any(table in x for table in tables)]
-    assert len(on_tables) == 2 * len(whole.widths)
+    assert len(on_tables) == len(whole.widths)
     assert all(table in "".join(on_tables) for table in tables)
