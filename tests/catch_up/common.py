@@ -35,7 +35,8 @@ def trained(tx, step=plain_step, params=TABLE, batches=IDS, jit=jx.jit):
     """The last parameters. `step(tx, params, state, batch)` gives them and the state anew."""
     compiled, state = jit(partial(step, tx)), tx.init(params)
     for batch in batches:
-        params, state = compiled(params, state, batch)
+        # On jax 0.10, virtual devices can deadlock when many steps with collectives are queued.
+        params, state = jax.block_until_ready(compiled(params, state, batch))
     return params
 
 
