@@ -15,9 +15,13 @@ os.environ.setdefault(
     "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
     "--xla_cpu_parallel_codegen_split_count=1",
 )
-# The tests build a few hundred native kernels, which the user's own cache can do without.
-os.environ["XDG_CACHE_HOME"] = str(ROOT / ".native_cache")
-os.environ["KERAS_HOME"] = os.path.join(os.environ["XDG_CACHE_HOME"], "keras")
+# Tests spend most of their time compiling, so native kernels and XLA's programs are both kept
+# between tests and between runs, apart from the user's own caches.
+CACHE = ROOT / ".test_cache"
+os.environ["XDG_CACHE_HOME"] = str(CACHE)
+os.environ["JAX_COMPILATION_CACHE_DIR"] = str(CACHE / "jax")
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+os.environ["KERAS_HOME"] = str(CACHE / "keras")
 os.environ["KERAS_BACKEND"] = "jax"
 
 
