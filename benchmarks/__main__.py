@@ -7,8 +7,8 @@ import platform
 import jax
 
 SUITES = (
-    *("catch_up", "jit", "distance", "rules", "rows", "scaling", "dense", "models", "bags"),
-    *("floor", "rewrite", "upkeep", "vocabularies", "keras", "workers"),
+    *("whole_runs", "catch_up", "jit", "distance", "rules", "rows", "scaling", "dense", "models"),
+    *("bags", "floor", "rewrite", "upkeep", "vocabularies", "keras", "workers"),
 )
 
 parser = argparse.ArgumentParser(description=__doc__)
