@@ -1,16 +1,22 @@
-"""Finding one's way in the trees of parameters and states."""
+"""Helpers for the pytrees of parameters and optimizer states."""
 
+import itertools
 from collections.abc import Callable, Container, Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Protocol, TypeVar
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
 
 T = TypeVar("T")
 
 PyTree = Any  # Containers that JAX can flatten, with any leaves.
-Path = tuple[Any, ...]
+Path = tuple[Any, ...]  # The keys that lead to a leaf, as in `jax.tree.leaves_with_path`.
 
-# In a path, it stands between an object of Flax NNX and the state that was split from it.
+# The key in a path that leads from an object of Flax NNX to the state that was split from it.
 NNX_STATE = jax.tree_util.GetAttrKey("<state>")
 
 
@@ -19,7 +25,7 @@ class PyTreeDef(Protocol):
 
     num_leaves: int
 
-    def unflatten(self, leaves: Iterable[Any]) -> Any: ...
+    def unflatten(self, leaves: Iterable[object]) -> Any: ...
 
     def flatten_up_to(self, tree: PyTree) -> list[Any]: ...
 
@@ -27,40 +33,23 @@ class PyTreeDef(Protocol):
 
 
 def names_of(path: Path) -> tuple[str, ...]:
-    """The same for an attribute, an index and a key, as which a checkpoint restores them all."""
+    """Returns the keys as strings, since a checkpoint turns attributes and indices into those."""
     return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
 
 
-def is_nnx_variable(x: Any) -> bool:
-    return hasattr(type(x), "get_metadata")  # Flax is optional.
+def is_nnx_variable(x: object) -> bool:
+    return hasattr(type(x), "get_metadata")  # Flax is optional, so it is not imported.
 
 
 def nodes_of_type(tree: PyTree, kind: type[T]) -> list[T]:
-    """Each named tuple of that kind, also inside another."""
+    """Lists the named tuples of that type in `tree`, including those nested in one another."""
     outer: list[Any] = jax.tree.leaves(tree, lambda x: isinstance(x, kind))
     outer = [x for x in outer if isinstance(x, kind)]
     return [x for node in outer for x in (node, *nodes_of_type(tuple(node), kind))]
 
 
-def map_nodes(fn: Callable[[T, T], T], kind: type[T], tree: PyTree, other: Any) -> Any:
-    """`tree` with `fn(node, other's)` for each named tuple of that kind, the inner ones first."""
-
-    def visit(node: Any, others: Any) -> Any:
-        if not isinstance(node, kind):
-            return node
-        fields = map_nodes(fn, kind, tuple(node), tuple(others))  # type: ignore[arg-type]
-        return fn(kind(*fields), others)
-
-    return jax.tree.map(visit, tree, other, is_leaf=lambda x: isinstance(x, kind))
-
-
-def owner(path: Path, parameters: Container[Path]) -> Path | None:
-    """The parameter that a leaf of a state is for. It holds trees like theirs: paths end alike."""
-    return next((path[i:] for i in range(len(path) + 1) if path[i:] in parameters), None)
-
-
-def spread(prefix: Any, tree: PyTree, name: str) -> list[Any]:
-    """For each leaf of `tree`, the entry of `prefix` that stands above it, which may be None."""
+def spread(prefix: PyTree, tree: PyTree, name: str) -> list[Any]:
+    """Broadcasts a prefix tree: returns its entry, which may be None, for each leaf of `tree`."""
     structure: PyTreeDef
     entries, structure = jax.tree.flatten(prefix, lambda x: x is None)
     try:
@@ -71,7 +60,79 @@ def spread(prefix: Any, tree: PyTree, name: str) -> list[Any]:
     return [entry for entry, subtree in pairs for _ in jax.tree.leaves(subtree)]
 
 
-def called_if_function(given: Any, params: Any) -> Any:
-    """A tree, or a function from the parameters to one. A model of flags is callable too."""
+def called_if_function(given: Any, params: optax.Params) -> PyTree:
+    """Returns `given(params)` if `given` is a function, and `given` itself if it is a tree."""
+    # An Equinox model whose leaves are flags is callable too, but is meant as a tree.
     is_function = callable(given) and all(map(callable, jax.tree.leaves(given)))
     return given(params) if is_function else given
+
+
+class RowState:
+    """Tells which parameter each leaf of an optimizer's state belongs to.
+
+    Optax does not record this, but a state mostly holds trees like the parameters, so the path of
+    a leaf contains that of its parameter: `state[0].mu["items"]` belongs to `params["items"]`.
+
+    The path does not always settle whether the leaf has an entry for each row. The state may have
+    another structure, and a vector of 8 beside a table of 8 x 8 may be for its rows or its columns.
+    Then `init` is traced with every parameter lengthened to a number of rows that is unique, and
+    the leaf belongs to the table whose new length it takes.
+    """
+
+    def __init__(self, init: optax.TransformInitFn, params: optax.Params) -> None:
+        self._init, self._params = init, params
+        self._shapes = {path: np.shape(x) for path, x in jax.tree.leaves_with_path(params)}
+        self._lengths = {shape[0] for shape in self._shapes.values() if shape}
+
+    def table_of(self, path: Path, shape: tuple[int, ...]) -> Path | None:
+        """Returns the parameter whose rows the first axis of this leaf follows, if there is one."""
+        if not shape or shape[0] not in self._lengths:
+            return None
+        parts = {path[start:end] for end in range(len(path) + 1) for start in range(end + 1)}
+        named = [part for part in parts if self._shapes.get(part, ())[:1] == shape[:1]]
+        if len(named) == 1:
+            table = self._shapes[named[0]]
+            may_be_columns = shape != table and table[0] in table[1:]
+            if not may_be_columns:
+                return named[0]
+        found = self._tables_by_lengthening.get(path)
+        return found if found is not None and self._shapes[found][0] == shape[0] else None
+
+    def parameter_of(self, path: Path, shape: tuple[int, ...] = ()) -> Path | None:
+        """Returns the parameter that this leaf is kept for, whether or not it follows its rows."""
+        table = self.table_of(path, shape)
+        return owner(path, self._shapes) if table is None else table
+
+    @cached_property
+    def _tables_by_lengthening(self) -> dict[Path, Path | None]:
+        taken = {length for shape in self._shapes.values() for length in shape}
+        tables: dict[int, Path] = {}
+
+        def lengthened(path: Path, x: jax.Array) -> jax.ShapeDtypeStruct:
+            shape = np.shape(x)
+            if shape:
+                length = next(n for n in itertools.count(shape[0]) if n not in taken)
+                taken.add(length)
+                tables[length], shape = path, (length, *shape[1:])
+            return jax.ShapeDtypeStruct(shape, jnp.result_type(x))
+
+        state = jax.eval_shape(self._init, jax.tree.map_with_path(lengthened, self._params))
+        return {path: tables.get(len(x)) for path, x in jax.tree.leaves_with_path(state) if x.ndim}
+
+
+def owner(path: Path, parameters: Container[Path]) -> Path | None:
+    """Returns the longest of the parameters' paths that `path` ends with."""
+    return next((path[i:] for i in range(len(path) + 1) if path[i:] in parameters), None)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class StateProbe:
+    """Takes the place of the state of one of our optimizers, to find that optimizer in a chain.
+
+    Optax's wrappers hide what they hold, but they hand each member its state. An optimizer that is
+    handed a probe takes no step, and returns `visit(optimizer, grads, state, params)` as updates.
+    """
+
+    state: optax.OptState
+    visit: Callable[..., optax.Updates] = field(metadata={"static": True})

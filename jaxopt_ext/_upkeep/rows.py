@@ -12,9 +12,8 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxopt_ext._core import indexing
-from jaxopt_ext._core.row_state import RowState
 from jaxopt_ext._core.sharding import spec_of, vary_alike, with_automatic_sharding
-from jaxopt_ext._core.trees import Path, PyTree, PyTreeDef, map_nodes, nodes_of_type, owner, spread
+from jaxopt_ext._core.trees import Path, PyTree, PyTreeDef, RowState, nodes_of_type, owner, spread
 from jaxopt_ext._engine.state import sampled
 from jaxopt_ext._multi_steps import MultiStepsState
 from jaxopt_ext._upkeep import arguments
@@ -260,3 +259,14 @@ def _with_first_rows(fresh: Array, old: Any) -> Array:
 @jax.jit
 def _overlaid(fresh: Array, old: Array) -> Array:
     return jnp.concatenate([old[: len(fresh)].astype(fresh.dtype), fresh[len(old) :]])
+
+
+def map_nodes(fn: Any, kind: Any, tree: PyTree, other: Any) -> Any:
+    """`tree` with `fn(node, other's)` for each named tuple of that kind, the inner ones first."""
+
+    def visit(node: Any, others: Any) -> Any:
+        if not isinstance(node, kind):
+            return node
+        return fn(kind(*map_nodes(fn, kind, tuple(node), tuple(others))), others)
+
+    return jax.tree.map(visit, tree, other, is_leaf=lambda x: isinstance(x, kind))
