@@ -10,6 +10,7 @@ import numpy as np
 import optax
 
 import jaxopt_ext as jx
+from tests.compare import assert_allclose, assert_array_equal
 
 _CLIPPED_DECAY = "MXNet's Adam clips the weight decay together with a sparse gradient"
 _EPS_OUTSIDE = "this Adagrad adds a large eps outside the square root"
@@ -184,16 +185,16 @@ def compare(case, params, states):
     expected = case.recording["expected"]
     flat = lambda x: np.asarray(x).reshape(len(expected), -1)
     recorded = np.array([step["param"] for step in expected])
-    np.testing.assert_allclose(flat(params), recorded, 0, 1e-5, err_msg=case.name)
+    assert_allclose(flat(params), recorded, 0, 1e-5, err_msg=case.name)
     if "ftrl" in case.name:
-        np.testing.assert_array_equal(flat(params) == 0, recorded == 0, err_msg=case.name)
+        assert_array_equal(flat(params) == 0, recorded == 0, err_msg=case.name)
     if type(states) is tuple:  # A chain.
         (states,) = (member for member in states if hasattr(member, "noise_key"))
     for theirs in expected[0]["state"]:
         (ours,) = (name for name in states._fields if theirs in _FIELDS.get(name, ()))
         recorded = [step["state"][theirs] for step in expected]
         found = flat(getattr(states, ours))
-        np.testing.assert_allclose(found, recorded, 2e-5, 1e-5, err_msg=f"{case.name}: {ours}")
+        assert_allclose(found, recorded, 2e-5, 1e-5, err_msg=f"{case.name}: {ours}")
 
 
 def check_case(case, implementation, mode):

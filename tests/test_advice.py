@@ -11,8 +11,9 @@ import pytest
 from jax import lax
 
 import jaxopt_ext as jx
+from tests.compare import assert_allclose, assert_close
 from tests.sparsify.common import training_step
-from tests.training import assert_close, normal, run
+from tests.training import normal, run
 
 TABLE, IDS = normal(0, 8, 2), np.array([1, 1, 5])
 ONES = np.ones_like(TABLE)
@@ -127,7 +128,7 @@ def test_a_complex_leaf_is_split_and_keeps_its_imaginary_part():
         jx.adam(0.1).init(params)
     tx, peer = (optax.contrib.split_real_and_imaginary(x.adam(0.1)) for x in (jx, optax))
     expected = optax_after(peer, params, params=params)
-    np.testing.assert_allclose(optax_after(tx, params, params=params), expected, atol=1e-5)
+    assert_allclose(optax_after(tx, params, params=params), expected, atol=1e-5)
 
 
 def test_an_integer_leaf_is_masked():

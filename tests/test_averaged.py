@@ -9,6 +9,7 @@ import optax
 import pytest
 
 import jaxopt_ext as jx
+from tests.compare import assert_allclose
 
 ROWS, WIDTH, STEPS, DECAY = 2048, 4, 120, 0.97
 RNG = np.random.default_rng(0)
@@ -144,7 +145,7 @@ def test_a_lookup_of_the_average_inside_the_step_is_up_to_date():
         table, state, _ = step(table, state, ids)
     rare = jnp.arange(100, 116)
     expected = dense_run(optax.adam(0.05))[1][rare]
-    np.testing.assert_allclose(step(table, state, rare)[2], expected, atol=1e-4)
+    assert_allclose(step(table, state, rare)[2], expected, atol=1e-4)
 
 
 @pytest.mark.slow

@@ -13,8 +13,9 @@ from keras.optimizers import schedules
 
 import jaxopt_ext as jx
 from jaxopt_ext.keras import Optimizer, sparsify
+from tests.compare import assert_close, assert_same_bits
 from tests.keras_models import table_and_head, temporary_bytes
-from tests.training import assert_close, assert_same_bits, normal
+from tests.training import normal
 
 pytestmark = pytest.mark.slow
 

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 from jaxopt_ext.keras import Optimizer, sparsify
+from tests.compare import assert_close, assert_same_bits
 from tests.keras_models import table_and_head, temporary_bytes
-from tests.training import assert_close, assert_same_bits, normal
+from tests.training import normal
 
 slow = pytest.mark.slow
 

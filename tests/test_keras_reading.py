@@ -9,9 +9,10 @@ import pytest
 
 from jaxopt_ext.keras import Optimizer, sparsify
 from tests.catch_up.common import lags
+from tests.compare import assert_close, assert_same_bits
 from tests.keras_models import table_and_head
 from tests.released_keras import CASES, SHARED, STEPS, model_with, train
-from tests.training import assert_close, assert_same_bits, normal
+from tests.training import normal
 
 pytestmark = pytest.mark.slow
 

@@ -8,8 +8,9 @@ import pytest
 
 import jaxopt_ext as jx
 from jaxopt_ext.keras import Optimizer, VocabularyEmbedding, sparsify
+from tests.compare import assert_close, assert_same_bits
 from tests.keras_models import temporary_bytes
-from tests.training import assert_close, assert_same_bits, normal
+from tests.training import normal
 
 slow = pytest.mark.slow
 

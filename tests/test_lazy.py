@@ -10,6 +10,7 @@ import pytest
 
 import jaxopt_ext as jx
 from jaxopt_ext._kernels import backends
+from tests.compare import assert_allclose
 
 ROWS, WIDTH = 48, 6
 RNG = np.random.default_rng(0)
@@ -56,7 +57,7 @@ def put_back(tx, table=TABLE):
 def assert_close(found, expected, tolerance=1e-4):
     for ours, theirs in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
         assert ours.dtype == theirs.dtype
-        np.testing.assert_allclose(np.float32(ours), np.float32(theirs), tolerance, tolerance)
+        assert_allclose(np.float32(ours), np.float32(theirs), tolerance, tolerance)
 
 
 def implementation(tx, table=TABLE):

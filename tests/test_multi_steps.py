@@ -13,8 +13,9 @@ from flax import nnx
 from jax.sharding import AxisType, NamedSharding
 
 import jaxopt_ext as jx
+from tests.compare import assert_close, assert_same_bits
 from tests.sparsify.common import temporary_bytes, training_step, warnings_of
-from tests.training import EVERY, MODES, assert_close, assert_same_bits, normal, run, train
+from tests.training import EVERY, MODES, normal, run, train
 
 ROWS, EVERY_K = 200, 3
 PARAMS = {"table": normal(0, ROWS, 4), "head": normal(1, 4)}

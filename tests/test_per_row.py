@@ -14,6 +14,7 @@ import pytest
 from jax.sharding import AxisType
 
 import jaxopt_ext as jx
+from tests.compare import assert_allclose
 
 ROWS, WIDTH = 40, 5
 RNG = np.random.default_rng(0)
@@ -62,7 +63,7 @@ def as_numbers(x):
 
 def assert_close(found, expected, tolerance=2e-4):
     for ours, theirs in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
-        np.testing.assert_allclose(as_numbers(ours), as_numbers(theirs), tolerance, tolerance)
+        assert_allclose(as_numbers(ours), as_numbers(theirs), tolerance, tolerance)
 
 
 def implementation(tx, table=TABLE):

@@ -7,7 +7,8 @@ from jax.experimental import checkify
 from jax.sharding import PartitionSpec as P
 
 import jaxopt_ext as jx
-from tests.training import assert_close, normal, random_rows, run, scattered
+from tests.compare import assert_close
+from tests.training import normal, random_rows, run, scattered
 
 IDS, VALUES = random_rows(0, 4, 6, (5, 2))
 DENSE = scattered(IDS, VALUES, 5)

@@ -75,22 +75,3 @@ def scattered(ids, values, num_rows):
     step, slot = np.nonzero(ids >= 0)
     np.add.at(dense, (step, ids[step, slot]), values[step, slot])
     return dense
-
-
-def _pairs(found, expected):
-    assert jax.tree.structure(found) == jax.tree.structure(expected)
-    for (path, x), y in zip(
-        jax.tree.leaves_with_path(found), jax.tree.leaves(expected), strict=True
-    ):
-        yield jax.tree_util.keystr(path), np.asarray(x), np.asarray(y)
-
-
-def assert_close(found, expected, rtol=1e-5, atol=1e-6):
-    for path, x, y in _pairs(found, expected):
-        x, y = x.astype(np.float64), y.astype(np.float64)
-        np.testing.assert_allclose(x, y, rtol, atol, equal_nan=False, err_msg=path)
-
-
-def assert_same_bits(found, expected):
-    for path, x, y in _pairs(found, expected):
-        assert (x.dtype, x.shape, x.tobytes()) == (y.dtype, y.shape, y.tobytes()), path

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import jaxopt_ext as jx
+from tests import compare
 
 ROOT = Path(__file__).parents[2]
 ROWS, SLOTS = 1009, 4
@@ -79,8 +80,7 @@ def bits(tree):
 
 
 def assert_close(found, expected, tolerance=1e-5):
-    check = lambda x, y: np.testing.assert_allclose(x, y, tolerance, tolerance, equal_nan=False)
-    jax.tree.map(check, to_numpy(found), expected)
+    compare.assert_close(to_numpy(found), expected, tolerance, tolerance)
 
 
 def run_together(*commands, seconds=240):

@@ -12,6 +12,7 @@ import jaxopt_ext as jx
 from jaxopt_ext._aggregate import pipeline
 from tests.aggregate import common
 from tests.aggregate.common import assert_close, listed
+from tests.compare import assert_array_equal
 
 world = MPI.COMM_WORLD
 rank, size = world.rank, world.size
@@ -60,7 +61,7 @@ def float16_neither_overflows_nor_underflows():
     x = np.array([30_000, 2**-24], np.float16)
     for wire_dtype in None, jnp.float16:
         found = jx.HostAggregator(world, wire_dtype=wire_dtype).aggregate(x, num_samples=100)
-        np.testing.assert_array_equal(found, x, strict=True)
+        assert_array_equal(found, x, strict=True)
 
 
 def delayed_training():

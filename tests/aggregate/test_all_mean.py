@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 import jaxopt_ext as jx
 from tests.aggregate import common
 from tests.aggregate.common import PARAMS, assert_close, listed, to_numpy
+from tests.compare import assert_array_equal
 
 mean = partial(jx.all_mean, axis_name="i")
 floats = lambda *x: np.array(x, "f")
@@ -116,7 +117,7 @@ def test_float16_neither_overflows_nor_underflows(wire_dtype):
 
     x = np.array([30_000, 2**-24], np.float16)
     for found in to_numpy(run(step, np.tile(x, (4, 1)))):
-        np.testing.assert_array_equal(found, x, strict=True)
+        assert_array_equal(found, x, strict=True)
 
 
 def test_16_bit_rows_are_merged_in_float32():

@@ -16,6 +16,7 @@ import jaxopt_ext as jx
 from jaxopt_ext._aggregate import pipeline
 from jaxopt_ext._aggregate.link import Link
 from tests.aggregate.common import assert_close
+from tests.compare import assert_array_equal
 
 
 def watched(on_reduce):
@@ -35,7 +36,7 @@ def test_small_leaves_share_a_buffer_large_ones_are_cut_and_buffers_are_reused()
     tree = [np.full(2, i, "f") for i in range(20)] + [np.arange(2 * chunk + 5, dtype="f")]
     for _ in range(2):
         found = workers.aggregate(tree)
-    np.testing.assert_array_equal(np.concatenate(found), np.concatenate(tree))
+    assert_array_equal(np.concatenate(found), np.concatenate(tree))
     assert [size for size, _ in calls[:4]] == [41, chunk, chunk, 5]
     assert calls[:4] == calls[4:]
 

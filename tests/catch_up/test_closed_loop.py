@@ -30,6 +30,7 @@ from tests.catch_up.common import (
     plain_step,
     trained,
 )
+from tests.compare import assert_array_equal
 from tests.sparsify.common import temporary_bytes
 from tests.training import normal
 
@@ -366,7 +367,7 @@ def test_a_while_loop_before_the_step_changes_the_position(change, takes_the_sta
 @pytest.mark.filterwarnings("ignore:The gradient of")
 def test_a_table_that_is_frozen_after_its_optimizer_keeps_its_bits():
     tx = optax.chain(adamw(jx), optax.set_to_zero())
-    np.testing.assert_array_equal(trained(tx), TABLE)
+    assert_array_equal(trained(tx), TABLE)
 
 
 def by_where(table, copy, flag):
@@ -495,7 +496,7 @@ def test_a_table_that_is_not_looked_up_costs_no_pass(catch_up):
     tx = optax.chain(optax.clip_by_global_norm(1.0), adamw(jx, catch_up=catch_up))
     step = with_loss(lambda p, ids: two_tasks(p, ids)[0](p))
     idle = trained(tx, step, TASKS, IDS[:2], STRICT)["b"]
-    np.testing.assert_array_equal(idle.stored if catch_up else idle, TASKS["b"])
+    assert_array_equal(idle.stored if catch_up else idle, TASKS["b"])
 
 
 @pytest.mark.sweep(5)

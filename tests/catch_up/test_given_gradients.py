@@ -11,7 +11,8 @@ import pytest
 import jaxopt_ext as jx
 from jaxopt_ext._rules.history import BLOCK, RECENT
 from tests.catch_up.common import distance, lags
-from tests.training import MODES, advance, assert_close, normal, random_rows, run, scattered, train
+from tests.compare import assert_close
+from tests.training import MODES, advance, normal, random_rows, run, scattered, train
 
 STEPS, ROWS = 400, 64
 TABLE = normal(0, ROWS, 4)

@@ -9,7 +9,8 @@ import pytest
 
 import jaxopt_ext as jx
 from jaxopt_ext._kernels.xla import blocks
-from tests.training import EVERY, assert_close, normal, random_rows
+from tests.compare import assert_close
+from tests.training import EVERY, normal, random_rows
 
 ON_XLA = {name: partial(make, implementation="xla") for name, make in EVERY.items()}
 

@@ -10,7 +10,8 @@ from flax import nnx
 from jax.sharding import AxisType, NamedSharding
 
 import jaxopt_ext as jx
-from tests.training import EVERY, assert_close, normal, run, train
+from tests.compare import assert_close
+from tests.training import EVERY, normal, run, train
 
 TABLE, GRADS = normal(0, 8, 4), normal(1, 2, 8, 4)
 SPEC = jax.P("rows", "columns")

@@ -12,6 +12,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 import jaxopt_ext as jx
+from tests.compare import assert_close, assert_same_bits
 from tests.saved_states import (
     FILE,
     SAVED,
@@ -25,7 +26,7 @@ from tests.saved_states import (
     start,
     to_json,
 )
-from tests.training import OPTIMIZERS, assert_close, assert_same_bits, run, scattered, train
+from tests.training import OPTIMIZERS, run, scattered, train
 
 
 @pytest.mark.slow

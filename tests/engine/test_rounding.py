@@ -7,18 +7,8 @@ import pytest
 
 import jaxopt_ext as jx
 from jaxopt_ext._rules.rounding import round_stochastically
-from tests.training import (
-    EVERY,
-    MODES,
-    advance,
-    assert_close,
-    assert_same_bits,
-    normal,
-    random_rows,
-    run,
-    scattered,
-    train,
-)
+from tests.compare import assert_array_equal, assert_close, assert_same_bits
+from tests.training import EVERY, MODES, advance, normal, random_rows, run, scattered, train
 
 both_dtypes = pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 
@@ -29,7 +19,7 @@ def test_rounding_picks_a_neighbour_and_is_right_on_average(dtype):
     every_noise = np.arange(2**16, dtype=np.uint32)
     found = run(lambda x: round_stochastically(x, dtype, every_noise), x).astype(np.float64)
     low, high = found.min(1), found.max(1)
-    np.testing.assert_array_equal(found, found.astype(dtype).astype(np.float64))
+    assert_array_equal(found, found.astype(dtype).astype(np.float64))
     assert (np.nextafter(low.astype(dtype), dtype(np.inf)).astype(np.float64) >= high).all()
     assert (abs(found.mean(1) - x[:, 0]) <= (high - low) * 2**-13).all()
 
@@ -38,7 +28,7 @@ def test_rounding_picks_a_neighbour_and_is_right_on_average(dtype):
 def test_rounding_keeps_exact_and_special_values(dtype):
     x = np.float32([0, 1, -1.5, 2**-24, np.inf, -np.inf, np.nan, jnp.finfo(dtype).max])
     found = run(lambda x: round_stochastically(x, dtype, np.uint32(2**32 - 1)), x)
-    np.testing.assert_array_equal(found, x)
+    assert_array_equal(found, x)
 
 
 def test_a_step_far_below_the_spacing_is_taken_on_average():

@@ -10,17 +10,8 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxopt_ext as jx
-from tests.training import (
-    EVERY,
-    MODES,
-    advance,
-    assert_close,
-    normal,
-    random_rows,
-    run,
-    scattered,
-    train,
-)
+from tests.compare import assert_close
+from tests.training import EVERY, MODES, advance, normal, random_rows, run, scattered, train
 
 TABLE = normal(0, 8, 4)
 IDS, VALUES = random_rows(1, 3, 8, TABLE.shape)

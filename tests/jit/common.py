@@ -9,6 +9,7 @@ import optax
 
 import jaxopt_ext as jx
 from tests.catch_up.common import IDS, TABLE, adamw, pair_loss, plain_step
+from tests.compare import assert_allclose
 
 OPTIMIZERS = {library: adamw(library, 0.05) for library in (jx, optax)}
 JITS = {jx: jx.jit, optax: jax.jit}
@@ -43,7 +44,7 @@ def trained(library=jx, batches=IDS[:12], carry=None, step=None):
 
 def assert_near(found, expected):
     for x, y in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
-        np.testing.assert_allclose(x, y, rtol=1e-4, atol=1e-4)
+        assert_allclose(x, y, rtol=1e-4, atol=1e-4)
 
 
 def assert_as_optax(params, batches=IDS[:12]):

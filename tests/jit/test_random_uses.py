@@ -15,6 +15,7 @@ import pytest
 
 import jaxopt_ext as jx
 from tests.catch_up.common import IDS, TABLE, distance, lags, pair_loss, plain_step
+from tests.compare import assert_allclose
 from tests.jit.common import JITS
 
 # Some of these uses cost a pass, and say so.
@@ -140,4 +141,4 @@ def test_a_random_program_ends_as_with_optax(seed):
     assert lagging > len(IDS) / 2
     assert distance(found, expected, START) < 1e-3
     for x, y in zip(read, expected_read, strict=True):
-        np.testing.assert_allclose(x, y, atol=2e-3)
+        assert_allclose(x, y, atol=2e-3)

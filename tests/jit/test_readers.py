@@ -23,6 +23,7 @@ import jaxopt_ext as jx
 from jaxopt_ext._core import jax_internals
 from jaxopt_ext._sparsify.deferred import arrays
 from tests.catch_up.common import IDS, ROWS, WIDTH, lags
+from tests.compare import assert_same_bits
 from tests.jit.common import (
     SOME_ROWS,
     assert_as_optax,
@@ -32,7 +33,6 @@ from tests.jit.common import (
     step_of,
     trained,
 )
-from tests.training import assert_same_bits
 
 # These tests read after every step, or after every run of one function.
 pytestmark = pytest.mark.filterwarnings("ignore:A table or its optimizer's state is read whole")

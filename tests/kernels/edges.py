@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxopt_ext as jx
+from tests import compare
 from tests.training import run_lagging
 
 
@@ -122,8 +123,4 @@ def batched(implementation):
 
 def assert_agree(found, expected):
     """Tight enough that a 16-bit value must have the same bits."""
-    assert jax.tree.structure(found) == jax.tree.structure(expected)
-    for x, y in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
-        assert x.dtype == y.dtype
-        x, y = np.asarray(x, np.float64), np.asarray(y, np.float64)
-        np.testing.assert_allclose(x, y, rtol=2e-5, atol=2e-6, equal_nan=False)
+    compare.assert_close(found, expected, rtol=2e-5, atol=2e-6, same_types=True)

@@ -13,6 +13,7 @@ from jaxopt_ext._kernels import primitive
 from jaxopt_ext._kernels.leaf import Job, Leaf, Result
 from jaxopt_ext._rules.formula import Formula, Scalars
 from jaxopt_ext._rules.rule import Rule, Slot
+from tests.compare import assert_allclose, assert_array_equal
 
 MOST = np.iinfo(np.int32).max
 
@@ -107,9 +108,9 @@ def assert_agree(found, expected):
     def check(x, y):
         assert (x.shape, x.dtype) == (y.shape, y.dtype)
         if jnp.issubdtype(y.dtype, jnp.floating):
-            np.testing.assert_allclose(x, y, rtol=1e-4, atol=1e-4)
+            assert_allclose(x, y, rtol=1e-4, atol=1e-4)
         else:
-            np.testing.assert_array_equal(x, y)
+            assert_array_equal(x, y)
 
     jax.tree.map(check, found, expected)
 
@@ -211,11 +212,11 @@ def assert_same_table(found, expected):
     for name, y in expected.slots.items():
         x, y = np.asarray(found.slots[name]), np.asarray(y)
         if name not in ON_FLOATS:
-            np.testing.assert_array_equal(x, y, name)
+            assert_array_equal(x, y, name)
             continue
         limits = np.finfo(y.dtype)
         # XLA's sinh and cosh go through the exponential of a rounded sum.
         ulps = 32 if name in ("sinh", "cosh", "exp2") else 6
-        np.testing.assert_allclose(x, y, ulps * limits.eps, limits.tiny, err_msg=name)
+        assert_allclose(x, y, ulps * limits.eps, limits.tiny, err_msg=name)
         if name in EXACT:
-            np.testing.assert_array_equal(np.signbit(x[y == 0]), np.signbit(y[y == 0]), name)
+            assert_array_equal(np.signbit(x[y == 0]), np.signbit(y[y == 0]), name)

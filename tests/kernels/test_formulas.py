@@ -14,6 +14,7 @@ from jaxopt_ext._kernels import backends
 from jaxopt_ext._kernels.leaf import Leaf
 from jaxopt_ext._rules.rule import Rule
 from pallas_kernels.operations import TESTED
+from tests.compare import assert_allclose, assert_array_equal
 from tests.kernels import formulas
 from tests.kernels.formulas import Numbers, Reducing, Tabulating, assert_agree, in_numpy, step
 from tests.kernels.programs import largest_collective, launches
@@ -102,7 +103,7 @@ def test_a_maximum_along_any_axis_keeps_nan(implementation, axis):
     grad[3, 5, 7], grad[36, 40, 69], grad[:, 1] = np.nan, np.nan, -np.inf
     leaf = Leaf(grad, np.zeros_like(grad), {}, None, grad.shape)
     expected = np.broadcast_to(grad.max(axis, keepdims=True), grad.shape)
-    np.testing.assert_array_equal(step(Peak(axis), implementation)(None, leaf).out, expected)
+    assert_array_equal(step(Peak(axis), implementation)(None, leaf).out, expected)
 
 
 @pytest.mark.parametrize("implementation", KERNELS)
@@ -169,4 +170,4 @@ def test_the_native_tanh_is_within_a_few_ulp():
     rule = Tabulating(("tanh",))
     slots = formulas.table_for(rule).slots | {"tanh": x}
     found = step(rule, "native")(None, Leaf(x, x, slots, None, x.shape)).slots["tanh"]
-    np.testing.assert_allclose(found, np.tanh(x.astype(float)), rtol=3 * 2**-23)
+    assert_allclose(found, np.tanh(x.astype(float)), rtol=3 * 2**-23)

@@ -10,6 +10,7 @@ import jaxopt_ext as jx
 from jaxopt_ext._kernels import lowering
 from jaxopt_ext._kernels import sums as engine_sums
 from pallas_kernels import gpu, interpreter, sums
+from tests.compare import assert_array_equal
 from tests.kernels import edges
 from tests.kernels.edges import EDGES, FEW, Edge, assert_agree, make_leaf, train
 from tests.kernels.programs import OPTIMIZERS
@@ -82,7 +83,7 @@ def test_no_run_needs_a_long_loop():
     start = np.random.default_rng(0).integers(0, 900_000, 1000, np.int32)
     counts = np.stack([x.length for x in sums.edges(tree, start, start + 100_000)])
     assert counts.max() < 2 * sums.FAN_IN
-    np.testing.assert_array_equal(sums.FAN_IN ** np.arange(5) @ counts, 100_000)
+    assert_array_equal(sums.FAN_IN ** np.arange(5) @ counts, 100_000)
 
 
 def test_ids_that_sparsify_has_merged():

@@ -8,6 +8,7 @@ from jaxopt_ext._core.weighted_rows import WeightedRows
 from jaxopt_ext._kernels import backends, sums
 from jaxopt_ext._kernels.bags import Bags
 from jaxopt_ext._kernels.leaf import Target
+from tests.compare import assert_allclose, assert_array_equal
 
 HOSTILE_IDS = [-1, -2, -(2**31), 2**31 - 1, 2**30]
 # Width, bags and their length: on both sides of a vector and of the 512 columns that are summed
@@ -60,5 +61,5 @@ def check_bags(dtype=np.float32):
     for bags, (pooled, squared_norm, *added) in zip(cases, results, strict=True):
         expected = expected_sums(bags)
         for found in (pooled, *added):
-            np.testing.assert_array_equal(found, expected)
-        np.testing.assert_allclose(squared_norm, (expected**2).sum(), rtol=1e-6)
+            assert_array_equal(found, expected)
+        assert_allclose(squared_norm, (expected**2).sum(), rtol=1e-6)

@@ -11,6 +11,7 @@ import numpy as np
 
 import jaxopt_ext as jx
 from jaxopt_ext._row_sparse import from_valid_rows
+from tests import compare
 from tests.kernels import edges
 from tests.native.bags import HOSTILE_IDS, check_bags, eighths
 from tests.training import EVERY, advance, run_lagging
@@ -46,14 +47,8 @@ def two_steps(tx, leaves, mode):
     return jax.device_get(run_lagging(run, leaves))
 
 
-def assert_agree(found, expected, rtol=1e-4, atol=1e-5):
-    assert jax.tree.structure(found) == jax.tree.structure(expected)
-    for (path, x), y in zip(
-        jax.tree.leaves_with_path(found), jax.tree.leaves(expected), strict=True
-    ):
-        assert x.dtype == y.dtype
-        x, y = np.asarray(x, np.float64), np.asarray(y, np.float64)
-        np.testing.assert_allclose(x, y, rtol, atol, equal_nan=True, err_msg=str(path))
+def assert_agree(found, expected, rtol=1e-4, atol=1e-5, equal_nan=False):
+    compare.assert_close(found, expected, rtol, atol, equal_nan=equal_nan, same_types=True)
 
 
 def check(make, leaves, mode="step", **tolerance):

@@ -13,10 +13,11 @@ import jaxopt_ext as jx
 from jaxopt_ext._engine.optimizer import Optimizer
 from jaxopt_ext._engine.options import Options
 from jaxopt_ext._rules.rule import Rule
+from tests.compare import assert_allclose, assert_array_equal, assert_same_bits
 from tests.kernels import edges
 from tests.native import bags, cases
 from tests.native.cases import ROW_SHAPES, check, random_leaves
-from tests.training import EVERY, MODES, assert_same_bits, run
+from tests.training import EVERY, MODES, run
 
 
 @pytest.mark.sweep(5)
@@ -85,9 +86,9 @@ def test_every_16_bit_value_is_read_and_every_boundary_is_rounded_as_in_numpy(dt
         wide = wide[~(abs(wide) < np.finfo(np.float32).tiny)]  # XLA flushes these to zero.
         rounded = wide.astype(dtype).astype(np.float32)
         normal = ~(abs(exact) < np.finfo(np.float32).tiny)
-    np.testing.assert_array_equal(add(np.zeros(wide.size, dtype), wide).astype(np.float32), rounded)
+    assert_array_equal(add(np.zeros(wide.size, dtype), wide).astype(np.float32), rounded)
     unchanged = add(every[normal], np.zeros(normal.sum(), np.float32))
-    np.testing.assert_array_equal(unchanged.astype(np.float32), exact[normal])
+    assert_array_equal(unchanged.astype(np.float32), exact[normal])
 
 
 class State(NamedTuple):
@@ -113,9 +114,9 @@ def update_by(function, implementation, grad, param=None):
 def test_the_exponential_is_within_two_units_in_the_last_place():
     x = np.linspace(-87, 88.7, 200_001, dtype=np.float32)
     exp = partial(update_by, lambda grad, param: jnp.exp(grad), "native")
-    np.testing.assert_allclose(exp(x), np.exp(x.astype(float)), rtol=2 * 2**-23)
+    assert_allclose(exp(x), np.exp(x.astype(float)), rtol=2 * 2**-23)
     special = np.float32([0, -200, -1e30, -np.inf, 89, 1e30, np.inf, np.nan])
-    np.testing.assert_array_equal(exp(special), [1, 0, 0, 0, np.inf, np.inf, np.inf, np.nan])
+    assert_array_equal(exp(special), [1, 0, 0, 0, np.inf, np.inf, np.inf, np.nan], equal_nan=True)
 
 
 @pytest.mark.parametrize("implementation", ["native", "xla"])
@@ -131,8 +132,6 @@ def test_a_formula_that_cannot_be_printed_runs_on_xla():
     options = Options()
     tx = Optimizer("new", Function(squash), State, lambda count: (), options).transformation()
     table = np.zeros(3, np.float32)
-    np.testing.assert_allclose(
-        jx.step(tx, grad, tx.init(table), table)[0], [0, np.arctan(0.5), 0], 1e-6
-    )
+    assert_allclose(jx.step(tx, grad, tx.init(table), table)[0], [0, np.arctan(0.5), 0], 1e-6)
     with pytest.raises(ValueError, match=r'implementation="native".*its formula has atan'):
         update_by(squash, "native", table)

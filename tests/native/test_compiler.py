@@ -14,6 +14,7 @@ import pytest
 
 import jaxopt_ext as jx
 from jaxopt_ext._kernels.cpu import cache
+from tests.compare import assert_array_equal
 from tests.native.common import finish, native_calls, start
 
 STEP = """
@@ -89,7 +90,7 @@ def test_flags_in_cc_cannot_lose_nan_or_hide_the_kernel(monkeypatch):
     monkeypatch.setenv("CC", "cc -ffast-math -fvisibility=hidden")
     tx, table = jx.sgd(0.5, clip_gradient=1.0, implementation="native"), TABLE[0]
     step = jax.jit(lambda grad: jx.step(tx, grad, tx.init(table), table)[0])
-    np.testing.assert_array_equal(step(np.float32([np.nan, 2, 0, 1])), [np.nan, 0.5, 1, 0.5])
+    assert_array_equal(step(np.float32([np.nan, 2, 0, 1])), [np.nan, 0.5, 1, 0.5], equal_nan=True)
 
 
 # The bits of half a subnormal, and of a third in x87's precision, before and after a step.

@@ -11,9 +11,10 @@ import numpy as np
 import pytest
 
 import jaxopt_ext as jx
+from tests.compare import assert_close, assert_same_bits
 from tests.native import cases
 from tests.native.common import finish, native_calls, start
-from tests.training import MODES, advance, assert_close, assert_same_bits, normal, random_rows
+from tests.training import MODES, advance, normal, random_rows
 
 
 @pytest.mark.sweep(3)

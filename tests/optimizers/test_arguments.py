@@ -10,8 +10,9 @@ import optax
 import pytest
 
 import jaxopt_ext as jx
+from tests.compare import assert_close, assert_same_bits
 from tests.optimizers.twins import PAIRS
-from tests.training import EVERY, advance, assert_close, assert_same_bits, normal, run, train
+from tests.training import EVERY, advance, normal, run, train
 
 DTYPES = ["float32", "bfloat16", "float16"]
 W, GRADS = normal(0, 4, 3), normal(1, 3, 4, 3)

@@ -6,7 +6,8 @@ import optax
 import pytest
 
 import jaxopt_ext as jx
-from tests.training import MODES, assert_close, assert_same_bits, normal, run, train
+from tests.compare import assert_allclose, assert_array_equal, assert_close, assert_same_bits
+from tests.training import MODES, normal, run, train
 
 ONES = np.ones((8, 1), np.float32)
 
@@ -17,7 +18,7 @@ def steps(tx, ids, values, table=ONES):
     both = lambda *rows: [train(tx, table, jx.RowSparse(*rows, len(table)), m) for m in MODES]
     by_update, by_step = run(both, np.int32(ids), values)
     assert_close(by_update, by_step)
-    np.testing.assert_array_equal(by_update[0] == 0, by_step[0] == 0)
+    assert_array_equal(by_update[0] == 0, by_step[0] == 0)
     return by_step
 
 
@@ -90,7 +91,7 @@ def test_ftrl_does_not_double_l2():
 @pytest.mark.parametrize(("l1", "expected"), [(0.5**0.5, -0.8), (4, 0)])
 def test_group_ftrl_shrinks_a_row_as_a_whole(l1, expected):
     table, state = steps(jx.group_ftrl(1, 0, l1), [[0, 1]], [3, 4, 0, 0], np.zeros((2, 2), "f"))
-    np.testing.assert_allclose(table, [[expected] * 2, [0, 0]], rtol=1e-6)
+    assert_allclose(table, [[expected] * 2, [0, 0]], rtol=1e-6)
     assert np.isfinite(state.linear).all()
 
 

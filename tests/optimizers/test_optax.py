@@ -10,7 +10,8 @@ import optax
 import pytest
 
 import jaxopt_ext as jx
-from tests.training import MODES, advance, assert_close, normal, run, train
+from tests.compare import assert_close
+from tests.training import MODES, advance, normal, run, train
 
 PARAMS = {"w": normal(0, 4, 3), "b": normal(1, 3)}
 GRADS = {"w": normal(2, 6, 4, 3), "b": normal(3, 6, 3)}

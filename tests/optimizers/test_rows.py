@@ -9,18 +9,8 @@ import optax
 import pytest
 
 import jaxopt_ext as jx
-from tests.training import (
-    MODES,
-    OPTIMIZERS,
-    advance,
-    assert_close,
-    assert_same_bits,
-    normal,
-    random_rows,
-    run,
-    scattered,
-    train,
-)
+from tests.compare import assert_close, assert_same_bits
+from tests.training import MODES, OPTIMIZERS, advance, normal, random_rows, run, scattered, train
 
 ROWS, WIDTH, IDS = 9, 3, 12
 TABLE = normal(0, ROWS, WIDTH)

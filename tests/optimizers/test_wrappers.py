@@ -9,8 +9,9 @@ import optax
 import pytest
 from optax import contrib
 
+from tests.compare import assert_close, assert_same_bits
 from tests.optimizers.twins import PAIRS, in_float32
-from tests.training import assert_close, assert_same_bits, normal, run
+from tests.training import normal, run
 
 RATE = 0.125
 ONLY_W = {"w": True, "b": False}

@@ -7,6 +7,7 @@ import optax
 
 import jaxopt_ext as jx
 from jaxopt_ext._rules.history import RECENT
+from tests import compare
 
 ROWS, WIDTH = 3000, 16
 TABLE_BYTES = ROWS * WIDTH * 4
@@ -22,12 +23,10 @@ def fresh(tree):
     return jax.tree.map(lambda x: jax.device_put(np.array(x)), tree)
 
 
-def assert_close(actual, expected, tolerance=1e-5):
-    assert jax.tree.structure(actual) == jax.tree.structure(expected)
-    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
-        assert (a.shape, a.dtype) == (b.shape, b.dtype)
-        a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
-        np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance)
+def assert_close(found, expected, tolerance=1e-5, equal_nan=False):
+    compare.assert_close(
+        found, expected, tolerance, tolerance, equal_nan=equal_nan, same_types=True
+    )
 
 
 def temporary_bytes(compiled):

@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxopt_ext as jx
 from jaxopt_ext._kernels.xla import pool as xla_pool
+from tests.compare import assert_array_equal
 from tests.native.bags import expected_sums, random_bags
 from tests.native.common import native_calls
 from tests.sparsify.bags import POOLINGS, Batch, random_pooling
@@ -217,7 +218,7 @@ def test_the_form_for_a_gpu_sums_as_numpy_does():
     padded = np.where((ids < 0) | (ids >= len(bags.rows.source)), -1, ids)
     bags = replace(bags, rows=bags.rows.with_factors(padded, weights))
     found = jax.jit(xla_pool.sums, static_argnums=1)(bags, jnp.float32)
-    np.testing.assert_array_equal(found, expected_sums(bags))
+    assert_array_equal(found, expected_sums(bags))
 
 
 def test_an_overflow_of_float16_is_not_hidden():

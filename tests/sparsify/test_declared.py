@@ -7,6 +7,7 @@ import optax
 import pytest
 
 import jaxopt_ext as jx
+from tests.compare import assert_array_equal
 from tests.sparsify.common import (
     IDS,
     ROWS,
@@ -40,7 +41,7 @@ def test_a_table_that_is_not_used_lists_no_rows(tx, ids):
     compiled = jax.jit(step, donate_argnums=(0, 1)).lower(PARAMS, warmed(tx), ids).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < TABLE_BYTES / 4
     params, _, _ = compiled(jax.tree.map(jnp.array, PARAMS), warmed(tx), ids)
-    np.testing.assert_array_equal(params["items"], PARAMS["items"])
+    assert_array_equal(params["items"], PARAMS["items"])
     moved = (params["users"] != PARAMS["users"]).any(1)
     assert np.flatnonzero(moved).tolist() == np.unique(ids).tolist()
 
@@ -109,4 +110,4 @@ def test_a_tables_that_accepts_only_state_or_data_is_reported(part):
 def test_a_step_that_looks_up_only_rejected_leaves_is_not_reported():
     step = jx.sparsify(training_step(of_users, ADAM), strict=True, tables=lambda x: "items" in x)
     params, _, _ = jax.jit(step)(PARAMS, warmed(ADAM), IDS)
-    np.testing.assert_array_equal(params["items"], PARAMS["items"])
+    assert_array_equal(params["items"], PARAMS["items"])

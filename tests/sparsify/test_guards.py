@@ -10,6 +10,7 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 
 import jaxopt_ext as jx
+from tests.compare import assert_allclose, assert_array_equal
 from tests.sparsify.common import IDS, ROWS, WIDTH, assert_sparse_and_equal, normal
 
 PARAMS = {"table": normal(ROWS, WIDTH), "head": normal(WIDTH)}
@@ -242,7 +243,7 @@ def test_a_guard_sees_an_overflow_of_float16_that_is_widened_and_narrowed_again(
         return guarded_by_the_norm(jx.sgd(1e-3), table, grad.astype(jnp.float32), jnp.float16)
 
     table = normal(ROWS, WIDTH).astype(np.float16)
-    np.testing.assert_array_equal(jx.jit(step)(table, np.int32([7, 7, 7, 3])), table)
+    assert_array_equal(jx.jit(step)(table, np.int32([7, 7, 7, 3])), table)
 
 
 UNSCALINGS = {
@@ -270,7 +271,7 @@ def test_a_huge_loss_scale_loses_no_update_and_hides_no_overflow(unscale, optimi
         given = table, np.full(4, slope, np.float32), 2.0**120
         expected = jax.jit(step)(*given)
         assert expected[7].any() == is_taken
-        np.testing.assert_allclose(jx.jit(step)(*given), expected, rtol=1e-5)
+        assert_allclose(jx.jit(step)(*given), expected, rtol=1e-5)
 
 
 @pytest.mark.parametrize("scale", [3e38, -1e30, 0.3, 1e-30, 0.0, np.inf, np.nan])
@@ -282,4 +283,4 @@ def test_a_traced_scale_of_any_size_divides_the_rows(scale):
     table, counts = np.zeros((ROWS, WIDTH), np.float32), np.bincount(IDS.ravel(), minlength=ROWS)
     with np.errstate(all="ignore"):  # Not plain JAX: under 0.10, a division by 3e38 gives 0.
         expected = table - 1e-4 * (counts[:, None] * slope / scale)
-    np.testing.assert_allclose(jx.jit(step)(table, slope, scale), expected, rtol=1e-5)
+    assert_allclose(jx.jit(step)(table, slope, scale), expected, rtol=1e-5)

@@ -9,6 +9,7 @@ import pytest
 from jax import lax
 
 import jaxopt_ext as jx
+from tests.compare import assert_array_equal
 from tests.sparsify.common import (
     IDS,
     ROWS,
@@ -204,4 +205,4 @@ def test_grad_follows_jax_in_argnums_and_aux():
     loss = lambda scale, table, ids: ((scale * table[ids]).sum(), {"note": "kept", "n": ids.sum()})
     (by_scale, by_table), aux = jx.grad(loss, (0, 1), has_aux=True)(2.0, np.ones((8, 1)), IDS % 8)
     assert (by_scale, aux["note"], aux["n"]) == (6, "kept", 23)
-    np.testing.assert_array_equal(by_table.todense()[:, 0], [2, 4, 0, 0, 0, 0, 0, 6])
+    assert_array_equal(by_table.todense()[:, 0], [2, 4, 0, 0, 0, 0, 0, 6])

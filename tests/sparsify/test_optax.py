@@ -6,6 +6,7 @@ import pytest
 from jax import lax
 
 import jaxopt_ext as jx
+from tests.compare import assert_allclose, assert_array_equal
 from tests.sparsify.common import (
     IDS,
     ROWS,
@@ -143,7 +144,7 @@ def test_a_frozen_table_lists_no_rows():
     tx = jx.adam(0.1, catch_up=False)
     frozen = lambda p, ids: loss(p | {"table": lax.stop_gradient(p["table"])}, ids)
     params, _, _ = jx.jit(training_step(frozen, tx))(PARAMS, warmed(tx), IDS)
-    np.testing.assert_array_equal(params["table"], PARAMS["table"])
+    assert_array_equal(params["table"], PARAMS["table"])
     assert (params["head"] != PARAMS["head"]).all()
 
 
@@ -195,7 +196,7 @@ def test_two_lookups_are_summed_before_the_optimizer():
     tx, table = jx.adagrad(0.1, 0.0), np.ones((8, 1), np.float32)
     two = lambda t, _: t[jnp.array([1, 2])].sum() + t[jnp.array([2, 3])].sum()
     _, state, _ = jx.jit(training_step(two, tx), strict=True)(table, tx.init(table), 0)
-    np.testing.assert_array_equal(state.sum_of_squares[:5, 0], [0, 1, 4, 1, 0])
+    assert_array_equal(state.sum_of_squares[:5, 0], [0, 1, 4, 1, 0])
 
 
 @pytest.mark.parametrize(
@@ -205,9 +206,7 @@ def test_clipping_sees_the_sum_of_repeats(clip, row, dense):
     grads = jx.RowSparse([1, 1], np.full((2, 1), 3.0), 8), np.array([8.0])
     tx = jx.chain(clip)
     (rows, rest), _ = jax.jit(tx.update)(grads, tx.init(None))
-    np.testing.assert_allclose(
-        [rows.todense().sum(), rows.todense()[1, 0], rest[0]], [row, row, dense]
-    )
+    assert_allclose([rows.todense().sum(), rows.todense()[1, 0], rest[0]], [row, row, dense])
 
 
 def test_chain_is_optax_chain_with_rows():

@@ -8,6 +8,7 @@ import pytest
 from jax import lax
 
 import jaxopt_ext as jx
+from tests.compare import assert_allclose
 from tests.sparsify.common import assert_close, warnings_of
 
 ROWS, WIDTH = 11, 3
@@ -146,4 +147,4 @@ def test_a_row_that_is_not_looked_up_has_a_zero_gradient_even_if_it_cannot_be_no
     dense = jax.jit(jax.grad(loss))(table)
     stepped, warned = warnings_of(lambda t: t - jax.grad(loss)(t), table)
     assert np.isnan(dense[0]).all() and not warned
-    np.testing.assert_allclose(stepped, [[0, 0], table[1] - dense[1]], rtol=1e-6)
+    assert_allclose(stepped, [[0, 0], table[1] - dense[1]], rtol=1e-6)

@@ -15,8 +15,9 @@ from flax import serialization
 
 import jaxopt_ext as jx
 from tests import released_states
+from tests.compare import assert_close, assert_same_bits
 from tests.released_states import MASK, RATE, STEPS, gradients, start
-from tests.training import assert_close, assert_same_bits, run, train
+from tests.training import run, train
 
 FOLDER = Path(__file__).parents[1] / "data" / "states"
 FORMAT_3 = released_states.optimizers() | released_states.optimizers_of_format_3()

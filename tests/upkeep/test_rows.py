@@ -13,7 +13,8 @@ from jax.sharding import AxisType, NamedSharding
 
 import jaxopt_ext as jx
 from tests.catch_up.common import lags
-from tests.training import EVERY, assert_close, assert_same_bits, normal, random_rows, run, train
+from tests.compare import assert_allclose, assert_close, assert_same_bits
+from tests.training import EVERY, normal, random_rows, run, train
 
 TABLE_ONLY = {"table": True, "head": False}
 OPTIMIZERS = {name: make() for name, make in EVERY.items()} | {
@@ -216,4 +217,4 @@ def test_rows_that_are_dropped_from_the_middle_leave_the_others_on_the_dense_pat
         return epoch((table, state), ids)[0][0]
 
     ours, dense = (jx.adamw(0.01, weight_decay=0.1, lazy=lazy) for lazy in (True, False))
-    np.testing.assert_allclose(trained(ours), trained(dense), atol=1e-4)
+    assert_allclose(trained(ours), trained(dense), atol=1e-4)

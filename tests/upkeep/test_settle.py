@@ -12,15 +12,8 @@ from jax.sharding import AxisType, NamedSharding
 import jaxopt_ext as jx
 from jaxopt_ext._engine import lag
 from tests.catch_up.common import lags
-from tests.training import (
-    assert_close,
-    assert_same_bits,
-    normal,
-    random_rows,
-    run,
-    scattered,
-    train,
-)
+from tests.compare import assert_close, assert_same_bits
+from tests.training import normal, random_rows, run, scattered, train
 
 ROWS, STEPS = 16, 40
 PARAMS = {"table": normal(0, ROWS, 4), "head": normal(1, 4), "gain": np.float32(1)}

@@ -11,6 +11,7 @@ import pytest
 
 import jaxopt_ext as jx
 from jaxopt_ext._vocabulary import slots
+from tests.compare import assert_array_equal
 
 assign = jax.jit(lambda vocab, keys, where=None: vocab.assign(keys, where))
 EXTREMES = np.array([0, 1, 2**32, 2**32 + 1, 2**63, 2**64 - 1], np.uint64)
@@ -119,7 +120,7 @@ def test_rows_have_the_shape_of_the_ids(shape):
     keys = jx.split_keys(np.full(shape, 5))
     vocab, rows, fresh = jx.vocabulary(16).assign(keys)
     assert rows.shape == fresh.shape == shape
-    np.testing.assert_array_equal(vocab.lookup(keys), rows)
+    assert_array_equal(vocab.lookup(keys), rows)
 
 
 def test_every_integer_dtype_gives_the_same_key():
@@ -171,7 +172,7 @@ def test_it_goes_on_from_a_checkpoint_or_a_pickle(tmp_path):
                 tmp_path / str(admit_after), jx.vocabulary(1024, admit_after)
             )
         for copy in saved, pickle.loads(pickle.dumps(vocab)):
-            jax.tree.map(np.testing.assert_array_equal, assign(copy, keys), assign(vocab, keys))
+            jax.tree.map(assert_array_equal, assign(copy, keys), assign(vocab, keys))
 
 
 @pytest.mark.parametrize("capacity", [530, pytest.param(2048, marks=pytest.mark.slow)])

@@ -10,6 +10,7 @@ import pytest
 from jax.sharding import AxisType
 
 import jaxopt_ext as jx
+from tests.compare import assert_allclose, assert_array_equal
 
 CAPACITY, WIDTH, STEPS, KNOWN = 64, 4, 24, 160
 RNG = np.random.default_rng(0)
@@ -109,7 +110,7 @@ PAIRS = {
 def test_a_renewed_row_keeps_nothing_of_its_last_owner(name):
     tx, stock = PAIRS[name]
     expected = with_a_row_for_every_arrival(stock, 0.9 if "averaged" in name else None)
-    np.testing.assert_allclose(by_key(tx, *trained(compiled(tx), start(tx))), expected, atol=1e-3)
+    assert_allclose(by_key(tx, *trained(compiled(tx), start(tx))), expected, atol=1e-3)
 
 
 HOLDING = jx.multi_steps(jx.adam(0.05), 3, {"items": 12, "bias": 12, "head": None})
@@ -122,7 +123,7 @@ def test_a_renewed_row_loses_the_gradients_that_were_held_for_it():
     carry = run(*carry, jx.split_keys(np.full((4, 3), 7)), is_given)
     _, params, _ = run(*carry, jx.split_keys(np.full((4, 3), 8)), is_given)
     once = jax.grad(loss)(new_params(8), np.zeros((4, 3), int), is_given)
-    np.testing.assert_allclose(params["items"][0], 0.5 - 0.1 * once["items"][0] / 2, rtol=1e-5)
+    assert_allclose(params["items"][0], 0.5 - 0.1 * once["items"][0] / 2, rtol=1e-5)
 
 
 @pytest.mark.sweep(5)
@@ -148,7 +149,7 @@ def test_a_run_that_grows_on_the_way_trains_as_one_that_was_large_from_the_start
     tables = {"items": True, "bias": True, "head": False}
     grown = trained(run, vocab.grow(512, tx, state, params, tables), range(4, STEPS))
     expected = by_key(tx, *trained(run, start(tx, 512)))
-    np.testing.assert_allclose(by_key(tx, *grown), expected, atol=1e-4)
+    assert_allclose(by_key(tx, *grown), expected, atol=1e-4)
 
 
 def test_each_renewed_row_of_each_table_is_drawn_anew():
@@ -172,8 +173,8 @@ def test_a_table_of_another_size_is_refused(wrap, rows):
 
 def assert_as_on_one_device(tx, found):
     expected = trained(compiled(tx), start(tx))
-    jax.tree.map(np.testing.assert_array_equal, found[0], expected[0])
-    np.testing.assert_allclose(by_key(tx, *jax.device_get(found)), by_key(tx, *expected), atol=1e-4)
+    jax.tree.map(assert_array_equal, found[0], expected[0])
+    assert_allclose(by_key(tx, *jax.device_get(found)), by_key(tx, *expected), atol=1e-4)
 
 
 @pytest.mark.slow
@@ -224,7 +225,7 @@ def test_replicas_under_shard_map_assign_and_renew_the_whole_batch(check_vma):
         with pytest.raises(ValueError, match="Pass axis_name"):
             jax.jit(mapped(assigned))(*given)
     found = jax.jit(mapped(partial(assigned, axis_name=None if check_vma else "x")))(*given)
-    jax.tree.map(np.testing.assert_array_equal, found, jax.jit(assigned)(*given))
+    jax.tree.map(assert_array_equal, found, jax.jit(assigned)(*given))
     assert found[0].stats().size > 1
 
 
@@ -232,4 +233,4 @@ def test_workers_under_vmap_share_one_vocabulary_by_its_axis_name():
     vocab, keys = jx.vocabulary(16), jx.split_keys(KEYS[IDS[0] % 7])
     each, rows, fresh = jax.vmap(partial(vocab.assign, axis_name="w"), axis_name="w")(keys)
     found = jax.tree.map(lambda x: x[3], each), rows, fresh
-    jax.tree.map(np.testing.assert_array_equal, found, vocab.assign(keys))
+    jax.tree.map(assert_array_equal, found, vocab.assign(keys))

@@ -20,6 +20,7 @@ from examples.wordnet import __main__ as demo
 from examples.wordnet import data as wordnet_data
 from examples.wordnet import model as wordnet_model
 from tests import reference
+from tests.compare import assert_allclose
 from tests.kernels import cards, edges, formulas
 from tests.kernels.models import models
 from tests.kernels.programs import operations
@@ -87,7 +88,7 @@ def nan_passes_through_every_maximum():
         expected = one_step(make(implementation="xla"), table, [1], grad)
         assert np.isnan(found[0][1, 0])
         for pair in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
-            np.testing.assert_allclose(*pair, rtol=1e-3)
+            assert_allclose(*pair, rtol=1e-3)
 
 
 def zipf_ids_make_a_short_chain_of_loads():
@@ -137,7 +138,7 @@ def float64_and_float32_beside_it():
                 tx = jx.rowwise_adam(0.1, implementation=implementation)
                 return one_step(tx, table, edges.SKEWED[:70], values)[0]
 
-            np.testing.assert_allclose(soundly(lambda: step("mosaic"))[0], step("xla"), tolerance)
+            assert_allclose(soundly(lambda: step("mosaic"))[0], step("xla"), tolerance)
     finally:
         jax.config.update("jax_enable_x64", False)
 
