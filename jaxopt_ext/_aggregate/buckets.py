@@ -1,34 +1,41 @@
-"""From leaves to the buffers that workers exchange, and back. The routes only move the buffers.
+"""Packs the leaves of a tree into the buffers that workers exchange, and unpacks their mean.
 
-The first leaf is always the worker's sample count.
+Small leaves share a buffer, called a bucket, so that they need only one collective. Each worker
+multiplies its values by its sample count, and the sum is divided by the total count. The counts
+travel as the first leaf, and so need no collective of their own.
 """
 
 import enum
 import math
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
+from jax.typing import DTypeLike
 
-from jaxopt_ext._aggregate import sparse
 from jaxopt_ext._aggregate.checks import WireOptions
+from jaxopt_ext._core import indexing
 from jaxopt_ext._core.dtypes import at_least_float32
-from jaxopt_ext._core.sharding import spec_of
-from jaxopt_ext._row_sparse import is_row_sparse
+from jaxopt_ext._core.sharding import spec_of, vary_alike
+from jaxopt_ext._core.weighted_rows import WeightedRows
+from jaxopt_ext._kernels import sums
+from jaxopt_ext._row_sparse import RowSparse, flat_rows, from_valid_rows, is_row_sparse
+
+AnyArray = TypeVar("AnyArray", Array, np.ndarray)
 
 
 class Exchange(enum.Enum):
-    """What a route does with a buffer."""
+    """How a buffer is exchanged."""
 
-    # All-reduces it. It holds the leaves times the count.
+    # An all-reduce. The buffer holds the leaves times the count.
     SUM = enum.auto()
-    # Sends piece i of it to worker i, which takes `mean_of_pieces`; then all-gathers those. An
-    # all-reduce would move as many bytes, but add them up in the narrow dtype.
+    # Piece i goes to worker i, which takes `mean_of_pieces`, and those means are all-gathered. An
+    # all-reduce would move as many bytes, but would add them up in the narrow dtype.
     COMPRESSED = enum.auto()
-    # All-gathers it. It is a pair of ids and rows.
+    # An all-gather. The buffer is a pair of ids and rows.
     ROWS = enum.auto()
 
 
@@ -47,9 +54,9 @@ class Packing(NamedTuple):
 
 
 def plan(
-    leaves: Sequence[Any], workers: int, options: WireOptions, axes: Sequence[Any] = ()
+    leaves: Sequence[Any], workers: int, options: WireOptions, axes: Sequence[Hashable] = ()
 ) -> Packing:
-    """Groups the leaves into buckets, of which the first starts with the count."""
+    """Groups the leaves into buckets. The first bucket starts with the count."""
     groups: dict[tuple[Exchange, np.dtype, Hashable], list[int]] = {}
     means = []
     for i, leaf in enumerate(leaves):
@@ -74,14 +81,14 @@ def plan(
 
 
 def pack(layout: Packing, leaves: Sequence[Any], rank: Array | int) -> list[Any]:
-    """This worker's buffer for each bucket."""
+    """Returns this worker's buffer for each bucket."""
     count = leaves[0]
-    # Times the count and summed, this tells every worker the counts of all.
+    # Once it is multiplied by the count and summed, this one-hot vector lists all workers' counts.
     leaves = [jnp.arange(layout.workers) == rank, *leaves[1:]]
 
     def buffer(exchange: Exchange, wire: np.dtype, members: tuple[int, ...]) -> Any:
         if exchange is Exchange.ROWS:
-            return sparse.contribution(leaves[members[0]], count, wire)
+            return _distinct_rows(leaves[members[0]], count, wire)
         parts = [leaves[i].astype(wire) for i in members]
         joined = parts[0] if len(parts) == 1 else jnp.concatenate([x.ravel() for x in parts])
         if exchange is Exchange.SUM:
@@ -93,33 +100,33 @@ def pack(layout: Packing, leaves: Sequence[Any], rank: Array | int) -> list[Any]
     return [buffer(*bucket) for bucket in layout.buckets]
 
 
-def counts_in(layout: Packing, first_sum: Any) -> Any:
-    """Every worker's count, from the first buffer once it is exchanged."""
+def counts_in(layout: Packing, first_sum: AnyArray) -> AnyArray:
+    """Reads every worker's count from the first buffer, after it has been exchanged."""
     return first_sum[: layout.workers]
 
 
-def divisor(counts: Any) -> Any:
-    """The total count; 1 if there are no samples, whose sum is zero."""
+def _divisor(counts: AnyArray) -> AnyArray:
+    """Returns the total count, or 1 if there are no samples, so that their mean is zero."""
     total = counts.sum()
     return total + (total == 0)
 
 
-def mean_of_pieces(pieces: Any, counts: Any) -> Any:
-    """The weighted mean of one compressed piece from each worker, with JAX or with NumPy."""
-    shares = (counts / divisor(counts)).astype(np.float32)
+def mean_of_pieces(pieces: AnyArray, counts: AnyArray) -> AnyArray:
+    """Returns the weighted mean of one compressed piece from each worker."""
+    shares = (counts / _divisor(counts)).astype(np.float32)
     return (shares[:, None] * pieces.astype(np.float32)).sum(0).astype(pieces.dtype)
 
 
 def unpack(layout: Packing, buffers: Sequence[Any]) -> list[Any]:
-    """The total count and the mean of each leaf, from the exchanged buffers."""
+    """Returns the total count and the mean of each leaf, given the exchanged buffers."""
     counts = counts_in(layout, buffers[0])
-    total = divisor(counts)
+    total = _divisor(counts)
     leaves = {}
     for (exchange, wire, members), buffer in zip(layout.buckets, buffers, strict=True):
         means = [layout.means[i] for i in members]
         if exchange is Exchange.ROWS:
             ids, rows = buffer
-            leaves[members[0]] = sparse.mean(ids, rows, counts / total, means[0])
+            leaves[members[0]] = _mean_of_rows(ids, rows, counts / total, means[0])
             continue
         start = 0
         for i, mean in zip(members, means, strict=True):
@@ -128,3 +135,33 @@ def unpack(layout: Packing, buffers: Sequence[Any]) -> list[Any]:
             part = part / total.astype(wire) if exchange is Exchange.SUM else part
             leaves[i], start = part.reshape(mean.shape).astype(mean.dtype), start + size
     return [counts.sum(), *(leaves[i] for i in range(1, len(leaves)))]
+
+
+def _distinct_rows(leaf: RowSparse, count: Array, wire_dtype: DTypeLike) -> tuple[Array, Array]:
+    """Returns this worker's distinct ids, followed by padding, and their summed rows."""
+    ids, rows = flat_rows(leaf)
+    ids = jnp.where(count == 0, indexing.PADDING, ids)
+    ids, rows = sums.merge(WeightedRows(ids, rows), leaf.num_rows)
+    return ids[: leaf.num_rows], rows[: leaf.num_rows].astype(wire_dtype)
+
+
+def _mean_of_rows(ids: Array, rows: Array, shares: Array, like: jax.ShapeDtypeStruct) -> RowSparse:
+    """Returns the weighted mean of all workers' stacked `ids` and `rows`, with distinct ids.
+
+    A GPU adds repeats in no fixed order, so replicas would drift apart if any were left for the
+    optimizer. No worker repeats an id, and adding them one after another fixes the order.
+    """
+    num_rows, wide = like.shape[0], at_least_float32(like.dtype)
+    merged_ids, slots = indexing.distinct(ids.ravel())
+    merged_ids = merged_ids[:num_rows]
+    slots = jnp.where(ids >= 0, slots.reshape(ids.shape), indexing.PADDING)
+
+    def add_worker(total: Array, worker: tuple[Array, Array, Array]) -> tuple[Array, None]:
+        slots, rows, share = worker
+        return indexing.scatter_add(total, slots, rows.astype(wide) * share), None
+
+    total = jnp.zeros((merged_ids.size, *like.shape[1:]), wide)
+    if ids.size:
+        workers = (slots, rows, shares.astype(wide))
+        total, _ = lax.scan(add_worker, vary_alike(total, workers), workers)
+    return from_valid_rows(merged_ids, total.astype(like.dtype), num_rows)

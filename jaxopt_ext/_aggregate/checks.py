@@ -1,4 +1,4 @@
-"""What both routes accept."""
+"""Checks of the arguments that `all_mean` and `HostAggregator` share."""
 
 from typing import Any, NamedTuple
 
@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.tree_util import PyTreeDef
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_ext._core.trees import PyTree
 from jaxopt_ext._row_sparse import RowSparse, is_row_sparse
@@ -20,7 +20,7 @@ class WireOptions(NamedTuple):
     wire_dtype: np.dtype | None
 
 
-def checked_options(bucket_bytes: Any, wire_dtype: Any) -> WireOptions:
+def checked_options(bucket_bytes: object, wire_dtype: DTypeLike | None) -> WireOptions:
     if not isinstance(bucket_bytes, int | np.integer) or bucket_bytes < 0:
         raise ValueError(
             f"bucket_bytes must be a Python integer of 0 or more, not {bucket_bytes!r}. "
@@ -34,10 +34,10 @@ def checked_options(bucket_bytes: Any, wire_dtype: Any) -> WireOptions:
     return WireOptions(int(bucket_bytes), None if wire_dtype is None else jnp.dtype(wire_dtype))
 
 
-def named_leaves(tree: PyTree) -> tuple[dict[str, Any], PyTreeDef]:
-    """The leaves of `tree`, each an array or a `RowSparse`, under the names that errors use."""
+def named_leaves(tree: PyTree) -> tuple[dict[str, PyTree], PyTreeDef]:
+    """Returns the leaves of `tree`, each an array or a `RowSparse`, by their names in errors."""
     entries, structure = jax.tree.flatten_with_path(tree, is_row_sparse)
-    leaves: dict[str, Any] = {}
+    leaves: dict[str, PyTree] = {}
     for path, leaf in entries:
         name = f"tree{jax.tree_util.keystr(path)}"
         leaves[f"{name} (leaf {len(leaves)})" if name in leaves else name] = _checked(name, leaf)
@@ -59,11 +59,11 @@ def check_count(num_samples: Any) -> None:
         )
 
 
-def as_count(num_samples: ArrayLike | None, leaves: list[Any]) -> Array:
-    """The count as a float that is as wide as the widest leaf."""
+def as_count(num_samples: ArrayLike | None, leaves: list[Array | RowSparse]) -> Array:
+    """Returns the count as a float that is as wide as the widest leaf."""
     dtype = jnp.float64 if any(x.dtype == jnp.float64 for x in leaves) else jnp.float32
     count = jnp.asarray(1 if num_samples is None else num_samples, dtype)
-    # A traced count cannot be refused, so a negative one spoils the mean instead of skewing it.
+    # A traced count cannot raise an error, so a negative one gives NaN instead of a wrong mean.
     return jnp.where(count < 0, jnp.nan, count)
 
 

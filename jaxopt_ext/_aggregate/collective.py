@@ -2,12 +2,11 @@
 
 from collections.abc import Hashable
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax import lax
+from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_ext._aggregate import buckets, checks
@@ -16,6 +15,7 @@ from jaxopt_ext._core.markers import instead_of_step
 from jaxopt_ext._core.row_aware import call_row_aware
 from jaxopt_ext._core.sharding import vary_alike
 from jaxopt_ext._core.trees import PyTree
+from jaxopt_ext._row_sparse import RowSparse
 
 Axes = tuple[Hashable, ...]
 
@@ -27,7 +27,7 @@ def all_mean(
     num_samples: ArrayLike | None = None,
     bucket_bytes: int = checks.BUCKET_BYTES,
     wire_dtype: DTypeLike | None = None,
-) -> Any:
+) -> PyTree:
     """The mean of `tree` over workers, weighted by their samples, inside `shard_map` or `pmap`.
 
     If each worker passes its mean over its own samples, all get the mean over the joined batch,
@@ -95,16 +95,17 @@ def aggregate(
         params: optax.Params = None,
         *,
         num_samples: ArrayLike | None = None,
-        **extra_args: Any,
-    ) -> tuple[Any, Any]:
-        if instead_of_step.value is not None:
+        **extra_args: object,
+    ) -> tuple[optax.Updates, optax.OptState]:
+        # `jx.migrate` traces the chain with no workers around it.
+        if "is_probing" in extra_args or instead_of_step.value is not None:
             return updates, state
         return all_mean(updates, axis_name, num_samples=num_samples, **options._asdict()), state
 
     return optax.GradientTransformationExtraArgs(lambda params: optax.EmptyState(), update)
 
 
-def _all_mean(leaves: list[Any], axes: Axes, options: checks.WireOptions) -> list[Any]:
+def _all_mean(leaves: list[PyTree], axes: Axes, options: checks.WireOptions) -> list[PyTree]:
     layout = buckets.plan(leaves, lax.axis_size(axes), options, axes)
     rank = lax.axis_index(axes)
     first, *others = (vary_alike(buffer, rank) for buffer in buckets.pack(layout, leaves, rank))
@@ -126,7 +127,7 @@ def _all_mean(leaves: list[Any], axes: Axes, options: checks.WireOptions) -> lis
 
 
 def _typed_axes(axes: Axes) -> frozenset[Hashable]:
-    """Those of `axes` over which types say what varies: none under `pmap` or `check_vma=False`."""
+    """Returns the `axes` that show in types, which is none under `pmap` or `check_vma=False`."""
     try:
         return jax.typeof(lax.axis_index(axes)).mat.varying
     except NameError as error:
@@ -136,7 +137,7 @@ def _typed_axes(axes: Axes) -> frozenset[Hashable]:
         ) from error
 
 
-def _check_not_summed(name: str, leaf: Any, axes: frozenset[Hashable]) -> None:
+def _check_not_summed(name: str, leaf: Array | RowSparse, axes: frozenset[Hashable]) -> None:
     arrays = [x for x in jax.tree.leaves(leaf) if isinstance(x, jax.core.Tracer) and x.size]
     if not arrays or not jnp.issubdtype(leaf.dtype, jnp.floating):
         return

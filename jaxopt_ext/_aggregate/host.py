@@ -8,9 +8,9 @@ from typing import Any
 import jax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxopt_ext._aggregate import background, checks, pipeline
+from jaxopt_ext._aggregate import checks, exchange, shutdown
+from jaxopt_ext._aggregate.exchange import Packed, Stats
 from jaxopt_ext._aggregate.link import Link
-from jaxopt_ext._aggregate.pipeline import Parcel, Stats
 from jaxopt_ext._core.trees import PyTree
 
 
@@ -51,7 +51,7 @@ class HostAggregator:
         self._options = checks.checked_options(bucket_bytes, wire_dtype)
         _check_mpi(comm, threaded=bool(delay))
         self._link = Link(comm)
-        self._pending: Future[tuple[Any, Stats]] | None = None
+        self._pending: Future[tuple[PyTree, Stats]] | None = None
         self._stats = Stats()
 
     @property
@@ -60,25 +60,25 @@ class HostAggregator:
         `to_host_seconds`, `mpi_seconds` and `to_device_seconds`."""
         return self._stats
 
-    def aggregate(self, tree: PyTree, *, num_samples: ArrayLike | None = None) -> Any:
-        """The mean of `tree` over workers, weighted by `num_samples`, as `all_mean` gives it.
+    def aggregate(self, tree: PyTree, *, num_samples: ArrayLike | None = None) -> PyTree:
+        """Returns the mean of `tree` over workers, weighted by `num_samples`, as `all_mean` does.
 
         With `delay=1` it is the mean of the previous call, or `None` if there is none. That call's
         errors are raised here too, and `tree` is then not sent. Either way `tree` has been copied
         on return, and may be donated or overwritten.
         """
-        parcel: Parcel | Exception
+        packed: Packed | Exception
         try:
-            parcel = self._wrap(tree, num_samples)
+            packed = self._pack(tree, num_samples)
         except Exception as error:  # Raised by the exchange, once the other workers know of it.
-            parcel = error
+            packed = error
         if not self._delay:
-            return self._record(*pipeline.exchange(self._link, parcel))
+            return self._record(*exchange.exchange(self._link, packed))
         previous = self.flush()
-        self._pending = background.start(partial(pipeline.exchange, self._link, parcel))
+        self._pending = shutdown.start_thread(partial(exchange.exchange, self._link, packed))
         return previous
 
-    def flush(self) -> Any:
+    def flush(self) -> PyTree:
         """Waits for the mean that `aggregate` has not yet returned; `None` if there is none."""
         pending, self._pending = self._pending, None
         return None if pending is None else self._record(*pending.result())
@@ -88,27 +88,27 @@ class HostAggregator:
         self.flush()
         self._stats = Stats()
 
-    def _wrap(self, tree: PyTree, num_samples: ArrayLike | None) -> Parcel:
+    def _pack(self, tree: PyTree, num_samples: ArrayLike | None) -> Packed:
         checks.check_count(num_samples)
         static = {"rank": self._link.rank, "workers": self._link.workers, "delay": self._delay}
         try:
-            parcel = pipeline.wrap(tree, num_samples, options=self._options, **static)
+            packed = exchange.pack(tree, num_samples, options=self._options, **static)
         except TypeError:
             checks.named_leaves(tree)  # If `jit` refused a leaf, this says why.
             raise
-        if isinstance(parcel.chunks[0][0], jax.core.Tracer):
+        if isinstance(packed.chunks[0][0], jax.core.Tracer):
             raise TypeError(
                 "HostAggregator.aggregate was called inside jit or another transformation. Call "
                 "it between the function that takes gradients and the one that applies them."
             )
-        return jax.block_until_ready(parcel)
+        return jax.block_until_ready(packed)
 
-    def _record(self, mean: Any, stats: Stats) -> Any:
+    def _record(self, mean: PyTree, stats: Stats) -> PyTree:
         self._stats = Stats(*map(operator.add, self._stats, stats))
         return mean
 
 
-def _check_mpi(comm: Any, threaded: bool) -> None:
+def _check_mpi(comm: object, threaded: bool) -> None:
     try:
         from mpi4py import MPI
     except ImportError as error:

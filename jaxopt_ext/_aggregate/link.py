@@ -1,32 +1,37 @@
-"""The MPI calls of the host route, into buffers that are reused."""
+"""The MPI calls of `HostAggregator`, which receive into buffers that are reused."""
+
+from __future__ import annotations
 
 import contextlib
 import math
 import weakref
 from collections.abc import Hashable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from jaxopt_ext._aggregate import team
+from jaxopt_ext._aggregate import shutdown
 from jaxopt_ext._aggregate.buckets import mean_of_pieces
 from jaxopt_ext._core.indexing import PADDING
 
-_ALIGNMENT = 64  # At which a CPU device reads host memory without copying it.
+if TYPE_CHECKING:
+    from mpi4py.MPI import Datatype, Intracomm, Request
+
+_ALIGNMENT = 64  # A CPU device reads host memory with this alignment without copying it.
 
 # The communicators of links that are gone. The next link frees them, since garbage is collected on
 # any thread, and MPI may not allow that.
-_unused: list[Any] = []
+_unused: list[Intracomm] = []
 
 
 class Link:
     """Collectives on NumPy arrays. A result is overwritten by the next call with the same `key`."""
 
-    def __init__(self, comm: Any) -> None:
+    def __init__(self, comm: Intracomm) -> None:
         while _unused:
             _unused.pop().Free()
-        team.join(comm)
+        shutdown.register(comm)
         self.comm = comm.Dup()  # The caller may go on using its own, from another thread.
         weakref.finalize(self, _unused.append, self.comm)
         self.rank: int = comm.Get_rank()
@@ -34,10 +39,10 @@ class Link:
         self.bytes_sent = 0
         self._memory: dict[Hashable, np.ndarray] = {}
 
-    def roll_call(self, x: np.ndarray) -> np.ndarray:
+    def first_gather(self, x: np.ndarray) -> np.ndarray:
         """The `gather` with which an exchange begins. It raises if a worker has ended."""
-        out = self._buffer("roll call", (self.workers, *x.shape), x.dtype)
-        team.meet(self.comm, self.comm.Iallgather(self._counted(x), out))
+        out = self._buffer("first gather", (self.workers, *x.shape), x.dtype)
+        shutdown.wait_for_peers(self.comm, self.comm.Iallgather(self._counted(x), out))
         return out
 
     def gather(self, key: Hashable, x: np.ndarray) -> np.ndarray:
@@ -53,16 +58,16 @@ class Link:
     def compressed_mean(self, key: Hashable, x: np.ndarray, counts: np.ndarray) -> np.ndarray:
         pieces = self._buffer("pieces", (self.workers, x.size // self.workers), x.dtype)
         _wait(self.comm.Ialltoall(_bytes(self._counted(x)), _bytes(pieces)))
-        with np.errstate(all="ignore"):  # An infinite gradient is the optimizer's to judge.
+        with np.errstate(all="ignore"):  # An infinite gradient is passed on, without a warning.
             return self.gather(key, mean_of_pieces(pieces, counts)).ravel()
 
     def gather_rows(
         self, key: Hashable, ids: np.ndarray, rows: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Every worker's ids and rows, padded to one length. Padding is not sent."""
+        """Returns every worker's ids and rows, padded to one length. Padding is not sent."""
         own = np.count_nonzero(ids != PADDING)
         listed, lengths = self.gather("lengths", np.array([own, len(ids)], np.int64)).T
-        # The longest input, not the most rows listed: new ids must not change the shapes.
+        # Pad to the longest input, not to the most distinct ids, so that shapes do not vary.
         stacked = (self.workers, int(lengths.max()))
         all_ids = self._buffer((key, "ids"), stacked, ids.dtype)
         all_rows = self._buffer((key, "rows"), stacked + rows.shape[1:], rows.dtype)
@@ -87,8 +92,8 @@ class Link:
 
 
 @contextlib.contextmanager
-def _row_type(x: np.ndarray) -> Iterator[Any]:
-    """Open MPI counts in `int`, which is enough for rows, but for only 2 GiB of bytes."""
+def _row_type(x: np.ndarray) -> Iterator[Datatype]:
+    """An MPI type for one row. Counts are 32-bit, so counting bytes would stop at 2 GiB."""
     from mpi4py import MPI
 
     row = MPI.BYTE.Create_contiguous(math.prod(x.shape[1:]) * x.itemsize).Commit()
@@ -99,9 +104,9 @@ def _row_type(x: np.ndarray) -> Iterator[Any]:
 
 
 def _bytes(x: np.ndarray) -> np.ndarray:
-    """MPI knows no 16-bit floats, and need not in order to move them."""
+    """Views `x` as bytes, since MPI has no type for 16-bit floats."""
     return x.reshape(-1).view(np.uint8)
 
 
-def _wait(request: Any) -> None:
-    team.wait_until(request.Test)
+def _wait(request: Request) -> None:
+    shutdown.wait_until(request.Test)

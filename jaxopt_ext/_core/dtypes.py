@@ -1,4 +1,4 @@
-"""The widths of floats."""
+"""Helpers for dtypes and their promotion."""
 
 import contextlib
 from collections.abc import Iterator
@@ -19,12 +19,12 @@ def is_16_bit(dtype: DTypeLike) -> bool:
 
 
 def with_dtype(x: Array, dtype: DTypeLike) -> Array:
-    """Unlike `astype` it takes random keys, and leaves a weakly typed array the same variable."""
+    """Casts only if needed. `astype` would refuse random keys, and would copy a weak type."""
     return x if x.dtype == dtype else x.astype(dtype)
 
 
 @contextlib.contextmanager
 def usual_promotion() -> Iterator[None]:
-    """A user's stricter settings are for the user's own code."""
+    """Restores JAX's default promotion rules, which our code needs, in case the user's differ."""
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         yield

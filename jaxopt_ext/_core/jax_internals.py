@@ -1,4 +1,4 @@
-"""Everything that differs between the supported versions of JAX, or leans on its insides."""
+"""All code that uses JAX's private API, or that differs between its supported versions."""
 
 import functools
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -7,10 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax._src import array, config, core, dtypes
+from jax._src import array, callback, config, core, debugging, dtypes
 from jax._src.interpreters import pxla
 from jax.experimental.layout import Format
 from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy
 from jax.interpreters import mlir
@@ -25,23 +26,31 @@ def is_outside_any_trace() -> bool:
     return core.trace_state_clean()
 
 
-def trace_state() -> Any:
-    """Equal within one trace."""
+def trace_state() -> object:
+    """Returns a token that compares as equal for as long as the same trace is active."""
     return core.get_opaque_trace_state()
 
 
 def trace_settings() -> Hashable:
-    """The options of JAX that are part of the key of its own traces."""
+    """Returns the settings that JAX includes in the keys of its own trace caches."""
     return config.trace_context()
 
 
-def register_array_type(kind: type, value_of: Callable[[Any], Array]) -> None:
-    """Has JAX take an instance of `kind`, which has an `aval`, wherever it takes an array."""
+def is_host_callback(eqn: JaxprEqn) -> bool:
+    return eqn.primitive in (
+        debugging.debug_callback_p,
+        callback.io_callback_p,
+        callback.pure_callback_p,
+    )
 
-    def place(arrays: Sequence[Any], *where: Any) -> Any:
+
+def register_array_type(kind: type, value_of: Callable[[Any], Array]) -> None:
+    """Makes JAX accept instances of `kind`, which must have an `aval`, in place of arrays."""
+
+    def place(arrays: Sequence[object], *where: Any) -> Sequence[object]:
         return pxla.shard_args(*where, [value_of(x) for x in arrays])
 
-    def as_constant(val: Any, aval: Any = None) -> Any:
+    def as_constant(val: object, aval: core.AbstractValue | None = None) -> Any:
         return mlir.ir_constant(value_of(val), aval=aval)
 
     core.pytype_aval_mappings[kind] = lambda x: x.aval
@@ -54,9 +63,9 @@ def register_array_type(kind: type, value_of: Callable[[Any], Array]) -> None:
 
 
 def jit_options(params: dict[str, Any]) -> dict[str, Any]:
-    """From those of a `jit` equation, the options of `jax.jit` for its flat function."""
+    """Converts the parameters of a `jit` equation to options of `jax.jit` for its flat function."""
 
-    def placements(side: str) -> list[Any]:
+    def placements(side: str) -> list[object]:
         given = (
             x if isinstance(x, jax.sharding.Sharding) else None for x in params[f"{side}_shardings"]
         )
@@ -69,8 +78,9 @@ def jit_options(params: dict[str, Any]) -> dict[str, Any]:
 
 
 def sort_with_ranks(keys: Array) -> tuple[Array, Array]:
-    """The sorted keys, and for each key a position at which its value stands among them."""
-    # Its CPU sort is four times slower with a second operand. A search needs a known size.
+    """Returns the sorted keys, and for each key an index at which its value occurs in them."""
+    # Jax 0.10 sorts four times slower on a CPU with a second operand, so it searches instead. That
+    # needs a known size.
     if JAX_VERSION < (0, 11) and not jax.export.is_symbolic_dim(keys.size):
         ordered = lax.sort(keys, is_stable=False)
         return ordered, jnp.searchsorted(ordered, keys)
@@ -80,22 +90,24 @@ def sort_with_ranks(keys: Array) -> tuple[Array, Array]:
 
 
 def scan_sizes(params: dict[str, Any]) -> tuple[int, int]:
-    """How many operands of a `scan` equation are constants, and how many are its carry."""
+    """Returns how many operands of a `scan` equation are constants, and how many are its carry."""
     if "num_consts" in params:
         return params["num_consts"], params["num_carry"]
     consts, carry, _ = params["ft_in"].unpack()
     return len(consts), len(carry)
 
 
-def forwards_only(value: Any) -> Any:
-    """For a value that is being lowered: no sharding of its users spreads back to what made it."""
+def forwards_only(value: ir.Value) -> ir.Value:
+    """Stops XLA from propagating shardings backwards, from the users of `value` to its producer."""
     if not jax.config.jax_use_shardy_partitioner:
         return value
     return sdy.propagation_barrier(value, sdy.PropagationDirection.FORWARD)
 
 
-def sharded_arguments(module_context: Any) -> list[tuple[tuple[int, ...], Any, PartitionSpec]]:
-    """The shape, mesh and spec of each argument that has them, of the function being lowered."""
+def sharded_arguments(
+    module_context: Any,
+) -> list[tuple[tuple[int, ...], AbstractMesh, PartitionSpec]]:
+    """Returns the shape, mesh and spec of each sharded argument of the function being lowered."""
     main = module_context.symbol_table["main"]
     if "arg_attrs" not in main.attributes:
         return []
@@ -116,7 +128,7 @@ ArrayType = tuple[tuple[int, ...], ir.Type]  # A shape, and the type of its elem
 def program_signature(
     module_context: mlir.ModuleContext,
 ) -> tuple[list[ArrayType], list[ArrayType], list[ArrayType]]:
-    """The arguments of the function being lowered, the donated ones, and its results."""
+    """Returns the types of the arguments, donated arguments and results of the current program."""
     main: Any = module_context.symbol_table["main"]
     attributes = main.arg_attrs if "arg_attrs" in main.attributes else ()
     donated = [
@@ -134,7 +146,7 @@ def program_signature(
 
 
 def first_time_in_program(module_context: mlir.ModuleContext, key: Hashable) -> bool:
-    """True once for each key, in each program that is lowered."""
+    """Returns True the first time that it sees `key` while one program is lowered."""
     seen = module_context.cached_primitive_lowerings
     is_first = key not in seen
     seen[key] = None
@@ -154,7 +166,7 @@ def derivatives_around(name_stack: source_info_util.NameStack) -> tuple[bool, bo
     return _read_name_stack(name_stack)
 
 
-# A name stack holds these beside the user's scopes, which may have any name.
+# The type of the entries that transformations add. A user's scope may also be named "jvp".
 _Transformation = type(source_info_util.NameStack().transform("").stack[0])
 
 
@@ -165,7 +177,7 @@ def _read_name_stack(name_stack: source_info_util.NameStack) -> tuple[bool, bool
 
 @functools.cache
 def _check_name_stacks() -> None:
-    """Only name stacks tell the backward pass, and JAX does not promise to keep them."""
+    """Raises if name stacks no longer mark the backward pass. JAX does not promise that they do."""
     probe = jax.make_jaxpr(lambda x: jax.grad(lambda x: x * x)(x * x))(1.0)
     products = [eqn for eqn in probe.eqns if eqn.primitive.name == "mul"]
     found = [_read_name_stack(eqn.source_info.name_stack) for eqn in products]

@@ -1,23 +1,26 @@
-"""Inside `shard_map` or `pmap`, the parts of a batch that the replicas of some array hold."""
+"""Gathers a batch inside `shard_map` or `pmap`, so that replicas of an array change it alike.
+
+If each device assigned only its own keys to its copy of a vocabulary, the copies would diverge.
+"""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxopt_ext._core.sharding import axis_names, vary_alike
+from jaxopt_ext._core.trees import PyTree
 
 AxisName = str | Sequence[str] | None
 
 
-def splitting_axes(batch: Any, replicated: Any, axis_name: AxisName) -> tuple[str, ...]:
-    """Those named, or else the manual axes over which `batch` varies and `replicated` does not."""
+def splitting_axes(batch: PyTree, replicated: PyTree, axis_name: AxisName) -> tuple[str, ...]:
+    """Returns `axis_name`, or else the mesh axes over which `batch` varies but not `replicated`."""
     if axis_name is not None:
         return axis_names(axis_name)
 
-    def varying(tree: Any) -> set[str]:
+    def varying(tree: PyTree) -> set[str]:
         return {axis for x in jax.tree.leaves(tree) for axis in jax.typeof(x).mat.varying}
 
     axes = tuple(jax.sharding.get_abstract_mesh().manual_axes)
@@ -31,7 +34,7 @@ def splitting_axes(batch: Any, replicated: Any, axis_name: AxisName) -> tuple[st
 
 
 def gathered(part: Array, axes: tuple[str, ...]) -> Array:
-    """All parts, one after another. Unlike `all_gather`, a sum is typed as the same everywhere."""
+    """Concatenates the parts of all devices. It uses a sum, which JAX types as replicated."""
     if not axes:
         return part
     index, part = vary_alike((lax.axis_index(axes), part))
@@ -41,7 +44,7 @@ def gathered(part: Array, axes: tuple[str, ...]) -> Array:
 
 
 def own_part(whole: Array, axes: tuple[str, ...]) -> Array:
-    """Undoes `gathered`."""
+    """Returns this device's part of a result of `gathered`."""
     if not axes:
         return whole
     size = len(whole) // lax.axis_size(axes)

@@ -1,4 +1,4 @@
-"""Comparing sizes, which may be symbolic, and the shape of one number a row."""
+"""Helpers for shapes, whose sizes may be symbolic under `jax.export`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,12 +7,12 @@ import jax
 
 
 def exceeds(count: Any, limit: Any) -> bool:
-    """`count > limit`, and False for sizes that `jax.export` leaves open."""
+    """Returns `count > limit`, or False if either is symbolic."""
     return not any(map(jax.export.is_symbolic_dim, (count, limit))) and count > limit
 
 
 def longest(shape: tuple[int, ...], axes: Sequence[int]) -> int:
-    """The first of them, if several are as long."""
+    """Returns the longest of `axes`, or the first of them if several are equally long."""
     found = axes[0]
     for axis in axes:
         if exceeds(shape[axis], shape[found]):
@@ -21,10 +21,10 @@ def longest(shape: tuple[int, ...], axes: Sequence[int]) -> int:
 
 
 def row_shape(shape: tuple[int, ...], axes: int = 1) -> tuple[int, ...]:
-    """Of one number for each row of a table, whose first `axes` axes number the rows."""
+    """Returns the shape that holds one number for each row. The first `axes` axes index rows."""
     return shape[:axes] + (1,) * (len(shape) - axes)
 
 
 def row_axes(slot_shape: tuple[int, ...]) -> int:
-    """Undoes `row_shape`."""
+    """Returns how many leading axes index the rows, given a result of `row_shape`."""
     return max((axis + 1 for axis, length in enumerate(slot_shape) if length != 1), default=1)

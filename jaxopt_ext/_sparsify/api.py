@@ -1,4 +1,4 @@
-"""`sparsify`, and the gradient functions that are built on it."""
+"""`jx.sparsify`, and `jx.grad` and `jx.value_and_grad`, which are built on it."""
 
 import functools
 import weakref
@@ -8,8 +8,10 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 from jax.extend.core import JaxprEqn
+from jax.extend.core.primitives import jit_p
 
 from jaxopt_ext._core import jax_internals, jaxprs
+from jaxopt_ext._core.trees import PyTree
 from jaxopt_ext._row_sparse import is_row_sparse
 from jaxopt_ext._sparsify import tracing
 from jaxopt_ext._sparsify.deferred.programs import Programs
@@ -20,7 +22,7 @@ from jaxopt_ext._sparsify.tracing import Skeleton, Traced
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_TRACES_KEPT = 256  # Each value of a Python number is a signature of its own.
+_TRACES_KEPT = 256  # A limit is needed, since each value of a Python number gets its own trace.
 
 _OUTSIDE_JIT = (
     "jx.sparsify is outside jax.jit here, so the function runs one operation at a time and copies "
@@ -62,13 +64,16 @@ def sparsify(
 
 
 def accepting_rows(fn: Callable[P, T]) -> Callable[P, T]:
-    """`sparsify`, for a function of this package that is given a `RowSparse`."""
+    """Lets a function of this package that is written for arrays take a `RowSparse`."""
     return _sparsified(fn, Rewriter(fn))
 
 
 def value_and_grad(
-    fun: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False, **options: Any
-) -> Callable[..., Any]:
+    fun: Callable[..., object],
+    argnums: int | Sequence[int] = 0,
+    has_aux: bool = False,
+    **options: Any,
+) -> Callable[..., PyTree]:
     """As `jax.value_and_grad`, but the leaf of a table that is only looked up is a `RowSparse`.
 
     Args:
@@ -90,8 +95,11 @@ def value_and_grad(
 
 
 def grad(
-    fun: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False, **options: Any
-) -> Callable[..., Any]:
+    fun: Callable[..., object],
+    argnums: int | Sequence[int] = 0,
+    has_aux: bool = False,
+    **options: Any,
+) -> Callable[..., PyTree]:
     """As `jax.grad`, but the leaf of a table that is only looked up is a `RowSparse`.
 
     Args:
@@ -122,16 +130,21 @@ def _sparsified(fn: Callable[P, T], rewriter: Rewriter) -> Callable[P, T]:
 
 
 class _Runner:
-    def __init__(self, rewriter: Rewriter, is_compiled: bool) -> None:
-        """A function that `is_compiled` has promised to depend on nothing but its signature."""
-        self._rewriter, self._is_compiled = rewriter, is_compiled
-        self._traces: dict[Any, Traced] = {}
-        self._jits: weakref.WeakKeyDictionary[Any, Programs] = weakref.WeakKeyDictionary()
+    """Traces a sparsified function when it is called, and runs the rewritten program.
 
-    def call(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    If the function `is_compiled`, as by `jax.jit`, its trace depends only on the types of its
+    arguments, and so is cached. If that trace is a single `jit` call, it runs as under `jx.jit`.
+    """
+
+    def __init__(self, rewriter: Rewriter, is_compiled: bool) -> None:
+        self._rewriter, self._is_compiled = rewriter, is_compiled
+        self._traces: dict[object, Traced] = {}
+        self._jits: weakref.WeakKeyDictionary[object, Programs] = weakref.WeakKeyDictionary()
+
+    def call(self, fn: Callable[..., object], args: PyTree, kwargs: PyTree) -> PyTree:
         traced, options = self._trace(fn, args, kwargs), self._rewriter.options()
         eqns = traced.jaxpr.eqns
-        jits = [eqn for eqn in eqns if eqn.primitive.name == "jit"]
+        jits = [eqn for eqn in eqns if eqn.primitive is jit_p]
         all_dense = not options.returns_rows and not any(map(is_row_sparse, traced.inputs))
         if len(jits) == len(eqns) == 1 and all_dense and jits[0].params["inline"] is not True:
             programs = self._programs(traced, jits[0])
@@ -149,7 +162,7 @@ class _Runner:
         results, _ = rewritten.structure.unflatten(jaxprs.run_eagerly(rewritten.jaxpr, inputs))
         return traced.result.filled(results)
 
-    def _trace(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Traced:
+    def _trace(self, fn: Callable[..., object], args: PyTree, kwargs: PyTree) -> Traced:
         if not self._is_compiled or not jax_internals.is_outside_any_trace():
             with self._rewriter.tracing():
                 return tracing.trace_call(fn, args, kwargs)
@@ -169,9 +182,10 @@ class _Runner:
         return replace(self._traces[key], inputs=inputs)
 
     def _programs(self, traced: Traced, eqn: JaxprEqn) -> Programs:
-        """For `sparsify(jit(f))`: those of `f`, with the options of its `jit`."""
+        """Returns the programs for `sparsify(jit(f))`: `f`, with the options of its `jit`."""
         inner = eqn.params["jaxpr"]
-        known = {} if explaining.value else self._jits  # What is made for `explain` carries tags.
+        # A program that is made for `explain` has extra markers, so it must not be kept.
+        known = {} if explaining.value else self._jits
         if inner not in known:
             names = dict(zip(map(id, traced.jaxpr.jaxpr.invars), traced.names, strict=True))
             inner_names = [names.get(id(x), "a constant") for x in eqn.invars]

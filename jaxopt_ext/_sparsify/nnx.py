@@ -1,10 +1,14 @@
-"""Carries the mutation and the sharing of Flax NNX arguments through tracing."""
+"""Lets a traced function take and mutate objects of Flax NNX, as `nnx.jit` does.
+
+Outside the trace, `carry_mutation` splits each object into its arrays and its definition. Inside,
+`pure` rebuilds the objects, calls the function, and returns the ones that changed. `carry_mutation`
+then writes those changes to the user's own objects.
+"""
 
 import functools
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 from flax import nnx
@@ -14,53 +18,55 @@ from jaxopt_ext._core.trees import NNX_STATE, PyTree, PyTreeDef
 _TAG = "jaxopt_ext"
 
 
-def is_node(x: Any) -> bool:
+def is_node(x: object) -> bool:
     return isinstance(x, nnx.Pytree | nnx.Variable)
 
 
-def is_node_or_state(x: Any) -> bool:
-    """As an `is_leaf`, it leaves the variables of a `State` alone: mere values, as to `jax.jit`."""
+def is_node_or_state(x: object) -> bool:
+    """An `is_leaf` that stops at a `State`, whose variables `jax.jit` treats as plain values."""
     return is_node(x) or isinstance(x, nnx.State)
 
 
 @jax.tree_util.register_pytree_with_keys_class
 @dataclass
 class _Split:
-    """In the place of an NNX object."""
+    """An NNX object as a pytree, in which its arrays are the leaves."""
 
-    state: Any
-    definition: Any
+    state: PyTree
+    definition: nnx.GraphDef
     is_donated: bool = False
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Any, bool]]:
+    def tree_flatten_with_keys(
+        self,
+    ) -> tuple[list[tuple[object, PyTree]], tuple[nnx.GraphDef, bool]]:
         return [(NNX_STATE, self.state)], (self.definition, self.is_donated)
 
     @classmethod
-    def tree_unflatten(cls, static: tuple[Any, bool], children: Any) -> "_Split":
+    def tree_unflatten(cls, static: tuple[nnx.GraphDef, bool], children: PyTree) -> "_Split":
         (state,) = children
         return cls(state, *static)
 
 
 @dataclass(frozen=True)
-class _Number:
-    """A leaf that stands for one of a list, which so is neither traced nor copied."""
+class _Placeholder:
+    """A leaf that gives the index of a value in some list, so that the value is not traced."""
 
-    value: int
+    index: int
 
 
 def carry_mutation(
-    call: Callable[[Any, Any], Any],
-    args: Any,
-    kwargs: Any,
+    call: Callable[[PyTree, PyTree], PyTree],
+    args: PyTree,
+    kwargs: PyTree,
     is_donated: Callable[[int | str], bool] = lambda argument: False,
-    is_leaf: Callable[[Any], bool] = is_node,
-) -> Any:
-    """`call(args, kwargs)` is given the objects split, and has to run a `pure` function on them."""
+    is_leaf: Callable[[object], bool] = is_node,
+) -> PyTree:
+    """Calls `call(args, kwargs)` with the objects split. It must run a `pure` function on them."""
     with nnx.update_context(_TAG):
         with nnx.split_context(_TAG) as splitting:
 
             def split(name: int | str, argument: PyTree) -> PyTree:
-                def split_node(x: Any) -> Any:
+                def split_node(x: object) -> object:
                     if not is_node(x):
                         return x
                     definition, state = splitting.split(x)
@@ -77,11 +83,13 @@ def carry_mutation(
     return _put_back(made, result)
 
 
-def pure(fn: Callable[..., Any], is_leaf: Callable[[Any], bool] = is_node) -> Callable[..., Any]:
-    """It takes split objects, and gives the result of `fn` and the objects that have changed."""
+def pure(
+    fn: Callable[..., PyTree], is_leaf: Callable[[object], bool] = is_node
+) -> Callable[..., PyTree]:
+    """Wraps `fn` to take split objects, and to return its result and the objects that changed."""
 
     @functools.wraps(fn, updated=())
-    def on_split_objects(*args: Any, **kwargs: Any) -> tuple[Any, _Split]:
+    def on_split_objects(*args: object, **kwargs: object) -> tuple[PyTree, _Split]:
         structure: PyTreeDef
         leaves, structure = jax.tree.flatten((args, kwargs), _is_split)
         with nnx.merge_context(_TAG, True) as context:
@@ -92,47 +100,47 @@ def pure(fn: Callable[..., Any], is_leaf: Callable[[Any], bool] = is_node) -> Ca
             if _is_split(x)
         ]
         own_args, own_kwargs = structure.unflatten(given)
-        made: list[Any] = []
+        made: list[object] = []
 
-        def take(x: Any) -> Any:
+        def take(x: object) -> object:
             if not is_node(x):
                 return x
             made.append(x)
-            return _Number(len(made) - 1)
+            return _Placeholder(len(made) - 1)
 
         result = jax.tree.map(take, fn(*own_args, **own_kwargs), is_leaf=is_leaf)
-        # One that is only read may belong to an outer trace, where writing back is an error.
+        # An object that is only read may belong to an outer trace, where writing it is an error.
         changed = [node for x, node, before in nodes if x.is_donated or _differs(before, node)]
         with nnx.split_context(_TAG) as context:
             definition, state = context.split((changed, made))
-        kept = {id(x): _Number(i) for i, x in enumerate(_kept_arrays((args, kwargs)))}
+        kept = {id(x): _Placeholder(i) for i, x in enumerate(_kept_arrays((args, kwargs)))}
         return result, _Split(jax.tree.map(lambda x: kept.get(id(x), x), state), definition)
 
     return on_split_objects
 
 
-def _is_split(x: Any) -> bool:
+def _is_split(x: object) -> bool:
     return isinstance(x, _Split)
 
 
-def _kept_arrays(arguments: PyTree) -> list[Any]:
-    """Those of the objects that are not donated. The ones that do not change need not return."""
+def _kept_arrays(arguments: PyTree) -> list[object]:
+    """Returns the arrays of the objects that are not donated. Unchanged ones need no copy back."""
     objects = filter(_is_split, jax.tree.leaves(arguments, _is_split))
     return jax.tree.leaves([x for x in objects if not x.is_donated])
 
 
-def _put_back(values: list[Any], tree: PyTree) -> PyTree:
+def _put_back(values: list[object], tree: PyTree) -> PyTree:
     if not values:
         return tree
-    return jax.tree.map(lambda x: values[x.value] if isinstance(x, _Number) else x, tree)
+    return jax.tree.map(lambda x: values[x.index] if isinstance(x, _Placeholder) else x, tree)
 
 
-def _snapshot(node: Any) -> tuple[Any, list[Any]]:
+def _snapshot(node: object) -> tuple[object, list[object]]:
     definition, state = nnx.split(node)
     leaves, structure = jax.tree.flatten(state)
     return (definition, structure), leaves
 
 
-def _differs(snapshot: tuple[Any, list[Any]], node: Any) -> bool:
+def _differs(snapshot: tuple[object, list[object]], node: object) -> bool:
     form, leaves = _snapshot(node)
     return form != snapshot[0] or any(map(operator.is_not, leaves, snapshot[1]))

@@ -1,11 +1,10 @@
-"""Rewrites each trace of one of the user's functions, and reports each table once."""
+"""The settings for rewriting one of the user's functions, and the warnings already given for it."""
 
 import contextlib
 import inspect
 import warnings
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Any
 
 import jax
 
@@ -15,11 +14,11 @@ from jaxopt_ext._sparsify.analysis.lag import Reach
 from jaxopt_ext._sparsify.pipeline import RewriteOptions, Rewritten
 from jaxopt_ext._sparsify.report import reports
 
-# While `explain` runs, what it wants to be told of each rewrite. It is part of the key of JAX's
+# While `explain` runs, the listener that each rewrite reports to. It is part of the key of JAX's
 # caches, so a function that was already jitted is traced again.
 explaining = jax.make_user_context(None)
 
-# While a function that the user has decorated is traced.
+# True while a function under `jx.jit` or `jx.sparsify` is being traced.
 is_sparsifying = ContextVar("is_sparsifying", default=False)
 
 
@@ -30,9 +29,15 @@ def is_outermost() -> bool:
 
 
 class Rewriter:
+    """Chooses the options of each rewrite of `fn`, and reports what the rewrite found.
+
+    `is_decorator` is true for `jx.jit` and `jx.sparsify`, and false for `jx.grad` and `jx.chain`.
+    With `returns_rows`, a result that is held as rows is returned as a `RowSparse`.
+    """
+
     def __init__(
         self,
-        fn: Callable[..., Any],
+        fn: Callable[..., object],
         strict: bool = False,
         tables: Callable[[str], bool] | None = None,
         is_decorator: bool = False,
@@ -58,13 +63,17 @@ class Rewriter:
             is_sparsifying.reset(token)
 
     def options(self, defers: bool = False) -> RewriteOptions:
-        reach = Reach.LOOPS if self._is_decorator and not is_sparsifying.get() else Reach.NOWHERE
-        tags_tables = bool(explaining.value)
-        return self._options._replace(
-            tags_tables=tags_tables, reach=Reach.CALLS if defers else reach
-        )
+        """`defers` tells whether the function can return deferred arrays."""
+        if defers:
+            reach = Reach.CALLS
+        elif self._is_decorator and not is_sparsifying.get():
+            reach = Reach.LOOPS
+        else:
+            reach = Reach.NOWHERE
+        return self._options._replace(tags_tables=bool(explaining.value), reach=reach)
 
     def report(self, rewritten: Rewritten) -> None:
+        """Warns about each slow table that it has not yet warned about, or raises if strict."""
         if explaining.value:
             explaining.value.hear(rewritten, self._is_decorator)
             return

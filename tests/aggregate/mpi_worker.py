@@ -9,7 +9,7 @@ import pytest
 from mpi4py import MPI
 
 import jaxopt_ext as jx
-from jaxopt_ext._aggregate import pipeline
+from jaxopt_ext._aggregate import exchange
 from tests.aggregate import common
 from tests.aggregate.common import assert_close, listed
 from tests.compare import assert_array_equal
@@ -122,7 +122,7 @@ def communicators_are_freed():
 
 
 if __name__ == "__main__":
-    pipeline.CHUNK_BYTES = 256
+    exchange.CHUNK_BYTES = 256
     equals_the_joined_batch()
     weights_padding_and_no_samples()
     float16_neither_overflows_nor_underflows()

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 from mpi4py import MPI
 
 import jaxopt_ext as jx
-from jaxopt_ext._aggregate import pipeline
+from jaxopt_ext._aggregate import exchange
 from jaxopt_ext._aggregate.link import Link
 from tests.aggregate.common import assert_close
 from tests.compare import assert_array_equal
@@ -31,7 +31,7 @@ def watched(on_reduce):
 
 
 def test_small_leaves_share_a_buffer_large_ones_are_cut_and_buffers_are_reused():
-    calls, chunk = [], pipeline.CHUNK_BYTES // 4
+    calls, chunk = [], exchange.CHUNK_BYTES // 4
     workers = jx.HostAggregator(watched(lambda x, out: calls.append((x.size, out.ctypes.data))))
     tree = [np.full(2, i, "f") for i in range(20)] + [np.arange(2 * chunk + 5, dtype="f")]
     for _ in range(2):

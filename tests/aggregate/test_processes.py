@@ -42,9 +42,9 @@ def test_workers_under_mpiexec_get_the_mean(workers):
 
 FAILING = """
 import sys, jax.numpy as jnp, jaxopt_ext as jx
-from jaxopt_ext._aggregate import team
+from jaxopt_ext._aggregate import shutdown
 from mpi4py import MPI
-team.PATIENCE = 1
+shutdown.EXCHANGE_SECONDS = 1
 workers = jx.HostAggregator(MPI.COMM_WORLD, delay=1)
 if MPI.COMM_WORLD.rank == 0:
     {}
@@ -144,11 +144,11 @@ def test_the_others_may_go_on_together_long_after_a_worker_has_ended():
 
 LINGERING = """
 import threading, time, jaxopt_ext as jx
-from jaxopt_ext._aggregate import background
+from jaxopt_ext._aggregate import shutdown
 from mpi4py import MPI
 jx.HostAggregator(MPI.COMM_WORLD, delay=1)
 go = threading.Event()
-future = background.start(go.wait)
+future = shutdown.start_thread(go.wait)
 future.add_done_callback(lambda _: (time.sleep(1), print("ended", flush=True)))
 go.set()
 future.result()

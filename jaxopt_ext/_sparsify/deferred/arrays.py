@@ -1,8 +1,4 @@
-"""Deferred arrays: a lagging table and its slots, as they leave `jx.jit`.
-
-Each is a `jax.Array` with the value that dense training gives it. Another call of `jx.jit` takes
-what is stored. Anything else that needs the values first settles the table, in place.
-"""
+"""Deferred arrays, and the tables and groups that they share. They settle when they are read."""
 
 from __future__ import annotations
 
@@ -22,19 +18,22 @@ from jax import Array
 from jaxopt_ext._core import jax_internals
 from jaxopt_ext._core.dtypes import usual_promotion
 from jaxopt_ext._core.sites import Site
+from jaxopt_ext._core.trees import PyTreeDef
 from jaxopt_ext._engine import lag
 from jaxopt_ext._engine.lag import Stored
 from jaxopt_ext._kernels.leaf import Job
 from jaxopt_ext._rules.history import History, capacity_of
 
-_SETTLINGS_WORTH_A_WARNING = 10  # In a row, each within two calls of the last.
+_SETTLINGS_WORTH_A_WARNING = 10  # In a row, each within two calls of the one before.
 
 
-class Source:
-    """A function that gives deferred arrays. It warns once if they hardly ever stay deferred."""
+class SettlingMonitor:
+    """Warns once if the tables that one function returns are settled after nearly every call."""
 
     def __init__(self) -> None:
-        self.calls = self._last_settled = self._in_a_row = 0
+        self.calls = 0
+        self._last_settled = 0
+        self._in_a_row = 0
         self._has_warned = False
 
     def note_settling(self) -> None:
@@ -53,31 +52,36 @@ class Source:
 
 
 class DeferredGroup:
-    """What the tables of one step share. Its lock guards them too."""
+    """The tables that one optimizer step trains, and the history of steps that they share."""
 
-    def __init__(self, job: Job, history: History, room: int, source: Source) -> None:
-        self.job, self.history, self.source = job, history, source
-        self.room = room  # The history has room for at least so many more steps.
+    def __init__(self, job: Job, history: History, room: int, monitor: SettlingMonitor) -> None:
+        self.job, self.history, self.monitor = job, history, monitor
+        self.room = room  # A lower bound on the number of steps that still fit into the history.
+        # Checkpointers read from other threads, and reading changes the tables in place.
         self.lock = threading.RLock()
         self.has_x64 = jax.config.jax_enable_x64
         self._tables: list[weakref.ref[DeferredTable]] = []
 
     def add(self, table: DeferredTable) -> None:
-        self._tables = [*filter(weakref.ref.__call__, self._tables), weakref.ref(table)]
+        self._tables = [ref for ref in self._tables if ref()] + [weakref.ref(table)]
 
     def tables(self) -> list[DeferredTable]:
-        """Those that someone still holds, and that still lag."""
+        """Returns the tables that are still referenced and have not been settled."""
         return [table for ref in self._tables if (table := ref()) and table.stored]
 
     def is_full(self) -> bool:
         """Whether the history has no room for the steps of one more call."""
-        if self.room < lag.MOST_STEPS:  # Only now is it worth waiting for the clock.
+        if self.room < lag.MOST_STEPS:  # Reading the clock waits for the device, so do it rarely.
             self.room = capacity_of(self.job.formula.rule, self.history) - int(self.history.clock)
         return self.room < lag.MOST_STEPS
 
 
 class DeferredTable:
-    """It holds its arrays weakly, so that kept weights do not keep their moments once settled."""
+    """One lagging table with its slots.
+
+    It refers to its deferred arrays weakly. So after settling, a user who keeps the weights and
+    drops the state does not keep the moments in memory.
+    """
 
     def __init__(self, group: DeferredGroup, stored: Stored) -> None:
         self.group = group
@@ -93,20 +97,27 @@ class DeferredTable:
         return array
 
     def settle(self) -> None:
-        """In place. With several processes, all of them have to do so."""
+        """Brings all rows up to date in place. With several processes, all must call it."""
         with self.group.lock:
             if self.stored is None:
                 return
-            shardings = jax.tree.map(lambda x: x.sharding if x.committed else None, self.stored)
+            arrays, structure = jax.tree.flatten(self.stored)
+            shardings = tuple(x.sharding if x.committed else None for x in arrays)
             with self._own_settings():
-                settle = _settling(*_hashable(shardings))
+                settle = _jitted_settling(structure, shardings)
                 members = settle(self.stored, self.group.history).members
             self.stored = None
             for ref in self._arrays:
                 if (array := ref()) is not None:
                     array.become(members[array.member])
 
+    def settle_for_reader(self) -> None:
+        """Settles the table because the user's code needs it whole, which may merit a warning."""
+        self.settle()
+        self.group.monitor.note_settling()
+
     def read(self, array: DeferredArray) -> Array:
+        """Returns the true value of one of the table's arrays."""
         with self.group.lock:
             if self.stored is None:
                 return array.stored
@@ -114,18 +125,19 @@ class DeferredTable:
                 self.settle()
                 value = array.stored
             else:
-                # This may be the only process that reads, and replicas have to keep the same bits.
+                # Settling changes the last bits. This may be the only process that reads, so it
+                # computes a copy, which keeps its replica equal to the others.
                 if array.member not in self._copies:
                     with self._own_settings():
                         copy = _from_local_shards(self.stored, self.group.history, array.member)
                     self._copies[array.member] = copy
                 value = self._copies[array.member]
-        self.group.source.note_settling()
+        self.group.monitor.note_settling()
         return value
 
     @contextlib.contextmanager
     def _own_settings(self) -> Iterator[None]:
-        """A reader may be inside a trace, or have options that the step did not."""
+        """Restores the step's JAX settings. The reader may have others, or be inside a trace."""
         assert self.stored
         with (
             jax.default_device(self.stored.seen_at.addressable_shards[0].device),
@@ -141,35 +153,35 @@ class DeferredTable:
             yield
 
 
-def _hashable(tree: Any) -> tuple[Any, tuple[Any, ...]]:
-    leaves, structure = jax.tree.flatten(tree, lambda x: x is None)
-    return structure, tuple(leaves)
-
-
 @functools.lru_cache(256)
-def _settling(structure: Any, shardings: tuple[Any, ...]) -> Callable[[Stored, History], Stored]:
+def _jitted_settling(
+    structure: PyTreeDef, shardings: tuple[jax.sharding.Sharding | None, ...]
+) -> Callable[[Stored, History], Stored]:
     return jax.jit(lag.settled, donate_argnums=0, out_shardings=structure.unflatten(shardings))
 
 
 def _from_local_shards(table: Stored, history: History, name: str) -> Array:
+    """Computes the true value of one array of `table` without talking to other processes."""
     array, reading = table.members[name], table.reading(history, name)
 
-    def up_to_date(shard: Any) -> Array:
+    def up_to_date(shard: jax.Shard) -> Array:
         if reading is None:
             return shard.data.copy()
-        others = {key: _part_beside(shard, array, x) for key, x in reading.others.items()}
-        (entries,) = (
-            x.data for x in history.entries.addressable_shards if x.device == shard.device
-        )
+        others = {key: _matching_part(shard, array, x) for key, x in reading.others.items()}
+        entries = _shard_on(shard.device, history.entries).data
         return type(reading)(entries, others, reading.rule, name).position(shard.data)
 
     shards = [up_to_date(shard) for shard in array.addressable_shards]
     return jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
 
 
-def _part_beside(shard: Any, array: Array, other: Array) -> Array:
-    """Of `other`, what belongs to that shard of `array`, from the same device."""
-    (own,) = (x for x in other.addressable_shards if x.device == shard.device)
+def _shard_on(device: jax.Device, array: Array) -> jax.Shard:
+    return next(x for x in array.addressable_shards if x.device == device)
+
+
+def _matching_part(shard: jax.Shard, array: Array, other: Array) -> Array:
+    """Returns the part of `other` that covers the same elements as this `shard` of `array`."""
+    own = _shard_on(shard.device, other)
     cuts = []
     for wanted, held, length, other_length in zip(
         shard.index, own.index, array.shape, other.shape, strict=True
@@ -178,8 +190,8 @@ def _part_beside(shard: Any, array: Array, other: Array) -> Array:
         first, last, _ = held.indices(other_length)
         if length == other_length and not first <= start <= stop <= last:
             raise ValueError(
-                "A table and its optimizer's state are split otherwise over the processes, so none "
-                "can read it alone. Call jx.settle(tx, state, params) in every process first."
+                "A table and its optimizer's state are sharded differently, so one process cannot "
+                "read it alone. Call jx.settle(tx, state, params) in every process first."
             )
         cuts.append(slice(start - first, stop - first) if length == other_length else slice(None))
     return own.data[tuple(cuts)]
@@ -191,8 +203,8 @@ class DeferredArray(jax.Array):
     __hash__ = None  # type: ignore[assignment]
     __array_priority__ = 100
 
-    # From the array and an integer index, those rows. `jx.jit` sets it, since it is built on that.
-    look_up: Callable[[Any, Any], Array]
+    # Computes `array[ids]` without settling. It is a `jx.jit` function, so `jit.py` assigns it.
+    look_up: Callable[[DeferredArray, object], Array]
 
     def __init__(self, table: DeferredTable | None, member: str, stored: Array) -> None:
         self.table = table  # None once it is settled.
@@ -206,11 +218,11 @@ class DeferredArray(jax.Array):
         return self.stored if table is None else table.read(self)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or not hasattr(_PLAIN, name):  # Mere probing must not settle.
+        if name.startswith("__") or not hasattr(_PLAIN, name):  # `hasattr` must not settle.
             raise AttributeError(name)
         return getattr(self.__jax_array__(), name)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: object) -> Any:
         is_eager = jax_internals.is_outside_any_trace() and self.is_fully_addressable
         if self.table and is_eager and _is_ids(index):
             return DeferredArray.look_up(self, index)
@@ -223,31 +235,31 @@ class DeferredArray(jax.Array):
         return self.shape[0]
 
     def block_until_ready(self) -> DeferredArray:
-        with self._unchanging():
+        with self._locked():
             self.stored.block_until_ready()
         return self
 
     def is_ready(self) -> bool:
-        with self._unchanging():
+        with self._locked():
             return self.stored.is_ready()  # type: ignore[attr-defined]
 
     def is_deleted(self) -> bool:
-        with self._unchanging():
+        with self._locked():
             return self.stored.is_deleted()
 
-    def _unchanging(self) -> Any:
+    def _locked(self) -> contextlib.AbstractContextManager[object]:
         table = self.table
         return table.group.lock if table else contextlib.nullcontext()
 
 
-def _is_ids(index: Any) -> bool:
+def _is_ids(index: object) -> bool:
     if isinstance(index, jax.Array | np.ndarray | np.integer):
         return jnp.issubdtype(index.dtype, jnp.integer)
     return type(index) is int
 
 
 def as_plain(x: Any) -> Any:
-    """A deferred array settled in place, and anything else as it is."""
+    """Settles a deferred array and returns its plain array. Returns anything else as it is."""
     if not isinstance(x, DeferredArray):
         return x
     if table := x.table:
@@ -255,14 +267,14 @@ def as_plain(x: Any) -> Any:
     return x.stored
 
 
-_PLAIN: Any = jax_internals.PlainArray
-# What the stored array can tell.
+_PLAIN = jax_internals.PlainArray
+# The attributes that do not depend on the values, and so are taken from the stored array.
 _DESCRIPTIONS = (
     "aval committed _committed device devices dtype format is_fully_addressable "
     "is_fully_replicated itemsize nbytes ndim on_device_size_in_bytes shape sharding size "
     "weak_type __numpy_dtype__"
 )
-# What makes it a Python object. Everything else of a plain array needs the values.
+# The attributes that belong to the Python object itself, and are not forwarded.
 _OWN = (
     "__class__ __cuda_array_interface__ __del__ __delattr__ __dict__ __dir__ "
     "__getattribute__ __getstate__ __init_subclass__ __new__ __release_buffer__ __setattr__ "
@@ -271,13 +283,15 @@ _OWN = (
 
 
 def _forward_attributes() -> None:
+    """Gives `DeferredArray` the attributes of a plain array. Most of them settle it first."""
+
     def of_stored(name: str) -> property:
         return property(lambda self: getattr(self.stored, name))
 
     def of_value(name: str) -> property:
         return property(lambda self: getattr(self.__jax_array__(), name))
 
-    def method(name: str) -> Callable[..., Any]:
+    def method(name: str) -> Callable[..., object]:
         return lambda self, *args, **kwargs: getattr(self.__jax_array__(), name)(*args, **kwargs)
 
     for name in set(dir(_PLAIN)) - {*_OWN.split(), *vars(DeferredArray)}:
@@ -294,7 +308,7 @@ _forward_attributes()
 
 @functools.cache
 def can_defer() -> bool:
-    """Whether this version of JAX takes a deferred array for an array. If not, it warns."""
+    """Registers `DeferredArray` with JAX. Warns and returns False if this JAX rejects it."""
     try:
         jax_internals.register_array_type(DeferredArray, DeferredArray.__jax_array__)
         with jax.core.eval_context(), jax.transfer_guard("allow"):

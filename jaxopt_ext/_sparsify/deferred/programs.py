@@ -1,32 +1,35 @@
 """Compiles a function for the groups of lagging tables that it is given, and calls it.
 
-Which groups a function takes is known only once it is traced. So a call first offers those that it
-has. If the rewrite wants others, the trace ends early, and the call offers those instead, with
-blank bookkeeping for plain arrays. The first step thus runs the same program as all later ones.
+A program takes the bookkeeping of its groups as extra operands, but which tables should lag is
+known only once the function has been traced. So a call first offers the groups that its arguments
+already have. If the rewrite needs others, it ends the trace with `_NeedsGroups`, and the call tries
+again with those, making blank bookkeeping for tables that are plain arrays. The first step thus
+runs the same program as all later ones, and the function compiles once.
 """
 
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from jaxopt_ext._core import jaxprs, sites
-from jaxopt_ext._core.trees import PyTreeDef
+from jaxopt_ext._core.jax_internals import is_host_callback
+from jaxopt_ext._core.trees import PyTree, PyTreeDef
 from jaxopt_ext._engine import lag
-from jaxopt_ext._engine.lag import Group, Grouping, Places
+from jaxopt_ext._engine.lag import Group, Grouping
 from jaxopt_ext._rules.history import capacity_of
 from jaxopt_ext._sparsify.deferred import operands
 from jaxopt_ext._sparsify.deferred.arrays import (
     DeferredArray,
     DeferredGroup,
-    DeferredTable,
-    Source,
+    SettlingMonitor,
     can_defer,
 )
-from jaxopt_ext._sparsify.deferred.operands import Given
+from jaxopt_ext._sparsify.deferred.operands import GivenTables, Leaves, Tables, group_of
 from jaxopt_ext._sparsify.interpret import members
 from jaxopt_ext._sparsify.interpret.boundary import Deferral
 from jaxopt_ext._sparsify.pipeline import Rewrite
@@ -35,295 +38,323 @@ from jaxopt_ext._sparsify.tracing import Skeleton, Traced
 
 sites.PROXIES.add(__file__)
 
-_CALLBACKS = {"debug_callback", "io_callback", "pure_callback"}
+T = TypeVar("T")
 
 # The groups that a program takes. None inside another trace, where nothing can be deferred.
-Takes = tuple[Grouping, ...] | None
+Groupings = tuple[Grouping, ...] | None
 
 
-class _Wants(Exception):
-    """Ends a trace that was offered the wrong groups."""
+class _NeedsGroups(Exception):
+    """Ends a trace that was offered the wrong groups. Its argument is the right ones."""
 
 
 @jax.tree_util.register_static
 @dataclass(frozen=True, eq=False)
-class Outcome:
-    """What a program tells of its results."""
+class ResultInfo:
+    """How to rebuild the user's result. As a static output, it is cached with the program."""
 
     result: Skeleton
-    structure: PyTreeDef  # Of the traced ones, among which there may be a `RowSparse`.
+    structure: PyTreeDef  # Of the traced results, among which there may be a `RowSparse`.
     deferral: Deferral
-    capacities: Sequence[int]  # Of the history of each group.
+    capacities: Sequence[int]  # The number of steps that the history of each group can hold.
+
+
+Outputs = tuple[list[Array], list[Group], ResultInfo]
 
 
 class Program(NamedTuple):
-    """It takes the leaves, and then the history and each table of each group."""
+    """A jitted function of the leaves, followed by the history and the tables of each group."""
 
-    run: Any
-    takes: Takes
-    donated_histories: Sequence[bool]
-    types: Sequence[Group] | None = None  # If it is compiled for those of its groups alone.
+    run: jax.stages.Wrapped
+    groupings: Groupings
+    donates_history: Sequence[bool]  # For each group.
+    types: Sequence[Group] | None = None  # Of the bookkeeping, if it is compiled ahead of time.
+
+
+class _Call(threading.local):
+    """What a call shares with the function that `jax.jit` traces for it, which is cached."""
+
+    given: GivenTables | None = None
+    traced: tuple[Rewrite, Traced] | None = None  # Kept, so that a second try need not repeat it.
 
 
 class Programs:
-    """Those of one function, for one structure of its arguments."""
+    """The programs of one function, for one structure of its arguments."""
 
     def __init__(
         self,
-        trace: Callable[[Sequence[Any]], Traced],
+        trace: Callable[[Leaves], Traced],
         rewriter: Rewriter,
         name: str,
         donated: Sequence[bool],
-        in_shardings: Sequence[Any] | None = None,
-        **options: Any,
+        in_shardings: Sequence[object] | None = None,
+        **options: PyTree,
     ) -> None:
         """`donated` and `in_shardings` have an entry for each leaf. `options` are for `jax.jit`."""
         self._trace, self._rewriter, self._name = trace, rewriter, name
         self._donated, self._in_shardings, self._options = donated, in_shardings, options
-        self._programs: dict[Takes, Program] = {}
-        # For the groups that were not taken as they were given, what was, by the leaves' shapes.
-        self._instead: dict[Takes, dict[Any, Takes]] = {}
-        self._call = threading.local()
-        self._source = Source()
-        self._calls_back = False
+        self._programs: dict[Groupings, Program] = {}
+        # For groups that the rewrite turned down: the ones it needed, by the shapes of the leaves.
+        self._needed: dict[Groupings, dict[object, Groupings]] = {}
+        self._call = _Call()
+        self._monitor = SettlingMonitor()
+        self._has_callbacks = False
 
-    def __call__(self, leaves: Sequence[Any], deferred: Sequence[int] | None = None) -> Any:
-        """`deferred` are the positions of the deferred arrays, if those are known."""
+    def __call__(self, leaves: Leaves, deferred: Sequence[int] | None = None) -> PyTree:
+        """Calls the function. `deferred` are the positions of the deferred arrays, if known."""
         if not is_outermost():
             return self._result(self._program(None).run(*leaves))
         deferred = _deferred_among(leaves) if deferred is None else deferred
         with _Locked(leaves, deferred):
-            return self._with_groups_it_wants(self._run, leaves, deferred)
+            return self._with_needed_groups(self._run, leaves, deferred)
 
-    def trace(self, leaves: Sequence[Any]) -> tuple[Any, Program]:
-        """JAX's `Traced`, and the program that it stands for. Nothing is settled or made."""
+    def trace(self, leaves: Leaves) -> tuple[jax.stages.Traced, Program]:
+        """Traces the program for these leaves, without making any bookkeeping."""
 
         def trace(
-            program: Program, given: Given, leaves: Sequence[Any], deferred: Sequence[int]
-        ) -> Any:
-            groups = [self._types(grouping, given, leaves) for grouping in program.takes or ()]
-            traced = program.run.trace(*_unwrapped(leaves, deferred), *_flat(groups))
-            return traced, program._replace(types=groups)
+            program: Program, given: GivenTables, leaves: Leaves, deferred: Sequence[int]
+        ) -> tuple[jax.stages.Traced, Program]:
+            types = [self._types(grouping, given, leaves) for grouping in program.groupings or ()]
+            traced = program.run.trace(*_operands(leaves, deferred, types))
+            return traced, program._replace(types=types)
 
         if not is_outermost():
-            return trace(self._program(None), Given({}, (), []), leaves, ())
+            return trace(self._program(None), GivenTables({}, (), []), leaves, ())
         deferred = _deferred_among(leaves)
         with _Locked(leaves, deferred):
-            return self._with_groups_it_wants(trace, leaves, deferred)
+            return self._with_needed_groups(trace, leaves, deferred)
 
-    def run_compiled(self, program: Program, leaves: Sequence[Any]) -> Any:
+    def run_compiled(self, program: Program, leaves: Leaves) -> PyTree:
         deferred = _deferred_among(leaves)
         with _Locked(leaves, deferred):
             return self._run(program, self._given(leaves, deferred), leaves, deferred)
 
-    def _given(self, leaves: Sequence[Any], deferred: Sequence[int]) -> Given:
-        given = Given.among(leaves, deferred)
-        groups = [group for group in map(_group_of, given.by_group) if group and group.is_full()]
-        if not (groups or self._calls_back):
+    def _given(self, leaves: Leaves, deferred: Sequence[int]) -> GivenTables:
+        """Finds the lagging tables among the leaves, and settles those that must stop lagging."""
+        given = GivenTables.among(leaves, deferred)
+        full = [group for group in map(group_of, given.by_group) if group and group.is_full()]
+        if not (full or self._has_callbacks):
             return given
-        for group in groups:
+        for group in full:
             for table in group.tables():
                 table.settle()
-        if self._calls_back:
-            self._settle_what_is_kept(given)
-        return Given.among(leaves, deferred)
+        self._settle_for_callbacks(given)
+        return GivenTables.among(leaves, deferred)
 
-    def _settle_what_is_kept(self, given: Given) -> None:
-        """A host callback might read it, and would wait for the program that waits for it."""
-        for places, table in given.tables.items():
+    def _settle_for_callbacks(self, given: GivenTables) -> None:
+        """Settles the tables that are not donated, if the function has a host callback.
+
+        The callback might read such a table. Settling it then would wait for the running program,
+        which is waiting for the callback.
+        """
+        for places, table in given.tables.items() if self._has_callbacks else ():
             if not all(self._donated[position] for _, position in places):
-                table.settle()
-                table.group.source.note_settling()
+                table.settle_for_reader()
 
-    def _with_groups_it_wants(
-        self, action: Callable[..., Any], leaves: Sequence[Any], deferred: Sequence[int]
-    ) -> Any:
-        given = self._given(leaves, deferred)
-        takes: Takes
-        offered = takes = given.groupings
-        if offered in self._instead:
-            takes = self._instead[offered].get(_shapes(leaves), offered)
-        self._call.under_way, self._call.given = None, given
+    def _with_needed_groups(
+        self,
+        action: Callable[[Program, GivenTables, Leaves, Sequence[int]], T],
+        leaves: Leaves,
+        deferred: Sequence[int],
+    ) -> T:
+        """Runs `action` on a program, and again on another for as long as it needs other groups."""
+        given = self._call.given = self._given(leaves, deferred)
+        groupings: Groupings = given.groupings
+        offered = groupings
+        if offered in self._needed:
+            groupings = self._needed[offered].get(_shapes(leaves), offered)
         try:
             while True:
                 try:
-                    return action(self._program(takes), given, leaves, deferred)
-                except _Wants as wants:
-                    (takes,) = wants.args
-                    given = self._call.given = Given.among(leaves, deferred)
-                    self._instead.setdefault(offered, {})[_shapes(leaves)] = takes
+                    return action(self._program(groupings), given, leaves, deferred)
+                except _NeedsGroups as needs:
+                    (groupings,) = needs.args
+                    given = self._call.given = GivenTables.among(leaves, deferred)
+                    self._needed.setdefault(offered, {})[_shapes(leaves)] = groupings
         finally:
-            self._call.under_way = self._call.given = None
+            self._call.traced = self._call.given = None
 
     def _run(
-        self, program: Program, given: Given, leaves: Sequence[Any], deferred: Sequence[int]
-    ) -> Any:
-        takes = program.takes or ()
-        types: Sequence[Group | None] = program.types or [None] * len(takes)
-        if program.types is None and takes == given.groupings:  # As from one step to the next.
+        self, program: Program, given: GivenTables, leaves: Leaves, deferred: Sequence[int]
+    ) -> PyTree:
+        groupings = program.groupings or ()
+        types: Sequence[Group | None] = program.types or [None] * len(groupings)
+        if program.types is None and groupings == given.groupings:  # The usual case, in a loop.
             matches = given.by_group
         else:
-            matches = [given.matching(*pair) for pair in zip(takes, types, strict=True)]
+            matches = [given.matching(*pair) for pair in zip(groupings, types, strict=True)]
             for places in given.tables.keys() - {x for match in matches for x in match}:
-                given.tables[places].settle()
-                given.tables[places].group.source.note_settling()
-        by_group = zip(takes, matches, types, program.donated_histories, strict=True)
-        groups = [self._group(leaves, *x) for x in by_group]
-        outputs = program.run(*_unwrapped(leaves, deferred), *_flat(groups))
-        self._source.calls += 1
-        return self._result(outputs, [_group_of(match) for match in matches])
+                given.tables[places].settle_for_reader()
+        by_group = zip(groupings, matches, types, program.donates_history, strict=True)
+        bookkeeping = [self._bookkeeping(leaves, *x) for x in by_group]
+        outputs = program.run(*_operands(leaves, deferred, bookkeeping))
+        self._monitor.calls += 1
+        return self._result(outputs, [group_of(match) for match in matches])
 
-    def _group(
+    def _bookkeeping(
         self,
-        leaves: Sequence[Any],
+        leaves: Leaves,
         grouping: Grouping,
-        match: dict[Places, DeferredTable],
+        match: Tables,
         types: Group | None,
-        is_donated: bool,
+        donates_history: bool,
     ) -> Group:
-        """All but the members that are among the `leaves`."""
-        group, job = _group_of(match), grouping.job
-        if len(match) < len(grouping.tables):
-            types = types or self._blank_types(grouping, leaves)
+        """Returns a group's bookkeeping: as stored for the tables in `match`, and else blank."""
+        group, job = group_of(match), grouping.job
+        if types is None and len(match) < len(grouping.tables):
+            types = operands.blank_types(grouping, leaves, self._in_shardings)
         if group is None:
             assert types
             history = operands.blank(job, types.history)
-        elif is_donated and len(group.tables()) > len(match):  # The others still need theirs.
-            history = jax.tree.map(jnp.copy, group.history)
+        elif donates_history and len(group.tables()) > len(match):
+            history = jax.tree.map(
+                jnp.copy, group.history
+            )  # Tables outside the call still need it.
         else:
             history = group.history
-        tables = [
-            operands.rest_of(match[places], places)
-            if places in match
-            else operands.blank(job, types.tables[i], history.clock)  # type: ignore[union-attr]
-            for i, places in enumerate(grouping.tables)
-        ]
+        tables = []
+        for i, places in enumerate(grouping.tables):
+            if places in match:
+                tables.append(operands.bookkeeping_of(match[places], places))
+            else:
+                assert types
+                tables.append(operands.blank(job, types.tables[i], history.clock))
         return Group(history, tables)
 
-    def _blank_types(self, grouping: Grouping, leaves: Sequence[Any]) -> Group:
-        return operands.types_for(grouping, leaves, dict(enumerate(self._in_shardings or ())))
-
-    def _types(self, grouping: Grouping, given: Given, leaves: Sequence[Any]) -> Group:
+    def _types(self, grouping: Grouping, given: GivenTables, leaves: Leaves) -> Group:
         match = given.matching(grouping, None)
-        group = _group_of(match)
-        if group is None or len(match) < len(grouping.tables):
-            return self._blank_types(grouping, leaves)
-        rests = [operands.rest_of(match[places], places) for places in grouping.tables]
-        return operands.types_of(Group(group.history, rests))
+        if len(match) < len(grouping.tables):
+            return operands.blank_types(grouping, leaves, self._in_shardings)
+        return operands.types_of(self._bookkeeping(leaves, grouping, match, None, False))
 
-    def _result(self, outputs: Any, given: Sequence[DeferredGroup | None] = ()) -> Any:
-        results, rests, outcome = outputs
+    def _result(self, outputs: Outputs, given: Sequence[DeferredGroup | None] = ()) -> PyTree:
+        """Rebuilds the user's result, with deferred arrays for the tables that lag."""
+        results, bookkeeping, info = outputs
         if "out_shardings" in self._options:
-            results = outcome.structure.unflatten(jax.tree.leaves(results))
-        groupings, kept, steps = outcome.deferral
+            results = info.structure.unflatten(jax.tree.leaves(results))
         if explaining.value:
-            return outcome.result.filled(results)
-        by_group = zip(groupings, rests, kept, outcome.capacities, strict=True)
-        for grouping, rest, number, capacity in by_group:
-            group = None if number is None else given[number]
+            return info.result.filled(results)
+        groupings, kept_histories, steps = info.deferral
+        by_group = zip(groupings, bookkeeping, kept_histories, info.capacities, strict=True)
+        for grouping, own, kept, capacity in by_group:
+            group = None if kept is None else given[kept]
             if group is None:
                 room = _room(capacity, steps, given)
-                group = DeferredGroup(grouping.job, rest.history, room, self._source)
+                group = DeferredGroup(grouping.job, own.history, room, self._monitor)
             else:
-                group.history = rest.history  # The one that it had may have been donated.
-            operands.defer(grouping, rest, group, results)
-        return outcome.result.filled(results)
+                group.history = own.history  # The same values, but the old buffer may be donated.
+            operands.defer(grouping, own, group, results)
+        return info.result.filled(results)
 
-    def _program(self, takes: Takes) -> Program:
-        if takes not in self._programs:
-            self._programs[takes] = self._jitted(takes)
-        return self._programs[takes]
+    def _program(self, groupings: Groupings) -> Program:
+        if groupings not in self._programs:
+            self._programs[groupings] = self._jitted(groupings)
+        return self._programs[groupings]
 
-    def _jitted(self, takes: Takes) -> Program:
-        donated, histories = list(self._donated), []
-        for grouping in takes or ():
-            # A member that is not donated needs all that is stored for its table.
-            names = lag.member_names(grouping.job)
-            tables = [
-                len(x) == len(names) and all(donated[i] for _, i in x) for x in grouping.tables
-            ]
-            for places, is_donated in zip(grouping.tables, tables, strict=True):
-                for _, position in places:
-                    donated[position] = is_donated
-            histories.append(all(tables))
-            donated += [all(tables), *tables]
+    def _jitted(self, groupings: Groupings) -> Program:
+        num_leaves = len(self._donated)
+        donated, donates_history = _donation(self._donated, groupings or ())
 
-        def run(*given: Any) -> Any:
-            leaves, flat = given[: len(self._donated)], iter(given[len(self._donated) :])
-            groups = [Group(next(flat), [next(flat) for _ in x.tables]) for x in takes or ()]
-            return self._rewritten(takes, leaves, groups)
+        def run(*given: PyTree) -> Outputs:
+            leaves, flat = given[:num_leaves], iter(given[num_leaves:])
+            groups = [Group(next(flat), [next(flat) for _ in x.tables]) for x in groupings or ()]
+            return self._rewrite_and_run(groupings, leaves, groups)
 
         run.__name__ = run.__qualname__ = self._name
-        options: dict[str, Any] = self._options | {
-            "donate_argnums": [i for i, flag in enumerate(donated) if flag]
-        }
+        options = dict(self._options)
+        options["donate_argnums"] = [i for i, flag in enumerate(donated) if flag]
         if self._in_shardings is not None:
-            spare = [None] * (len(donated) - len(self._donated))
-            options["in_shardings"] = (*self._in_shardings, *spare)
+            options["in_shardings"] = (*self._in_shardings, *[None] * (len(donated) - num_leaves))
         if "out_shardings" in options:
             options["out_shardings"] = options["out_shardings"], None, None
-        return Program(jax.jit(run, **options), takes, histories)
+        return Program(jax.jit(run, **options), groupings, donates_history)
 
-    def _rewritten(self, takes: Takes, leaves: Sequence[Any], groups: list[Group]) -> Any:
-        """What is traced for a program."""
-        under_way = None if takes is None else self._call.under_way
-        if under_way is None:
-            with self._rewriter.tracing():
-                traced = self._trace(leaves)
-            names = (eqn.primitive.name for eqn in jaxprs.equations(traced.jaxpr))
-            self._calls_back |= not _CALLBACKS.isdisjoint(names)
-            options = self._rewriter.options(defers=takes is not None and can_defer())
-            rewrite = Rewrite(traced.jaxpr, traced.names, leaves, options, bool(takes))
-            under_way = rewrite, traced.result, traced.jaxpr.consts
-        rewrite, result, constants = under_way
-        if takes is not None:
-            self._call.under_way = under_way
-            self._check_is_current(takes, constants)
+    def _rewrite_and_run(
+        self, groupings: Groupings, leaves: Leaves, groups: list[Group]
+    ) -> Outputs:
+        """Traces the user's function, rewrites it, and runs the result. `jax.jit` traces this."""
+        if groupings is None:
+            rewrite, traced = self._begin_rewrite(groupings, leaves)
+        else:
+            self._call.traced = self._call.traced or self._begin_rewrite(groupings, leaves)
+            rewrite, traced = self._call.traced
+            self._check_still_lagging(groupings, traced.jaxpr.consts)
 
         rewritten = None
         while rewritten is None:
-            if takes is not None and rewrite.takes(takes) != takes:
-                raise _Wants(rewrite.takes(takes))
-            rewritten = rewrite.attempt(leaves, takes or (), groups)
+            if groupings is not None and rewrite.takes(groupings) != groupings:
+                raise _NeedsGroups(rewrite.takes(groupings))
+            rewritten = rewrite.attempt(leaves, groupings or (), groups)
         self._rewriter.report(rewritten)
-        results, rests = rewritten.run(leaves, groups)
-        capacities = [capacity_of(x.tables[0].rule, x.history) for x in rests]
-        outcome = Outcome(result, jax.tree.structure(results), rewritten.deferral, capacities)
+        results, bookkeeping = rewritten.run(leaves, groups)
+        capacities = [capacity_of(x.tables[0].rule, x.history) for x in bookkeeping]
+        structure = jax.tree.structure(results)
+        if "out_shardings" in self._options:  # They are a prefix of the user's own result.
+            results = traced.result.with_only(results)
         return (
-            result.with_only(results) if "out_shardings" in self._options else results,
-            rests,
-            outcome,
+            results,
+            bookkeeping,
+            ResultInfo(traced.result, structure, rewritten.deferral, capacities),
         )
 
-    def _check_is_current(self, takes: tuple[Grouping, ...], constants: Sequence[Any]) -> None:
-        """A function that closes over a table which it is also given has settled that table."""
+    def _begin_rewrite(self, groupings: Groupings, leaves: Leaves) -> tuple[Rewrite, Traced]:
+        with self._rewriter.tracing():
+            traced = self._trace(leaves)
+        self._has_callbacks |= any(map(is_host_callback, jaxprs.equations(traced.jaxpr)))
+        options = self._rewriter.options(defers=groupings is not None and can_defer())
+        return Rewrite(traced.jaxpr, traced.names, leaves, options, bool(groupings)), traced
+
+    def _check_still_lagging(
+        self, groupings: tuple[Grouping, ...], constants: Sequence[object]
+    ) -> None:
+        """Starts over without the tables that tracing has shown must be settled.
+
+        That happens when the function closes over a table that is also one of its arguments, or
+        has a host callback.
+        """
+        given = self._call.given
+        assert given
         for constant in constants:
             if isinstance(constant, DeferredArray):
                 constant.__jax_array__()
-        if self._calls_back:
-            self._settle_what_is_kept(self._call.given)
-        tables = self._call.given.tables
-        gone = [
-            places
-            for x in takes
-            for places in x.tables
-            if places in tables and not tables[places].stored
-        ]
-        if gone:
-            raise _Wants(tuple(members.without(takes, gone.__contains__)))
+        self._settle_for_callbacks(given)
+        settled = {places for places, table in given.tables.items() if not table.stored}
+        if any(places in settled for grouping in groupings for places in grouping.tables):
+            raise _NeedsGroups(tuple(members.without(groupings, settled.__contains__)))
+
+
+def _donation(
+    by_user: Sequence[bool], groupings: Sequence[Grouping]
+) -> tuple[list[bool], list[bool]]:
+    """Returns whether to donate each operand of a program, and the history of each group.
+
+    A table is donated only if the user donates all of its arrays, since one that is kept needs the
+    others in order to be settled.
+    """
+    donated, histories = list(by_user), []
+    for grouping in groupings:
+        num_arrays = len(lag.member_names(grouping.job))
+        tables = []
+        for places in grouping.tables:
+            tables.append(len(places) == num_arrays and all(by_user[i] for _, i in places))
+            for _, position in places:
+                donated[position] = tables[-1]
+        histories.append(all(tables))
+        donated += [all(tables), *tables]
+    return donated, histories
 
 
 def _room(capacity: int, steps: int | None, given: Sequence[DeferredGroup | None]) -> int:
-    """At least so many steps fit into a history that a program returns."""
+    """Returns a lower bound on the steps that still fit into a history that a program returns."""
     if steps is None:
         return lag.MOST_STEPS
     return min([capacity, *(group.room for group in given if group)]) - steps
 
 
 class _Locked:
-    """Checkpointers read from other threads, and reading settles in place."""
+    """Holds the locks of all the groups among the leaves, taken in one order to avoid deadlock."""
 
-    def __init__(self, leaves: Sequence[Any], deferred: Sequence[int]) -> None:
+    def __init__(self, leaves: Leaves, deferred: Sequence[int]) -> None:
         groups = {table.group for position in deferred if (table := leaves[position].table)}
         self._groups = sorted(groups, key=id)
 
@@ -336,24 +367,18 @@ class _Locked:
             group.lock.release()
 
 
-def _deferred_among(leaves: Sequence[Any]) -> list[int]:
+def _deferred_among(leaves: Leaves) -> list[int]:
     return [i for i, leaf in enumerate(leaves) if type(leaf) is DeferredArray]
 
 
-def _unwrapped(leaves: Sequence[Any], deferred: Sequence[int]) -> Sequence[Any]:
-    leaves = list(leaves)
+def _operands(leaves: Leaves, deferred: Sequence[int], bookkeeping: Sequence[Group]) -> Leaves:
+    flat = list(leaves)
     for position in deferred:
-        leaves[position] = leaves[position].stored
-    return leaves
+        flat[position] = flat[position].stored
+    for group in bookkeeping:
+        flat += group.history, *group.tables
+    return flat
 
 
-def _group_of(match: dict[Places, DeferredTable]) -> DeferredGroup | None:
-    return next(iter(match.values())).group if match else None
-
-
-def _flat(groups: Sequence[Group]) -> list[Any]:
-    return [x for group in groups for x in (group.history, *group.tables)]
-
-
-def _shapes(leaves: Sequence[Any]) -> tuple[Any, ...]:
+def _shapes(leaves: Leaves) -> tuple[tuple[int, ...], ...]:
     return tuple([getattr(leaf, "shape", ()) for leaf in leaves])

@@ -1,1 +1,1 @@
-"""Tells the user what stayed dense, and what a step costs."""
+"""Finds the work on whole tables that the rewrite left, and words it for the user."""

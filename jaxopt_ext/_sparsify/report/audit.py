@@ -1,14 +1,15 @@
-"""Checks that each table's gradient reached its optimizer as rows.
+"""Finds the work on whole tables that is left after the rewrite.
 
-It trusts no handler. It compares what the survey found with what the interpreter held, and looks
-for the marks that `Scope.dense` left in the finished program.
+The audit does not rely on the handlers to report their own failures. It compares the gradients that
+the analysis found with those that the interpreter held as rows. Wherever the interpreter made rows
+dense it left a mark, and a mark that survives the removal of dead code is work that really runs.
 """
 
 import math
 from collections.abc import Hashable, Iterator, Sequence
 from enum import Enum, auto
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jaxopt_ext._core import jaxprs
 from jaxopt_ext._core.graph import Node, Variable
@@ -27,12 +28,16 @@ class Cause(Enum):
     DENSE_GRADIENT = auto()
     DENSE_STEP = auto()  # The optimizer is given rows, but steps on all of the table.
     TABLE_NORM = auto()  # The update is rows, but depends on a reduction of the table.
-    MIXED_ROWS = auto()  # Likewise, inside `jx.lazy`, and perhaps of its state.
-    WHOLE_READ = auto()  # The step is on rows, but all of the table or of a slot is read beside it.
+    MIXED_ROWS = auto()  # An optimizer inside `jx.lazy` reduces over the table or its state.
+    WHOLE_READ = auto()  # The optimizer steps on rows, but other code reads all of the table.
 
 
 class Slowdown(NamedTuple):
-    """Work on a whole table. At `culprit`, if any, its gradient was last held as rows."""
+    """Work on a whole table.
+
+    `noticed` is where the audit saw it. `culprit` is the operation that turned the gradient from
+    rows into an array, or None if the gradient was never held as rows.
+    """
 
     table: Table
     noticed: WholeUse
@@ -43,13 +48,13 @@ class Slowdown(NamedTuple):
 
 
 class Audit:
-    def __init__(self, plan: LagPlan, findings: Findings, program: Any) -> None:
+    def __init__(self, plan: LagPlan, findings: Findings, program: jaxprs.AnyJaxpr) -> None:
         self.plan, self.survey, self.findings = plan, plan.survey, findings
         self._notes = {x.params["note"] for x in jaxprs.equations(program) if x.primitive is mark_p}
         self._passes = [x for note, x in findings.passes.items() if note in self._notes]
 
     def wasted_lag(self) -> dict[Hashable, Refusal]:
-        """By their origins, the tables that are settled in any case, and so had better not lag."""
+        """Returns the tables that every step would settle anyway, which so should not lag."""
         wasted: dict[Hashable, Refusal] = {}
         for origin, _, settles, is_rare in self._passes:
             if isinstance(origin, StepLeaf) and settles and not is_rare:
@@ -61,7 +66,7 @@ class Audit:
         return wasted
 
     def slowdowns(self) -> list[Slowdown]:
-        """The worst for each table that has one."""
+        """Returns the worst slowdown of each table that has any."""
         worst = dict[Table, Slowdown]()
         of_gradients = self.optimizers(), self.gradients(), self.marks(), self.sums()
         of_tables = self.mixed_rows(), self.table_norms(), self.whole_reads()
@@ -72,7 +77,7 @@ class Audit:
         return [worst[x] for x in self.survey.tables if x in worst and not x.is_rejected]
 
     def settled_tables(self) -> list[Table]:
-        """Those that cost a pass only because the results have to be plain."""
+        """Returns the tables that cost a pass only because the results must be plain arrays."""
         if self.plan.reach != Reach.LOOPS:
             return []
         leaves = [
@@ -85,7 +90,7 @@ class Audit:
         )
 
     def optimizers(self) -> Iterator[Slowdown]:
-        """Ours, where they were given an array."""
+        """Yields the tables whose optimizer, one of ours, was given a dense gradient."""
         for node, gradient, param, needs_rows in self.survey.updates.optimizer_inputs:
             if (node, gradient) not in self.findings.received:
                 held = param and self.survey.tables.held_in(param)
@@ -94,7 +99,7 @@ class Audit:
                     yield self._slowdown(table, WholeUse(gradient, node), needs_rows)
 
     def dense_steps(self) -> Iterator[Slowdown]:
-        """Those that were given rows, but pass over the table to train as they should."""
+        """Yields the tables whose optimizer was given rows, but had to update every row."""
         for key in self.findings.dense_steps:
             refusal = Refusal(key.node.params["call"].job.why_dense, key.node)
             if self.plan.reach == Reach.CALLS:
@@ -104,7 +109,7 @@ class Audit:
                 yield Slowdown(table, use, None, False, Cause.DENSE_STEP, refusal.reason or "")
 
     def whole_reads(self) -> Iterator[Slowdown]:
-        """Of a lagging table or its state, with every step."""
+        """Yields the lagging tables that are read whole, or whose state is, in every step."""
         for origin, user, _, is_rare in self._passes:
             if isinstance(origin, StepLeaf) and not is_rare:
                 use = WholeUse(self.plan.leaf(origin).stored_grad, user)
@@ -112,38 +117,38 @@ class Audit:
                     yield Slowdown(table, use, None, cause=Cause.WHOLE_READ)
 
     def _tables_of(self, key: StepLeaf) -> list[Table]:
-        """None for a leaf that is short, or only idle. One with a `RowSparse` needs no lookup."""
+        """Returns the tables of a leaf of an optimizer step, unless they are short."""
         if key in self.plan.short:
             return []
         leaf, tables = self.plan.leaf(key), self.survey.tables
         held = leaf.param and tables.held_in(leaf.param)
         found = [held] if held else self.survey.tables_of(leaf.stored_grad)
-        if not found and leaf.ids is not None:
+        if not found and leaf.ids is not None:  # It has a hand-built `RowSparse`, and no lookup.
             return [tables.add(leaf.param or next(iter(leaf.slots.values())))]
         return found
 
     def gradients(self) -> Iterator[Slowdown]:
-        """Those that were dense by the end of the backward pass."""
+        """Yields the tables whose gradient was dense by the end of the backward pass."""
         for gradient, table in self.survey.gradients.items():
             if gradient not in self.findings.sparse:
                 yield self._slowdown(table, WholeUse(gradient, gradient.maker))
 
     def marks(self) -> Iterator[Slowdown]:
-        """Rows that were made dense for something that is really computed."""
+        """Yields the tables whose rows were made dense for an operation that is not dead code."""
         for note, use in self.findings.whole_uses.items():
             for table in self._tables_of_rows(use.variable) if note in self._notes else ():
-                # Less than that is a statistic of the gradient, such as a flag for each row.
+                # An array under half the table's size is a statistic, such as a flag for each row.
                 if not all(exceeds(math.prod(x), 2 * use.variable.size) for x in table.shapes):
                     yield self._slowdown(table, use)
 
     def sums(self) -> Iterator[Slowdown]:
-        """Updates that are arrays, though made from rows."""
+        """Yields the tables to which a dense update is added, though it was computed from rows."""
         findings, updates = self.findings, self.survey.updates
         for table, node, change in updates.uses:
             is_by_rows = change in findings.sparse or node.outputs[0] in findings.read_by_rows
             if role(node) == Role.SUM and not is_by_rows:
                 edges = list(updates.behind(change))
-                # An optimizer of ours that returns an array is meant to, or is reported as such.
+                # If an optimizer of ours returns an array, `dense_steps` decides whether to report.
                 steps = [edge.target for edge in edges if edge.node in updates.received]
                 behind = steps or [edge.source for edge in edges]
                 if any(axis.variable in findings.sparse for axis in behind):
@@ -158,7 +163,7 @@ class Audit:
                 )
 
     def table_norms(self) -> Iterator[Slowdown]:
-        """Reductions over a table's rows, on which its update depends."""
+        """Yields the tables whose update depends on a reduction over all of their rows."""
         for node in self.survey.flow.nodes:
             table = self._reduced_table(node)
             changes = [use.change for use in self.survey.updates.uses if use.table is table]
@@ -166,7 +171,7 @@ class Audit:
                 yield Slowdown(table, WholeUse(node.inputs[0], node), None, cause=Cause.TABLE_NORM)
 
     def _reduced_table(self, node: Node) -> Table | None:
-        """The table over whose rows `node` reduces a dense array that is computed from it."""
+        """Returns the table, if `node` reduces an elementwise function of it along its rows."""
         if role(node) != Role.REDUCTION or node.inputs[0] in self.findings.sparse:
             return None
 
@@ -182,7 +187,7 @@ class Audit:
         return None
 
     def _tables_of_rows(self, variable: Variable) -> list[Table]:
-        """In the backward pass it may lie on a side branch, which ends at no table."""
+        """Returns the tables that these rows are the gradient of, or else were computed from."""
         edges = self.survey.flow.upstream(axes_of(variable), lambda edge: edge.node.site.backward)
         earlier = (x.source.variable for x in edges if x.source.variable in self.findings.sparse)
         return next(filter(None, map(self.survey.tables_of, chain([variable], earlier))), [])
@@ -198,7 +203,9 @@ class Audit:
 
         def follows(edge: Edge) -> bool:
             is_forward = edge.node.site.differentiated and not edge.node.site.backward
-            return not is_forward and (edge.kind != Coupling.PICKED or _is_gather(edge.node))
+            return not is_forward and (
+                edge.kind != Coupling.PICKED or role(edge.node) == Role.GATHER
+            )
 
         if noticed.variable in self.findings.sparse:
             return noticed
@@ -211,7 +218,3 @@ class Audit:
 def _operands_after_backward_pass(variable: Variable) -> Sequence[Variable]:
     node = variable.maker
     return node.inputs if node and not (node.site.differentiated or node.site.backward) else ()
-
-
-def _is_gather(node: Node) -> bool:
-    return role(node) == Role.GATHER

@@ -116,7 +116,7 @@ class Report(NamedTuple):
 
 
 def messages(reports: Iterable[tuple[str, Report]]) -> list[str]:
-    """From each table's name and report. Tables with one cause share a message."""
+    """Words the reports, given with their tables' names. Tables with one cause share a message."""
     groups = defaultdict(list)
     for table, report in reports:
         groups[report].append(table)
@@ -150,6 +150,8 @@ def after_average(change: Node) -> str:
 
 
 class Reporter(NamedTuple):
+    """Works out which operation to blame for a slowdown, and which cure to suggest."""
+
     survey: Survey
     findings: Findings
     definition: str  # The line of the sparsified function.
@@ -247,7 +249,7 @@ class Reporter(NamedTuple):
         return (optimizer_input.node, optimizer_input.gradient) in self.findings.received
 
     def _is_carry(self, variable: Variable) -> bool:
-        """One that starts as zeros, and so is no state that the caller keeps."""
+        """Whether it is a loop's carry that starts as zeros, as an accumulator does."""
         edges = self.survey.flow.into(axes_of(variable)[0]) if variable.maker is None else []
         return any(facts.is_zero(edge.source.variable) for edge in edges)
 
@@ -258,7 +260,7 @@ class Reporter(NamedTuple):
 
 
 def _source_of(gradient: Variable) -> Node | None:
-    """The operation that a dense gradient comes from, before it is moved, cast or added to."""
+    """Returns the operation that made a dense gradient, skipping moves, casts and sums."""
     node = gradient.maker
     while node and node.name not in ("broadcast_in_dim", "pad"):
         if role(node) not in {*MOVES, Role.CAST, Role.SUM} or not node.inputs[0].maker:

@@ -1,18 +1,25 @@
-"""A report of what a sparsified function costs."""
+"""`jx.explain`, which reports what a step costs without running it.
+
+It traces the step while listening to every rewrite inside it, which gives a verdict on each table.
+It then reads the rewritten program: `extent.py` finds the arrays that grow with each table, and
+`operations.py` lists the operations on those arrays and the backend of each optimizer step.
+"""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NoReturn
 
 from jaxopt_ext._core.jax_internals import trace_state
+from jaxopt_ext._core.trees import PyTree
 from jaxopt_ext._kernels.primitive import not_outermost
 from jaxopt_ext._sparsify.analysis.survey.tables import Table
 from jaxopt_ext._sparsify.api import sparsify
-from jaxopt_ext._sparsify.deferred.jit import Jitted
+from jaxopt_ext._sparsify.deferred.jit import Jitted, Stop
+from jaxopt_ext._sparsify.explain import operations
+from jaxopt_ext._sparsify.explain.extent import Extent
 from jaxopt_ext._sparsify.pipeline import Rewritten
-from jaxopt_ext._sparsify.report import implementations, operations, reports
-from jaxopt_ext._sparsify.report.extent import Extent
+from jaxopt_ext._sparsify.report import reports
 from jaxopt_ext._sparsify.rewriter import Rewriter, explaining
 from jaxopt_ext._sparsify.tracing import Traced, arrays_in, call_with_state, trace_call
 
@@ -23,13 +30,13 @@ class _Listener:
 
     verdicts: dict[Table, str] = field(default_factory=dict)
     untrained: list[Table] = field(default_factory=list)
-    passed_on: list[Table] = field(default_factory=list)  # As a `RowSparse`, to `jx.chain`.
-    stepped: set[Table] = field(default_factory=set)  # By an optimizer of ours.
+    passed_on: list[Table] = field(default_factory=list)  # Given to `jx.chain` as a `RowSparse`.
+    stepped: set[Table] = field(default_factory=set)  # Updated by an optimizer of ours.
     without_kernel: dict[Table, str] = field(default_factory=dict)
     named_by_user: set[Table] = field(default_factory=set)
     all_rejected: Sequence[str] = ()
     is_decorated: bool = False
-    caller: Any = None  # The trace in which the function itself is called.
+    caller: object = None  # The trace in which the function itself is called.
 
     def is_calling(self) -> bool:
         return self.caller == trace_state()
@@ -61,16 +68,12 @@ class _Listener:
             self.named_by_user.update(survey.tables)
 
 
-class _Stop(Exception):
-    """Ends the call once it is traced, before anything runs or is mutated."""
-
-
-def explain(fn: Callable[..., Any]) -> Callable[..., str]:
+def explain(fn: Callable[..., object]) -> Callable[..., str]:
     """Reports what a step costs under `jx.jit`, without running it.
 
-    The report has each table, sparse or dense and why; the implementation that updates it, and
-    why; every table-sized operation that is left, with its leaf, bytes and line; and the tables
-    that are not donated.
+    For each table, the report says whether its gradient is sparse and which implementation updates
+    it, with the reasons. It then lists every operation on an array as large as a table, with its
+    line, and the tables that are not donated.
 
     Args:
         fn: The step. Pass the jitted one, so that its donation can be seen.
@@ -90,7 +93,7 @@ def explain(fn: Callable[..., Any]) -> Callable[..., str]:
         Donation: complete
     """
 
-    def report(*args: Any, **kwargs: Any) -> str:
+    def report(*args: object, **kwargs: object) -> str:
         traced, heard = _trace(fn, args, kwargs)
         if not heard.is_decorated:
             traced, heard = _trace(_decorated(fn), args, kwargs)
@@ -99,27 +102,27 @@ def explain(fn: Callable[..., Any]) -> Callable[..., str]:
     return report
 
 
-def _decorated(fn: Callable[..., Any]) -> Callable[..., Any]:
+def _decorated(fn: Callable[..., object]) -> Callable[..., object]:
     if hasattr(fn, "lower"):
         return sparsify(fn)
     return Jitted(fn, Rewriter(fn, is_decorator=True), {}, choose=arrays_in)
 
 
-def _trace(fn: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Traced, _Listener]:
+def _trace(fn: Callable[..., object], args: PyTree, kwargs: PyTree) -> tuple[Traced, _Listener]:
     listener = _Listener()
 
     @functools.wraps(fn, updated=())
-    def called(*args: Any, **kwargs: Any) -> Any:
+    def called(*args: object, **kwargs: object) -> object:
         listener.caller = trace_state()
         return fn(*args, **kwargs)
 
-    def stop(pure: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        raise _Stop(trace_call(pure, args, kwargs, rows_look_dense=False))
+    def stop(pure: Callable[..., object], args: PyTree, kwargs: PyTree) -> NoReturn:
+        raise Stop(trace_call(pure, args, kwargs, rows_look_dense=False))
 
     try:
         with explaining(listener):
             call_with_state(stop, called, args, kwargs)
-    except _Stop as stopped:
+    except Stop as stopped:
         (traced,) = stopped.args
     return traced, listener
 
@@ -134,7 +137,7 @@ def _lines(traced: Traced, heard: _Listener) -> Iterator[str]:
         yield reports.nothing_accepted(rejected) if rejected else "No table is looked up."
         return
     extent = Extent(traced, list(verdicts), heard.named_by_user)
-    # Rewrites inside one another may each have met a table. What is dense in one is dense.
+    # Nested rewrites may each have seen a table. It is sparse only if all of them say so.
     by_name: dict[str, str] = {}
     for table, verdict in verdicts.items():
         if by_name.get(extent.titles[table], "sparse") == "sparse":
@@ -143,8 +146,8 @@ def _lines(traced: Traced, heard: _Listener) -> Iterator[str]:
     yield from (f"  {title}: {verdict}" for title, verdict in by_name.items())
     stepped = [x for x in verdicts if x in heard.stepped]
     without_kernel = {x: why for x, why in heard.without_kernel.items() if x in verdicts}
-    yield from implementations.lines(traced, extent, stepped, without_kernel)
-    yield from operations.lines(extent)
+    yield from operations.implementations(traced, extent, stepped, without_kernel)
+    yield from operations.table_sized(extent)
     yield from _donation(traced, extent)
 
 

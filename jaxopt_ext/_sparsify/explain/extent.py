@@ -1,4 +1,9 @@
-"""Which arrays of a finished program grow with which table."""
+"""Finds the arrays of a rewritten program whose size grows with a table's number of rows.
+
+Shapes alone cannot tell, since a batch may be as long as a table. So each table's row axis is
+followed through the program in both directions, except through lookups, and every array that it
+reaches is attributed to that table.
+"""
 
 from collections.abc import Collection, Iterator, Sequence
 
@@ -21,11 +26,11 @@ class Extent:
     ) -> None:
         self.flow = Flow(to_graph(jaxprs.without_dead_code(traced.jaxpr)))
         self._leaves = dict(zip(self.flow.program.inputs, traced.names, strict=True))
-        self.owners: dict[Variable, str] = {}  # The leaf that each large array grows with.
-        self.short: set[str] = set()  # Tables that a batch's rows outweigh.
+        self.owners: dict[Variable, str] = {}  # The name of the table that each array grows with.
+        self.short: set[str] = set()  # Tables with fewer rows than a batch looks up in them.
         self.names: dict[Table, str] = {}
         self.titles: dict[Table, str] = {}
-        # The tables themselves first: one lookup or one sum may join the extents of two.
+        # Attribute all the tables themselves first, as one operation may connect two of them.
         largest = max(tables, key=lambda table: table.variable.size)
         starts = {x: self._name(x, x in named_by_user, x is largest) for x in tables}
         for table, axes in starts.items():
@@ -34,7 +39,7 @@ class Extent:
         self._claim_dense_leaves(tables, largest.variable.size)
 
     def _name(self, table: Table, keeps_name: bool, is_largest: bool) -> list[Axis]:
-        """Returns the axes of the arrays that were tagged as `table`."""
+        """Names `table`, and returns the row axes of the arrays that the rewrite marked as it."""
         shape = table.variable.shape
         number = longest(shape, sorted(table.axes) or range(len(shape)))
         tagged = [x.outputs[0] for x in self.flow.nodes if x.note is table]
@@ -53,7 +58,7 @@ class Extent:
         return stored and self._leaves.get(stored.variable)
 
     def _claim(self, starts: Sequence[Axis], name: str, least_size: int = 0) -> None:
-        """All that has one of those axes, or at least half of it."""
+        """Attributes to `name` each array that those axes reach with at least half their length."""
 
         def is_large(axis: Axis) -> bool:
             variable, is_long = axis.variable, not exceeds(starts[0].length, 2 * axis.length)
@@ -69,7 +74,7 @@ class Extent:
             self.owners.setdefault(axis.variable, name)
 
     def _claim_what_is_stepped_by_rows(self) -> None:
-        """The state of each table, and a table whose `RowSparse` was built by hand."""
+        """Attributes each table's optimizer state, and tables with a hand-built `RowSparse`."""
         for node in self.flow.nodes:
             for leaf in Step.of(node).leaves if role(node) == Role.OPTIMIZER else ():
                 arrays = [x for x in (leaf.param, *leaf.slots.values()) if x]
@@ -79,7 +84,7 @@ class Extent:
                     self._claim(rows, name)
 
     def _claim_dense_leaves(self, tables: Sequence[Table], largest: int) -> None:
-        """Those that are stepped, and larger than any table or shaped like a long one."""
+        """Attributes updated dense leaves that are larger than any table, or shaped like one."""
         shapes = {x.variable.shape for x in tables if self.names[x] not in self.short}
         results = [x for x in self.flow.program.outputs if x.maker]
         for leaf, name in self._leaves.items():
@@ -93,7 +98,7 @@ class Extent:
 
 
 def _rows_of(array: Variable, table_shape: tuple[int, ...], number: int) -> Axis:
-    """Of a table, which `vmap` may have put axes in front of, or of some part of its gradient."""
+    """Returns the row axis of a table, perhaps under `vmap`, or of a part of its gradient."""
     if array.shape[-len(table_shape) :] == table_shape:
         return axes_of(array)[number - len(table_shape)]
     return Axis(array, longest(array.shape, range(len(array.shape))))

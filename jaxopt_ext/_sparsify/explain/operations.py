@@ -1,0 +1,145 @@
+"""The sections of `explain` on the backend of each table, and on table-sized operations."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+import jax
+from jax.extend.core import jaxpr_as_fun
+
+from jaxopt_ext._core.graph import Body, Node, Variable
+from jaxopt_ext._core.markers import Note
+from jaxopt_ext._kernels import backends
+from jaxopt_ext._kernels.leaf import Summary
+from jaxopt_ext._sparsify.analysis import facts
+from jaxopt_ext._sparsify.analysis.survey.tables import Table
+from jaxopt_ext._sparsify.explain.extent import Extent
+from jaxopt_ext._sparsify.primitives import POINTWISE, Role, known, role
+from jaxopt_ext._sparsify.primitives.steps import Step, applies
+from jaxopt_ext._sparsify.tracing import Traced
+
+_NOT_LOWERED = f"{backends.DEFINITION} (the step is differentiated, or its result is not used)"
+
+
+def implementations(
+    traced: Traced, extent: Extent, stepped: Sequence[Table], without_kernel: Mapping[Table, str]
+) -> list[str]:
+    """Returns the lines that say which backend updates each table, and why."""
+    found = list(_chosen_backends(traced, extent, stepped))
+    for table, reason in without_kernel.items():
+        found.append(f"  {extent.names[table]}: {backends.DEFINITION} ({reason})")
+    return ["Implementations:", *dict.fromkeys(found)] if found else []
+
+
+def _chosen_backends(traced: Traced, extent: Extent, stepped: Sequence[Table]) -> Iterator[str]:
+    steps = _steps(extent)
+    if not steps:
+        steps = {extent.names[table]: [] for table in stepped}
+    # Backends are chosen at lowering, which cannot happen inside another trace.
+    if not steps or any(isinstance(x, jax.core.Tracer) for x in traced.inputs):
+        return
+    with backends.recording() as record:
+        jax.jit(jaxpr_as_fun(traced.jaxpr), keep_unused=True).lower(*traced.inputs)
+    for table, own in steps.items():
+        choices = [choice for step in own for choice in record.get(step, ())]
+        verdicts = dict.fromkeys(f"{x.backend.name} ({x.reason})" for x in choices)
+        yield f"  {table}: {', '.join(verdicts) or _NOT_LOWERED}"
+
+
+def _steps(extent: Extent) -> dict[str, list[Summary]]:
+    """Returns the optimizer steps of each table, as the keys under which backends are recorded."""
+    steps: dict[str, list[Summary]] = {}
+    for node in extent.flow.nodes:
+        job = node.params["call"].job if role(node) == Role.OPTIMIZER else None
+        if job is None or not job.formula.rule.is_optimizer:
+            continue
+        for leaf in Step.of(node).leaves:
+            arrays = [*job.tables(leaf), *leaf.slots.values(), leaf.stored_grad]
+            name = next((extent.owners[x] for x in arrays if x in extent.owners), None)
+            if name:
+                steps.setdefault(name, []).append(job.summary(jax.tree.map(lambda x: x.aval, leaf)))
+    return steps
+
+
+def table_sized(extent: Extent) -> Iterator[str]:
+    """Yields the lines that list the operations whose cost grows with a table."""
+    operations: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
+    sizes: dict[tuple[str, str], int] = defaultdict(int)
+    for node, name, variables in _costs(extent.flow.program, extent):
+        for variable in variables:
+            leaf = extent.owners.get(variable)
+            if leaf is not None and leaf not in extent.short:
+                place = leaf, node.site.line
+                operations[place][name] = None
+                sizes[place] = max(sizes[place], variable.size * variable.aval.dtype.itemsize)
+    yield "Table-sized operations:" + ("" if operations else " none")
+    for (leaf, line), names in operations.items():
+        yield f"  {leaf}, {sizes[leaf, line]:,} bytes: {', '.join(names)} at {line}"
+
+
+def _costs(body: Body, extent: Extent) -> Iterator[tuple[Node, str, list[Variable]]]:
+    """Yields each operation of an ordinary step, with the arrays that it reads or writes whole."""
+    writers: dict[Variable, Node] = {}
+    for node in body.nodes:
+        if any(x.note is Note.RARE_BRANCH for inner in node.bodies for x in inner.nodes):
+            continue
+        for inner in node.bodies:
+            yield from _costs(inner, extent)
+            yield from _copies(inner.outputs, writers)
+        if not (node.bodies or _adds_zeros(node, extent) or _is_gathered_constant(node, extent)):
+            name = "a read of every row" if node.site.operation == "position" else node.name
+            yield node, name, _touched_whole(node)
+        writers |= dict.fromkeys(map(facts.storage, _written_in_place(node)), node)
+    yield from _copies(body.outputs, writers)
+
+
+def _copies(
+    results: list[Variable], writers: dict[Variable, Node]
+) -> Iterator[tuple[Node, str, list[Variable]]]:
+    """Yields a copy for each table that is updated in place, but is also returned unchanged."""
+    for table in map(facts.storage, results):
+        if table in writers:
+            yield writers[table], "copy", [table]
+
+
+def _written_in_place(node: Node) -> list[Variable]:
+    if role(node) != Role.OPTIMIZER:
+        return node.inputs[:1] if role(node) == Role.SCATTER else []
+    leaves = [leaf for leaf in Step.of(node).leaves if leaf.ids is not None]
+    params = [leaf.param for leaf in leaves] if applies(node) else []
+    return params + [slot for leaf in leaves for slot in leaf.slots.values()]
+
+
+def _adds_zeros(node: Node, extent: Extent) -> bool:
+    """Whether it adds zeros, as for a frozen leaf, or makes zeros only for that. XLA drops both."""
+    makes_zeros = len(node.outputs) == 1 and facts.is_zero(node.outputs[0])
+    users = extent.flow.users[node.outputs[0]] if makes_zeros else [node]
+    return bool(users) and all(x.name == "add" and any(map(facts.is_zero, x.inputs)) for x in users)
+
+
+def _is_gathered_constant(node: Node, extent: Extent) -> bool:
+    """Whether it makes a constant array that is only gathered from, which XLA never stores."""
+    if not _makes_constant(node) or node.outputs[0] in extent.flow.program.outputs:
+        return False
+    users = extent.flow.users[node.outputs[0]]
+    if node.note is Note.BOOKKEEPING:  # `explain` made it up. A real call gets it as an operand.
+        return True
+    return all(role(user) == Role.GATHER or _is_gathered_constant(user, extent) for user in users)
+
+
+def _makes_constant(node: Node | None, depth: int = 4) -> bool:
+    if not (node and depth and (node.name == "broadcast_in_dim" or role(node) in POINTWISE)):
+        return False
+    return all(not x.shape or _makes_constant(x.maker, depth - 1) for x in node.inputs)
+
+
+def _touched_whole(node: Node) -> list[Variable]:
+    if facts.is_free(node) or node.name == "optimization_barrier":
+        return []
+    if role(node) == Role.OPTIMIZER:
+        job, step = node.params["call"].job, Step.of(node)
+        return jax.tree.leaves([x for x in step.leaves if not job.skips_rows(step.scalars, x)])
+    if role(node) in (Role.SCATTER, Role.JOIN) and known(node).picks:  # It writes in place.
+        return node.inputs[1:]
+    if role(node) in (Role.GATHER, Role.CUT):
+        return [*node.inputs[1:], *node.outputs]
+    return [*node.inputs, *node.outputs]
