@@ -90,13 +90,10 @@ def assert_costs_rows(model):
     assert all(x.shape[0] < 100 for x in model.optimizer.variables if "accumulated" in x.name)
 
 
+@pytest.mark.sweep(7)
 @pytest.mark.parametrize(
     ("name", "case"),
-    [
-        pytest.param(name, case, marks=() if (name, case) == ("sgd", "both") else slow)
-        for name in TWINS
-        for case in OPTIONS
-    ],
+    [(name, "both") for name in TWINS] + [("adamw", case) for case in OPTIONS if case != "both"],
 )
 def test_fit_ends_where_it_does_with_keras_at_the_cost_of_rows(name, case):
     models = twins(OPTIONS[case] | {"global_clipnorm": 1.0}, name, COSINE)

@@ -19,6 +19,7 @@ TABLE = normal(0, ROWS, 4)
 IDS, VALUES = random_rows(1, STEPS, 4, TABLE.shape)  # A row is listed about every 16th step.
 RATE = optax.warmup_cosine_decay_schedule(0.0, 0.01, 40, STEPS, 0.001)
 ROUNDING = 2e-5  # That of 400 float32 steps.
+OPTIMIZED = {"xla_backend_optimization_level": 2}  # For runs that take longer than compiling them.
 
 
 def scaled_after(make, **options):
@@ -55,11 +56,10 @@ SETTINGS = {
 }
 
 
-def lagging(tx, make_grads, mode="step", table=TABLE):
+def lagging(tx, make_grads, mode="step", table=TABLE, **options):
     """The table after a loop of steps, in which the rows must have lagged."""
-    table, state = jx.jit(lambda *x: train(tx, x[0], make_grads(), mode, x[1]), strict=True)(
-        table, tx.init(table)
-    )
+    loop = lambda table, state: train(tx, table, make_grads(), mode, state)
+    table, state = jx.jit(loop, strict=True, **options)(table, tx.init(table))
     assert any(map(lags, jax.tree.leaves((table, state))))
     return table
 
@@ -192,7 +192,7 @@ def assert_a_long_run_ends_as_with_optax(make, steps):
     epoch = lambda table, state: train(
         tx, table, jx.RowSparse(places * spacing, values, num_rows), state=state
     )
-    found = jx.jit(epoch, strict=True)(start, tx.init(start))
+    found = jx.jit(epoch, strict=True, compiler_options=OPTIMIZED)(start, tx.init(start))
     assert any(map(lags, jax.tree.leaves(found)))
     first = start[::spacing][:watched]
     with jax.enable_x64():  # In float32, Optax itself would round a small decay away.
@@ -221,7 +221,7 @@ def test_100000_steps_lose_no_decay_that_is_too_small_for_one_float32_step():
     steps, ones = 100_000, np.ones(2**22, np.float32)
     tx = jx.adamw(1e-3, weight_decay=1e-5)
     idle = rows(np.full((steps, 1), -1), np.zeros((steps, 1), "f"), len(ones))
-    lost = 1 - np.asarray(lagging(tx, idle, "step", ones))[:10]
+    lost = 1 - np.asarray(lagging(tx, idle, "step", ones, compiler_options=OPTIMIZED))[:10]
     assert lost == pytest.approx(1 - (1 - 1e-8) ** steps, rel=1e-3)
 
 

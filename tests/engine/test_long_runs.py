@@ -2,7 +2,6 @@
 
 import functools
 import json
-import os
 
 import jax
 import jax.numpy as jnp
@@ -89,10 +88,7 @@ def test_counts_stop_instead_of_wrapping():
     assert_close(late(found, 0), late(carry_on(late(after(3), 10**6), range(3, 6)), 0))
 
 
-@pytest.mark.skipif(
-    not os.environ.get("JAXOPT_EXT_HUGE_TESTS"),
-    reason="takes 4.5 GB (13 GB on jax 0.10); set JAXOPT_EXT_HUGE_TESTS=1",
-)
+@pytest.mark.slow  # It takes 4.5 GB, and 13 GB on jax 0.10.
 @pytest.mark.parametrize("listed", [2, 1000], ids=["at once", "in blocks"])
 def test_the_last_row_of_a_table_of_more_than_2_to_the_31_elements_updates(listed):
     num_rows, width = 2**24 + 1, 128

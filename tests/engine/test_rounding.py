@@ -28,7 +28,7 @@ def test_rounding_picks_a_neighbour_and_is_right_on_average(dtype):
 def test_rounding_keeps_exact_and_special_values(dtype):
     x = np.float32([0, 1, -1.5, 2**-24, np.inf, -np.inf, np.nan, jnp.finfo(dtype).max])
     found = run(lambda x: round_stochastically(x, dtype, np.uint32(2**32 - 1)), x)
-    assert_array_equal(found, x)
+    assert_array_equal(found, x, equal_nan=True)
 
 
 def test_a_step_far_below_the_spacing_is_taken_on_average():

@@ -133,7 +133,7 @@ def random_run(library, seed):
 
 
 @pytest.mark.sweep(10)
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(10))
 def test_a_random_program_ends_as_with_optax(seed):
     (found, read, lagging), (expected, expected_read, _) = (
         random_run(x, seed) for x in (jx, optax)

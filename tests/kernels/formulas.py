@@ -108,7 +108,7 @@ def assert_agree(found, expected):
     def check(x, y):
         assert (x.shape, x.dtype) == (y.shape, y.dtype)
         if jnp.issubdtype(y.dtype, jnp.floating):
-            assert_allclose(x, y, rtol=1e-4, atol=1e-4)
+            assert_allclose(x, y, rtol=1e-4, atol=1e-4, equal_nan=True)  # `leaf_for` holds a NaN.
         else:
             assert_array_equal(x, y)
 
@@ -217,6 +217,6 @@ def assert_same_table(found, expected):
         limits = np.finfo(y.dtype)
         # XLA's sinh and cosh go through the exponential of a rounded sum.
         ulps = 32 if name in ("sinh", "cosh", "exp2") else 6
-        assert_allclose(x, y, ulps * limits.eps, limits.tiny, err_msg=name)
+        assert_allclose(x, y, ulps * limits.eps, limits.tiny, equal_nan=True, err_msg=name)
         if name in EXACT:
             assert_array_equal(np.signbit(x[y == 0]), np.signbit(y[y == 0]), name)

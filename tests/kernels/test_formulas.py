@@ -103,7 +103,7 @@ def test_a_maximum_along_any_axis_keeps_nan(implementation, axis):
     grad[3, 5, 7], grad[36, 40, 69], grad[:, 1] = np.nan, np.nan, -np.inf
     leaf = Leaf(grad, np.zeros_like(grad), {}, None, grad.shape)
     expected = np.broadcast_to(grad.max(axis, keepdims=True), grad.shape)
-    assert_array_equal(step(Peak(axis), implementation)(None, leaf).out, expected)
+    assert_array_equal(step(Peak(axis), implementation)(None, leaf).out, expected, equal_nan=True)
 
 
 @pytest.mark.parametrize("implementation", KERNELS)

@@ -85,12 +85,12 @@ def check_many_chunks():
 def main():
     odd_ids = edges.EDGES["rows_update"]
     edges.assert_agree(edges.train(odd_ids, "native"), edges.train(odd_ids, "xla"))
-    check(EVERY["adamw_catch_up"], random_leaves(0, special=True))
+    check(EVERY["adamw_catch_up"], random_leaves(0, special=True), equal_nan=True)
     check(partial(EVERY["group_ftrl"], axis=0, lazy=False), random_leaves(1), "update")
     with jax.enable_x64():
         check(EVERY["rowwise_adagrad"], random_leaves(1, np.float64))
     rounded = partial(jx.sgd, 2**-7, 0.5, stochastic_rounding=True, state_dtype=jnp.bfloat16)
-    check(rounded, random_leaves(2, jnp.float16, special=True))
+    check(rounded, random_leaves(2, jnp.float16, special=True), equal_nan=True)
     check_hostile_ids(lazy=True, mode="update")
     check_hostile_ids(lazy=False, mode="step")
     check_many_chunks()

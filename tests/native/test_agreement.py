@@ -32,7 +32,7 @@ def test_every_optimizer_at_every_width_with_nan_and_infinity(seed, name):
     make = partial(EVERY[name], lazy=seed % 3 > 0, clip_gradient=0.75 if seed % 4 == 0 else None)
     # The one group of a vector runs across its rows.
     rows = ROW_SHAPES[1:] if name == "group_ftrl" else ROW_SHAPES
-    check(make, random_leaves(seed, special=True, row_shapes=rows), MODES[seed % 2])
+    check(make, random_leaves(seed, special=True, row_shapes=rows), MODES[seed % 2], equal_nan=True)
 
 
 @pytest.mark.parametrize("axis", [0, 1, 2])
@@ -48,7 +48,9 @@ def test_groups_along_any_axis(axis):
 def test_16_bits_are_rounded_with_the_noise_of_xla(dtype, mode):
     # Exact arithmetic, so that any difference is one of noise.
     make = partial(jx.sgd, 2**-9, 0.5, stochastic_rounding=True, state_dtype=dtype, seed=5)
-    check(make, random_leaves(0, dtype, True, ROW_SHAPES[::2]), mode, rtol=0, atol=0)
+    check(
+        make, random_leaves(0, dtype, True, ROW_SHAPES[::2]), mode, rtol=0, atol=0, equal_nan=True
+    )
 
 
 def test_a_16_bit_row_slot_is_rounded_with_the_noise_of_xla():
@@ -86,9 +88,10 @@ def test_every_16_bit_value_is_read_and_every_boundary_is_rounded_as_in_numpy(dt
         wide = wide[~(abs(wide) < np.finfo(np.float32).tiny)]  # XLA flushes these to zero.
         rounded = wide.astype(dtype).astype(np.float32)
         normal = ~(abs(exact) < np.finfo(np.float32).tiny)
-    assert_array_equal(add(np.zeros(wide.size, dtype), wide).astype(np.float32), rounded)
+    found = add(np.zeros(wide.size, dtype), wide).astype(np.float32)
+    assert_array_equal(found, rounded, equal_nan=True)
     unchanged = add(every[normal], np.zeros(normal.sum(), np.float32))
-    assert_array_equal(unchanged.astype(np.float32), exact[normal])
+    assert_array_equal(unchanged.astype(np.float32), exact[normal], equal_nan=True)
 
 
 class State(NamedTuple):

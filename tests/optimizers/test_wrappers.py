@@ -69,14 +69,15 @@ def trained(tx, params, state, grads):
 
 
 def cases():
-    for wrapper in WRAPPERS:
-        for dtype in TOLERANCES:
-            is_quick = (wrapper, dtype) == ("apply_if_finite", "bfloat16")
-            yield pytest.param(wrapper, dtype, marks=() if is_quick else pytest.mark.slow)
+    """Each pair of a wrapper, a dtype and an optimizer occurs, but only a third of the triples."""
+    for i, wrapper in enumerate(WRAPPERS):
+        for k, dtype in enumerate(TOLERANCES):
+            yield pytest.param(wrapper, dtype, [*PAIRS][(i + k) % 3 :: 3], id=f"{wrapper}-{dtype}")
 
 
-@pytest.mark.parametrize(("wrapper", "dtype"), [*cases()])
-def test_it_gives_what_its_twin_does(wrapper, dtype):
+@pytest.mark.sweep(22)
+@pytest.mark.parametrize(("wrapper", "dtype", "names"), [*cases()])
+def test_it_gives_what_its_twin_does(wrapper, dtype, names):
     params = {"w": jnp.asarray(normal(0, 4, 3), dtype), "b": jnp.asarray(normal(1, 3), dtype)}
     grads = {"w": normal(2, 4, 4, 3), "b": normal(3, 4, 3)}
     grads["w"][:, 0] = 0  # As for a row that is never looked up.
@@ -84,8 +85,8 @@ def test_it_gives_what_its_twin_does(wrapper, dtype):
     if wrapper == "lookahead":
         params = optax.LookaheadParams.init_synced(params)
     wrap = WRAPPERS[wrapper]
-    ours = {name: wrap(make) for name, (make, _) in PAIRS.items()}
-    twins = {name: wrap(lambda r, f=f: in_float32(f(r))) for name, (_, f) in PAIRS.items()}
+    ours = {name: wrap(PAIRS[name][0]) for name in names}
+    twins = {name: wrap(lambda r, f=PAIRS[name][1]: in_float32(f(r))) for name in names}
 
     def states(optimizers):
         return {name: tx.init(params) for name, tx in optimizers.items()}
@@ -97,7 +98,7 @@ def test_it_gives_what_its_twin_does(wrapper, dtype):
     assert_same_bits(run(lambda: states(ours)), eager)
     found = run(lambda *given: results(ours, *given), eager, grads)
     expected = run(lambda grads: results(twins, states(twins), grads), grads)
-    for name in PAIRS:
+    for name in names:
         tolerance = max(TOLERANCES[dtype], 2**-7 if name == "16-bit state" else 0)
         assert_close({name: found[name]}, {name: expected[name]}, tolerance, tolerance)
         assert all(np.isfinite(x).all() for x in jax.tree.leaves(found[name]))

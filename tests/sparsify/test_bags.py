@@ -137,11 +137,11 @@ def sums_and_gradient(pooling, table, batch, cotangent):
     return sums, table + pull_back(cotangent)[0]
 
 
-def assert_as_plain(pooling, *args):
+def assert_as_plain(pooling, *args, equal_nan=False):
     fn = partial(sums_and_gradient, pooling)
     sparse = jx.jit(fn, strict=True)
     assert len(native_calls(sparse.lower(*args))) == 2
-    assert_close(sparse(*args), jax.jit(fn)(*args))
+    assert_close(sparse(*args), jax.jit(fn)(*args), equal_nan=equal_nan)
 
 
 @pytest.mark.parametrize("name", ["where", "mask product", "einsum", "jagged, weights", "padding"])
@@ -151,7 +151,8 @@ def test_nan_and_infinity_spread_as_in_the_plain_step(name):
     table[BATCH.ids[0, 1], :3] = table[BATCH.ids[1, 1], 3:6] = np.nan, np.inf, -np.inf
     cotangent[0, 6:8] = cotangent[2, 8:10] = np.nan, np.inf
     weights[4, 0], weights[5, 1], weights[2, :2], weights[1, 1] = np.inf, np.nan, 0, 0
-    assert_as_plain(POOLINGS[name], table, BATCH._replace(weights=weights, mask=mask), cotangent)
+    batch = BATCH._replace(weights=weights, mask=mask)
+    assert_as_plain(POOLINGS[name], table, batch, cotangent, equal_nan=True)
 
 
 @pytest.mark.parametrize("masks", [jnp.multiply, lambda mask, rows: jnp.where(mask, rows, 0)])
@@ -162,7 +163,7 @@ def test_an_empty_bag_is_divided_by_zero_as_in_the_plain_step(masks):
         ).sum(1)
 
     batch = BATCH._replace(mask=BATCH.mask & (np.arange(BAGS) > 0)[:, None])
-    assert_as_plain(pooling, TABLE, batch, TARGET)
+    assert_as_plain(pooling, TABLE, batch, TARGET, equal_nan=True)
 
 
 OUTSIDE = BATCH._replace(ids=BATCH.ids.copy(), owners=BATCH.owners.copy())
@@ -177,7 +178,7 @@ def test_each_mode_keeps_its_meaning_for_ids_out_of_range(mode):
     def pooling(table, batch):
         return batch.segment_sum(table.at[batch.ids.ravel()].get(**mode))
 
-    assert_as_plain(pooling, TABLE, OUTSIDE, TARGET)
+    assert_as_plain(pooling, TABLE, OUTSIDE, TARGET, equal_nan=mode == {"mode": "fill"})
 
 
 NOT_BAGS = {

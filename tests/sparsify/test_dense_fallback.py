@@ -134,7 +134,7 @@ def test_the_result_is_dense_and_the_warning_says_why(name):
     step, args = training_step(loss, tx), (PARAMS, tx.init(PARAMS), IDS)
     result, warned = warnings_of(step, *args)
     plain = lambda tree: [x for x in jax.tree.leaves(tree) if "key" not in str(x.dtype)]
-    assert_close(plain(result), plain(jax.jit(step)(*args)))
+    assert_close(plain(result), plain(jax.jit(step)(*args)), equal_nan=name == "infinity")
     (message,) = warned
     assert [
         x for x in ("params['emb'] [8, 2]", "tests/sparsify", *phrases) if x not in message

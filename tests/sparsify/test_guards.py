@@ -283,4 +283,4 @@ def test_a_traced_scale_of_any_size_divides_the_rows(scale):
     table, counts = np.zeros((ROWS, WIDTH), np.float32), np.bincount(IDS.ravel(), minlength=ROWS)
     with np.errstate(all="ignore"):  # Not plain JAX: under 0.10, a division by 3e38 gives 0.
         expected = table - 1e-4 * (counts[:, None] * slope / scale)
-    assert_allclose(jx.jit(step)(table, slope, scale), expected, rtol=1e-5)
+    assert_allclose(jx.jit(step)(table, slope, scale), expected, rtol=1e-5, equal_nan=True)

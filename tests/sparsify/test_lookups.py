@@ -134,7 +134,9 @@ def test_ids_outside_the_table_land_where_plain_jax_puts_them(lookup):
     table, ids = normal(8, 2), np.array([-1, 8, 3, -9], np.int32)
     loss = lambda t, i: (lookup(t, i) * jnp.arange(1.0, 5)[:, None]).sum()
     value, grad = jax.jit(jx.value_and_grad(loss))(table, ids)
-    assert_close((value, grad.todense()), jax.jit(jax.value_and_grad(loss))(table, ids))
+    expected_value, expected_grad = jax.jit(jax.value_and_grad(loss))(table, ids)
+    assert_close(value, expected_value, equal_nan=True)  # `jnp.take` fills with NaN.
+    assert_close(grad.todense(), expected_grad)
 
 
 def test_gathers_of_activations_neither_warn_nor_change():

@@ -69,13 +69,13 @@ def test_one_nan_through_clipping_reaches_every_row(last, fused):
 
     params = PARAMS | {"head": np.full(WIDTH, np.nan, np.float32)}
     assert np.isnan(jax.jit(step)(params, tx.init(params), IDS)[0]["table"]).all()
-    assert_sparse_and_equal(step, params, tx.init(params), IDS, in_place=False)
+    assert_sparse_and_equal(step, params, tx.init(params), IDS, in_place=False, equal_nan=True)
 
 
 def test_a_step_that_is_not_finite_is_rejected():
     tx = STOCK["apply_if_finite"]
     params = PARAMS | {"head": np.full(WIDTH, np.inf, np.float32)}
-    assert_sparse_and_equal(training_step(loss, tx), params, tx.init(params), IDS)
+    assert_sparse_and_equal(training_step(loss, tx), params, tx.init(params), IDS, equal_nan=True)
 
 
 @pytest.mark.parametrize(

@@ -138,7 +138,7 @@ def test_a_random_program_gives_the_dense_result(seed):
     sparse, dense = jx.jit(program), jax.jit(program)
     for _ in range(30):
         inputs = random_inputs(rng)
-        assert_close(sparse(*inputs), dense(*inputs), tolerance=2e-4)
+        assert_close(sparse(*inputs), dense(*inputs), tolerance=2e-4, equal_nan=True)
 
 
 def test_a_row_that_is_not_looked_up_has_a_zero_gradient_even_if_it_cannot_be_normalised():

@@ -60,6 +60,7 @@ def by_key(tx, vocab, params, state):
     rows = np.asarray(vocab.lookup(jx.split_keys(KEYS)))
     trees = [params, *(x for _, x in optax.tree.get_all_with_path(state, "average"))]
     tables = [np.column_stack([x["items"], x["bias"]]) for x in trees]
+    assert np.isfinite(tables).all()
     return np.where(rows[:, None] < vocab.capacity, np.hstack(tables)[rows], np.nan)
 
 
@@ -110,7 +111,9 @@ PAIRS = {
 def test_a_renewed_row_keeps_nothing_of_its_last_owner(name):
     tx, stock = PAIRS[name]
     expected = with_a_row_for_every_arrival(stock, 0.9 if "averaged" in name else None)
-    assert_allclose(by_key(tx, *trained(compiled(tx), start(tx))), expected, atol=1e-3)
+    assert_allclose(
+        by_key(tx, *trained(compiled(tx), start(tx))), expected, atol=1e-3, equal_nan=True
+    )
 
 
 HOLDING = jx.multi_steps(jx.adam(0.05), 3, {"items": 12, "bias": 12, "head": None})
@@ -149,7 +152,7 @@ def test_a_run_that_grows_on_the_way_trains_as_one_that_was_large_from_the_start
     tables = {"items": True, "bias": True, "head": False}
     grown = trained(run, vocab.grow(512, tx, state, params, tables), range(4, STEPS))
     expected = by_key(tx, *trained(run, start(tx, 512)))
-    assert_allclose(by_key(tx, *grown), expected, atol=1e-4)
+    assert_allclose(by_key(tx, *grown), expected, atol=1e-4, equal_nan=True)
 
 
 def test_each_renewed_row_of_each_table_is_drawn_anew():
@@ -174,7 +177,9 @@ def test_a_table_of_another_size_is_refused(wrap, rows):
 def assert_as_on_one_device(tx, found):
     expected = trained(compiled(tx), start(tx))
     jax.tree.map(assert_array_equal, found[0], expected[0])
-    assert_allclose(by_key(tx, *jax.device_get(found)), by_key(tx, *expected), atol=1e-4)
+    assert_allclose(
+        by_key(tx, *jax.device_get(found)), by_key(tx, *expected), atol=1e-4, equal_nan=True
+    )
 
 
 @pytest.mark.slow
