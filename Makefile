@@ -1,13 +1,17 @@
 PYTHON ?= python3
-# A requirement that pins JAX, such as 'jax==0.10.*'; by default the newest that PYTHON can run.
-JAX ?= jax
 VENVS ?= .venv
 # Set it to nothing to benchmark without PyTorch and FBGEMM, or to a Python that has them.
 TORCH_PYTHON ?= $(VENVS)/torch/bin/python
 
 PYTEST = $(<D)/bin/python -m pytest -n auto --maxprocesses 4 --dist worksteal
+# The tests that depend on JAX's version: on its private API, on the programs that it traces, or on
+# what XLA makes of them.
+BY_VERSION = -m 'not slow' tests/jit tests/sparsify tests/test_lazy.py tests/test_per_row.py \
+	tests/aggregate/test_all_mean.py tests/catch_up/test_random_chains.py \
+	tests/engine/test_memory.py tests/engine/test_repeats.py \
+	tests/kernels/test_donation.py tests/kernels/test_sharded.py
 
-.PHONY: demo test test-slow test-kernels test-latest lint bench quality gpu-check
+.PHONY: demo test test-slow test-kernels test-oldest test-latest lint bench quality gpu-check
 
 demo: $(VENVS)/demo/ready
 	$(VENVS)/demo/bin/python -m examples.wordnet $(ARGS)
@@ -22,9 +26,12 @@ test-slow: $(VENVS)/test/ready
 test-kernels: $(VENVS)/test-kernels/ready
 	$(PYTEST) tests/kernels/test_machine_code.py $(ARGS)
 
-# What leans most on JAX's insides, on the latest JAX, even if Flax NNX does not import on it.
+test-oldest: $(VENVS)/test-oldest/ready
+	$(PYTEST) $(BY_VERSION) $(ARGS)
+
+# Flax NNX does not import on the latest JAX.
 test-latest: $(VENVS)/test-latest/ready
-	$(PYTEST) -m 'not slow' tests/jit tests/sparsify tests/test_lazy.py tests/test_per_row.py --ignore=tests/sparsify/test_frameworks.py $(ARGS)
+	$(PYTEST) $(BY_VERSION) --ignore=tests/sparsify/test_frameworks.py $(ARGS)
 	$(PYTEST) tests/kernels/test_lowering.py $(ARGS)
 
 lint: $(VENVS)/test/ready
@@ -46,8 +53,8 @@ gpu-check:
 .PRECIOUS: $(VENVS)/%/ready
 $(VENVS)/%/ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --upgrade 'pip>=25.1'
-	$(@D)/bin/pip install --quiet --editable . --group $* '$(JAX)'
+	$(@D)/bin/pip install --quiet --no-compile --upgrade 'pip>=25.1'
+	$(@D)/bin/pip install --quiet --no-compile --editable . --group $*
 	$(if $(filter test-kernels,$*),$(@D)/bin/pip install --quiet --no-deps nvidia-cuda-nvcc nvidia-nvvm)
 	touch $@
 
