@@ -86,17 +86,19 @@ def test_no_run_needs_a_long_loop():
     assert_array_equal(sums.FAN_IN ** np.arange(5) @ counts, 100_000)
 
 
-def test_ids_that_sparsify_has_merged():
+@pytest.mark.parametrize("catch_up", [True, False])
+def test_ids_that_sparsify_has_merged(catch_up):
     table, rows = make_leaf(np.random.default_rng(0), (8, 4), FEW)
 
     def run(implementation):
-        tx = jx.adam(0.1, implementation=implementation, catch_up=False)
+        tx = jx.adam(0.1, implementation=implementation, catch_up=catch_up)
 
-        def step(tables):
+        def step(tables, state):
             grad = jax.grad(lambda x: sum((table[np.abs(FEW)] * rows).sum() for table in x))(tables)
-            return jx.step(tx, optax.clip(0.5).update(grad, None)[0], tx.init(tables), tables)
+            return jx.step(tx, optax.clip(0.5).update(grad, None)[0], state, tables)
 
-        return jx.jit(step, strict=True)([table, np.tile(table, (2, 1))])
+        tables = [table, np.tile(table, (2, 1))]
+        return jx.jit(step, strict=True)(tables, tx.init(tables))
 
     assert_agree(run("mosaic"), run("xla"))
 

@@ -17,7 +17,6 @@ from jaxopt_ext._core.weighted_rows import WeightedRows
 from jaxopt_ext._kernels.gpu import sorting
 from jaxopt_ext._kernels.leaf import Job, Leaf, Result
 from jaxopt_ext._kernels.shards import Shard
-from jaxopt_ext._rules.catch_up import Settle
 from jaxopt_ext._rules.formula import Block, FlatIndex, Scalars
 from jaxopt_ext._rules.rule import Slots
 from pallas_kernels.elementwise import Elementwise
@@ -77,10 +76,7 @@ def step(
 ) -> list[Result]:
     """One launch on this device's shards, of leaves that `launches.groups` has put together."""
     returns_rows = job.returns_rows(scalars, leaves[0])
-    if all(_only_catches_up(job, leaf) for leaf in leaves):
-        gradients = sorting.without_gradients(leaves)
-    else:
-        gradients = sorting.gradients(leaves, keeps_size=returns_rows)
+    gradients = sorting.gradients(leaves, keeps_size=returns_rows)
     tasks = list(map(partial(_task, job, scalars), leaves, shards, gradients))
     rule = partial(_rule, job, leaves[0], tasks[0].plan)
     outputs = pallas_kernels.run(
@@ -99,11 +95,6 @@ def squared_norms(interpret: bool, leaves: Sequence[Leaf]) -> Array:
     grad, runs, _ = gradients[0]
     assert grad is not None and runs is not None
     return pallas_kernels.squared_norms(grad, runs, [x.window for x in gradients], interpret)
-
-
-def _only_catches_up(job: Job, leaf: Leaf) -> bool:
-    has_distinct_ids = leaf.is_merged and leaf.ids is not None and leaf.ids.size > 0
-    return isinstance(job.formula.rule, Settle) and has_distinct_ids
 
 
 def _task(job: Job, scalars: Scalars, leaf: Leaf, shard: Shard, gradient: sorting.Gradient) -> Task:
