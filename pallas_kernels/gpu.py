@@ -1,6 +1,7 @@
-"""`Threads` on Mosaic GPU. This is the only file that knows MLIR or PTX.
+"""Implements `Threads` with Mosaic GPU. This is the only file that knows MLIR or PTX.
 
-Mosaic has no masked gather or scatter, so loads and stores are inline assembly.
+Mosaic has no masked gather or scatter, so loads and stores are inline assembly. Each operation is
+an `emit` function that builds the MLIR for one thread, which `_per_thread` lifts to arrays.
 """
 
 import math
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array, Ref, lax
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -24,6 +25,8 @@ from pallas_kernels.threads import THREADS, Buffer, Kernel, Place, T
 
 _CONSTRAINTS = {16: "h", 32: "r", 64: "l"}  # LLVM's letter for a register of so many bits.
 
+Emit = Callable[..., list[ir.Value] | None]
+
 
 def call(
     name: str,
@@ -33,10 +36,10 @@ def call(
     updated: Sequence[Array],
     new: Sequence[jax.ShapeDtypeStruct],
 ) -> list[Array]:
-    """The `updated` arrays, which are written in place, and then the `new` ones."""
+    """Launches `kernel`. Returns the arrays that it has `updated` in place, then the `new` ones."""
     updated_refs = [jax.new_ref(x) for x in updated]
 
-    def body(*refs: Any) -> None:
+    def body(*refs: Ref) -> None:
         kernel(Gpu(), refs[: len(reads)], [*updated_refs, *refs[len(reads) :]])
 
     created = plgpu.kernel(
@@ -114,6 +117,8 @@ class Gpu:
 
 
 def _reduce(combine: Callable[[ir.Value, ir.Value], ir.Value], x: Array, lanes: int) -> Array:
+    """Combines a thread's own elements, and then its neighbours' by butterfly shuffles."""
+
     def emit(total: ir.Value, *others: ir.Value) -> list[ir.Value]:
         for other in others:
             total = combine(total, other)
@@ -126,7 +131,7 @@ def _reduce(combine: Callable[[ir.Value, ir.Value], ir.Value], x: Array, lanes: 
 
 
 class _Access(NamedTuple):
-    """One instruction's share of a thread's elements."""
+    """One load or store instruction, which moves some of a thread's elements if `guard` is true."""
 
     elements: slice
     address: ir.Value
@@ -134,7 +139,7 @@ class _Access(NamedTuple):
 
 
 def _load(access: _Access, old: list[ir.Value]) -> list[ir.Value]:
-    """A word keeps its `old` value where the guard is false."""
+    """Emits a load. Each word keeps its `old` value if the guard is false."""
     count, word = len(old), old[0].type
     text = f"@${count + 1} ld.{_form(old)} {_registers(count)}, [${count}];"
     outputs = [f"={_CONSTRAINTS[word.width]}"] * count
@@ -154,7 +159,7 @@ def _store(access: _Access, words: list[ir.Value]) -> None:
 
 
 def _form(words: list[ir.Value]) -> str:
-    """Such as `global.v4.b32`."""
+    """Returns the suffix of the instruction that moves `words`, such as `global.v4.b32`."""
     vector = f".v{len(words)}" if len(words) > 1 else ""
     return f"global{vector}.b{words[0].type.width}"
 
@@ -163,15 +168,13 @@ def _registers(count: int) -> str:
     return "{" + ", ".join(f"${i}" for i in range(count)) + "}"
 
 
-def _with_accesses(
-    emit: Callable[..., Any], buffer: Buffer, place: Place, stored: Array | None
-) -> Any:
-    """Runs `emit` on the accesses of `place`, their element type, and what they store."""
+def _with_accesses(emit: Emit, buffer: Buffer, place: Place, stored: Array | None) -> Any:
+    """Calls `emit` with the accesses that cover `place`, their element type and any values."""
     shape = (THREADS,) if place.vector is None else (place.vector, THREADS)
     column = jnp.int32(0) if place.column is None else place.column
     given = [buffer.task, buffer.member, place.row, column, place.mask]
 
-    def emit_for_thread(*operands: ir.Value) -> Any:
+    def emit_for_thread(*operands: ir.Value) -> list[ir.Value] | None:
         refs = operands[: len(buffer.refs)]
         task, member, row, column, mask, *values = operands[len(buffer.refs) :]
         element_type = refs[0].type.element_type
@@ -193,8 +196,13 @@ def _with_accesses(
     return _per_thread(emit_for_thread, [*given, _spread(stored, shape)], None, None, buffer.refs)
 
 
-def _pieces(buffer: Buffer, place: Place, left: ir.Value) -> Iterator[tuple[slice, Any]]:
-    """The elements of each instruction, and when it runs, with so many `left` in the array."""
+def _pieces(
+    buffer: Buffer, place: Place, left: ir.Value
+) -> Iterator[tuple[slice, ir.Value | None]]:
+    """Yields the elements of each instruction, and any condition under which it runs.
+
+    A vector takes one instruction, unless the array has fewer elements `left` than it needs.
+    """
     vector = place.vector or 1
     if not place.may_overrun:
         yield slice(0, vector), None
@@ -238,7 +246,7 @@ def _widen(index: ir.Value) -> ir.Value:
 
 
 def _layout(shape: tuple[int, ...]) -> Any:
-    """Thread `t` holds `x[..., t]`."""
+    """Returns the layout in which thread `t` holds `x[..., t]`."""
     return plgpu.Layout.WG_STRIDED(shape, vec_size=1) if shape else plgpu.Layout.WG_SPLAT(())
 
 
@@ -247,19 +255,22 @@ def _spread(x: Array, shape: tuple[int, ...]) -> Array:
 
 
 def _per_thread(
-    emit: Callable[..., Any],
+    emit: Emit,
     values: Sequence[Array],
     shape: tuple[int, ...] | None,
     dtype: Any,
-    refs: Sequence[Any] = (),
+    refs: Sequence[Ref] = (),
 ) -> Any:
-    """`emit` takes the refs, and a thread's numbers of each value. It gives those of the result."""
+    """Returns the array of `shape` that `emit` computes in each thread, or None with no shape.
 
-    def on_arrays(_: Any, *operands: Any) -> Any:
+    `emit` takes the refs and one thread's elements of each value, and returns those of the result.
+    """
+
+    def on_arrays(_: object, *operands: mgpu.FragmentedArray) -> mgpu.FragmentedArray | None:
         arrays = operands[len(refs) :]
         numbers = [_number_in(register) for x in arrays for register in x.registers.flat]
         results = emit(*operands[: len(refs)], *numbers)
-        return None if shape is None else _as_array(results, shape, dtype)
+        return None if results is None or shape is None else _as_array(results, shape, dtype)
 
     # From jax 0.12 a ref counts as written unless it is declared otherwise.
     is_load = shape is not None and jax.__version_info__ >= (0, 12)
@@ -275,7 +286,9 @@ def _number_in(register: ir.Value) -> ir.Value:
     return vector_dialect.extract(register, [], [0]) if is_vector else register
 
 
-def _as_array(numbers: list[ir.Value], shape: tuple[int, ...], dtype: Any) -> Any:
+def _as_array(
+    numbers: list[ir.Value], shape: tuple[int, ...], dtype: DTypeLike
+) -> mgpu.FragmentedArray:
     is_signed = mgpu.utils.is_signed(dtype)
     if not shape:
         return mgpu.FragmentedArray.splat(numbers[0], (), is_signed=is_signed)

@@ -1,11 +1,10 @@
-"""`Threads` in plain JAX, which runs all programs at once. It defines what `gpu` must do."""
+"""Implements `Threads` in plain JAX, with all programs at once. It defines what `gpu` must do."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array, Ref, lax
 from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
@@ -20,7 +19,7 @@ def call(
     updated: Sequence[Array],
     new: Sequence[jax.ShapeDtypeStruct],
 ) -> list[Array]:
-    """As `gpu.call`. New arrays start as NaN, so that an element that is never written shows."""
+    """Does what `gpu.call` does. New arrays start as NaN, so that unwritten elements show."""
     writes = [*updated, *(jnp.full(x.shape, jnp.nan, x.dtype) for x in new)]
     if max(programs * THREADS, *(x.size for x in (*reads, *writes))) >= 2**31:
         raise ValueError(
@@ -28,8 +27,8 @@ def call(
             "Pass implementation=None."
         )
 
-    def body(refs: Any) -> None:
-        kernel(Interpreter(programs), [x.ravel() for x in reads], refs)
+    def body(refs: Sequence[Ref]) -> None:
+        kernel(Interpreter(programs), jax.tree.map(jnp.ravel, reads), refs)
 
     with jax.named_scope(name):
         results = pl.run_state(body)([x.ravel() for x in writes])
@@ -52,7 +51,7 @@ class Interpreter:
             ref[...] = ref[...].at[index].set(value, mode="drop")
 
     def _indices(self, buffer: Buffer, place: Place) -> list[Array]:
-        """For each array. Those of other tasks, and masked ones, lie beyond its end."""
+        """Returns indices for each array. They are out of bounds for threads that skip it."""
         offset = place.row * place.row_length
         if place.column is not None:
             offset += place.column
@@ -84,7 +83,7 @@ class Interpreter:
         return getattr(lax, name)(*operands)
 
     def sync_warp(self) -> None:
-        """Here all threads keep in step."""
+        """Does nothing, since here all threads keep in step."""
 
     def loop(self, times: Array, body: Callable[[Array, T], T], initial: T) -> T:
         return lax.fori_loop(jnp.int32(0), times.max(), body, initial)

@@ -1,46 +1,49 @@
-"""Runs one kernel on several tasks, and on each member of a batch, in one launch.
+"""Runs one kernel on several tasks, and on each member of a `vmap` batch, in one launch.
 
-The tasks share all the code: a thread only picks its own task's arrays. So the time to compile
-hardly grows with their number.
+The programs of the tasks are numbered one after another. If two tasks need 3 and 2 programs, then
+program 4 finds that it is the second of task 1, and picks that task's arrays. So the tasks share
+all the code, and the time to compile hardly grows with their number.
 """
 
 import importlib
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array, Ref, lax
 
-from pallas_kernels.threads import Buffer, Threads
+from pallas_kernels.threads import Buffer, Threads, at
 
 
 class Part(NamedTuple):
-    """One task's share of a launch. All have the same structure, and the same dtypes."""
+    """One task's share of a launch. The trees of all parts have the same structure and dtypes."""
 
     programs: int
-    reads: Any
-    writes: Any  # An array is updated in place; a `ShapeDtypeStruct` is allocated.
+    reads: object  # A tree of arrays.
+    writes: object  # In this tree an array is updated in place, and a `ShapeDtypeStruct` allocated.
 
 
 class Program(NamedTuple):
     threads: Threads
     task: Array
-    number: Array  # Among the programs of that task.
+    number: Array  # The number of this program among those of its task.
 
     def own(self, values: Sequence[int]) -> Array:
-        """Its task's value, of one for each task."""
+        """Returns the value of this program's task, given one for each task."""
         return _choose(self.task, values)
 
 
-# Of the program, and of a `Buffer` in the place of each array that a part reads, and writes.
-Body = Callable[[Program, Any, Any], None]
+def launch(
+    name: str, body: Callable[..., None], parts: Sequence[Part], interpret: bool
+) -> list[Any]:
+    """Runs `body(program, reads, writes)` in every program, and returns the `writes` of each part.
 
-
-def launch(name: str, body: Body, parts: Sequence[Part], interpret: bool) -> list[Any]:
-    """The `writes` of each part, after `body` has run on all its programs."""
+    `body` gets the trees of a part with a `Buffer` in the place of each array.
+    """
     # Mosaic GPU is slow to import, and is not there on every platform.
     machine = importlib.import_module(f"{__package__}.{'interpreter' if interpret else 'gpu'}")
     firsts = list(itertools.accumulate((part.programs for part in parts), initial=0))
@@ -49,18 +52,18 @@ def launch(name: str, body: Body, parts: Sequence[Part], interpret: bool) -> lis
     updated = [i for i, x in enumerate(writes) if not isinstance(x, jax.ShapeDtypeStruct)]
     new = [i for i in range(len(writes)) if i not in updated]
 
-    def as_writes(arrays: Sequence[Any]) -> list[Any]:
+    def as_writes(arrays: Sequence[Array | Ref]) -> list[object]:
         by_position = dict(zip(updated + new, arrays, strict=True))
         return jax.tree.unflatten(structure, [by_position[i] for i in range(len(writes))])
 
     def call(batch: tuple[int, ...], given: list[Array], held: list[Array]) -> list[Array]:
         batch_size = math.prod(batch)
 
-        def kernel(threads: Threads, read_refs: Sequence[Any], write_refs: Sequence[Any]) -> None:
+        def kernel(threads: Threads, read_refs: Sequence[Ref], write_refs: Sequence[Ref]) -> None:
             program, member = _locate(threads, firsts, batch_size)
             ref_of = {id(x): ref for x, ref in zip(reads, read_refs, strict=True)}
 
-            def buffer(*refs: Any) -> Buffer:
+            def buffer(*refs: Ref) -> Buffer:
                 is_shared = all(ref is refs[0] for ref in refs)
                 return Buffer(refs[:1] if is_shared else refs, program.task, member, batch_size)
 
@@ -76,7 +79,10 @@ def launch(name: str, body: Body, parts: Sequence[Part], interpret: bool) -> lis
 
 
 def _locate(threads: Threads, firsts: list[int], batch_size: int) -> tuple[Program, Array]:
-    """A thread's program, and its member of the batch. `firsts` ends with their number in each."""
+    """Returns a thread's program, and its member of the batch.
+
+    `firsts` has the first program of each task, and then the number of programs of one member.
+    """
     member, number = jnp.int32(0), threads.program
     if batch_size > 1:
         member = lax.div(number, jnp.int32(firsts[-1]))
@@ -95,15 +101,19 @@ def _choose(task: Array, values: Sequence[int]) -> Array:
     return chosen
 
 
-def _batchable(call: Callable[..., list[Array]], batch: tuple[int, ...] = ()) -> Any:
-    """`call(batch, ...)`, for which `vmap` lengthens the batch. Mosaic cannot batch in place."""
+def _batchable(
+    call: Callable[..., list[Array]], batch: tuple[int, ...] = ()
+) -> Callable[..., list[Array]]:
+    """Returns `call(batch, ...)`, where `vmap` extends `batch`. Mosaic cannot batch in place."""
 
     @jax.custom_batching.custom_vmap
-    def batchable(*operands: Any) -> list[Array]:
+    def batchable(*operands: list[Array]) -> list[Array]:
         return call(batch, *operands)
 
     @batchable.def_vmap
-    def _(size: int, is_batched: Any, *operands: Any) -> tuple[list[Array], list[bool]]:
+    def _(
+        size: int, is_batched: list[list[bool]], *operands: list[Array]
+    ) -> tuple[list[Array], list[bool]]:
         def with_axis(has_axis: bool, x: Array) -> Array:
             return x if has_axis else lax.broadcast(x, (size,))
 
@@ -112,3 +122,40 @@ def _batchable(call: Callable[..., list[Array]], batch: tuple[int, ...] = ()) ->
         return results, [True] * len(results)
 
     return batchable
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class PackedScalars:
+    """A tree of scalars for each task, or one for all, in one array for each dtype.
+
+    XLA makes such an array in one fusion, and a kernel has room for only so many operands.
+    """
+
+    arrays: dict[str, Any]  # Each holds the first task's scalars, then the next task's.
+    structure: Any = field(metadata={"static": True})
+    dtypes: tuple[str, ...] = field(metadata={"static": True})  # Those of one tree's leaves.
+    is_shared: bool = field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, trees: Sequence[object]) -> "PackedScalars":
+        leaves, structure = jax.tree.flatten(trees[0])
+        dtypes = tuple(x.dtype.name for x in leaves)
+        scalars = jax.tree.leaves(list(trees))
+        arrays = {
+            dtype: jnp.stack([x for x in scalars if x.dtype == dtype])
+            for dtype in sorted(set(dtypes))
+        }
+        if "bool" in arrays:  # A load takes at least 16 bits.
+            arrays["bool"] = arrays["bool"].astype(jnp.int32)
+        return cls(arrays, structure, dtypes, is_shared=len(trees) == 1)
+
+    def load(self, program: Program) -> Any:
+        """Returns the tree of the program's task. It is called inside a kernel."""
+        leaves = []
+        for i, dtype in enumerate(self.dtypes):
+            first = 0 if self.is_shared else program.task * self.dtypes.count(dtype)
+            index = jnp.int32(self.dtypes[:i].count(dtype)) + first
+            number = program.threads.load(self.arrays[dtype], at(index, jnp.bool_(True)))
+            leaves.append(number != 0 if dtype == "bool" else number)
+        return self.structure.unflatten(leaves)

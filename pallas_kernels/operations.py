@@ -1,15 +1,18 @@
-"""The operations that a rule may use, and how a kernel does those that Mosaic GPU lacks.
+"""Lists the operations that a rule may use, and applies them to the values of a kernel's threads.
 
-Mosaic GPU compiles some operations to wrong code without a word. So one is listed here only once
-tests/kernels/formulas.py has it, which holds its machine code against XLA.
+Mosaic GPU compiles some operations to wrong code without an error. So an operation is listed here
+only if tests/kernels/formulas.py compares its machine code with XLA.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import JaxprEqn, Literal
+from jax.core import ShapedArray
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
+from jax.typing import DTypeLike
+
+from pallas_kernels.threads import Threads
 
 _FLOATS = ("float32", "float64")
 _SIGNED = (*_FLOATS, "int32")
@@ -34,26 +37,50 @@ TESTED: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(["and", "or", "xor", "not"], _BITS),
     **dict.fromkeys(["shift_right_logical", "look_up"], ("uint32",)),
 }
-# Those for which a kernel asks `Threads.math`.
-FROM_LIBRARY = ("acosh", "atanh", "ceil", "cosh", "expm1", "floor", "log1p", "pow", "sinh")
+# Pallas lacks these, so `Threads.math` takes them from libdevice.
+_FROM_LIBRARY = ("acosh", "atanh", "ceil", "cosh", "expm1", "floor", "log1p", "pow", "sinh")
 
 
-def is_tested(eqn: JaxprEqn) -> bool:
-    """For an equation of a rule that is traced on one element."""
-    name = eqn.primitive.name
-    avals: list[Any] = [x.aval for x in (*eqn.invars, *eqn.outvars)]
-    if not eqn.invars or len(eqn.outvars) != 1 or eqn.params.get("accuracy") is not None:
+def refusal(formula: ClosedJaxpr) -> str | None:
+    """Returns why a kernel cannot be trusted with a jaxpr on scalars, or None if it can."""
+    for aval in formula.in_avals:
+        if aval.dtype.name not in DTYPES:
+            return f"it does not take {aval.dtype.name}"
+    for eqn in formula.eqns:
+        if not _is_tested(eqn):
+            given = ", ".join(x.aval.str_short(short_dtypes=True) for x in eqn.invars)
+            return f"its formula has {eqn.primitive.name} on ({given})"
+    return None
+
+
+def apply(eqn: JaxprEqn, operands: list[Array], threads: Threads) -> Array:
+    """Applies an equation that was traced on scalars to the values of all threads.
+
+    The result has the smallest shape that it can. So a value that depends only on scalars and row
+    slots is computed once for a thread, and not for each of its elements.
+    """
+    name, shape = eqn.primitive.name, max((jnp.shape(x) for x in operands), key=len)
+    operands = [jnp.broadcast_to(x, shape) if jnp.ndim(x) else x for x in operands]
+    if name in _FROM_LIBRARY:
+        return threads.math(name, *in_one_shape(*operands))
+    return _REPLACEMENTS.get(name, eqn.primitive.bind)(*operands, **eqn.params)
+
+
+def _is_tested(eqn: JaxprEqn) -> bool:
+    avals = [x.aval for x in (*eqn.invars, *eqn.outvars)]
+    scalars = [x for x in avals if isinstance(x, ShapedArray) and not x.shape]
+    if not eqn.invars or len(eqn.outvars) != 1 or len(scalars) < len(avals):
         return False
-    if any(x.shape for x in avals):
+    if eqn.params.get("accuracy") is not None:
         return False
-    *operands, result = (x.dtype.name for x in avals)
-    if name == "convert_element_type":
+    *operands, result = (x.dtype.name for x in scalars)
+    if eqn.primitive is lax.convert_element_type_p:
         return _converts(operands[0], result, is_constant=isinstance(eqn.invars[0], Literal))
-    if name == "bitcast_convert_type":
+    if eqn.primitive is lax.bitcast_convert_type_p:
         return {operands[0], result} == {"float32", "uint32"}
-    if name == "select_n" and operands[0] != "bool":
+    if eqn.primitive is lax.select_n_p and operands[0] != "bool":
         return False
-    return operands[-1] in TESTED.get(name, ())
+    return operands[-1] in TESTED.get(eqn.primitive.name, ())
 
 
 def _converts(source: str, result: str, is_constant: bool) -> bool:
@@ -73,7 +100,7 @@ def _select(*operands: Array) -> Array:
     return lax.select_n(*in_one_shape(*operands))
 
 
-def _convert(x: Array, *, new_dtype: Any, **_: Any) -> Array:
+def _convert(x: Array, *, new_dtype: DTypeLike, **_: object) -> Array:
     if x.dtype == jnp.bool_:
         return _select(x, jnp.zeros((), new_dtype), jnp.ones((), new_dtype))
     if new_dtype == jnp.bool_:  # Mosaic would keep the lowest bit.
@@ -82,7 +109,7 @@ def _convert(x: Array, *, new_dtype: Any, **_: Any) -> Array:
 
 
 def _sign(x: Array) -> Array:
-    """Mosaic's loses NaN and -0."""
+    """Returns the sign, and keeps NaN and -0, which Mosaic's own `sign` loses."""
     one = jnp.ones((), x.dtype)
     return _select(x > 0, _select(x < 0, x, -one), one)
 
@@ -95,8 +122,8 @@ def _integer_pow(x: Array, *, y: int) -> Array:
     return x if y == 1 else lax.integer_pow(x, y)
 
 
-# What Mosaic GPU lacks or has wrong, and what a trace on scalars has tied to their shape.
-REPLACEMENTS: dict[str, Callable[..., Array]] = {
+# Mosaic GPU lacks these operations or gets them wrong, or their parameters fix the shape `[]`.
+_REPLACEMENTS: dict[str, Callable[..., Array]] = {
     "broadcast_in_dim": lambda x, **_: x,
     "clamp": lambda low, x, high: lax.min(lax.max(low, x), high),
     "convert_element_type": _convert,

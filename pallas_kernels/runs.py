@@ -1,4 +1,8 @@
-"""Sorts ids into runs of equal ones. Only integers move here; the rows stay where they are."""
+"""Sorts ids into runs of equal ones. Only integers move here; the rows stay where they are.
+
+The ids [7, 2, 7] give the runs `ids = [2, 7, -1]`, with `order = [1, 0, 2]` and `starts` from
+[0, 1, 3] on. Several tables share one sort: the ids of each are offset by the rows before it.
+"""
 
 import itertools
 from collections.abc import Iterable, Sequence
@@ -8,50 +12,63 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 PADDING = -1
-MOST_KEYS = 2**31  # In one sort. A table takes one for each row, and one for its padding.
+MOST_KEYS = 2**31  # One sort has room for these. A table takes one for each row, and one more.
 _TABLES_IN_A_FUSION = 12
 
 
 class Runs(NamedTuple):
     """The gradient of row `ids[k]` is the sum of `grad[order[starts[k] : starts[k + 1]]]`.
 
-    With ids that were distinct to begin with, it is `grad[k]`, and the other fields are None.
+    If the ids were distinct to begin with, it is `grad[k]`, and the other fields are None.
     """
 
-    ids: Array  # Distinct within a table, or padding.
+    ids: Array  # They are distinct within a table, apart from padding.
     starts: Array | None = None
     order: Array | None = None
-    sorted_ids: Array | None = None  # Equal only within a run; negative at padding.
-    # If given, each term of a sum has one, and -1 in `order` stands for a row of zeros.
+    sorted_ids: Array | None = None  # A key for each entry of `order`: one a run, -1 for padding.
+    # The factor of each entry of `order`. If it is given, -1 in `order` stands for a row of zeros.
     weights: Array | None = None
 
     def pooled(self, bags: Array, weights: Array) -> "Runs":
-        """For a gradient in which the id at `i` has the row `weights[i] * grad[bags[i]]`."""
+        """Adapts the runs to a gradient whose `i`th id has the row `weights[i] * grad[bags[i]]`."""
         return self._replace(order=_take(bags, self.order), weights=_take(weights, self.order))
+
+
+class Gradient(NamedTuple):
+    """The gradient of one leaf. Leaves that share a sort share their `values` and their `runs`."""
+
+    values: Array  # A dense gradient, or the rows that `runs` sums.
+    runs: Runs | None  # None for a dense gradient.
+    window: range  # The runs that belong to this leaf.
+
+    @property
+    def ids(self) -> Array:
+        assert self.runs is not None
+        return self.runs.ids[self.window.start : self.window.stop]
 
 
 class Listing(NamedTuple):
     """The ids of one table."""
 
-    ids: Array  # int32, and at least one.
+    ids: Array  # They are int32, and there is at least one.
     num_rows: int
-    most_runs: int  # No fewer than there can be.
+    most_runs: int  # The table gets this many runs, with padding. No fewer than its distinct ids.
 
 
 def find_runs(tables: Sequence[Listing]) -> tuple[Runs, list[range]]:
-    """From one sort, the runs of all the tables, and which are whose.
+    """Returns the runs of all the tables from one sort, and the range of runs of each table.
 
-    Those of a table rise, and padding follows them. The ids are counted through all the tables.
+    A table's ids rise, and padding follows them. `order` indexes all tables' ids, concatenated.
     """
     first_keys = _offsets(x.num_rows + 1 for x in tables)
     first_entries = _offsets(x.ids.size for x in tables)
-    first_runs = _offsets(x.most_runs + 1 for x in tables)  # One more, which marks their end.
+    first_runs = _offsets(x.most_runs + 1 for x in tables)  # The extra run marks the end.
     keys = [
         jnp.where(x.ids >= 0, x.ids, x.num_rows) + first
         for x, first in zip(tables, first_keys[:-1], strict=True)
     ]
     positions = lax.iota(jnp.int32, first_entries[-1])
-    # Stable, so that sums are always taken in one order. XLA's radix sort takes unsigned keys.
+    # A stable sort fixes the order of every sum. XLA's radix sort takes only unsigned keys.
     unsigned = _concatenated(keys).astype(jnp.uint32)
     unsigned, order = lax.sort((unsigned, positions), num_keys=1, is_stable=True)
     ordered = unsigned.astype(jnp.int32)
@@ -72,20 +89,14 @@ def find_runs(tables: Sequence[Listing]) -> tuple[Runs, list[range]]:
     return Runs(ids, starts, order, jnp.where(listed, ordered, PADDING)), windows
 
 
-def side_by_side(ids: list[Array]) -> tuple[Runs, list[range]]:
-    """As `find_runs`, for tables whose ids are distinct already."""
-    bounds = _offsets(x.size for x in ids)
-    return Runs(_concatenated(ids)), [range(*pair) for pair in itertools.pairwise(bounds)]
-
-
 def run_of_each_row(ids: Array, num_rows: int) -> Array:
-    """The inverse of the runs' `ids`, less those out of range. Unlisted rows get padding."""
+    """Returns for each row the run that has its id, or padding if there is none."""
     unlisted = jnp.full(num_rows, PADDING, jnp.int32)
     return _put(unlisted, ids, lax.iota(jnp.int32, ids.size))
 
 
 def _concatenated(keys: list[Array]) -> Array:
-    """XLA limits the operands of a fusion, and beyond that launches several for each table."""
+    """Concatenates in pieces, since with too many operands XLA launches fusions for each table."""
     if len(keys) <= _TABLES_IN_A_FUSION:
         return jnp.concatenate(keys)
     starts = range(0, len(keys), _TABLES_IN_A_FUSION)
@@ -103,7 +114,7 @@ def _offsets(sizes: Iterable[int]) -> list[int]:
 
 
 def _piecewise(bounds: Sequence[int], values: Sequence[Array | int]) -> Array:
-    """`values[k]` from `bounds[k]` up to the next bound, in a form that XLA fuses."""
+    """Returns an array that is `values[k]` from `bounds[k]` on, in a form that XLA fuses."""
     positions = lax.iota(jnp.int32, bounds[-1])
     result = jnp.full_like(positions, values[0])
     for bound, value in zip(bounds[1:-1], values[1:], strict=True):

@@ -1,27 +1,27 @@
-"""What a kernel can do.
+"""The interface through which a kernel reaches memory and its neighbouring threads.
 
 A kernel is written for all its threads at once. A value has the shape `[threads]`, one number for
-each, or `[vector, threads]`, if each holds several neighbouring elements. Threads meet only within
-a warp, so there is no shared memory and no barrier across a program.
+each, or `[vector, threads]`, if each holds several neighbouring elements. A *program* is a block of
+128 threads. They exchange values only within a warp, so there is no shared memory.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, Ref
 from jax.typing import DTypeLike
 
 WARP = 32
-THREADS = 128  # In a program: Mosaic GPU launches whole warpgroups.
+THREADS = 128  # A program has this many, since Mosaic GPU launches whole warpgroups.
 
 T = TypeVar("T")
 
 
 class Buffer(NamedTuple):
-    """The array in memory that a thread uses: the part `member` of `refs[task]`."""
+    """An array in memory. Which one a thread uses depends on its task, and on its batch member."""
 
-    refs: Sequence[Any]  # A single one serves every task.
+    refs: Sequence[Ref]  # There is one for each task, or a single one that all tasks share.
     task: Array
     member: Array
     batch_size: int  # How many members lie one after another in each array.
@@ -32,60 +32,60 @@ class Buffer(NamedTuple):
 
     @property
     def sizes(self) -> list[int]:
-        """Of one member of each array."""
+        """Returns the number of elements that one batch member has in each array."""
         return [ref.size // self.batch_size for ref in self.refs]
 
 
 class Place(NamedTuple):
-    """Each thread's elements, from `row * row_length + column` on, which may pass 2**31."""
+    """Where each thread's elements start: at `row * row_length + column`, which may pass 2**31."""
 
     row: Array
     column: Array | None
     row_length: int
-    vector: int | None  # How many neighbours. None is one, in a value of the shape `[threads]`.
+    vector: int | None  # How many elements each thread takes. None is one, with no vector axis.
     mask: Array  # Where it is false, a load gives zeros and a store does nothing.
     may_overrun: bool = False  # Elements beyond the end of the array are masked too.
 
 
 def at(index: Array, mask: Array) -> Place:
-    """One element for each thread."""
+    """Returns the place at which each thread takes the one element `index`."""
     return Place(index, None, 1, None, mask)
 
 
 class Threads(Protocol):
-    """Those that a kernel runs on."""
+    """The threads that a kernel runs on."""
 
     program: Array  # The number of each thread's program.
-    number: Array  # Of each thread in its program.
+    number: Array  # The number of each thread within its program.
 
     def load(self, buffer: Buffer, place: Place) -> Array: ...
 
     def store(self, buffer: Buffer, place: Place, value: Array) -> None: ...
 
     def zeros(self, vector: int, dtype: DTypeLike) -> Array:
-        """In a form that a loop can carry."""
+        """Returns zeros of shape `[vector, threads]`, in a layout that a loop can carry."""
 
     def iota(self, vector: int) -> Array:
-        """The number of each element among those of its thread, as uint32."""
+        """Returns the number of each element among those of its thread, as uint32."""
 
     def sum(self, x: Array, lanes: int) -> Array:
-        """Over the elements of each `lanes` neighbouring threads. The whole warp must call it."""
+        """Sums all elements of each `lanes` neighbouring threads. The whole warp must call it."""
 
     def max(self, x: Array, lanes: int) -> Array:
-        """As `sum`. A NaN among them gives NaN."""
+        """Takes the maximum of the elements that `sum` would add. It is NaN if any of them is."""
 
     def math(self, name: str, *operands: Array) -> Array:
-        """The function of that name in `lax`, on floats of one shape."""
+        """Applies the function that has this name in `lax` to floats of one shape."""
 
     def sync_warp(self) -> None:
-        """No thread of a warp goes on before the others have come here."""
+        """Waits until all threads of the warp have come here."""
 
     def loop(self, times: Array, body: Callable[[Array, T], T], initial: T) -> T:
-        """`fori_loop`, at least as many times as each thread asks for."""
+        """Runs a `fori_loop` in which each thread takes at least its own number of rounds."""
 
     def when_any(self, condition: Array, body: Callable[[], None]) -> None:
         """Runs `body`, except perhaps on warps in which `condition` is false throughout."""
 
 
-# Of the threads, the refs that are read, and those that are written.
-Kernel = Callable[[Threads, Sequence[Any], Sequence[Any]], None]
+# A kernel takes the threads, the refs that it reads, and the refs that it writes.
+Kernel = Callable[[Threads, Sequence[Ref], Sequence[Ref]], None]

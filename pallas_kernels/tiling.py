@@ -1,20 +1,22 @@
-"""Which thread takes which elements.
+"""Decides which thread takes which elements.
 
 A leaf is cut into lines: its groups if it has any, and otherwise its rows. A thread takes a vector
 of neighbours in one line. Where the elements of a line depend on each other, through a sum or a row
 slot, the line belongs to a few lanes of one warp, which walk along it in chunks. So no width takes
 more registers than another. Any other line is spread over as many threads as it has vectors.
+
+For example, a row of 256 float32 takes 64 threads under Adam, each with a vector of 4. If the rule
+sums over the row, it takes the 32 threads of one warp, which walk along it in 2 chunks.
 """
 
 import math
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.launch import Program
-from pallas_kernels.task import Plan
 from pallas_kernels.threads import THREADS, WARP, Place
 
 DTYPES = frozenset(map(jnp.dtype, ["bfloat16", "float16", "float32", "float64", "int32", "uint32"]))
@@ -22,13 +24,24 @@ LONGEST_VECTOR = 4  # Elements. More would cost registers, and with them warps i
 LONGEST_LOAD = 16  # Bytes.
 SECTOR = 8  # Elements of float32 in the shortest read from memory.
 LONGEST_WALK = 4096  # Elements of a line. With longer ones, too few warps may have work.
-# Within these, all that is counted in 32 bits fits. Only addresses have 64.
+# Within these limits every index fits in 32 bits. Only addresses have 64.
 LONGEST_ROW = 2**24 - 1
 MOST_LINES = 2**31 - 2 * THREADS
 
 
+class Plan(NamedTuple):
+    """The static description of a step on one leaf."""
+
+    # "rows" visits the listed rows. "standard" visits all, with a zero gradient for the unlisted.
+    kind: Literal["dense", "rows", "standard"]
+    shape: tuple[int, ...]  # The arrays need only have this size: they are read as flat memory.
+    group_axes: tuple[int, ...]  # They must be consecutive.
+    row_slots: tuple[str, ...]  # The names of the slots that hold one number for each row.
+    dtypes: frozenset[jnp.dtype]
+
+
 class Line(NamedTuple):
-    """That of each thread."""
+    """The line that each thread works on."""
 
     number: Array
     lane: Array  # The thread's number among those of the line.
@@ -36,11 +49,11 @@ class Line(NamedTuple):
 
 
 class Tiling(NamedTuple):
-    width: int  # Of a line.
-    vector: int
+    width: int  # The elements of a line.
+    vector: int  # The elements that a thread takes at once.
     lanes: int  # The threads of a line.
     row_length: int
-    stride: int = 1  # From one element of a line to the next.
+    stride: int = 1  # The distance in memory from one element of a line to the next.
     crosses_rows: bool = False  # A line is a column.
     is_flat: bool = False  # The leaf is a vector, and its pieces count as rows.
 
@@ -57,7 +70,8 @@ class Tiling(NamedTuple):
         return pl.cdiv(self.lines(rows) * self.lanes, THREADS)
 
     def line(self, program: Program, rows: list[int]) -> Line:
-        """For tasks of so many rows. It avoids a thread's number in the launch, which is large."""
+        """Returns the line of each thread, given the number of rows of each task."""
+        # This divides the thread's number in its task by `lanes`, but that number may pass 2**31.
         block, program_in_block = _divmod(program.number, self.lanes)
         number, lane = _divmod(program_in_block * THREADS + program.threads.number, self.lanes)
         number += block * THREADS
@@ -77,7 +91,7 @@ class Tiling(NamedTuple):
 
 
 def by_rows(row_length: int, itemsize: int) -> Tiling:
-    """For work in which no element depends on another."""
+    """Returns the tiling for work in which no element depends on another."""
     vector = _vector(row_length, itemsize)
     return Tiling(row_length, vector, row_length // vector, row_length)
 
@@ -88,7 +102,7 @@ def for_plan(plan: Plan) -> Tiling:
     if plan.group_axes:
         return _in_warps(plan.shape, plan.group_axes, itemsize)
     if plan.row_slots:
-        # Arithmetic on them takes registers of its own, so a thread gets half as many elements.
+        # Row slots take registers of their own, so a thread gets half as many elements.
         return _in_warps(plan.shape, tuple(range(1, len(plan.shape))), 2 * itemsize)
     if plan.kind == "dense" and len(plan.shape) == 1:
         piece = THREADS * _vector(LONGEST_VECTOR, itemsize)
@@ -112,13 +126,13 @@ def _vector(width: int, itemsize: int) -> int:
 
 
 def _divmod(x: Array, divisor: int) -> tuple[Array, Array]:
-    """For `x` that is not negative. Unsigned division takes fewer instructions."""
+    """Divides `x`, which must not be negative. Unsigned division takes fewer instructions."""
     quotient = lax.div(x.astype(jnp.uint32), jnp.uint32(divisor)).astype(jnp.int32)
     return quotient, x - quotient * divisor
 
 
 def refusal(plan: Plan, id_count: int) -> str | None:
-    """Why no kernel can serve `plan`, if none can."""
+    """Returns why no kernel can serve `plan`, or None if one can."""
     unknown = sorted(dtype.name for dtype in plan.dtypes - DTYPES)
     if unknown:
         return f"it does not take {unknown[0]}"
@@ -131,7 +145,7 @@ def refusal(plan: Plan, id_count: int) -> str | None:
 
 
 def drawback(plan: Plan) -> str | None:
-    """Why a kernel had better not serve `plan`, though it can."""
+    """Returns why a kernel would be slow on `plan`, or None if it would not."""
     tiling = for_plan(plan)
     may_have_few_lines = plan.kind == "dense" or tiling.crosses_rows
     if may_have_few_lines and tiling.chunks > 1 and tiling.width > LONGEST_WALK:

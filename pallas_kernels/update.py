@@ -1,110 +1,162 @@
-"""The kernel of a step: sum the gradient, read the rest, run the rule and write the results."""
+"""The kernel of a step, which sums the gradient, loads the rest, runs the rule and stores."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from pallas_kernels import sums
-from pallas_kernels.elementwise import Arguments, Elementwise
-from pallas_kernels.launch import Part, Program, launch
-from pallas_kernels.runs import run_of_each_row
-from pallas_kernels.scalars import Packed, pack
-from pallas_kernels.task import Element, Rule, Slots, Task
-from pallas_kernels.threads import Place, at
-from pallas_kernels.tiling import Tiling, for_plan
-from pallas_kernels.walk import Chunk, Walk
+from pallas_kernels.launch import PackedScalars, Part, Program, launch
+from pallas_kernels.runs import Gradient, run_of_each_row
+from pallas_kernels.sums import A
+from pallas_kernels.threads import Buffer, Place, T, Threads, at
+from pallas_kernels.tiling import Line, Plan, Tiling, for_plan
+
+Slots = dict[str, Array]
 
 
-class Reads(NamedTuple):
-    """Of arrays outside a kernel, and of their buffers inside."""
+class Task(NamedTuple):
+    """A step on one leaf. The tasks of a launch differ only in their arrays and number of rows."""
 
-    scalars: Packed
-    task_scalars: Packed
-    first_row: Packed
-    table: Any  # That the rule looks up, if any.
-    grad: Any  # Dense, a `sums.Tree`, or None.
-    lookup: Any  # For the kind "rows" the id of each run; for "standard" the run of each row.
-    param: Any  # None if it is written too.
+    plan: Plan
+    scalars: object  # A tree of numbers that the rule gets for this task alone.
+    gradient: Gradient
+    first_row: Array | None  # The id of its first row, if it holds only some rows of a table.
+    param: Array | None
+    slots: Slots  # They are updated in place.
+    # The type of the output, or None to write that over `param`. For the kind "rows" it has a row
+    # for each run, with zeros for padding and for the rows of other shards.
+    new_out: jax.ShapeDtypeStruct | None
+
+    @property
+    def visited_rows(self) -> int:
+        return len(self.gradient.window) if self.plan.kind == "rows" else self.plan.shape[0]
 
 
-class Writes(NamedTuple):
-    out: Any
-    slots: dict[str, Any]
+class Elements(NamedTuple):
+    """What a rule is given about the elements that the threads are at."""
+
+    scalars: object
+    task_scalars: object
+    grad: Array
+    param: Array | None
+    slots: Slots
+    row: Array  # uint32
+    column: Array  # uint32. It counts through all axes but the first.
+    look_up: Callable[[Array], Array]  # Reads the launch's `table` at one index for each thread.
+    threads: Threads
+
+
+class Reduction(NamedTuple):
+    """A sum or a maximum over a group."""
+
+    is_max: bool
+    dtype: jnp.dtype
+
+
+Reduce = Callable[[Reduction, Array], Array]  # Gives the result of a reduction from its terms.
+
+
+class Rule(Protocol):
+    """The arithmetic of a step."""
+
+    @property
+    def reductions(self) -> list[Reduction]:
+        """The reductions that the rule asks for, in their order."""
+
+    def __call__(self, elements: Elements, reduce: Reduce) -> tuple[Array, Slots]:
+        """Returns the output and the new slots."""
+
+    def terms(self, index: int, elements: Elements, reduce: Reduce) -> Array:
+        """Returns the terms of one reduction. It calls `reduce` only for the earlier ones."""
+
+
+class Reads(NamedTuple, Generic[A]):
+    scalars: PackedScalars
+    task_scalars: PackedScalars
+    first_row: PackedScalars
+    table: A | None
+    grad: sums.Tree[A]  # For a dense gradient it has only one level, and no runs.
+    row_map: A | None  # For the kind "rows" the id of each run; for "standard" each row's run.
+    param: A | None  # It is None if the parameter is written, and so is `Writes.out`.
+
+
+class Writes(NamedTuple, Generic[T]):
+    out: T
+    slots: dict[str, T]
 
 
 def run(
-    rule: Rule, scalars: Any, table: Array | None, tasks: Sequence[Task], interpret: bool
-) -> list[Writes]:
-    """The results of `tasks`, from one launch."""
+    rule: Rule, scalars: object, table: Array | None, tasks: Sequence[Task], interpret: bool
+) -> list[Writes[Array]]:
+    """Runs `tasks` in one launch. They share a tree of `scalars`, and a `table` to look up."""
     plan, tiling = tasks[0].plan, for_plan(tasks[0].plan)
-    packed = pack([scalars]), pack([x.scalars for x in tasks]), pack([x.first_row for x in tasks])
-    one_for_each_sort = {id(task.runs): task for task in tasks if task.runs is not None}
-    trees = {key: _tree_and_lookup(task, interpret) for key, task in one_for_each_sort.items()}
+    shared = PackedScalars.of([scalars])
+    own = PackedScalars.of([task.scalars for task in tasks])
+    first_rows = PackedScalars.of([task.first_row for task in tasks])
+    by_gradient = {id(task.gradient.runs or task): task for task in tasks}  # One for each sort.
+    trees = {key: _tree_and_row_map(task, interpret) for key, task in by_gradient.items()}
 
     def part(task: Task) -> Part:
-        grad, lookup = trees.get(id(task.runs), (task.grad, None))
+        tree, row_map = trees[id(task.gradient.runs or task)]
         param, out = (None, task.param) if task.new_out is None else (task.param, task.new_out)
-        reads = Reads(*packed, table, grad, lookup, param)
-        return Part(tiling.programs(task.rows), reads, Writes(out, task.slots))
+        reads = Reads(shared, own, first_rows, table, tree, row_map, param)
+        return Part(
+            tiling.programs(task.visited_rows), reads, Writes[object](out, dict(task.slots))
+        )
 
-    body = partial(_program, _traced(rule, scalars, table, tasks[0]), tasks, tiling)
-    return launch(f"{plan.kind}_step", body, [part(task) for task in tasks], interpret)
+    body = partial(_program, rule, tasks, tiling)
+    return launch(f"{plan.kind}_step", body, list(map(part, tasks)), interpret)
 
 
-def _tree_and_lookup(task: Task, interpret: bool) -> tuple[sums.Tree | None, Array]:
-    assert task.runs is not None
-    tree = None if task.grad is None else sums.grow(task.grad, task.runs, interpret)
-    ids = task.runs.ids
+def _tree_and_row_map(task: Task, interpret: bool) -> tuple[sums.Tree[Array], Array | None]:
+    values, runs, _ = task.gradient
+    if runs is None:
+        return sums.Tree([values], None, None), None
+    tree = sums.build_tree(values, runs, interpret)
     if task.plan.kind == "rows":
-        return tree, ids
-    return tree, run_of_each_row(ids if task.first_row is None else ids - task.first_row, task.rows)
-
-
-def _traced(rule: Rule, scalars: Any, table: Array | None, task: Task) -> Elementwise:
-    grad: Any = task.grad
-    if grad is None:
-        grad = jax.ShapeDtypeStruct((), jnp.float32)
-    elif task.runs is not None and task.runs.order is not None:
-        grad = jax.ShapeDtypeStruct((), sums.dtype_for(grad))
-    index = jnp.uint32(0)
-    element = Element(grad, task.param, task.slots, index, index)
-    return Elementwise(rule, (scalars, task.scalars, element), table)
+        return tree, runs.ids
+    ids = runs.ids if task.first_row is None else runs.ids - task.first_row
+    return tree, run_of_each_row(ids, task.visited_rows)
 
 
 class _Listed(NamedTuple):
-    """For the kind "rows": each thread's run, and its row of the table."""
+    """Each thread's run and its row of the table, in a step of the kind "rows"."""
 
     run: Array
     row: Array
     exists: Array
 
 
+class _Chunk(NamedTuple):
+    place: Place
+    ends_line: Array  # It is true in one thread of each line, in the line's last chunk.
+
+
 def _program(
-    rule: Elementwise,
+    rule: Rule,
     tasks: Sequence[Task],
     tiling: Tiling,
     program: Program,
-    reads: Reads,
-    writes: Writes,
+    reads: Reads[Buffer],
+    writes: Writes[Buffer],
 ) -> None:
     task, threads = tasks[0], program.threads
-    walk = Walk(threads, tiling, tiling.line(program, [x.rows for x in tasks]))
+    walk = _Walk(threads, tiling, tiling.line(program, [x.visited_rows for x in tasks]))
     if task.plan.kind != "rows":
-        memory = _Memory(task, tiling, program, reads, writes, None)
-        walk.apply(rule, memory.read, memory.write)
+        walk.apply(rule, _Memory(task, tiling, program, reads, writes, listed=None))
         return
 
     listed = _listed(tasks, program, reads, tiling.place(walk.line))
     memory = _Memory(task, tiling, program, reads, writes, listed)
-    # With many repeats, most runs are padding.
-    threads.when_any(listed.exists, lambda: walk.apply(rule, memory.read, memory.write))
+    # With many repeats most runs are padding, so whole warps have nothing to do.
+    threads.when_any(listed.exists, lambda: walk.apply(rule, memory))
 
-    def clear_padding(chunk: Chunk, _: None) -> None:
+    def clear_padding(chunk: _Chunk, _: None) -> None:
         is_padding = jnp.where(listed.exists, False, chunk.place.mask)
         zero = jnp.zeros((), writes.out.dtype)
         threads.store(writes.out, chunk.place._replace(mask=is_padding), zero)
@@ -113,9 +165,10 @@ def _program(
         walk.over_chunks(clear_padding, None)
 
 
-def _listed(tasks: Sequence[Task], program: Program, reads: Reads, line: Place) -> _Listed:
-    run = line.row + program.own([task.window.start for task in tasks])
-    row = program.threads.load(reads.lookup, at(run, line.mask))
+def _listed(tasks: Sequence[Task], program: Program, reads: Reads[Buffer], line: Place) -> _Listed:
+    assert reads.row_map is not None
+    run = line.row + program.own([task.gradient.window.start for task in tasks])
+    row = program.threads.load(reads.row_map, at(run, line.mask))
     first_row = reads.first_row.load(program)
     if first_row is not None:
         row -= first_row
@@ -125,42 +178,44 @@ def _listed(tasks: Sequence[Task], program: Program, reads: Reads, line: Place) 
 
 @dataclass(frozen=True)
 class _Memory:
-    """Reads a rule's arguments and writes its results, for a place among the visited rows."""
+    """Loads a rule's arguments and stores its results.
 
-    task: Task  # Any of the launch.
+    It is given places among the *visited* rows. In a step of the kind "rows" those are the runs,
+    which it translates to rows of the table. In other steps they are the table's own rows.
+    """
+
+    task: Task  # Any task of the launch will do, since only what they share is used.
     tiling: Tiling
     program: Program
-    reads: Reads
-    writes: Writes
+    reads: Reads[Buffer]
+    writes: Writes[Buffer]
     listed: _Listed | None
 
-    def read(self, visited: Place) -> Arguments:
+    def read(self, visited: Place) -> Elements:
         # The gradient comes first, or the rest would hold registers while it is summed.
         grad, place = self._gradient(visited), self._in_leaf(visited)
-        load = self.program.threads.load
+        threads = self.program.threads
         param_buffer = self.writes.out if self.task.new_out is None else self.reads.param
-        param = None if param_buffer is None else load(param_buffer, place)
+        param = None if param_buffer is None else threads.load(param_buffer, place)
         slots = {
-            name: load(x, at(place.row, place.mask) if self._is_row_slot(name) else place)
+            name: threads.load(x, at(place.row, place.mask) if self._is_row_slot(name) else place)
             for name, x in self.writes.slots.items()
         }
-        # No lane writes a row slot before all have read it. This also keeps the compiler from
-        # putting these loads off, one after another, until each is needed.
-        self.program.threads.sync_warp()
-        values = (
-            self.reads.scalars.load(self.program),
-            self.reads.task_scalars.load(self.program),
-            Element(grad, param, slots, *self._row_and_column(place)),
-        )
+        # No lane may write a row slot before all have read it. This also keeps the compiler from
+        # delaying each of these loads until it is needed, which would run them one after another.
+        threads.sync_warp()
 
         def look_up(index: Array) -> Array:
-            return load(self.reads.table, at(index.astype(jnp.int32), place.mask))
+            assert self.reads.table is not None
+            return threads.load(self.reads.table, at(index.astype(jnp.int32), place.mask))
 
-        return Arguments(values, look_up, self.program.threads.math)
+        shared = self.reads.scalars.load(self.program)
+        own = self.reads.task_scalars.load(self.program)
+        row, column = self._row_and_column(place)
+        return Elements(shared, own, grad, param, slots, row, column, look_up, threads)
 
-    def write(self, chunk: Chunk, results: tuple[Array, Slots]) -> None:
-        threads, (out, slots) = self.program.threads, results
-        place = self._in_leaf(chunk.place)
+    def write(self, chunk: _Chunk, out: Array, slots: Slots) -> None:
+        threads, place = self.program.threads, self._in_leaf(chunk.place)
         in_output = place if self.task.new_out is None else place._replace(row=chunk.place.row)
         threads.store(self.writes.out, in_output, out)
         once = at(place.row, place.mask & chunk.ends_line)
@@ -177,12 +232,10 @@ class _Memory:
 
     def _gradient(self, visited: Place) -> Array:
         threads = self.program.threads
-        if self.reads.grad is None:
-            return threads.zeros(self.tiling.vector, jnp.dtype(jnp.float32))
-        if self.task.plan.kind == "dense":
-            return threads.load(self.reads.grad, visited)
+        if self.reads.row_map is None:  # The gradient is dense.
+            return threads.load(self.reads.grad.levels[0], visited)
         if self.listed is None:
-            run = threads.load(self.reads.lookup, at(visited.row, visited.mask))
+            run = threads.load(self.reads.row_map, at(visited.row, visited.mask))
             exists = run >= 0
         else:
             run, exists = self.listed.run, self.listed.exists
@@ -197,3 +250,65 @@ class _Memory:
             first = row * place.row_length + first_column
             return offsets + jnp.broadcast_to(first, offsets.shape), jnp.uint32(0)
         return row, offsets + jnp.broadcast_to(first_column, offsets.shape)
+
+
+class _Walk(NamedTuple):
+    """Takes each thread along its line, one chunk at a time."""
+
+    threads: Threads
+    tiling: Tiling
+    line: Line
+
+    def over_chunks(self, body: Callable[[_Chunk, T], T], initial: T) -> T:
+        count = self.tiling.chunks
+
+        def on_chunk(number: Array, carry: T) -> T:
+            ends_line = (self.line.lane == 0) & (number == count - 1)
+            return body(_Chunk(self.tiling.place(self.line, number), ends_line), carry)
+
+        if count == 1:
+            return on_chunk(jnp.int32(0), initial)
+        return lax.fori_loop(jnp.int32(0), jnp.int32(count), on_chunk, initial)
+
+    def apply(self, rule: Rule, memory: _Memory) -> None:
+        """Applies the rule to the whole line.
+
+        A line of one chunk is reduced in registers as the rule runs. A longer one is first read
+        once for each reduction, and the rule then runs with their totals known.
+        """
+        totals: list[Array] = []
+
+        def known_totals() -> Reduce:
+            remaining = iter(totals)
+            return lambda *_: next(remaining)
+
+        def accumulate(reduction: Reduction, chunk: _Chunk, total: Array) -> Array:
+            terms = rule.terms(len(totals), memory.read(chunk.place), known_totals())
+            terms = self._masked(chunk.place, reduction, terms)
+            return lax.max(total, terms) if reduction.is_max else total + terms
+
+        def update(chunk: _Chunk, _: None) -> None:
+            def reduce_now(reduction: Reduction, x: Array) -> Array:
+                return self._across_lanes(reduction, self._masked(chunk.place, reduction, x))
+
+            reduce = known_totals() if totals else reduce_now
+            memory.write(chunk, *rule(memory.read(chunk.place), reduce))
+
+        if self.tiling.chunks > 1:
+            for reduction in rule.reductions:
+                total = self.over_chunks(partial(accumulate, reduction), self._neutral(reduction))
+                totals.append(self._across_lanes(reduction, total))
+        self.over_chunks(update, None)
+
+    def _across_lanes(self, reduction: Reduction, x: Array) -> Array:
+        reduce = self.threads.max if reduction.is_max else self.threads.sum
+        return reduce(x, self.tiling.lanes)
+
+    def _neutral(self, reduction: Reduction) -> Array:
+        zeros = self.threads.zeros(self.tiling.vector, reduction.dtype)
+        return zeros - jnp.inf if reduction.is_max else zeros
+
+    def _masked(self, place: Place, reduction: Reduction, x: Array) -> Array:
+        neutral = self._neutral(reduction)
+        mask = jnp.broadcast_to(place.mask, neutral.shape)
+        return lax.select(mask, jnp.broadcast_to(x, neutral.shape), neutral)

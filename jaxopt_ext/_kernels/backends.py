@@ -1,49 +1,45 @@
-"""Which backend runs each leaf. docs/backends.md has the same as a table."""
+"""Chooses a backend for each leaf, and runs it. docs/backends.md tabulates the choices."""
 
-import contextlib
-from collections.abc import Hashable, Iterator, Sequence
-from contextvars import ContextVar
+from collections.abc import Hashable
+from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, Protocol
 
-from jax import Array
-from jax.typing import DTypeLike
+import jax
 
-from jaxopt_ext._kernels import shards, stacks
-from jaxopt_ext._kernels.bags import Bags
+from jaxopt_ext._core.sharding import spec_of
+from jaxopt_ext._kernels import shards
 from jaxopt_ext._kernels.cpu import NATIVE
 from jaxopt_ext._kernels.gpu import MOSAIC
-from jaxopt_ext._kernels.groups import alike, run_in_groups
-from jaxopt_ext._kernels.leaf import Job, Leaf, Result, Summary, Target
+from jaxopt_ext._kernels.leaf import Job, Leaf, Result, Summary, group_by, with_one_row_axis
+from jaxopt_ext._kernels.lowering import Target
 from jaxopt_ext._kernels.xla import XLA
-from jaxopt_ext._kernels.xla import pool as xla_pool
 from jaxopt_ext._rules.formula import Scalars
 
 
 class Backend(Hashable, Protocol):
     @property
     def name(self) -> str:
-        """As given to `implementation=`."""
+        """The value of `implementation=` that asks for this backend."""
 
     @property
     def platform(self) -> str | None:
-        """Where it is tried without being asked for; None is everywhere."""
+        """The platform on which it is tried by default. None stands for all."""
 
     def refusals(
         self, job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]
     ) -> list[str | None]:
-        """For each, why it cannot serve it, or, unless `job` names it, why it had better not.
+        """Returns for each leaf why this backend will not run it, or None if it will.
 
-        Only the types of the arrays may be read.
+        Unless `job` asks for it by name, it also refuses leaves on which it would be slow. It may
+        read only the shapes, dtypes and shardings of the arrays.
         """
 
     def run(self, job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]) -> list[Result]:
-        """The step on leaves that it has not refused."""
+        """Takes the step on leaves that it has not refused."""
 
 
-# In the order in which they are tried.
-BACKENDS: tuple[Backend, ...] = (NATIVE, MOSAIC, XLA)
-
+BACKENDS: tuple[Backend, ...] = (NATIVE, MOSAIC, XLA)  # They are tried in this order.
 NAMES = tuple(backend.name for backend in BACKENDS)
 DEFINITION = XLA.name  # It serves every leaf on every platform, and has derivatives.
 
@@ -53,27 +49,15 @@ class Choice(NamedTuple):
     reason: str
 
 
-Record = dict[Summary, list[Choice]]
-_record: ContextVar[Record | None] = ContextVar("record", default=None)
+@dataclass(eq=False)  # It is hashed by identity, so that it can be a primitive's parameter.
+class Record:
+    """Collects the backends that are chosen while a program is lowered."""
 
-
-@contextlib.contextmanager
-def recording() -> Iterator[Record]:
-    """Collects the choices of the programs that are lowered inside it."""
-    record: Record = {}
-    token = _record.set(record)
-    try:
-        yield record
-    finally:
-        _record.reset(token)
-
-
-def is_recording() -> bool:
-    return _record.get() is not None
+    choices: dict[Summary, list[Choice]] = field(default_factory=dict)
 
 
 def choose(job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]) -> list[Choice]:
-    """For each, the first backend that does not refuse. One asked for by name serves or raises."""
+    """Gives each leaf the first backend that accepts it. Raises if one that was named refuses."""
     choices = {
         i: Choice(XLA, "there is nothing to update")
         for i, leaf in enumerate(leaves)
@@ -104,52 +88,49 @@ def _candidates(job: Job, target: Target) -> list[Backend]:
     return [backend for backend in BACKENDS if backend.platform in (None, target.platform)]
 
 
-def run(job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]) -> list[Result]:
-    """Tables whose place on automatic axes is known run as on explicit ones."""
-    specs = [shards.placed(job, target, scalars, leaf) for leaf in leaves]
+def run(
+    job: Job, target: Target, record: Record | None, scalars: Scalars, leaves: list[Leaf]
+) -> list[Result]:
+    """Takes the step. Automatic mesh axes become explicit for tables whose sharding is known."""
+    specs = [shards.guessed_specs(job, target, scalars, leaf) for leaf in leaves]
     known = [i for i, spec in enumerate(specs) if spec is not None]
     others = [i for i, spec in enumerate(specs) if spec is None]
-    step = partial(_run, job, target)
+    step = partial(_run, job, target, record)
     results = dict(zip(others, step(scalars, [leaves[i] for i in others]), strict=True))
     if known and target.placement:
         given = scalars, [leaves[i] for i in known]
-        wanted = shards.everywhere(scalars), [specs[i] for i in known]
+        wanted = shards.replicated_specs(scalars), [specs[i] for i in known]
         results.update(zip(known, target.placement.explicitly(step, wanted, *given), strict=True))
     return [results[i] for i in range(len(leaves))]
 
 
-def _run(job: Job, target: Target, scalars: Scalars, given: list[Leaf]) -> list[Result]:
-    """Hands each backend all of its leaves at once."""
-    leaves = [stacks.flattened(job, target, scalars, leaf) for leaf in given]
+def _run(
+    job: Job, target: Target, record: Record | None, scalars: Scalars, given: list[Leaf]
+) -> list[Result]:
+    """Hands each backend all of its leaves at once, so that they can share calls."""
+    leaves = [_flattened(job, target, scalars, leaf) for leaf in given]
     choices = choose(job, target, scalars, leaves)
-    record = _record.get()
     if record is not None:
         for leaf, choice in zip(given, choices, strict=True):
-            record.setdefault(job.summary(leaf), []).append(choice)
-
-    def run_on_backend(group: list[tuple[Leaf, Choice]]) -> list[Result]:
-        backend = group[0][1].backend
-        return backend.run(job, target, scalars, [leaf for leaf, _ in group])
-
-    groups = alike(choice.backend for choice in choices)
-    results = run_in_groups(run_on_backend, list(zip(leaves, choices, strict=True)), groups)
-    return list(map(stacks.restored, results.values(), leaves, given))
-
-
-def pool(target: Target, bags: Bags, dtype: DTypeLike, squared: bool = False) -> Array | None:
-    """The sums of `bags`, or the sum of their squares. None leaves it to the user's operations."""
-    if target.partitioned or target.exported:
-        return None
-    if target.platform == NATIVE.platform:
-        return NATIVE.pool(bags, dtype, squared)
-    return xla_pool.sums(bags, dtype)
+            record.choices.setdefault(job.summary(leaf), []).append(choice)
+    results: dict[int, Result] = {}
+    for group in group_by(lambda i: choices[i].backend, range(len(leaves))):
+        found = choices[group[0]].backend.run(job, target, scalars, [leaves[i] for i in group])
+        results.update(zip(group, found, strict=True))
+    return [
+        results[i] if leaves[i] is leaf else _unflattened(results[i], leaf)
+        for i, leaf in enumerate(given)
+    ]
 
 
-def squared_norms(
-    target: Target, bags: Sequence[Bags], dtypes: Sequence[DTypeLike]
-) -> list[Array | None]:
-    """For each, the sum of the squares of its sums. None leaves it to the user's operations."""
-    if target.platform != MOSAIC.platform:
-        return list(map(partial(pool, target, squared=True), bags, dtypes))
-    norms = MOSAIC.squared_norms(target, bags)
-    return [x if x is None else x.astype(dtype) for x, dtype in zip(norms, dtypes, strict=True)]
+def _flattened(job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> Leaf:
+    """Flattens a dense stack of tables for the kernels, unless that could move data."""
+    is_split = target.partitioned or any(any(spec_of(x)) for x in jax.tree.leaves(leaf))
+    if leaf.ids is not None or is_split or scalars.has_arrays:
+        return leaf
+    return with_one_row_axis(job, leaf)
+
+
+def _unflattened(result: Result, stack: Leaf) -> Result:
+    slots = {name: x.reshape(stack.slots[name].shape) for name, x in result.slots.items()}
+    return Result(result.out.reshape(stack.shape), None, slots)

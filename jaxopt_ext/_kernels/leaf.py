@@ -1,40 +1,45 @@
-"""The work that the primitive is given for one leaf, and what it returns."""
+"""The types in which a backend is given its work, and returns its results."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
+from jaxopt_ext._core.dtypes import at_least_float32
 from jaxopt_ext._core.shapes import row_axes
 from jaxopt_ext._core.weighted_rows import WeightedRows
-from jaxopt_ext._kernels.placement import Placement
 from jaxopt_ext._rules import rounding
 from jaxopt_ext._rules.formula import Block, Formula, Scalars
 from jaxopt_ext._rules.history import LONGEST
+from jaxopt_ext._rules.position import PositionState
 from jaxopt_ext._rules.rule import Setting, Slots
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Leaf:
-    """A gradient, dense or as rows, with what it updates."""
+    """One parameter of a model with its slots and its gradient, which is dense or a set of rows."""
 
     grad: Array | WeightedRows
     param: Array | None
-    slots: Slots  # A row slot may lack its last axes, of length 1. Results keep each shape.
-    salt: Array | None  # Sets its rounding noise apart from that of the other leaves.
+    slots: Slots  # A row slot may omit its trailing axes of length 1. Results keep each shape.
+    salt: Array | None  # Makes its rounding noise differ from that of the other leaves.
     shape: tuple[int, ...] = field(metadata={"static": True})
-    # The shape of the tables before and after the step, if they are flattened for it.
+    # If the tables were flattened for the step, this is their shape before and after it.
     stored_shape: tuple[int, ...] | None = field(default=None, metadata={"static": True})
 
     @property
     def rows(self) -> WeightedRows:
-        """The gradient, which must not be dense."""
+        """Returns the gradient, which must not be dense."""
         assert isinstance(self.grad, WeightedRows)
         return self.grad
 
@@ -44,7 +49,7 @@ class Leaf:
 
     @property
     def stored_grad(self) -> Array:
-        """The array that holds the gradient's numbers."""
+        """Returns the array that holds the gradient's numbers."""
         return self.grad.source if isinstance(self.grad, WeightedRows) else self.grad
 
     @property
@@ -57,15 +62,15 @@ class Leaf:
 
 
 class Result(NamedTuple):
-    """`out` is the new parameter, a dense update, or the update's rows at merged `ids`."""
+    """The outputs of a step on one leaf. They are arrays, or a graph's variables."""
 
-    out: Any
-    ids: Any
+    out: Any  # The new parameter, a dense update, or the rows of an update.
+    ids: Any  # For the rows of an update, their distinct ids. Otherwise it is None.
     slots: dict[str, Any]
 
 
 class Summary(NamedTuple):
-    """Enough to recognize a leaf's step again when it is lowered."""
+    """The key by which `jx.explain` matches a traced step with the backend that it was given."""
 
     formula: Formula
     implementation: str | None
@@ -76,30 +81,33 @@ class Summary(NamedTuple):
 
 @dataclass(frozen=True)
 class Job:
-    """What is static about a step."""
+    """The static part of a step, which all its leaves share."""
 
     formula: Formula
-    lazy: bool
+    lazy: bool  # Rows that the gradient does not list are left as they are.
     implementation: str | None
-    # It steps on every row, but the rewrite may leave the unlisted ones to catch up later,
+    # The step is defined on every row, but the rewrite may let unlisted rows catch up later.
     catches_up: bool = False
-    longest_gap: int = LONGEST  # after at most so many steps.
-    why_dense: str | None = None  # If it was to skip rows, and the user is told that it cannot.
+    longest_gap: int = LONGEST  # The most steps for which a row may lag.
+    why_dense: str | None = None  # Why these options cannot skip rows, in words for the user.
 
     def __hash__(self) -> int:
         return self._hash
 
     @cached_property
     def _hash(self) -> int:
-        """`jx.jit` needs it in every call, and a formula is slow to hash."""
+        """Is cached because `jx.jit` hashes a job in every call, and a formula is slow to hash."""
         return hash(tuple(getattr(self, field.name) for field in fields(self)))
 
     def skips_rows(self, scalars: Scalars, leaf: Leaf) -> bool:
-        """Whether only the listed rows are touched."""
+        """Returns whether the step touches only the rows that the gradient lists."""
         return leaf.ids is not None and (self.lazy or self.formula.rule.rests(scalars.rule))
 
     def returns_rows(self, scalars: Scalars, leaf: Leaf) -> bool:
         return self.skips_rows(scalars, leaf) and not self.formula.applies
+
+    def returns_dense_update(self, scalars: Scalars, leaf: Leaf) -> bool:
+        return not self.skips_rows(scalars, leaf) and not self.formula.applies
 
     def output_dtype(self, leaf: Leaf) -> jnp.dtype:
         param_dtype = None if leaf.param is None else leaf.param.dtype
@@ -113,24 +121,18 @@ class Job:
         return math.prod(leaf.shape[a] for a in self.formula.rule.group_axes(len(leaf.shape)))
 
     def compute(
-        self,
-        scalars: Scalars,
-        leaf: Leaf,
-        block: Block,
-        group_sum: Callable[[Array], Array],
-        group_max: Callable[[Array], Array],
-        look_up: Callable[[Array], Array],
-        group_size: Array | None = None,  # For code that serves leaves of many shapes.
+        self, scalars: Scalars, leaf: Leaf, block: Block, setting: Setting
     ) -> tuple[Array, Slots]:
-        """The formula on one block of `leaf`."""
+        """Returns the output and the new slots for one block of `leaf`."""
         if leaf.salt is not None and scalars.noise_key is not None:
             scalars = scalars._replace(noise_key=rounding.scramble(scalars.noise_key ^ leaf.salt))
-        size = self.group_size(leaf) if group_size is None else group_size
-        setting = Setting(group_sum, group_max, size, look_up)
         return self.formula(scalars._replace(history=None), block, setting, self.output_dtype(leaf))
 
     def result_like(self, scalars: Scalars, leaf: Leaf) -> Result:
-        """For each output, the input that has its sharding and, unless it is pooled, its shape."""
+        """Returns, in the place of each output, an input that has the same sharding.
+
+        It has the same shape too, except that a pooled gradient has fewer rows than its update.
+        """
         if self.returns_rows(scalars, leaf):
             return Result(leaf.stored_grad, leaf.ids, leaf.slots)
         if leaf.ids is None and not self.formula.applies:
@@ -138,26 +140,61 @@ class Job:
         return Result(self.tables(leaf)[0], None, leaf.slots)
 
     def row_axes(self, leaf: Leaf) -> int:
-        """How many axes number the rows of its row slots: more than one in a stack of tables."""
+        """Returns how many axes index a row slot: two for a stack `[tables, rows, width]`."""
         return max((row_axes(leaf.slots[x].shape) for x in self.formula.rule.row_slots), default=1)
 
     def tables(self, leaf: Leaf) -> list[Array]:
-        """The parameter, if it is given, and the slots of its shape."""
+        """Returns the parameter, if it is given, and the slots that have its shape."""
         row_slots = self.formula.rule.row_slots
         slots = [x for name, x in leaf.slots.items() if name not in row_slots]
         return slots if leaf.param is None else [leaf.param, *slots]
 
 
-Card = Any  # A `jax.Device` that is an NVIDIA GPU, in this machine or only compiled for.
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Bags:
+    """A pooled lookup: the array `[count, width]` in which each row is a sum of weighted rows."""
+
+    rows: WeightedRows  # Their source is the table. It has any shape, and is read as `[-1, width]`.
+    count: int = field(metadata={"static": True})
+    width: int = field(metadata={"static": True})
+    # If this is false, all bags are equally long and in order, so `rows.ids` need not be read.
+    is_jagged: bool = field(default=True, metadata={"static": True})
+    reading: PositionState | None = None  # Brings each row up to date, if the table's rows lag.
+    # Each row is converted to these dtypes, one after another, as it is read.
+    casts: tuple[jnp.dtype, ...] = field(default=(), metadata={"static": True})
+
+    def summed_dtype(self, result: DTypeLike) -> jnp.dtype:
+        return at_least_float32((self.rows.dtype, *self.casts)[-1], result)
 
 
-class Target(NamedTuple):
-    """Where a step is being compiled for."""
+def with_one_row_axis(job: Job, leaf: Leaf) -> Leaf:
+    """Flattens a dense stack of tables into one, since kernels index row slots by one axis."""
+    axes = job.row_axes(leaf)
+    if axes == 1:
+        return leaf
 
-    platform: str  # "cpu", "cuda" or "other"
-    partitioned: bool  # XLA will split the program over several devices.
-    batched: bool = False  # Under `vmap`.
-    batch_is_split: bool = False  # Over an explicit mesh axis, which types inside it do not show.
-    exported: bool = False  # By `jax.export`, to run in another process.
-    placement: Placement | None = None  # On automatic mesh axes.
-    card: Card | None = None  # None too for a program that is lowered with no card in sight.
+    def flat(shape: tuple[int, ...]) -> tuple[int, ...]:
+        return math.prod(shape[:axes]), *shape[axes:]
+
+    arrays = leaf.grad, leaf.param, leaf.slots
+    grad, param, slots = jax.tree.map(lambda x: x.reshape(flat(x.shape)), arrays)
+    return Leaf(grad, param, slots, leaf.salt, flat(leaf.shape), stored_shape=leaf.shape)
+
+
+def group_by(key: Callable[[int], Hashable], indices: Iterable[int]) -> list[list[int]]:
+    """Returns the indices in groups that each have one key."""
+    groups: dict[Hashable, list[int]] = {}
+    for index in indices:
+        groups.setdefault(key(index), []).append(index)
+    return list(groups.values())
+
+
+def run_in_groups(
+    run: Callable[[list[T]], Iterable[R]], items: Sequence[T], groups: Iterable[list[int]]
+) -> dict[int, R]:
+    """Calls `run` on the items of each group, and returns their results by rising index."""
+    results: dict[int, R] = {}
+    for group in groups:
+        results.update(zip(group, run([items[index] for index in group]), strict=True))
+    return dict(sorted(results.items()))

@@ -1,18 +1,57 @@
-"""What the engine's primitives share when they are lowered."""
+"""Finds out what a program is being compiled for, and lowers a backend's function for it."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 from jax import Array
 from jax.interpreters import mlir
+from jax.sharding import AbstractMesh, PartitionSpec
 
 from jaxopt_ext._core.dtypes import usual_promotion
 from jaxopt_ext._core.jax_internals import sharded_arguments
 from jaxopt_ext._core.markers import is_lowering
-from jaxopt_ext._kernels.leaf import Card, Target
-from jaxopt_ext._kernels.placement import Placement
+
+T = TypeVar("T")
+
+Card = Any  # A `jax.Device` that is an NVIDIA GPU, in this machine or only compiled for.
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A guess at how tables are sharded over automatic mesh axes, which their types do not show.
+
+    Without one, a step must fetch rows from the devices that own them, and can run no kernel. The
+    arguments of the compiled function do have shardings, so a table is taken to be sharded like
+    the arguments of its shape. A wrong guess would move the table, but not change the result.
+    """
+
+    mesh: AbstractMesh  # It has automatic axes, and no manual ones.
+    arguments: frozenset[tuple[tuple[int, ...], PartitionSpec]]  # The shape and the spec of each.
+
+    def spec_for(self, shape: tuple[int, ...]) -> PartitionSpec | None:
+        specs = [spec for own, spec in self.arguments if own == shape]
+        return specs[0] if len(specs) == 1 else None
+
+    def explicitly(self, fn: Callable[..., T], specs: object, *args: object) -> T:
+        """Returns `fn(*args)`, with every mesh axis made explicit and `args` sharded by `specs`."""
+        with jax.sharding.use_abstract_mesh(self.mesh):
+            run = jax.sharding.explicit_axes(fn, axes=self.mesh.auto_axes, in_sharding=specs)
+            return run(*args)
+
+
+class Target(NamedTuple):
+    """What a step is being compiled for."""
+
+    platform: str  # "cpu", "cuda" or "other"
+    partitioned: bool  # XLA will split the program over several devices.
+    batched: bool = False  # The step is under `vmap`.
+    batch_is_split: bool = False  # That `vmap` runs over an explicit mesh axis.
+    exported: bool = False  # `jax.export` is saving the program, to run in another process.
+    placement: Placement | None = None  # It is known only on automatic mesh axes.
+    card: Card | None = None  # It is None for "cuda" too, if JAX sees no GPU.
 
 
 def target_of(platform: str, ctx: mlir.LoweringRuleContext) -> Target:
@@ -30,7 +69,7 @@ def target_of(platform: str, ctx: mlir.LoweringRuleContext) -> Target:
 
 
 def _card(ctx: mlir.LoweringRuleContext) -> Card | None:
-    """The oldest of those that the program may run on: what serves it serves the others."""
+    """Returns the oldest GPU that the program may run on, since its kernels suit newer ones too."""
     backend = ctx.module_context.backend
     try:
         cards = jax.devices("cuda" if backend is None or backend.platform != "gpu" else backend)
@@ -54,12 +93,15 @@ def _placement(ctx: mlir.LoweringRuleContext) -> Placement | None:
 def lower(
     run: Callable[..., list[Array]],
     ctx: mlir.LoweringRuleContext,
-    operands: Sequence[Any],
+    operands: Sequence[object],
     card: Card | None = None,
 ) -> Any:
-    """`run` must not communicate over a manual axis, so it need not know what varies over one."""
+    """Lowers `run(*operands)`, which must not communicate over the axes of a `shard_map` around it.
 
-    def invariant(avals: Sequence[Any]) -> list[Any]:
+    Its operands are typed as the same on all devices, so that it need not track which ones vary.
+    """
+
+    def invariant(avals: Sequence[jax.core.AbstractValue]) -> list[jax.core.AbstractValue]:
         return [x.update(manual_axis_type=jax.sharding.ManualAxisType()) for x in avals]
 
     ctx = ctx.replace(avals_in=invariant(ctx.avals_in), avals_out=invariant(ctx.avals_out))
@@ -69,7 +111,7 @@ def lower(
 
 @contextlib.contextmanager
 def settings(card: Card | None) -> Iterator[None]:
-    """Those under which a backend is traced and lowered."""
+    """Sets the options of JAX under which a backend is traced and lowered."""
     with (
         usual_promotion(),
         is_lowering(True),

@@ -1,10 +1,12 @@
-"""The one JAX primitive behind every optimizer: a step on a group of leaves.
+"""The one JAX primitive behind every optimizer, which takes a step on a list of leaves.
 
-The platform is chosen when it is lowered, so that no kernel is traced where it will not run, and
-`sparsify` recognises optimizers by it.
+There are two reasons for a primitive. The backend can wait until the step is lowered, so no kernel
+is traced for a platform on which it will not run. And the rewrite can find optimizers in a program.
 """
 
+import math
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,21 +16,24 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.core import ShapedArray
-from jax.extend.core import Primitive
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxopt_ext._core import indexing
-from jaxopt_ext._core.jax_internals import first_time_in_program
+from jaxopt_ext._core import indexing, jaxprs
+from jaxopt_ext._core.jax_internals import first_time_in_program, program_signature
 from jaxopt_ext._core.markers import Note, instead_of_step, is_on_listed_rows, mark
 from jaxopt_ext._core.shapes import exceeds, row_shape
 from jaxopt_ext._core.sharding import vary_alike
 from jaxopt_ext._core.trees import PyTreeDef
-from jaxopt_ext._kernels import backends, donation, lowering
-from jaxopt_ext._kernels.leaf import Job, Leaf, Result, Target
+from jaxopt_ext._kernels import backends, lowering
+from jaxopt_ext._kernels.leaf import Job, Leaf, Result
+from jaxopt_ext._kernels.lowering import Target
 from jaxopt_ext._kernels.xla import whole
 from jaxopt_ext._rules.formula import Scalars
 from jaxopt_ext._rules.rule import Sum
 from jaxopt_ext._rules.wrappers import WithListedRows
+
+_BYTES_WORTH_A_WARNING = 2**23  # Copying less takes under a millisecond.
 
 step_p = Primitive("optimizer_step")
 step_p.multiple_results = True
@@ -36,20 +41,22 @@ step_p.multiple_results = True
 
 @dataclass(frozen=True, repr=False)
 class Call:
-    """The primitive's parameter."""
+    """The primitive's only parameter."""
 
     job: Job
-    tree: PyTreeDef  # The structure of (scalars, leaves).
+    tree: PyTreeDef  # The operands are the leaves of this tree, `(scalars, leaves)`.
     # For each enclosing `vmap`, innermost first, which operands have its axis in front.
     batched: tuple[tuple[bool, ...], ...] = ()
-    batch_is_split: bool = False
+    batch_is_split: bool = False  # One of them runs over an explicit mesh axis.
+    record: backends.Record | None = None  # See `with_record`.
 
     def __repr__(self) -> str:
         return repr(self.job.formula.rule)
 
 
 def step(job: Job, scalars: Scalars, leaves: list[Leaf]) -> list[Result]:
-    if is_on_listed_rows.value and instead_of_step.value is None:  # `migrate` looks for steps.
+    # `jx.lazy` and `jx.per_row` need the step as plain arithmetic, but `migrate` needs to find it.
+    if is_on_listed_rows.value and instead_of_step.value is None:
         scalars = jax.tree.map(partial(mark, note=Note.HYPERPARAMETER), scalars)
         return [whole.step(job, scalars, leaf) for leaf in leaves]
     operands, tree = jax.tree.flatten((scalars, vary_alike(leaves, scalars)))
@@ -58,32 +65,27 @@ def step(job: Job, scalars: Scalars, leaves: list[Leaf]) -> list[Result]:
     return jax.tree.unflatten(jax.tree.structure(likes), outputs)
 
 
-def _implementation(call: Call, target: Target) -> Callable[..., list[Array]]:
-    target = target._replace(batched=bool(call.batched), batch_is_split=call.batch_is_split)
+def with_record(program: Any, record: backends.Record) -> Any:
+    """Returns a copy of a jaxpr whose steps note their backends in `record` when they are lowered.
 
-    def run(*operands: Array) -> list[Array]:
-        scalars, leaves = vary_alike(call.tree.unflatten(operands))
-        job, scalars = call.job, scalars._replace(longest_gap=None)
-        if job.catches_up and job.formula.rule.decays_only_listed_rows(scalars.rule):
-            return jax.tree.leaves([_knowing_listed_rows(job, target, scalars, x) for x in leaves])
-        return jax.tree.leaves(backends.run(job, target, scalars, leaves))
+    Such steps give no warnings, since `jx.explain`, which uses this, reports the same itself.
+    """
 
-    for batched in call.batched:
-        run = jax.vmap(run, tuple(0 if has_axis else None for has_axis in batched))
-    return run
+    def in_param(param: object) -> object:
+        if type(param) is tuple:  # The branches of a `cond`.
+            return tuple(map(in_param, param))
+        if isinstance(param, Call):
+            return replace(param, record=record)
+        return with_record(param, record) if isinstance(param, Jaxpr | ClosedJaxpr) else param
 
+    def in_equation(eqn: JaxprEqn) -> JaxprEqn:
+        return eqn.replace(params={name: in_param(x) for name, x in eqn.params.items()})
 
-def _knowing_listed_rows(job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> Result:
-    """A step over every row, for a rule that treats the listed ones otherwise."""
-    if leaf.ids is None:
-        return backends.run(job, target, scalars, [leaf])[0]
-    formula = replace(job.formula, rule=WithListedRows(job.formula.rule))
-    job = replace(job, formula=formula, implementation=backends.DEFINITION)
-    listed = indexing.listed(leaf.ids, leaf.shape[0]).reshape(row_shape(leaf.shape))
-    leaf = replace(leaf, slots=leaf.slots | {"listed": listed.astype(jnp.float32)})
-    (result,) = backends.run(job, target, scalars, [leaf])
-    del result.slots["listed"]
-    return result
+    if not any(eqn.primitive is step_p for eqn in jaxprs.equations(program)):
+        return program
+    if isinstance(program, Jaxpr):
+        return program.replace(eqns=list(map(in_equation, program.eqns)))
+    return program.replace(jaxpr=with_record(program.jaxpr, record))
 
 
 @step_p.def_abstract_eval
@@ -107,17 +109,91 @@ def _eager(*operands: Array, call: Call) -> Sequence[Array]:
     return step_p.bind(*operands, call=call)
 
 
-def _lower(platform: str, ctx: mlir.LoweringRuleContext, *operands: Any, call: Call) -> Any:
+def _implementation(call: Call, target: Target) -> Callable[..., list[Array]]:
+    """Returns the function from the primitive's operands to its results on `target`."""
+    job = call.job
+    target = target._replace(batched=bool(call.batched), batch_is_split=call.batch_is_split)
+
+    def run(*operands: Array) -> list[Array]:
+        scalars, leaves = vary_alike(call.tree.unflatten(operands))
+        scalars = scalars._replace(longest_gap=None)
+        if job.catches_up and job.formula.rule.decays_only_listed_rows(scalars.rule):
+            return jax.tree.leaves([_with_listed_flags(call, target, scalars, x) for x in leaves])
+        return jax.tree.leaves(backends.run(job, target, call.record, scalars, leaves))
+
+    for batched in call.batched:
+        run = jax.vmap(run, tuple(0 if has_axis else None for has_axis in batched))
+    return run
+
+
+def _with_listed_flags(call: Call, target: Target, scalars: Scalars, leaf: Leaf) -> Result:
+    """Steps on every row, with an extra slot that tells the rule which rows the gradient lists."""
+    if leaf.ids is None:
+        return backends.run(call.job, target, call.record, scalars, [leaf])[0]
+    formula = replace(call.job.formula, rule=WithListedRows(call.job.formula.rule))
+    job = replace(call.job, formula=formula, implementation=backends.DEFINITION)
+    listed = indexing.listed(leaf.ids, leaf.shape[0]).reshape(row_shape(leaf.shape))
+    leaf = replace(leaf, slots=leaf.slots | {"listed": listed.astype(jnp.float32)})
+    (result,) = backends.run(job, target, call.record, scalars, [leaf])
+    del result.slots["listed"]
+    return result
+
+
+def _lower(platform: str, ctx: mlir.LoweringRuleContext, *operands: object, call: Call) -> Any:
     target = lowering.target_of(platform, ctx)
-    # An exported program is donated by its caller, and `explain` reports donation itself.
-    if not (target.exported or backends.is_recording()):
-        donation.warn_if_copied(ctx, _trained_in_place(call, ctx.avals_in))
+    # Whether an exported program's arguments are donated is up to whoever calls it later.
+    if not target.exported and call.record is None:
+        _warn_of_copies(ctx, call)
         _warn_of_passes(ctx, call)
     return lowering.lower(_implementation(call, target), ctx, operands, target.card)
 
 
+mlir.register_lowering(step_p, partial(_lower, "other"))
+mlir.register_lowering(step_p, partial(_lower, "cpu"), platform="cpu")
+mlir.register_lowering(step_p, partial(_lower, "cuda"), platform="cuda")
+
+
+def _warn_of_copies(ctx: mlir.LoweringRuleContext, call: Call) -> None:
+    """Warns if a table of which the step changes a few rows is not donated, and so is copied.
+
+    Lowering does not tell which argument of the program an operand is, so they are matched by size.
+    """
+    axes = ctx.module_context.axis_context
+    shards = axes.mesh.size if isinstance(axes, mlir.SPMDAxisContext) else 1
+    arguments, donated, results = program_signature(ctx.module_context)
+    copied = (Counter(arguments) & Counter(results)) - Counter(donated)
+    for table in _written_in_part(call, ctx):
+        if not isinstance(table.size, int) or not table.size:  # It is symbolic, or empty.
+            continue
+        for (shape, element_type), count in copied.items():
+            size = math.prod(shape)
+            nbytes = size * table.dtype.itemsize
+            holds_table = size % table.size == 0 and size <= shards * table.size
+            is_match = holds_table and element_type == mlir.dtype_to_ir_type(table.dtype)
+            is_large = nbytes >= _BYTES_WORTH_A_WARNING
+            if is_match and is_large and first_time_in_program(ctx.module_context, _warn_of_copies):
+                warnings.warn(
+                    f"A table of shape {list(shape)}, or its state, is not donated, so every step "
+                    f"copies {count * nbytes / 1e6:,.0f} MB. Run the step under jx.jit, with the "
+                    "table and any optimizer state in donate_argnums. jx.explain names the "
+                    "arguments that are copied.",
+                    stacklevel=2,
+                )
+
+
+def _written_in_part(call: Call, ctx: mlir.LoweringRuleContext) -> Iterator[ShapedArray]:
+    scalars, leaves = call.tree.unflatten(ctx.avals_in)
+    job, rule = call.job, call.job.formula.rule
+    if rule.is_optimizer or isinstance(rule, Sum):
+        for leaf in leaves:
+            if job.skips_rows(scalars, leaf):
+                yield from leaf.slots.values()
+                if job.formula.applies:
+                    yield leaf.param
+
+
 def _warn_of_passes(ctx: mlir.LoweringRuleContext, call: Call) -> None:
-    """For a step on rows that `jx.jit` would have spared the pass over its table."""
+    """Warns if the step passes over a whole table whose unused rows `jx.jit` would have skipped."""
     if call.job.catches_up and not call.job.why_dense:
         for leaf in call.tree.unflatten(ctx.avals_in)[1]:
             is_table = leaf.ids is not None and exceeds(leaf.shape[0], leaf.ids.shape[-1])
@@ -133,37 +209,26 @@ def not_outermost(tables: str) -> str:
     )
 
 
-def _trained_in_place(call: Call, avals: Sequence[Any]) -> Iterator[ShapedArray]:
-    scalars, leaves = call.tree.unflatten(avals)
-    job, rule = call.job, call.job.formula.rule
-    if rule.is_optimizer or isinstance(rule, Sum):
-        for leaf in leaves:
-            if job.skips_rows(scalars, leaf):
-                yield from leaf.slots.values()
-                yield from [leaf.param] if job.formula.applies else []
-
-
-mlir.register_lowering(step_p, partial(_lower, "other"))
-mlir.register_lowering(step_p, partial(_lower, "cpu"), platform="cpu")
-mlir.register_lowering(step_p, partial(_lower, "cuda"), platform="cuda")
-
-
-def _definition(call: Call, operands: Sequence[Any]) -> Callable[[dict[int, Array]], list[Array]]:
-    """The step in differentiable operations, as a function of some operands, by position."""
+def _differentiable(
+    call: Call, operands: Sequence[Array]
+) -> Callable[[dict[int, Array]], list[Array]]:
+    """Returns the step in XLA's operations, as a function that replaces some operands by index."""
     job = replace(call.job, implementation=backends.DEFINITION)
     run = _implementation(replace(call, job=job), Target("other", partitioned=True))
     return lambda given: run(*(given.get(i, x) for i, x in enumerate(operands)))
 
 
-def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: Call) -> Any:
+def _jvp(
+    primals: Sequence[Array], tangents: Sequence[Array | ad.Zero], *, call: Call
+) -> tuple[list[Array], list[Array]]:
     # Zero tangents stay symbolic: times the infinite slope of a square root at 0 they are NaN.
     moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
     primals = _with_marked_gradients(call, primals)
-    return jax.jvp(_definition(call, primals), ({i: primals[i] for i in moving},), (moving,))
+    return jax.jvp(_differentiable(call, primals), ({i: primals[i] for i in moving},), (moving,))
 
 
 def _with_marked_gradients(call: Call, operands: Sequence[Array]) -> list[Array]:
-    """The derivative hides the step, so `sparsify` needs a mark to report what stays dense."""
+    """Marks dense gradients for the rewrite's report, since a derivative leaves no step to find."""
     scalars, leaves = call.tree.unflatten(operands)
     if (call.job.lazy or call.job.catches_up) and not call.job.formula.rule.rests(scalars.rule):
         for i, leaf in enumerate(leaves):
@@ -172,25 +237,27 @@ def _with_marked_gradients(call: Call, operands: Sequence[Array]) -> list[Array]
     return jax.tree.leaves((scalars, leaves))
 
 
-def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call) -> list[Array | None]:
-    """For the steps that are linear, such as `table + rows`."""
+def _transpose(
+    cotangents: Sequence[Array | ad.Zero], *operands: Array, call: Call
+) -> list[Array | None]:
+    """Transposes the steps that are linear, such as `table + rows`."""
     linear = {
         i: ad.zeros_like_aval(x.aval) for i, x in enumerate(operands) if ad.is_undefined_primal(x)
     }
     used = {i: x for i, x in enumerate(cotangents) if not isinstance(x, ad.Zero)}
-    step = _definition(call, operands)
-    _, pull_back = jax.vjp(
-        lambda given: {i: x for i, x in enumerate(step(given)) if i in used}, linear
-    )
-    (found,) = pull_back(used)
+    step = _differentiable(call, operands)
+
+    def used_results(given: dict[int, Array]) -> dict[int, Array]:
+        return {i: x for i, x in enumerate(step(given)) if i in used}
+
+    (found,) = jax.vjp(used_results, linear)[1](used)
     return [found.get(i) for i in range(len(operands))]
 
 
-ad.primitive_jvps[step_p] = _jvp
-ad.primitive_transposes[step_p] = _transpose
-
-
-def _batch(axis: Any, operands: Sequence[Array], dims: Sequence[int | None], *, call: Call) -> Any:
+def _batch(
+    axis: Any, operands: Sequence[Array], dims: Sequence[int | None], *, call: Call
+) -> tuple[list[Array], list[int | None]]:
+    """Moves the batch axis to the front and notes it in `call`. The lowering maps over it."""
     if all(dim is None for dim in dims):
         outputs = step_p.bind(*operands, call=call)
         return outputs, [None] * len(outputs)
@@ -206,4 +273,6 @@ def _batch(axis: Any, operands: Sequence[Array], dims: Sequence[int | None], *, 
     return outputs, [0] * len(outputs)
 
 
+ad.primitive_jvps[step_p] = _jvp
+ad.primitive_transposes[step_p] = _transpose
 batching.fancy_primitive_batchers[step_p] = _batch

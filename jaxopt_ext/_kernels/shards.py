@@ -1,18 +1,26 @@
-"""Runs a kernel on each device's own shard, since XLA would gather its operands whole."""
+"""Runs a step on each device's own shard of a table.
+
+XLA cannot split a kernel, and would gather its operands whole. So the step runs inside a
+`shard_map`. Usually every device is given all the listed rows, and updates those that it holds: if
+two devices split 100 rows and the ids are [3, 70], the second skips 3 and updates its row 20.
+"""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from jax import Array, lax
-from jax.sharding import PartitionSpec
+from jax.sharding import AbstractMesh, PartitionSpec
 
 from jaxopt_ext._core.sharding import axis_names, mesh_of, replicate, spec_of
-from jaxopt_ext._kernels.leaf import Job, Leaf, Result, Target
+from jaxopt_ext._kernels.leaf import Job, Leaf, Result
+from jaxopt_ext._kernels.lowering import Target
 from jaxopt_ext._rules.formula import Scalars
+
+T = TypeVar("T")
 
 Split = tuple[tuple[str, ...], ...]  # For each axis of a leaf, the mesh axes that split it.
 
@@ -23,15 +31,15 @@ class Shard:
     """The part of a leaf that one device holds."""
 
     shape: tuple[int, ...] = field(metadata={"static": True})
-    origin: dict[int, Array]  # Where it starts, on the axes that are split.
+    origin: dict[int, Array]  # For each axis that is split, the index at which the shard starts.
 
 
-# The step on one device's shards. Listed rows that the device lacks get an update of zero.
+# A step on one device's shards. Listed rows that the device lacks must get an update of zero.
 LocalStep = Callable[[Scalars, list[Leaf], list[Shard]], list[Result]]
 
 
 def refusal(job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> str | None:
-    """Why no kernel can run on the shards of `leaf`, if none can."""
+    """Returns why no kernel can run on the shards of `leaf`, or None if one can."""
     if scalars.has_arrays:
         return "a hyperparameter is an array"
     if job.row_axes(leaf) > 1:
@@ -48,8 +56,8 @@ def refusal(job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> str | Non
     return None
 
 
-def placed(job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> Leaf | None:
-    """For a table on automatic axes, the spec of each array, if it can be told."""
+def guessed_specs(job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> Leaf | None:
+    """Returns a table's leaf with a spec in the place of each array, if `Placement` can tell."""
     if target.placement is None or target.batched or leaf.ids is None or leaf.stored_shape:
         return None
     held = [*job.tables(leaf), *leaf.slots.values()]
@@ -59,18 +67,19 @@ def placed(job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> Leaf | Non
     return None if spec is None else _specs(job, scalars, leaf, _split(spec, leaf))[0]
 
 
-def everywhere(tree: Any) -> Any:
+def replicated_specs(tree: object) -> Any:
     return jax.tree.map(lambda _: PartitionSpec(), tree)
 
 
-def on_every_device(fn: Callable[[Any], Array], tree: Any) -> Array:
-    """`fn(tree)`, which each device of an explicit mesh computes whole."""
+def on_every_device(fn: Callable[[T], Array], tree: T) -> Array:
+    """Returns `fn(tree)`, which each device of an explicit mesh computes whole."""
     mesh = mesh_of(tree)
     if not mesh.explicit_axes:
         return fn(tree)
-    options: Any = {"axis_names": set(mesh.explicit_axes), "check_vma": False}
+    axes = set(mesh.explicit_axes)
     with jax.sharding.use_abstract_mesh(mesh):
-        return jax.shard_map(fn, out_specs=PartitionSpec(), **options)(replicate(tree))
+        mapped = jax.shard_map(fn, out_specs=PartitionSpec(), axis_names=axes, check_vma=False)
+        return mapped(replicate(tree))
 
 
 def shard_shape(job: Job, leaf: Leaf) -> tuple[int, ...]:
@@ -78,23 +87,42 @@ def shard_shape(job: Job, leaf: Leaf) -> tuple[int, ...]:
 
 
 def step(job: Job, local_step: LocalStep, scalars: Scalars, leaves: list[Leaf]) -> list[Result]:
-    """`local_step` on each device of an explicit mesh, or on the only one."""
+    """Runs `local_step` on each device of an explicit mesh, or on the only device."""
     mesh = mesh_of(leaves)
     splits = [_split_of(job, leaf) for leaf in leaves]
-    on_device = partial(_on_device, job, local_step, mesh, splits)
+
+    def shard(leaf: Leaf, split: Split) -> Shard:
+        shape = _divided(leaf.shape, split, mesh)
+        return Shard(shape, {a: lax.axis_index(x) * shape[a] for a, x in enumerate(split) if x})
+
+    def with_local_ids(leaf: Leaf, split: Split) -> Leaf:
+        if _has_its_own_rows(job, scalars, leaf, split):
+            return replace(leaf, grad=leaf.rows.as_local())
+        return leaf
+
+    def with_all_rows(result: Result, split: Split) -> Result:
+        if result.ids is None or not split[0]:
+            return result
+        return result._replace(out=lax.psum(result.out, split[0]))
+
+    def on_device(scalars: Scalars, leaves: list[Leaf]) -> list[Result]:
+        local = list(map(with_local_ids, leaves, splits))
+        results = local_step(scalars, local, list(map(shard, leaves, splits)))
+        return list(map(with_all_rows, results, splits))
+
     if not mesh.explicit_axes:
         return on_device(scalars, leaves)
-    taken, given = zip(*map(partial(_specs, job, scalars), leaves, splits), strict=True)
+    in_specs, out_specs = zip(*map(partial(_specs, job, scalars), leaves, splits), strict=True)
     likes = [job.result_like(scalars, leaf) for leaf in leaves]
     with jax.sharding.use_abstract_mesh(mesh):
         results = jax.shard_map(
-            on_device, out_specs=list(given), axis_names=set(mesh.explicit_axes), check_vma=False
-        )(scalars, jax.sharding.reshard(leaves, list(taken)))
+            on_device, out_specs=[*out_specs], axis_names=set(mesh.explicit_axes), check_vma=False
+        )(scalars, jax.sharding.reshard(leaves, list(in_specs)))
         return jax.sharding.reshard(results, jax.tree.map(spec_of, likes))
 
 
 def _split_of(job: Job, leaf: Leaf) -> Split:
-    """From the types of the arrays that are too large to move."""
+    """Returns how the leaf's largest arrays are split, since the others are cheaper to move."""
     whole = [*job.tables(leaf), leaf.stored_grad] if leaf.ids is None else job.tables(leaf)
     if not whole and not leaf.slots:
         return _split(PartitionSpec(None, *spec_of(leaf.stored_grad)[1:]), leaf)
@@ -107,64 +135,29 @@ def _split(spec: PartitionSpec, leaf: Leaf) -> Split:
 
 
 def _has_its_own_rows(job: Job, scalars: Scalars, leaf: Leaf, split: Split) -> bool:
-    """Whether each device already has the gradient of its own rows, and needs no other."""
+    """Returns whether each device already has the gradient of its own rows, and needs no other."""
     if leaf.ids is None or job.returns_rows(scalars, leaf):
         return False
     return bool(leaf.rows.split_over) and leaf.rows.split_over == split[0]
 
 
-def _divided(shape: tuple[int, ...], split: Split, mesh: Any) -> tuple[int, ...]:
+def _divided(shape: tuple[int, ...], split: Split, mesh: AbstractMesh) -> tuple[int, ...]:
     parts = [math.prod(mesh.shape[name] for name in names) for names in split]
     return tuple(n // count for n, count in zip(shape, parts, strict=True))
 
 
 def _specs(job: Job, scalars: Scalars, leaf: Leaf, split: Split) -> tuple[Leaf, Result]:
-    """How a kernel takes a leaf and gives its result. Most often all get all the listed rows."""
-
-    def spec(split: Split) -> PartitionSpec:
-        return PartitionSpec(*(names or None for names in split))
-
-    listing = (
-        spec(split[:1]) if _has_its_own_rows(job, scalars, leaf, split) else PartitionSpec(None)
-    )
-    table, rows = spec(split), PartitionSpec(*listing, *spec(split[1:]))
-    row_slots = job.formula.rule.row_slots
-    slots = {name: spec(split[:1]) if name in row_slots else table for name in leaf.slots}
-    taken = replace(everywhere(leaf), param=None if leaf.param is None else table, slots=slots)
-    if leaf.ids is None:
-        taken = replace(taken, grad=table)
-    else:
-        taken = replace(
-            taken, grad=replace(jax.tree.map(lambda _: listing, leaf.grad), source=rows)
-        )
+    """Returns the specs with which a local step takes a leaf, and those of its result."""
+    table = PartitionSpec(*(names or None for names in split))
+    by_rows = PartitionSpec(*table[:1])
+    ids = by_rows if _has_its_own_rows(job, scalars, leaf, split) else PartitionSpec(None)
+    rows = PartitionSpec(*ids, *table[1:])
+    slots = {name: by_rows if name in job.formula.rule.row_slots else table for name in leaf.slots}
+    grad = table
+    if leaf.ids is not None:
+        grad = replace(jax.tree.map(lambda _: ids, leaf.grad), source=rows)
+    param = None if leaf.param is None else table
+    taken = replace(replicated_specs(leaf), grad=grad, param=param, slots=slots)
     if job.returns_rows(scalars, leaf):
-        return taken, Result(rows, listing, slots)
+        return taken, Result(rows, ids, slots)
     return taken, Result(table, None, slots)
-
-
-def _on_device(
-    job: Job,
-    local_step: LocalStep,
-    mesh: Any,
-    splits: list[Split],
-    scalars: Scalars,
-    leaves: list[Leaf],
-) -> list[Result]:
-    """The step as one device sees it, with the mesh axes in `splits` manual."""
-
-    def shard(leaf: Leaf, split: Split) -> Shard:
-        shape = _divided(leaf.shape, split, mesh)
-        return Shard(shape, {a: lax.axis_index(x) * shape[a] for a, x in enumerate(split) if x})
-
-    def join(result: Result, split: Split) -> Result:
-        if result.ids is None or not split[0]:
-            return result
-        return result._replace(out=lax.psum(result.out, split[0]))
-
-    def own(leaf: Leaf, split: Split) -> Leaf:
-        if _has_its_own_rows(job, scalars, leaf, split):
-            return replace(leaf, grad=leaf.rows.as_local())
-        return leaf
-
-    results = local_step(scalars, list(map(own, leaves, splits)), list(map(shard, leaves, splits)))
-    return list(map(join, results, splits))

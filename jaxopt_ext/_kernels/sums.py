@@ -1,4 +1,4 @@
-"""Summing repeated rows, alone or into a table, on the backend that does it best."""
+"""Sums the rows of repeated ids, as a step of the rule `Sum`, so that the kernels serve it too."""
 
 import jax
 import jax.numpy as jnp
@@ -9,34 +9,38 @@ from jaxopt_ext._core.sharding import replicate
 from jaxopt_ext._core.weighted_rows import WeightedRows
 from jaxopt_ext._kernels import primitive
 from jaxopt_ext._kernels.backends import DEFINITION
-from jaxopt_ext._kernels.leaf import Job, Leaf, Result, Target
-from jaxopt_ext._kernels.shortcut import offer, one_by_one, shortcut
+from jaxopt_ext._kernels.leaf import Job, Leaf, Result
+from jaxopt_ext._kernels.lowering import Target
+from jaxopt_ext._kernels.shortcuts import offer, one_by_one, shortcut
 from jaxopt_ext._rules.formula import Formula, Scalars
 from jaxopt_ext._rules.rule import Sum
 
-# Up to so many additions, letting each row pick its terms from all is one fusion, not ten launches.
+# Sorting takes about ten launches on a GPU. One fusion can do this many additions in that time.
 _WORK_OF_A_SORT = 2**28
 
-# Within a step whose optimizer has asked for XLA by name.
+# It is true while the rewrite traces a program in which an optimizer has `implementation="xla"`.
 without_kernels = jax.make_user_context(False)
 
 
 def merge(rows: WeightedRows, num_rows: int) -> tuple[Array, Array]:
-    """As `indexing.merge`, for the gradient of a table of `num_rows`."""
+    """Returns the distinct ids and the sum for each, as `indexing.merge` does."""
     rows = replicate(rows.astype(at_least_float32(rows.dtype)))
     sums = _step(rows, (num_rows, *rows.shape[1:])).out
-    # From a step of their own, so that no transformation takes them to depend on the rows.
+    # The ids come from a separate step, or `vmap` and derivatives would tie them to the values.
     zeros = WeightedRows(rows.ids, jnp.zeros_like(rows.ids, jnp.float32))
     return _step(zeros, (num_rows,)).ids, sums
 
 
 def add(table: Array, rows: WeightedRows, stored_shape: tuple[int, ...] | None = None) -> Array:
-    """`table` with `rows` added. Repeats are summed first: one by one they could round away."""
+    """Returns `table + rows`. Repeats are summed first, since one by one they could round away."""
     return _step(rows if rows.split_over else replicate(rows), table.shape, table, stored_shape).out
 
 
 def in_fixed_order(plain: Array, table: Array, ids: Array, rows: Array) -> Array:
-    """`plain`, which is `table` with `rows` scattered into it. On a GPU that would take atomics."""
+    """Returns `plain`, which is `table.at[ids].add(rows)`, with the same bits in every run.
+
+    On a GPU, XLA's scatter adds with atomics, in an order that varies, so replicas would drift.
+    """
     return plain if without_kernels.value else offer(_fixed_order_p, plain, (table, ids, rows))
 
 
@@ -48,6 +52,7 @@ def _without_atomics(
         return None
     if len(table) * rows.size > _WORK_OF_A_SORT:
         return add(table, WeightedRows(ids, rows)).astype(plain.dtype)
+    # Each row of the table sums all the given rows, with zeros in the place of other ids' rows.
     is_own = jnp.arange(len(table))[:, None] == ids
     terms = jnp.where(jnp.expand_dims(is_own, range(2, rows.ndim + 1)), rows.astype(table.dtype), 0)
     return (table + terms.sum(1)).astype(plain.dtype)

@@ -75,10 +75,14 @@ def devices(count=1, card=CARD):
     return topologies.get_topology_desc(name, "cuda", target_config=config, topology=layout).devices
 
 
+def sharding(card=CARD):
+    return make_single_device_sharding(devices(1, card)[0])
+
+
 def lower(fn, *args, card=CARD):
     """`fn` lowered for one card, with its first two arguments donated. Only shapes matter."""
-    sharding = make_single_device_sharding(devices(1, card)[0])
-    args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
+    on_card = sharding(card)
+    args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=on_card), args)
     return jx.jit(fn, donate_argnums=(0, 1)).lower(*args)
 
 

@@ -19,7 +19,6 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import jaxopt_ext as jx
 from benchmarks.ids import CLICK_BATCH, CLICK_HIDDEN, CLICK_TABLES, CLICK_WIDTH, DLRM_LENGTHS
-from jaxopt_ext._kernels import backends
 from jaxopt_ext._kernels.gpu import trials
 from pallas_kernels import runs
 from tests.kernels import cards, programs
@@ -35,6 +34,7 @@ from tests.kernels.programs import (
     operations,
     passes,
     program,
+    reasons_for_no_kernel,
     result_shapes,
 )
 from tests.sparsify.bags import POOLINGS, Batch
@@ -106,9 +106,8 @@ def a_card_is_chosen_by_its_capability():
     """Not by its name. Mosaic must be told of a card before the H100, or picks what it lacks."""
     fn, *args = program(jx.adam(0.1), [(ROWS, 64)], num_ids=8)
     assert ".target sm_89" in with_kernels(fn, *args)[1][0]
-    with backends.recording() as record:
-        assert not launches(cards.lower(fn, *args, card="T4").compile().as_text())
-    assert "the Tesla T4 has 7.5" in str(record)
+    assert not launches(cards.lower(fn, *args, card="T4").compile().as_text())
+    assert "the Tesla T4 has 7.5" in reasons_for_no_kernel(fn, *args, sharding=cards.sharding("T4"))
 
 
 def adam_keeps_half_of_the_warps_busy():
@@ -308,9 +307,9 @@ def twenty_tables_of_one_width():
 def a_launch_that_xla_cannot_compile_is_left_to_xla():
     """The control: without its barrier, the sort of two tables fails, and that of one does not."""
     with mock.patch.object(runs, "_running_count", lambda flags: jnp.cumsum(flags, dtype="int32")):
-        with backends.recording() as record:
-            assert not launches(cards.lower(*given_rows(2, catch_up=False)).compile().as_text())
-        assert "its launch did not compile" in str(record)
+        two = given_rows(2, catch_up=False)
+        assert not launches(cards.lower(*two).compile().as_text())
+        assert "launch did not compile" in reasons_for_no_kernel(*two, sharding=cards.sharding())
         with_kernels(*given_rows(1, catch_up=False))
     jax.clear_caches()
     trials._failure_to_compile.cache_clear()

@@ -9,9 +9,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from jax.extend.core import jaxpr_as_fun
 
 import jaxopt_ext as jx
 from benchmarks.ids import CLICK_BATCH, CLICK_HIDDEN, CLICK_TABLES, CLICK_WIDTH, DLRM_LENGTHS
+from jaxopt_ext._kernels import backends, primitive
 from jaxopt_ext._row_sparse import from_valid_rows
 from tests.sparsify.common import training_step
 
@@ -121,6 +123,15 @@ WHOLE_STEPS = [
     WholeStep(26, (CLICK_WIDTH,), clips=True),
     WholeStep(26, (CLICK_WIDTH, 64, 10), clips=True, has_bags=True),
 ]
+
+
+def reasons_for_no_kernel(fn, *args, sharding=None):
+    """Lowers `fn` for a GPU, checks that it has no kernel, and returns what `explain` would say."""
+    record, jaxpr = backends.Record(), jx.jit(fn).trace(*args).jaxpr
+    types = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding) for x in jaxpr.in_avals]
+    traced = jax.jit(jaxpr_as_fun(primitive.with_record(jaxpr, record))).trace(*types)
+    assert not launches(traced.lower(lowering_platforms=("cuda",)).as_text())
+    return " ".join(choice.reason for choices in record.choices.values() for choice in choices)
 
 
 def result_shapes(text, operations, dtype=r"\w"):

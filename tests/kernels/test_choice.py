@@ -8,10 +8,9 @@ import pytest
 
 import jaxopt_ext as jx
 import pallas_kernels
-from jaxopt_ext._kernels import backends, gpu, lowering
-from jaxopt_ext._kernels.gpu import trials
-from jaxopt_ext._kernels.gpu.measurements import RESULTS_VARIABLE
-from tests.kernels.programs import launches, program
+from jaxopt_ext._kernels import gpu, lowering
+from jaxopt_ext._kernels.gpu import RESULTS_VARIABLE, trials
+from tests.kernels.programs import launches, program, reasons_for_no_kernel
 from tests.kernels.test_lowering import needs_mosaic_gpu
 from tests.sparsify.common import training_step
 
@@ -38,11 +37,8 @@ def chosen(tx, shapes=TABLE, platform="cuda", jit=jx.jit, **keywords):
     return lowered(jit(fn), *args, platform=platform)
 
 
-def reasons(tx, **keywords):
-    """Why it gets no kernel, as `explain` gives it."""
-    with backends.recording() as record:
-        assert not chosen(tx, **keywords)
-    return " ".join(choice.reason for choices in record.values() for choice in choices)
+def reasons(tx, shapes=TABLE, **keywords):
+    return reasons_for_no_kernel(*program(tx, shapes, **keywords))
 
 
 def clipped_step(implementation, clip=optax.clip_by_global_norm):

@@ -10,14 +10,13 @@ import pytest
 from jax import lax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from jaxopt_ext._kernels import backends
 from jaxopt_ext._kernels.leaf import Leaf
 from jaxopt_ext._rules.rule import Rule
 from pallas_kernels.operations import TESTED
 from tests.compare import assert_allclose, assert_array_equal
 from tests.kernels import formulas
 from tests.kernels.formulas import Numbers, Reducing, Tabulating, assert_agree, in_numpy, step
-from tests.kernels.programs import largest_collective, launches
+from tests.kernels.programs import largest_collective, reasons_for_no_kernel
 from tests.kernels.test_lowering import needs_mosaic_gpu
 
 KERNELS = ["native", "mosaic"]
@@ -157,11 +156,14 @@ def test_a_kernel_refuses_an_operation_by_its_name(implementation, name):
 
 @needs_mosaic_gpu
 def test_on_a_gpu_xla_runs_a_formula_that_is_refused():
-    traced = jax.jit(step(Function(REFUSED["erf"]), None)).trace(None, ONES)
-    with backends.recording() as record:
-        assert not launches(traced.lower(lowering_platforms=("cuda",)).as_text())
-    ((choice,),) = record.values()
-    assert "not mosaic, since its formula has erf" in choice.reason
+    reason = reasons_for_no_kernel(step(Function(REFUSED["erf"]), None), None, ONES)
+    assert "not mosaic, since its formula has erf" in reason
+
+
+@pytest.mark.parametrize("implementation", KERNELS)
+def test_a_function_with_a_derivative_of_its_own_is_inlined(implementation):
+    rule = Function(lambda x, _: jax.nn.relu(x) + jax.nn.relu(-x))
+    assert_array_equal(step(rule, implementation)(None, ONES).out, 2 * ONES.param)
 
 
 def test_the_native_tanh_is_within_a_few_ulp():

@@ -65,7 +65,7 @@ def test_a_default_that_fell_back_to_xla_does_not_pass_by_agreeing_with_it():
 
 
 def test_a_kernel_that_refuses_fails(monkeypatch):
-    monkeypatch.setattr(gpu, "_obstacle", lambda *_: "the card is too old")
+    monkeypatch.setattr(gpu, "_why_unable", lambda *_: "the card is too old")
     (batch,) = checks.large(rehearse=True)
     (outcome,) = checks.outcomes(batch, "mosaic", needs_kernel=False).values()
     assert outcome.startswith("failed") and "too old" in outcome

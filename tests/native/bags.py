@@ -5,9 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_ext._core.weighted_rows import WeightedRows
-from jaxopt_ext._kernels import backends, sums
-from jaxopt_ext._kernels.bags import Bags
-from jaxopt_ext._kernels.leaf import Target
+from jaxopt_ext._kernels import cpu, sums
+from jaxopt_ext._kernels.leaf import Bags
 from tests.compare import assert_allclose, assert_array_equal
 
 HOSTILE_IDS = [-1, -2, -(2**31), 2**31 - 1, 2**30]
@@ -46,8 +45,7 @@ def expected_sums(bags):
 
 def native_results(bags):
     """The sums, their squared norm, and the sums once more as a gradient that is added to zeros."""
-    pool = lambda squared: backends.pool(Target("cpu", False), bags, jnp.float32, squared)
-    results = [pool(squared=False), pool(squared=True)]
+    results = [cpu.bag_sums(bags, jnp.float32, squared) for squared in (False, True)]
     if bags.is_jagged:
         zeros = jnp.zeros((bags.count, bags.width))
         results += [sums.add(zeros, bags.rows)]

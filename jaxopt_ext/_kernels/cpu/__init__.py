@@ -1,10 +1,20 @@
-"""The formula printed as C, compiled on this machine, and called through XLA's FFI.
+"""The native backend, which prints a step's formula as C and calls it through XLA's FFI.
 
-program, expressions, stages, loops    the formula's C
-runtime/                               the C around it: sorting, moving rows, threads
-compiler, cache                        building it once
-call                                   running it on leaves
-pool                                   pooled lookups, and the norm of their gradient
+XLA runs a step on rows as separate passes: a sort, a sum of repeats, gathers, arithmetic and
+scatters. The C does all but the sort in one pass, in place, while it prefetches the next rows.
+
+1. `expressions.py` turns the formula, traced on one element, into C expressions. Each knows whether
+   it changes with the element, only with the row, or only with the step.
+2. `loops.py` prints them as flat loops over a *tile*, which is up to 512 elements of a leaf. A sum
+   over a group ends one loop and starts the next.
+3. `program.py` joins those loops with `runtime/`: fixed C that sorts the ids, cuts the leaf into
+   tiles, and shares them among XLA's threads. No shape is compiled in, so one library serves every
+   leaf that has the same options and dtypes.
+4. `compiler.py` builds the library with the machine's C compiler, and `cache.py` keeps it on disk.
+5. `call.py` passes the arrays of many leaves to it in one call.
+
+A row belongs to one tile, and its repeats are summed in the order in which they were given, so the
+bits do not depend on the threads. `pool.py` is a second, smaller program, for pooled lookups.
 """
 
 import warnings
@@ -14,16 +24,17 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxopt_ext._kernels import shards
-from jaxopt_ext._kernels.bags import Bags
 from jaxopt_ext._kernels.cpu import call, compiler, pool
 from jaxopt_ext._kernels.cpu.expressions import Unprintable
 from jaxopt_ext._kernels.cpu.program import program_for
-from jaxopt_ext._kernels.groups import alike, run_in_groups
-from jaxopt_ext._kernels.leaf import Job, Leaf, Result, Target
+from jaxopt_ext._kernels.leaf import Bags, Job, Leaf, Result, group_by, run_in_groups
+from jaxopt_ext._kernels.lowering import Target
 from jaxopt_ext._rules.dependence import dependence
 from jaxopt_ext._rules.formula import Scalars
 
 LEAVES_PER_CALL = 32  # XLA's compile time grows with the square of their number.
+
+_warned: set[compiler.Command] = set()
 
 
 class Native:
@@ -33,26 +44,12 @@ class Native:
     def refusals(
         self, job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]
     ) -> list[str | None]:
-        return [self._refusal(job, target, scalars, leaf) for leaf in leaves]
-
-    def _refusal(self, job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> str | None:
-        if job.implementation is None and (reason := _drawback(job, target, scalars, leaf)):
-            return reason
-        reason = _obstacle(job, target, scalars, leaf)
-        if reason:
-            return reason
-        command = compiler.find()
-        if command is None:
-            return "no C compiler was found ($CC, or else cc)"
-        try:
-            compiler.target_name(command, program_for(job, scalars, leaf).source)
-        except Unprintable as error:
-            return str(error)
-        except compiler.CompilerFailed as error:
-            if job.implementation is None:
-                _warn_once(command, error)
-            return f"the C compiler failed: {error}"
-        return None
+        return [
+            _why_slower(job, target, scalars, leaf)
+            or _why_unable(job, target, scalars, leaf)
+            or _why_not_compiled(job, scalars, leaf)
+            for leaf in leaves
+        ]
 
     def run(self, job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]) -> list[Result]:
         command = compiler.find()
@@ -65,45 +62,49 @@ class Native:
 
         calls = [
             group[start : start + LEAVES_PER_CALL]
-            for group in alike(program_for(job, scalars, leaf) for leaf in leaves)
+            for group in group_by(
+                lambda i: program_for(job, scalars, leaves[i]), range(len(leaves))
+            )
             for start in range(0, len(group), LEAVES_PER_CALL)
         ]
         return list(run_in_groups(one_call, leaves, calls).values())
-
-    def pool(self, bags: Bags, dtype: DTypeLike, squared: bool) -> Array | None:
-        """The sums of `bags`, or the sum of their squares. None where XLA has to take them."""
-        command = compiler.find()
-        if command is None or bags.rows.ids.size >= 2**31:
-            return None
-        try:
-            target_name = compiler.target_name(command, pool.source_for(bags, dtype, squared))
-        except compiler.CompilerFailed as error:
-            _warn_once(command, error)
-            return None
-        return pool.call(target_name, bags, dtype, squared)
 
 
 NATIVE = Native()
 
 
-def _drawback(job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> str | None:
-    """Why it is not the default for a leaf that it may be able to serve."""
+def bag_sums(bags: Bags, dtype: DTypeLike, squared: bool) -> Array | None:
+    """Returns the sums of `bags`, or their squared norm, or None if XLA has to compute that."""
+    command = compiler.find()
+    if command is None or bags.rows.ids.size >= 2**31:
+        return None
+    try:
+        target_name = compiler.target_name(command, pool.source_for(bags, dtype, squared))
+    except compiler.CompilerFailed as error:
+        _warn_once(command, error)
+        return None
+    return pool.call(target_name, bags, dtype, squared)
+
+
+def _why_slower(job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> str | None:
+    """Returns why XLA is the better default for this leaf, unless the user has made the choice."""
+    if job.implementation is not None:
+        return None
     if target.batched:
         return "under vmap it would copy each table"
-    is_dense_update = not job.formula.applies and not job.skips_rows(scalars, leaf)
-    # Where slots depend on each other, XLA stores even more.
+    is_dense_update = job.returns_dense_update(scalars, leaf)
+    # If slots depend on each other, XLA cannot fuse the rule, and stores more than the update.
     if is_dense_update and not dependence(job.formula.rule, scalars.rule).mixes_slots:
         return "a kernel would store the dense update, which XLA fuses into apply_updates"
     return None
 
 
-def _obstacle(job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> str | None:
+def _why_unable(job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> str | None:
     if target.platform != "cpu":
         return "it runs only on a CPU"
     if target.exported:
         return "an exported program cannot carry its library"
-    reason = shards.refusal(job, target, scalars, leaf)
-    if reason:
+    if reason := shards.refusal(job, target, scalars, leaf):
         return reason
     ndim = len(leaf.shape)
     if job.formula.rule.group_axes(ndim) not in ((), call.line_axes(job, ndim)):
@@ -115,7 +116,20 @@ def _obstacle(job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> str | N
     return None
 
 
-_warned: set[compiler.Command] = set()
+def _why_not_compiled(job: Job, scalars: Scalars, leaf: Leaf) -> str | None:
+    """Builds the leaf's library, and returns the reason if that fails."""
+    command = compiler.find()
+    if command is None:
+        return "no C compiler was found ($CC, or else cc)"
+    try:
+        compiler.target_name(command, program_for(job, scalars, leaf).source)
+    except Unprintable as error:
+        return str(error)
+    except compiler.CompilerFailed as error:
+        if job.implementation is None:
+            _warn_once(command, error)
+        return f"the C compiler failed: {error}"
+    return None
 
 
 def _warn_once(command: compiler.Command, error: compiler.CompilerFailed) -> None:

@@ -1,4 +1,4 @@
-"""Compiled libraries on disk, shared by the processes of one user.
+"""Keeps compiled libraries on disk, where the processes of one user share them.
 
 A file is named by its key and by a digest of its bytes. So a damaged one is never loaded, and
 processes that write at once need no lock.
@@ -23,7 +23,7 @@ def load(key: str) -> ctypes.CDLL | None:
         for path in _private_folder().glob(f"{key}-*.so"):
             if _is_own(path.lstat()) and path.name == _name(key, path.read_bytes()):
                 return ctypes.CDLL(str(path))
-    except OSError as error:  # Also from a mount that runs no code.
+    except OSError as error:  # Loading also raises this on a file system that is mounted noexec.
         _report_once(error)
     return None
 
@@ -32,7 +32,7 @@ def keep(key: str, library: Path) -> None:
     content = library.read_bytes()
     try:
         path = _private_folder() / _name(key, content)
-        # Never written in place: another process may have the file mapped.
+        # The file is replaced and not overwritten, since another process may have it mapped.
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             draft = Path(folder, path.name)
             draft.write_bytes(content)
@@ -51,7 +51,10 @@ def _location() -> Path:
 
 
 def _private_folder() -> Path:
-    """Whoever could write there, or rename a folder above it, could run code as this user."""
+    """Returns the cache's folder, which it creates if need be. Raises unless that is private.
+
+    Whoever could write to it, or rename a folder above it, could run code as this user.
+    """
     if not _location().is_absolute():
         raise FileNotFoundError("it is not an absolute path")
     folder = Path(os.path.realpath(_location()))
@@ -71,12 +74,12 @@ def _private_folder() -> Path:
 
 
 def _is_own(library: os.stat_result) -> bool:
-    """It may date from a time when the folder was open."""
+    """Checks the file too, since it may date from a time when others could write to the folder."""
     return library.st_uid == os.geteuid() and not library.st_mode & _WRITABLE_BY_OTHERS
 
 
 def _status_once_made(folder: Path) -> os.stat_result:
-    """Of the entry itself, so that a link that has just been put there is not followed."""
+    """Creates the folder and returns its status. A link that was put there is not followed."""
     folder.mkdir(mode=0o700, exist_ok=True)
     return folder.lstat()
 

@@ -1,14 +1,15 @@
-"""Calls a compiled program on leaves. runtime/handler.h reads its operands in this order."""
+"""Calls a compiled step on leaves. runtime/handler.h reads the operands in the same order."""
 
 import math
+from collections.abc import Sequence
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_ext._kernels.cpu.program import Program, is_float
 from jaxopt_ext._kernels.leaf import Job, Leaf, Result
@@ -23,7 +24,7 @@ class Traversal(IntEnum):
 
 
 class Geometry(NamedTuple):
-    """As in runtime/leaf.h."""
+    """The sizes of one leaf. `Geometry` in runtime/leaf.h explains the fields."""
 
     kind: Traversal
     rows: int
@@ -42,14 +43,13 @@ def step(
     leaves: list[Leaf],
     shards: list[Shard],
 ) -> list[Result]:
-    """One call for all of `leaves`, which updates their tables in place."""
+    """Updates the tables of all `leaves` in place, with one call."""
     numbers = jax.tree.leaves(scalars._replace(history=None))
+    history = scalars.history
     operands = [
         _vector([x.astype(program.real) for x in numbers if is_float(x)], program.real),
         _vector([x.astype(jnp.uint32) for x in numbers if not is_float(x)], jnp.uint32),
-        _vector([], program.real)
-        if scalars.history is None
-        else scalars.history.astype(program.real),
+        _vector([], program.real) if history is None else history.astype(program.real),
         _vector([0 if leaf.salt is None else leaf.salt for leaf in leaves], jnp.uint32),
         _vector([shard.origin.get(0, 0) for shard in shards], jnp.uint32),
     ]
@@ -58,9 +58,9 @@ def step(
     for leaf, shard in zip(leaves, shards, strict=True):
         operands += _gradient_operands(leaf)
         returns_rows = job.returns_rows(scalars, leaf)
-        arrays: dict[str, Any] = {"param": leaf.param, **leaf.slots}
+        arrays = leaf.slots if leaf.param is None else {"param": leaf.param, **leaf.slots}
         if leaf.ids is not None or leaf.stored_shape:
-            arrays = {name: _as_stored(leaf, x) for name, x in arrays.items() if x is not None}
+            arrays = {name: _as_stored(leaf, x) for name, x in arrays.items()}
         for name, dtype, _, read, written in program.operands:
             shape = leaf.grad.shape if returns_rows else shard.shape
             if read and written:
@@ -94,7 +94,7 @@ def _gradient_operands(leaf: Leaf) -> list[Array]:
 
 
 def _as_stored(leaf: Leaf, table: Array) -> Array:
-    """XLA copies a table that is reshaped for a call.
+    """Returns the table in a form that XLA will not copy, as it does one that was just reshaped.
 
     A reshape of ours is undone. Against any other, such as `pmap`'s, a barrier helps from jax 0.11.
     """
@@ -110,12 +110,12 @@ def _as_given(leaf: Leaf, result: Array) -> Array:
 
 
 def _stack_axes(leaf: Leaf) -> tuple[int, ...]:
-    """The lengths of the axes that were merged into its first."""
+    """Returns the lengths of the stored axes that were flattened into the leaf's first axis."""
     assert leaf.stored_shape
     return leaf.stored_shape[: len(leaf.stored_shape) - len(leaf.shape) + 1]
 
 
-def _vector(numbers: list[Any], dtype: DTypeLike) -> Array:
+def _vector(numbers: Sequence[ArrayLike], dtype: DTypeLike) -> Array:
     return jnp.array(numbers or [0], dtype)
 
 
@@ -133,6 +133,6 @@ def _geometry(job: Job, scalars: Scalars, leaf: Leaf, shard: Shard) -> Geometry:
 
 
 def line_axes(job: Job, ndim: int) -> tuple[int, ...]:
-    """The axes along which elements share their row slots and their group sums."""
+    """Returns the axes along which elements share their row slots and their group sums."""
     rule = job.formula.rule
     return tuple(range(1, ndim)) if rule.row_slots else rule.group_axes(ndim)

@@ -1,4 +1,4 @@
-"""From C source to a function that XLA can call by name."""
+"""Compiles C source, and registers it as a function that XLA can call by name."""
 
 import ctypes
 import functools
@@ -20,8 +20,8 @@ from jaxopt_ext._kernels.cpu import cache
 RUNTIME = Path(__file__).parent / "runtime"
 TIME_LIMIT = 300  # Seconds, for a build that takes about one.
 
-# These follow, and so overrule, any in $CC. Fast math would lose NaN, and fused multiply-adds
-# would make the bits differ between processors.
+# These come after any flags in $CC, and so overrule them. Fast math would lose NaN, and fused
+# multiply-adds would make the bits differ between processors.
 _FLAGS = (
     "-O2",
     "-fPIC",
@@ -36,7 +36,7 @@ _FLAGS = (
     "-fopenmp-simd",
     "-fvisibility=default",
 )
-# For flags such as -Ofast or -mpc32, a start file would set the whole process's arithmetic.
+# With -Ofast or -mpc32 in $CC, a start file would change floating point for the whole process.
 _LINKING = ("-shared", "-nostartfiles")
 _FOR_THIS_PROCESSOR = {
     "x86_64": ("-march=native", "-mprefer-vector-width=512", "-mfpmath=sse"),
@@ -49,11 +49,11 @@ _lock = threading.Lock()
 
 
 class CompilerFailed(Exception):
-    """The message has the compiler's own."""
+    """The library could not be built or loaded. The message quotes the compiler."""
 
 
 def find() -> Command | None:
-    """`$CC`, or else `cc`, if it exists."""
+    """Returns the command for `$CC`, or else for `cc`, or None if there is no such program."""
     try:
         words = shlex.split(os.environ.get("CC", "")) or ["cc"]
     except ValueError:
@@ -64,7 +64,7 @@ def find() -> Command | None:
 
 
 def target_name(compiler: Command, source: str) -> str:
-    """Registers the `handler` in `source`, compiling it unless the cache has it."""
+    """Returns the FFI name of the function `handler` in `source`, which it compiles if need be."""
     with _lock:
         outcome = _outcome(compiler, source)
     if isinstance(outcome, CompilerFailed):
@@ -74,7 +74,7 @@ def target_name(compiler: Command, source: str) -> str:
 
 @functools.cache
 def _outcome(compiler: Command, source: str) -> str | CompilerFailed:
-    """A failure is remembered too, or each leaf would wait for it again."""
+    """Returns a failure instead of raising it, so that the failure is cached too."""
     # The name enters JAX's own cache key, so it leaves out what differs between machines.
     name = f"jaxopt_ext_{_digest(source, _runtime_text(), *compiler, *_LINKING)}"
     try:
@@ -95,13 +95,13 @@ def _load(compiler: Command, source: str, key: str) -> ctypes.CDLL:
         headers = f"-I{RUNTIME}", f"-I{jax.ffi.include_dir()}"
         _run(*compiler, *headers, *_LINKING, str(code), "-o", str(built), "-lm")
         cache.keep(key, built)
-        # The cache's copy comes first, since temporary files may lie on a mount that runs no code.
+        # The cache's copy is tried first, since the temporary folder may be mounted noexec.
         return cache.load(key) or ctypes.CDLL(str(built))
 
 
 @functools.cache
 def _identity(compiler: Command) -> str:
-    """The predefined macros, which tell the compiler's version and the processor's features."""
+    """Returns the predefined macros, which identify the compiler and the processor's features."""
     return _run(*compiler, "-dM", "-E", "-x", "c", os.devnull)
 
 

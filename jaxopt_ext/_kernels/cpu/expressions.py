@@ -1,29 +1,21 @@
-"""A traced formula as a graph of C expressions on single numbers."""
+"""Translates a jaxpr on scalars into a graph of C expressions."""
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.core import ShapedArray
-from jax.extend.core import JaxprEqn, Primitive
-from jax.typing import DTypeLike
+from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.typing import ArrayLike, DTypeLike
 
-from jaxopt_ext._core.jaxprs import AnyJaxpr, evaluate
-
-# Stands for `Setting.group_sum` while a formula is traced on single numbers.
-group_sum_p = Primitive("group_sum")
-group_sum_p.def_abstract_eval(lambda x: x)
-
-# And for `Setting.group_max` and `Setting.look_up`.
-group_max_p = Primitive("group_max")
-group_max_p.def_abstract_eval(lambda x: x)
-look_up_p = Primitive("look_up")
-look_up_p.def_abstract_eval(lambda index, dtype: index.update(dtype=dtype))
+from jaxopt_ext._core.jaxprs import evaluate
+from jaxopt_ext._kernels.elementwise import REDUCTIONS, group_max_p, look_up_p
 
 # The names that runtime/arithmetic.h gives to dtypes.
 C_TYPES = {
@@ -45,12 +37,13 @@ _BITS = ("flag", "i32", "u32", "i64", "u64")
 _NUMBERS = (*_FLOATS, *_BITS)
 # C leaves the overflow of signed integers undefined, so they are computed as unsigned ones.
 _WRAPPING = {"i32": "(u32)", "i64": "(u64)"}
-# Calls into the C library, which are slow, and make their loop scalar.
+# These call the C library, which is slow, and keeps their loop from being vectorized.
 _LIBRARY_CALLS = ("log", "log1p", "expm1", "sin", "cos", "sinh", "cosh", "acosh", "atanh")
 _SLOW = (*_LIBRARY_CALLS, "pow")
+# A result of these is cheaper to store than to compute again.
 _COSTLY = (*_SLOW, "div", "exp", "logistic", "rsqrt", "sqrt", "tanh")
 
-# For each primitive, its C, and the types of its last operand, `{type}`, for which that is right.
+# For each primitive: its C, and the types that its last operand may have. `{type}` is that type.
 _OPERATIONS: dict[str, tuple[str, tuple[str, ...]]] = {
     "add": ("{wrapping}{0} + {1}", _ARITHMETIC),
     "sub": ("{wrapping}{0} - {1}", _ARITHMETIC),
@@ -91,11 +84,11 @@ _IDENTITIES = ("broadcast_in_dim", "copy", "reshape", "stop_gradient")
 
 
 class Unprintable(Exception):
-    """The formula has something for which there is no C here. The message says what."""
+    """The formula has an operation or a dtype that cannot be printed. The message names it."""
 
 
 class Level(IntEnum):
-    """How often a value changes. runtime/tile.h says what a line is."""
+    """How often a value changes. A line is a row or a group, as runtime/tile.h explains."""
 
     STEP = 0
     LINE = 1
@@ -108,17 +101,13 @@ class Expression:
     level: Level
     text: str  # With `{0}`, `{1}`, ... for the operands.
     operands: tuple["Expression", ...] = ()
-    stage: int = 0  # The passes over its group that must end before it is known.
-    is_costly: bool = False  # To compute again, from what changes less often.
+    stage: int = 0  # How many passes over its group must end before it is known.
+    is_costly: bool = False  # It, or an operand on its own level, is one of `_COSTLY`.
     calls_library: bool = False
-
-    @property
-    def dtype(self) -> jnp.dtype:
-        return next(jnp.dtype(name) for name, own in C_TYPES.items() if own == self.type)
 
 
 class Reduction(NamedTuple):
-    """A sum or a maximum over a group. The runtime calls both sums."""
+    """A sum or a maximum over a group. The runtime keeps both kinds in `tile->sums`."""
 
     terms: Expression
     is_max: bool
@@ -135,28 +124,27 @@ def c_type(dtype: DTypeLike) -> str:
 class Translator:
     """Turns jaxprs on scalars into expressions, and collects what must be computed before them."""
 
-    reductions: list[Reduction] = field(default_factory=list)  # For each of `tile->sums`.
-    prepared: list[Expression] = field(default_factory=list)  # For each of `tile->prepared`.
-    _known: dict[tuple[Any, ...], Expression] = field(default_factory=dict)
+    reductions: list[Reduction] = field(default_factory=list)  # Each has its place in `tile->sums`.
+    # Slow functions of the step's scalars, which are computed ahead into `tile->prepared`.
+    prepared: list[Expression] = field(default_factory=list)
+    _known: dict[Hashable, Expression] = field(default_factory=dict)
 
-    def translate(self, jaxpr: AnyJaxpr, inputs: Sequence[Expression]) -> list[Expression]:
+    def translate(self, jaxpr: ClosedJaxpr, inputs: Sequence[Expression]) -> list[Expression]:
         return evaluate(jaxpr, inputs, self._equation, lambda *x: self._once(_constant(*x)))
 
     def _once(self, x: Expression) -> Expression:
-        """The compiler cannot tell that two values of a line are equal once they are in buffers."""
+        """Reuses an equal expression, which the C compiler cannot do for values in buffers."""
         return self._known.setdefault((x.type, x.text, x.operands), x)
 
     def _equation(self, eqn: JaxprEqn, operands: list[Expression]) -> list[Expression]:
-        if eqn.primitive.name == "jit":
-            return self.translate(eqn.params["jaxpr"], operands)
-        if eqn.primitive in (group_sum_p, group_max_p):
+        if eqn.primitive in REDUCTIONS:
             (terms,) = operands
             if terms.type not in _FLOATS:
                 raise Unprintable(f"its formula has {eqn.primitive.name} on ({terms.type})")
             text = f"tile->sums[{len(self.reductions)}][i]"
             self.reductions.append(Reduction(terms, is_max=eqn.primitive is group_max_p))
             return [Expression(terms.type, Level.LINE, text, stage=terms.stage + 1)]
-        if eqn.primitive.name == "integer_pow" and operands[0].type in _ARITHMETIC:
+        if eqn.primitive is lax.integer_pow_p and operands[0].type in _ARITHMETIC:
             return [_integer_power(operands[0], eqn.params["y"])]
         result = self._once(_operation(eqn, operands))
         if result.level == Level.STEP and eqn.primitive.name in _SLOW:
@@ -167,7 +155,8 @@ class Translator:
 
 
 def _operation(eqn: JaxprEqn, operands: list[Expression]) -> Expression:
-    aval: Any = eqn.outvars[0].aval
+    aval = eqn.outvars[0].aval
+    assert isinstance(aval, ShapedArray)
     result = c_type(aval.dtype)
     text = None if aval.shape else _text(eqn, [x.type for x in operands], result)
     if text is None:
@@ -183,7 +172,7 @@ def _operation(eqn: JaxprEqn, operands: list[Expression]) -> Expression:
 
 
 def _integer_power(x: Expression, exponent: int) -> Expression:
-    """By repeated squaring, in the order that XLA takes."""
+    """Raises `x` to a power by repeated squaring, in XLA's order, so that both round alike."""
 
     def combined(text: str, *operands: Expression) -> Expression:
         return Expression(x.type, x.level, _for_type(text, x.type), operands, x.stage)
@@ -205,20 +194,22 @@ def _for_type(text: str, type: str) -> str:
 
 
 def _text(eqn: JaxprEqn, operands: list[str], result: str) -> str | None:
-    name = eqn.primitive.name
-    if name in _IDENTITIES:
+    """Returns the C for an equation whose operands have these types, or None if there is none."""
+    primitive = eqn.primitive
+    if primitive.name in _IDENTITIES:
         return "{0}"
-    if eqn.primitive is look_up_p:
+    if primitive is look_up_p:
         return "history[{0}]"
-    if name == "convert_element_type":
+    if primitive is lax.convert_element_type_p:
         return conversion(operands[0], result)
-    if name == "bitcast_convert_type" and {operands[0], result} in ({"f32", "u32"}, {"f64", "u64"}):
-        return f"bitcast_{operands[0]}_{result}({{0}})"
-    if name == "not" and result != "flag":
+    if primitive is lax.bitcast_convert_type_p:
+        exists = {operands[0], result} in ({"f32", "u32"}, {"f64", "u64"})
+        return f"bitcast_{operands[0]}_{result}({{0}})" if exists else None
+    if primitive is lax.not_p and result != "flag":
         return "~{0}"
-    if name == "select_n" and operands[0] != "flag":
+    if primitive is lax.select_n_p and operands[0] != "flag":
         return None
-    text, types = _OPERATIONS.get(name, ("", ()))
+    text, types = _OPERATIONS.get(primitive.name, ("", ()))
     return _for_type(text, operands[-1]) if operands and operands[-1] in types else None
 
 
@@ -231,11 +222,11 @@ def conversion(source: str, result: str) -> str | None:
     if result == "flag":
         return f"{value} != 0"
     if result in _BITS and source not in _BITS:
-        return None  # Undefined in C for a float that is out of range.
+        return None  # C leaves this undefined for a float that is out of the integer's range.
     return f"({result}){value}"
 
 
-def _constant(value: Any, aval: ShapedArray) -> Expression:
+def _constant(value: ArrayLike, aval: ShapedArray) -> Expression:
     own = c_type(aval.dtype)
     if np.ndim(value):
         raise Unprintable("its formula holds an array")

@@ -1,9 +1,12 @@
-"""Sums of weighted rows: their C program, and the call. runtime/pool.h has the rest."""
+"""Prints and calls the C program for a pooled lookup, whose fixed part is runtime/pool.h.
+
+The printed part is the dtypes, and a function that brings a row up to date if the table's rows lag.
+"""
 
 import functools
 from collections.abc import Sequence
 from itertools import pairwise, starmap
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -11,16 +14,11 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxopt_ext._core.dtypes import at_least_float32
-from jaxopt_ext._kernels.bags import Bags
-from jaxopt_ext._kernels.cpu.expressions import (
-    Expression,
-    Translator,
-    c_type,
-    conversion,
-    look_up_p,
-)
+from jaxopt_ext._kernels.cpu.expressions import Expression, Translator, c_type, conversion
 from jaxopt_ext._kernels.cpu.loops import row_function
-from jaxopt_ext._kernels.cpu.program import Operand, describe
+from jaxopt_ext._kernels.cpu.program import Operand
+from jaxopt_ext._kernels.elementwise import flat_jaxpr, look_up_p, scalar
+from jaxopt_ext._kernels.leaf import Bags
 from jaxopt_ext._rules.position import PARAM, position
 from jaxopt_ext._rules.rule import Rule
 
@@ -48,7 +46,7 @@ INLINE void read_position(const char *const *arrays, const real *history, int64_
 
 
 class Sizes(NamedTuple):
-    """As in runtime/pool.h."""
+    """The call's attribute, which runtime/pool.h reads as a struct of the same name."""
 
     rows: int
     width: int
@@ -68,13 +66,13 @@ def source_for(bags: Bags, dtype: DTypeLike, squared: bool) -> str:
         squared=int(squared),
         real=c_type(at_least_float32(bags.rows.dtype)),
         count=len(operands),
-        arrays=", ".join(map(describe, operands)),
+        arrays=", ".join(x.initializer() for x in operands),
         read=_read_function(None if bags.reading is None else bags.reading.rule, operands),
     )
 
 
 def _operands(bags: Bags) -> tuple[Operand, ...]:
-    """The table comes first, and then the slots that its position takes."""
+    """Returns the table, and then the slots that are needed to bring its rows up to date."""
     slots = {} if bags.reading is None else bags.reading.others
     name = PARAM if bags.reading is None else bags.reading.name
     arrays = [(name, bags.rows.source), *sorted(slots.items())]
@@ -97,7 +95,7 @@ def _read_function(rule: Rule | None, operands: tuple[Operand, ...]) -> str:
         named = {operand.name: x for operand, x in zip(operands, (table, *slots), strict=True)}
         return position(rule, look_up, named, operands[0].name)
 
-    jaxpr = jax.make_jaxpr(read)(*(jax.ShapeDtypeStruct((), x.dtype) for x in operands))
+    jaxpr, _ = flat_jaxpr(read, *(scalar(x.dtype) for x in operands))
     (value,) = Translator().translate(jaxpr, list(starmap(element, enumerate(operands))))
     return row_function(_READ_HEAD, "position[i]", value)
 
@@ -118,8 +116,8 @@ def call(target_name: str, bags: Bags, dtype: DTypeLike, squared: bool) -> Array
     return jax.ffi.ffi_call(target_name, result)(*operands, sizes=np.array(sizes, np.int64))
 
 
-def _conversions(dtypes: Sequence[Any]) -> str:
-    """The C that takes `x` through each of `dtypes` in turn."""
+def _conversions(dtypes: Sequence[DTypeLike]) -> str:
+    """Returns the C that converts `x` from the first of `dtypes` to each of the others in turn."""
     text = "(x)"
     for old, new in pairwise(map(c_type, dtypes)):
         text = str(conversion(old, new)).format(text)

@@ -1,18 +1,15 @@
-"""The C program for a formula: traced on single numbers, and printed as loops over a tile."""
+"""Assembles the C source of a step from its traced formula and the runtime's headers."""
 
 import functools
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_ext._core.dtypes import at_least_float32
-from jaxopt_ext._core.trees import PyTreeDef
-from jaxopt_ext._core.weighted_rows import WeightedRows
-from jaxopt_ext._kernels.cpu import stages
+from jaxopt_ext._kernels import elementwise
+from jaxopt_ext._kernels.cpu import loops
 from jaxopt_ext._kernels.cpu.expressions import (
     Expression,
     Level,
@@ -20,11 +17,7 @@ from jaxopt_ext._kernels.cpu.expressions import (
     Unprintable,
     c_type,
     conversion,
-    group_max_p,
-    group_sum_p,
-    look_up_p,
 )
-from jaxopt_ext._kernels.cpu.loops import Store, prepare_function, stage_function
 from jaxopt_ext._kernels.leaf import Job, Leaf
 from jaxopt_ext._rules.formula import Block, FlatIndex, Scalars
 
@@ -56,9 +49,9 @@ _KEEPING_CALL = "  if (stage == {0}) (holds_whole_lines(tile) ? keeping_{0} : st
 
 
 class Operand(NamedTuple):
-    """An array that the runtime moves, as `Array` in runtime/arithmetic.h."""
+    """An array that the runtime reads or writes for each leaf, other than the gradient."""
 
-    name: str  # "update", "param", or a slot's.
+    name: str  # "update", "param", or the name of a slot.
     dtype: jnp.dtype
     per_row: bool
     read: bool
@@ -69,149 +62,126 @@ class Operand(NamedTuple):
         return Level.LINE if self.per_row else Level.ELEMENT
 
     def place(self, pointer: str) -> str:
-        """Where a loop finds its current entry."""
+        """Returns the C for the entry that a loop is at, given the pointer to the array."""
         stored = "uint8_t" if self.dtype == jnp.bool_ else c_type(self.dtype)
         if self.per_row:
             return _entry(stored, pointer)
         return _entry(stored, pointer, "segment.stored + j" if self.read else "segment.visited + j")
 
+    def initializer(self) -> str:
+        """Returns the C for its `Array`, which runtime/arithmetic.h declares."""
+        fields = self.dtype.itemsize, self.per_row, self.read, self.written
+        return "{" + ", ".join(str(int(x)) for x in fields) + "}"
+
 
 class Program(NamedTuple):
     source: str
-    real: jnp.dtype  # That of its arithmetic.
-    operands: tuple[Operand, ...]
+    real: jnp.dtype  # The dtype of its arithmetic.
+    operands: tuple[Operand, ...]  # The output comes first.
 
 
 def program_for(job: Job, scalars: Scalars, leaf: Leaf) -> Program:
-    """It depends on dtypes and options, but on no shape."""
-    grad = leaf.grad if leaf.ids is None else WeightedRows(leaf.ids, leaf.stored_grad)
-    shapeless = replace(leaf, grad=grad, shape=(), stored_shape=None)
-    numbers = jax.tree.map(lambda x: x.dtype, (scalars._replace(history=None), shapeless))
-    dtypes, structure = jax.tree.flatten(numbers)
-    return _program(job, structure, tuple(dtypes))
+    """Returns the program for a leaf, or raises `Unprintable`. It depends on no shape."""
+    return _program(elementwise.trace(job, scalars, leaf, group_size=None))
 
 
-def is_float(x: Any) -> bool:
+def is_float(x: Array) -> bool:
     return jnp.issubdtype(x.dtype, jnp.floating)
 
 
 @functools.cache
-def _program(job: Job, structure: PyTreeDef, dtypes: tuple[jnp.dtype, ...]) -> Program:
-    scalars, leaf = structure.unflatten([jax.ShapeDtypeStruct((), dtype) for dtype in dtypes])
-    operands = _operands(job, scalars, leaf)
-    stored_term = c_type(leaf.grad.dtype)
-    summed = at_least_float32(leaf.grad.dtype)
-    real = at_least_float32(summed, *(x.dtype for x in operands if x.name == "param"))
+def _program(formula: elementwise.Elementwise) -> Program:
+    operands, real = _operands(formula), formula.real
+    stored_term = c_type(formula.leaf.grad.dtype)
+    summed_term = c_type(formula.inputs.block.grad.dtype)
     if any(x.dtype.itemsize > real.itemsize for x in operands):
         raise Unprintable(f"it holds an array that is wider than its arithmetic, {real.name}")
 
     translator = Translator()
-    outputs = _outputs(job, scalars, leaf, operands, real, translator)
-    reductions = translator.reductions
+    results = translator.translate(formula.jaxpr, jax.tree.leaves(_inputs(formula, operands)))
+    out, slots = formula.results.unflatten(results)
+    outputs = {operands[0].name: out} | slots
     stores = [
-        Store(x.place(f"at.new[{k}]"), x.level, outputs[x.name])
+        loops.Store(x.place(f"at.new[{k}]"), x.level, outputs[x.name])
         for k, x in enumerate(operands)
         if x.written
     ]
-    plain = stages.from_scratch(reductions, stores)
-    keeping = stages.keeping_costly_values(plain, c_type(real))
-    functions = [stage_function("stage", stage) for stage in plain.stages]
-    if keeping.kept:
-        functions += [stage_function("keeping", stage) for stage in keeping.stages]
-    call = _KEEPING_CALL if keeping.kept else _CALL
+    stages = loops.stages_for(translator.reductions, stores)
+    keeping, kept = loops.keeping_costly_values(stages, c_type(real))
+    functions = [loops.stage_function("stage", stage) for stage in stages]
+    if kept:
+        functions += [loops.stage_function("keeping", stage) for stage in keeping]
     constants = {
         "ARRAYS": len(operands),
-        "RETURNS_UPDATE": not job.formula.applies,
+        "RETURNS_UPDATE": not formula.job.formula.applies,
         "HAS_ROW_SLOTS": any(x.per_row for x in operands),
-        "ROUNDS": any(stage.reads_indices for stage in functions),
-        "STAGES": len(plain.stages),
-        "KEPT": keeping.kept,
-        "SUMS": len(reductions),
+        "ROUNDS": any(function.reads_indices for function in functions),
+        "STAGES": len(stages),
+        "KEPT": kept,
+        "SUMS": len(translator.reductions),
         "PREPARED": len(translator.prepared),
-        "SPARES": max(stage.spares for stage in functions),
+        "SPARES": max(function.spares for function in functions),
     }
     source = _TEMPLATE.format(
         real=c_type(real),
         stored_term=stored_term,
-        summed_term=c_type(summed),
-        widen_term=str(conversion(stored_term, c_type(summed))).format("(x)"),
+        summed_term=summed_term,
+        widen_term=str(conversion(stored_term, summed_term)).format("(x)"),
         constants=", ".join(f"{name} = {int(value)}" for name, value in constants.items()),
-        arrays=", ".join(map(describe, operands)),
-        empty_sums=", ".join("-INFINITY" if x.is_max else "0" for x in reductions) or "0",
-        prepare=prepare_function(translator.prepared),
-        stages="\n\n".join(stage.text for stage in functions),
-        calls="\n".join(call.format(stage.number) for stage in plain.stages),
+        arrays=", ".join(x.initializer() for x in operands),
+        empty_sums=", ".join("-INFINITY" if x.is_max else "0" for x in translator.reductions)
+        or "0",
+        prepare=loops.prepare_function(translator.prepared),
+        stages="\n\n".join(function.text for function in functions),
+        calls="\n".join((_KEEPING_CALL if kept else _CALL).format(x.number) for x in stages),
     )
     return Program(source, real, operands)
 
 
-def _operands(job: Job, scalars: Scalars, leaf: Leaf) -> tuple[Operand, ...]:
-    """The output comes first."""
+def _operands(formula: elementwise.Elementwise) -> tuple[Operand, ...]:
+    job, block = formula.job, formula.inputs.block
     applies, slots = job.formula.applies, job.formula.rule.slots
     operands = []
     if not applies:
-        operands.append(Operand("update", job.output_dtype(leaf), False, read=False, written=True))
-    if leaf.param is not None and job.formula.reads_param(scalars):
-        operands.append(Operand("param", leaf.param.dtype, False, read=True, written=applies))
-    for name, x in leaf.slots.items():
+        dtype = job.output_dtype(formula.leaf)
+        operands.append(Operand("update", dtype, per_row=False, read=False, written=True))
+    if block.param is not None:
+        dtype = block.param.dtype
+        operands.append(Operand("param", dtype, per_row=False, read=True, written=applies))
+    for name, x in block.slots.items():
         operands.append(Operand(name, x.dtype, slots[name].per_row, read=True, written=True))
     return tuple(operands)
 
 
-def describe(operand: Operand) -> str:
-    fields = operand.dtype.itemsize, operand.per_row, operand.read, operand.written
-    return "{" + ", ".join(str(int(x)) for x in fields) + "}"
+def _inputs(formula: elementwise.Elementwise, operands: tuple[Operand, ...]) -> elementwise.Inputs:
+    """Returns `formula.inputs`, with the C that reads each input in its place."""
 
+    def read(type: str, level: Level, text: str) -> Any:
+        return Expression(type, level, text)
 
-def _outputs(
-    job: Job,
-    scalars: Scalars,
-    leaf: Leaf,
-    operands: tuple[Operand, ...],
-    real: jnp.dtype,
-    translator: Translator,
-) -> dict[str, Expression]:
-    """The new value of each operand that is written."""
-    arrays: dict[str, Any] = {
-        x.name: Expression(c_type(x.dtype), x.level, x.place(f"at.old[{k}]"))
+    given, real = formula.inputs, c_type(formula.real)
+    scalars = jax.tree.unflatten(jax.tree.structure(given.scalars), _scalars(given.scalars, real))
+    grad = read(c_type(given.block.grad.dtype), Level.ELEMENT, "segment.grad[j]")
+    arrays = {
+        x.name: read(c_type(x.dtype), x.level, x.place(f"at.old[{k}]"))
         for k, x in enumerate(operands)
         if x.read
     }
-    row: Any = Expression("u32", Level.LINE, _entry("u32", "tile->row_index"))
-    element: Any = Expression("u32", Level.ELEMENT, _entry("u32", "tile->element_index"))
-    summed = c_type(at_least_float32(leaf.grad.dtype))
-    grad: Any = Expression(summed, Level.ELEMENT, "segment.grad[j]")
-    position = FlatIndex(row, element)
+    salt, position = None, None
+    if given.salt is not None:
+        salt = read("u32", Level.STEP, "tile->salt")
+        row = read("u32", Level.LINE, _entry("u32", "tile->row_index"))
+        position = FlatIndex(row, read("u32", Level.ELEMENT, _entry("u32", "tile->element_index")))
     block = Block(grad, arrays.pop("param", None), arrays, position)
-    salt = None if leaf.salt is None else Expression("u32", Level.STEP, "tile->salt")
-    group_size = Expression(c_type(real), Level.STEP, "tile->group_size")
-    numbers = jax.tree.unflatten(jax.tree.structure(scalars), _scalar_reads(scalars, real))
-    inputs = numbers, block, salt, group_size
-
-    def step(scalars: Scalars, block: Block, salt: Array | None, group_size: Array) -> Any:
-        own = replace(leaf, salt=salt)
-        look_up = functools.partial(look_up_p.bind, dtype=real)
-        out, slots = job.compute(
-            scalars, own, block, group_sum_p.bind, group_max_p.bind, look_up, group_size
-        )
-        return {operands[0].name: out} | slots
-
-    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct((), x.dtype), inputs)
-    jaxpr, named = jax.make_jaxpr(step, return_shape=True)(*shapes)
-    outputs = translator.translate(jaxpr, jax.tree.leaves(inputs))
-    return jax.tree.unflatten(jax.tree.structure(named), outputs)
+    return elementwise.Inputs(scalars, block, salt, read(real, Level.STEP, "tile->group_size"))
 
 
-def _entry(type: str, buffer: str, index: str = "i") -> str:
-    return f"(({type} *){buffer})[{index}]"
-
-
-def _scalar_reads(scalars: Scalars, real: jnp.dtype) -> Iterator[Expression]:
-    """From the two vectors in which call.py passes them."""
+def _scalars(scalars: Scalars, real: str) -> Iterator[Expression]:
+    """Reads the two vectors that call.py passes. It has already converted the floats to `real`."""
     floats = integers = 0
     for x in jax.tree.leaves(scalars):
         if is_float(x):
-            yield Expression(c_type(real), Level.STEP, f"tile->floats[{floats}]")
+            yield Expression(real, Level.STEP, f"tile->floats[{floats}]")
             floats += 1
         elif x.dtype in (jnp.uint32, jnp.int32, jnp.bool_):
             own = c_type(x.dtype)
@@ -219,3 +189,7 @@ def _scalar_reads(scalars: Scalars, real: jnp.dtype) -> Iterator[Expression]:
             integers += 1
         else:
             raise Unprintable(f"one of its scalars has dtype {x.dtype}")
+
+
+def _entry(type: str, buffer: str, index: str = "i") -> str:
+    return f"(({type} *){buffer})[{index}]"

@@ -1,8 +1,25 @@
-"""The kernels of `pallas_kernels`, on an NVIDIA GPU or in their interpreter on a CPU."""
+"""The GPU backend, which runs a step in the kernels of `pallas_kernels`.
 
-from collections.abc import Sequence
+That package moves the data: it sums repeated ids without atomics, reads each row once, and writes
+it in place. It knows nothing of optimizers. This one decides what is launched, in three steps:
+
+1. This file refuses the leaves that the kernels cannot serve, or on which XLA is faster. It groups
+   the others into launches, since a launch takes longer than the work on a small table. The leaves
+   of a launch share one sort and all their code, so they may differ only in their number of rows.
+2. `trials.py` checks a tiny step against XLA and compiles each launch once, unless the user has
+   asked for the kernels by name. Leaves that fail go to XLA, and their program still runs.
+3. `tasks.py` describes the leaves of a launch to the kernels, and gives them the formula.
+
+With `implementation="mosaic"` on a CPU the same kernels run in an interpreter, as in most tests.
+"""
+
+import json
+import math
+import os
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import jax
 from jax import Array
@@ -10,14 +27,17 @@ from jax import Array
 import pallas_kernels
 from jaxopt_ext._core.jax_internals import JAX_VERSION
 from jaxopt_ext._kernels import shards
-from jaxopt_ext._kernels.bags import Bags
-from jaxopt_ext._kernels.gpu import launches, measurements, tasks, trials
-from jaxopt_ext._kernels.groups import run_in_groups
-from jaxopt_ext._kernels.leaf import Job, Leaf, Result, Target
+from jaxopt_ext._kernels.gpu import tasks, trials
+from jaxopt_ext._kernels.leaf import Bags, Job, Leaf, Result, group_by, run_in_groups
+from jaxopt_ext._kernels.lowering import Card, Target
 from jaxopt_ext._rules.formula import Formula, Scalars
 from jaxopt_ext._rules.rule import Sum
+from pallas_kernels.runs import MOST_KEYS
 
-OLDEST_CARD = 8.0  # By compute capability: the A100.
+OLDEST_CARD = 8.0  # The compute capability of the A100.
+SMALL_LEAF = 2**18  # Up to this many elements, a launch takes longer than the work in it.
+LEAVES_PER_LAUNCH = 32  # Their addresses must fit in the 4 KiB of a kernel's parameters.
+RESULTS_VARIABLE = "JAXOPT_EXT_GPU_RESULTS"  # Users may set it to a file from `make gpu-check`.
 
 
 class Mosaic:
@@ -28,43 +48,42 @@ class Mosaic:
         self, job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]
     ) -> list[str | None]:
         if job.implementation is not None:
-            return [_obstacle(job, target, scalars, leaf) for leaf in leaves]
+            return [_why_unable(job, target, scalars, leaf) for leaf in leaves]
         return _refusals_by_default(tasks.step, job, target, scalars, leaves)
 
     def run(self, job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]) -> list[Result]:
         step = partial(tasks.step, job, target.platform == "cpu")
-        groups = launches.groups(job, scalars, leaves, among=range(len(leaves)))
-        launch = partial(shards.step, job, step, scalars)
-        return list(run_in_groups(launch, leaves, groups).values())
-
-    def squared_norms(self, target: Target, bags: Sequence[Bags]) -> list[Array | None]:
-        """Of the sums of each. None where this cannot take it."""
-        leaves = [_as_gradient(x) for x in bags]
-        norms = partial(_squared_norms, target)
-        if target.placement:
-            return target.placement.explicitly(norms, (shards.everywhere(leaves),), leaves)
-        return norms(leaves)
+        groups = _launches(job, scalars, leaves, among=range(len(leaves)))
+        return list(
+            run_in_groups(partial(shards.step, job, step, scalars), leaves, groups).values()
+        )
 
 
 MOSAIC = Mosaic()
 
 
-def _as_gradient(bags: Bags) -> Leaf:
-    rows = replace(bags.rows, source=bags.rows.source.reshape(-1, bags.width))
-    return Leaf(rows, None, {}, None, (bags.count, bags.width))
-
-
-def _squared_norms(target: Target, leaves: list[Leaf]) -> list[Array | None]:
-    # They run where merging the same rows would.
+def squared_norms(target: Target, all_bags: Sequence[Bags]) -> list[Array | None]:
+    """Returns the squared norm of each array of bags, or None where XLA has to compute it."""
+    # Each is treated as a gradient, and gets a kernel if a step that merges its rows would.
     job, scalars = Job(Formula(Sum(), False), lazy=True, implementation=None), Scalars(None)
-    filled = [i for i, leaf in enumerate(leaves) if 0 not in (*leaf.grad.shape, *leaf.shape)]
-    refusals = _refusals_by_default(
-        _norms_on_trial, job, target, scalars, [leaves[i] for i in filled]
-    )
-    served = [i for i, refusal in zip(filled, refusals, strict=True) if refusal is None]
-    launch = partial(shards.on_every_device, partial(tasks.squared_norms, False))
-    norms = run_in_groups(launch, leaves, launches.groups(job, scalars, leaves, among=served))
-    return [norms.get(i) for i in range(len(leaves))]
+
+    def as_gradient(bags: Bags) -> Leaf:
+        rows = replace(bags.rows, source=bags.rows.source.reshape(-1, bags.width))
+        return Leaf(rows, None, {}, None, (bags.count, bags.width))
+
+    def norms(leaves: list[Leaf]) -> list[Array | None]:
+        filled = [i for i, leaf in enumerate(leaves) if 0 not in (*leaf.grad.shape, *leaf.shape)]
+        tried = [leaves[i] for i in filled]
+        refusals = _refusals_by_default(_norms_on_trial, job, target, scalars, tried)
+        served = [i for i, refusal in zip(filled, refusals, strict=True) if refusal is None]
+        launch = partial(shards.on_every_device, partial(tasks.squared_norms, False))
+        found = run_in_groups(launch, leaves, _launches(job, scalars, leaves, among=served))
+        return [found.get(i) for i in range(len(leaves))]
+
+    leaves = list(map(as_gradient, all_bags))
+    if target.placement:
+        return target.placement.explicitly(norms, (shards.replicated_specs(leaves),), leaves)
+    return norms(leaves)
 
 
 def _norms_on_trial(
@@ -76,21 +95,20 @@ def _norms_on_trial(
 def _refusals_by_default(
     launch: trials.Launch, job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]
 ) -> list[str | None]:
-    """Leaves that pass alone are then tried in the groups in which they would run."""
+    """Judges each leaf alone, and then tries those that pass in the launches that they form."""
     reasons = [
-        _drawback(job, target, scalars, leaf) or _obstacle(job, target, scalars, leaf)
+        _why_slower(job, target, scalars, leaf) or _why_unable(job, target, scalars, leaf)
         for leaf in leaves
     ]
     passed = [i for i, reason in enumerate(reasons) if reason is None]
-    for group in launches.groups(job, scalars, leaves, among=passed):
+    for group in _launches(job, scalars, leaves, among=passed):
         failure = trials.failure(launch, job, target, scalars, [leaves[i] for i in group])
         for i in group:
             reasons[i] = failure
     return reasons
 
 
-def _obstacle(job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> str | None:
-    """Why it cannot serve `leaf`."""
+def _why_unable(job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> str | None:
     if target.platform == "other":
         return "kernels need an NVIDIA GPU, or a CPU for their interpreter"
     if target.platform == "cuda" and JAX_VERSION < (0, 11):
@@ -100,33 +118,87 @@ def _obstacle(job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> str | N
             f"its kernels need compute capability {OLDEST_CARD}, and the "
             f"{target.card.device_kind} has {target.card.compute_capability}"
         )
-    reason = shards.refusal(job, target, scalars, leaf)
-    if reason:
+    if reason := shards.refusal(job, target, scalars, leaf):
         return reason
     plan = tasks.plan(job, scalars, leaf, shards.shard_shape(job, leaf))
     id_count = 0 if leaf.ids is None else leaf.ids.size
     return pallas_kernels.refusal(plan, id_count) or tasks.formula_refusal(job, scalars, leaf)
 
 
-def _drawback(job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> str | None:
-    """Why it is not the default for a leaf that it may be able to serve."""
+def _why_slower(job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> str | None:
+    """Returns why XLA is the better default for a leaf, even if the kernels can serve it."""
     is_sum = isinstance(job.formula.rule, Sum)
     if is_sum and leaf.is_merged:
         return "there are no repeats to sum"
     if target.exported:
         return "jax.export refuses its calls"
-    if not job.formula.applies and not job.skips_rows(scalars, leaf):
+    if job.returns_dense_update(scalars, leaf):
         return "a kernel would store the dense update, which XLA fuses into apply_updates"
     plan = tasks.plan(job, scalars, leaf, leaf.shape)
-    reason = pallas_kernels.drawback(plan)
-    if reason:
+    if reason := pallas_kernels.drawback(plan):
         return reason
-    order = measurements.order(target.card, "small" if launches.is_small(leaf) else plan.kind)
-    if not order:
+    ranking = _measured_ranking(target.card, "small" if _is_small(leaf) else plan.kind)
+    if not ranking:
         return None
-    if Mosaic.name not in order:
+    if Mosaic.name not in ranking:
         return "make gpu-check did not find it right on this card"
-    # XLA's sums differ from run to run, however fast they are.
-    if not is_sum and "xla" in order[: order.index(Mosaic.name)]:
+    # A sum keeps its kernel even if XLA is faster, because XLA's sums differ from run to run.
+    if not is_sum and "xla" in ranking[: ranking.index(Mosaic.name)]:
         return "xla was measured to be faster on this card"
     return None
+
+
+def _measured_ranking(card: Card | None, work: str) -> list[str] | None:
+    """Returns the backends, fastest first, if the user has timed them on this kind of card."""
+    path = os.environ.get(RESULTS_VARIABLE)
+    if not path or card is None:
+        return None
+    try:
+        results = json.loads(Path(path).read_text())
+        return results["ranking"].get(work) if results["device"] == card.device_kind else None
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise ValueError(
+            f"{RESULTS_VARIABLE} is {path!r}, which is not a results file of `make gpu-check` "
+            f"({error!r}). Correct it or unset it."
+        ) from error
+
+
+def _is_small(leaf: Leaf) -> bool:
+    return leaf.ids is None and math.prod(leaf.shape) <= SMALL_LEAF
+
+
+def _launches(
+    job: Job, scalars: Scalars, leaves: list[Leaf], among: Iterable[int]
+) -> Iterator[list[int]]:
+    """Yields the indices of the leaves of each launch, for the indices `among`."""
+    for alike in group_by(lambda i: _launch_key(job, scalars, leaves[i]) or i, among):
+        group: list[int] = []
+        keys = 0  # How many keys the group takes in its sort.
+        # They are sorted so that a deep model's launches come out alike, and are compiled once.
+        for i in sorted(alike, key=lambda i: leaves[i].shape):
+            ids = leaves[i].ids
+            own_keys = 0 if ids is None else max(leaves[i].shape[0], ids.size) + 1
+            if group and (len(group) == LEAVES_PER_LAUNCH or keys + own_keys >= MOST_KEYS):
+                yield group
+                group, keys = [], 0
+            group.append(i)
+            keys += own_keys
+        yield group
+
+
+def _launch_key(job: Job, scalars: Scalars, leaf: Leaf) -> Hashable:
+    """Returns what the leaves of a launch must have in common, or None if `leaf` runs alone."""
+    shape = shards.shard_shape(job, leaf)
+    plan = tasks.plan(job, scalars, leaf, shape)
+    if not (plan.kind == "rows" or _is_small(leaf)) or 0 in plan.group_axes:
+        return None
+    arrays, structure = jax.tree.flatten((leaf.stored_grad, leaf.param, leaf.slots, leaf.salt))
+    return (
+        plan._replace(shape=plan.shape[1:]),
+        leaf.shape[1:] if len(plan.shape) > 1 else None,  # Rounding noise depends on these axes.
+        plan.kind == "rows" and shape[0] != leaf.shape[0],
+        leaf.is_merged,
+        leaf.is_merged and leaf.is_weighted,  # Such rows are expanded first, in a wider dtype.
+        structure,
+        tuple(x.dtype for x in arrays),
+    )

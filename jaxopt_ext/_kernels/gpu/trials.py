@@ -1,11 +1,15 @@
-"""Tries the kernels on a card before the default relies on them."""
+"""Tries the kernels on a card before they become the default for a leaf.
+
+There are two trials. Once in a process, a tiny step runs on the card and is compared with XLA's.
+And each launch is compiled alone, since a failure inside the user's program could not be caught.
+"""
 
 import functools
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,32 +20,33 @@ from jaxopt_ext._core.trees import PyTreeDef
 from jaxopt_ext._core.weighted_rows import WeightedRows
 from jaxopt_ext._kernels import lowering, shards
 from jaxopt_ext._kernels.gpu import tasks
-from jaxopt_ext._kernels.leaf import Card, Job, Leaf, Target
+from jaxopt_ext._kernels.leaf import Job, Leaf
+from jaxopt_ext._kernels.lowering import Card, Target
 from jaxopt_ext._kernels.shards import Shard
 from jaxopt_ext._kernels.xla import whole
 from jaxopt_ext._rules.formula import Formula, Scalars
 from jaxopt_ext._rules.rule import Rule, Setting, Slot, Slots, Sum, row_mean
 
 T = TypeVar("T")
-Launch = Callable[[Job, bool, Scalars, list[Leaf], list[Shard]], Any]  # As `tasks.step`.
+Launch = Callable[[Job, bool, Scalars, list[Leaf], list[Shard]], object]  # Such as `tasks.step`.
 
-_USUAL_LENGTH = 1024  # Of the rows, and of the ids: enough for two levels of sums.
+_USUAL_LENGTH = 1024  # So many rows and ids are enough for two levels of the tree of sums.
 
 
 def failure(
     launch: Launch, job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]
 ) -> str | None:
-    """What only the card, or its compiler, can tell of one launch."""
+    """Returns why the launch for `leaves` fails a trial, or None if it passes both."""
     card = target.card
     if card is None:
         return None
     if _is_in_this_machine(card) and (reason := _failure_of_tiny_step(card)):
         return reason
-    # The whole launch, at its real sizes: XLA's part of it can fail for some sizes and not others.
+    # The trial has the real sizes, because XLA's part of a launch can fail for only some sizes.
     shapes = tuple(shards.shard_shape(job, leaf) for leaf in leaves)
     local = list(map(_local, leaves, shapes))
     if isinstance(job.formula.rule, Sum) and len(leaves) == 1:
-        # A step has one such sum for each table, and most are dead code. Those alike share a trial.
+        # A step has such a sum for each table, and most are dead code, so they share a trial.
         local = [_of_usual_length(local[0], shapes[0])]
         shapes = (local[0].shape,)
     types, structure = jax.tree.flatten((_types(scalars), local))
@@ -50,7 +55,7 @@ def failure(
 
 
 def _is_in_this_machine(card: Card) -> bool:
-    """Any other is only compiled for."""
+    """Returns False for a card that is only described to the compiler, and can run nothing."""
     try:
         return card in jax.local_devices(backend="cuda")
     except RuntimeError:
@@ -59,7 +64,7 @@ def _is_in_this_machine(card: Card) -> bool:
 
 @dataclass(frozen=True)
 class _Probe(Rule[Array]):
-    """It has a little of all that rules do."""
+    """A rule for the tiny step. It has a slot of each kind, a sum over a row, and a root."""
 
     @property
     def slots(self) -> dict[str, Slot]:
@@ -78,22 +83,25 @@ class _Probe(Rule[Array]):
 
 @functools.cache
 def _failure_of_tiny_step(card: Card) -> str | None:
-    """Whether it agrees with XLA. It is checked once in a process."""
+    """Runs a tiny step on the card. Warns and returns a reason unless it agrees with XLA."""
     shape, rng = (8, 136), np.random.default_rng(0)
     ids = rng.permutation(np.repeat(np.array([5, 0, -1, 7], np.int32), [70, 1, 2, 3]))
     table, average, grad = (
         rng.standard_normal((n, shape[1]), np.float32) for n in (8, 8, ids.size)
     )
-    slots: Any = {"average": average, "size": np.ones((8, 1), np.float32)}
-    given = Scalars(np.float32(0.5)), Leaf(WeightedRows(ids, grad), table, slots, None, shape)  # type: ignore[arg-type]
+    slots = {"average": average, "size": np.ones((8, 1), np.float32)}
+    given = np.float32(0.5), ids, grad, table, slots
     job = Job(Formula(_Probe(), applies=True), lazy=True, implementation=None)
 
-    def both(scalars: Scalars, leaf: Leaf) -> tuple[list[Array], list[Array]]:
+    def both(rate: Array, ids: Array, grad: Array, table: Array, slots: Slots) -> list[list[Array]]:
+        scalars, leaf = Scalars(rate), Leaf(WeightedRows(ids, grad), table, slots, None, shape)
         found = tasks.step(job, card.platform == "cpu", scalars, [leaf], [Shard(shape, {})])
-        return jax.tree.leaves(found), jax.tree.leaves(whole.step(job, scalars, leaf))
+        return [jax.tree.leaves(found), jax.tree.leaves(whole.step(job, scalars, leaf))]
 
     try:
-        results = _apart(card, lambda: jax.device_get(jax.jit(both)(*jax.device_put(given, card))))
+        results = _isolated(
+            card, lambda: jax.device_get(jax.jit(both)(*jax.device_put(given, card)))
+        )
     except Exception as error:
         return _warned(f"a tiny step failed on this card: {_first_line(error)}")
     if all(np.allclose(x, y, rtol=1e-3, atol=1e-3) for x, y in zip(*results, strict=True)):
@@ -112,9 +120,11 @@ def _warned(failure: str) -> str:
 
 @dataclass(frozen=True)
 class _Trial:
+    """All that decides whether a launch compiles, as the key of a cache."""
+
     launch: Launch
     job: Job
-    structure: PyTreeDef  # Of the scalars and the leaves.
+    structure: PyTreeDef  # The structure of `(scalars, leaves)`, whose arrays have `types`.
     types: tuple[jax.ShapeDtypeStruct, ...]
     shard_shapes: tuple[tuple[int, ...], ...]
     is_batched: bool
@@ -122,7 +132,7 @@ class _Trial:
 
 @functools.cache
 def _failure_to_compile(trial: _Trial, card: Card, x64: bool) -> str | None:
-    def launch(origin: Array, *operands: Array) -> Any:
+    def launch(origin: Array, *operands: Array) -> object:
         scalars, leaves = trial.structure.unflatten(operands)
         own = [
             Shard(shape, {axis: origin for axis, n in enumerate(shape) if n != leaf.shape[axis]})
@@ -138,23 +148,22 @@ def _failure_to_compile(trial: _Trial, card: Card, x64: bool) -> str | None:
             jax.jit(jax.vmap(launch) if batch else launch).lower(*given).compile()
 
     try:
-        _apart(card, compile_launch)
+        _isolated(card, compile_launch)
     except Exception as error:
         return f"its launch did not compile: {_first_line(error)}"
     return None
 
 
 def _local(leaf: Leaf, shape: tuple[int, ...]) -> Leaf:
-    """The types of its arrays on a device that holds a shard of `shape`."""
+    """Returns the types of the leaf's arrays on a device that holds a shard of `shape`."""
 
     def shard_of(x: Array) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(tuple(map(min, x.shape, shape)), x.dtype)
 
-    grad: Any = shard_of(leaf.stored_grad)
-    if leaf.ids is not None:
-        source = jax.ShapeDtypeStruct((len(leaf.stored_grad), *shape[1:]), grad.dtype)
+    grad, param, slots = jax.tree.map(shard_of, (leaf.stored_grad, leaf.param, leaf.slots))
+    if leaf.ids is not None:  # Each device has all the listed rows.
+        source = grad.update(shape=(len(leaf.stored_grad), *shape[1:]))
         grad = replace(_types(leaf.rows), source=source)
-    param, slots = jax.tree.map(shard_of, (leaf.param, leaf.slots))
     return replace(_types(leaf), grad=grad, param=param, slots=slots)
 
 
@@ -167,14 +176,14 @@ def _of_usual_length(leaf: Leaf, shape: tuple[int, ...]) -> Leaf:
     )
 
 
-def _types(tree: Any) -> Any:
+def _types(tree: T) -> T:
     return jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type), tree
     )
 
 
-def _apart(card: Card, work: Callable[[], T]) -> T:
-    """In another thread, and so outside the trace and the mesh of the program being lowered."""
+def _isolated(card: Card, work: Callable[[], T]) -> T:
+    """Runs `work` in a new thread, outside the trace and the mesh of the user's program."""
 
     def with_settings() -> T:
         with lowering.settings(card):

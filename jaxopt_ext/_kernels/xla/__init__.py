@@ -1,14 +1,33 @@
-"""The step in ordinary XLA operations. It serves everywhere, and defines what the others do."""
+"""The step in ordinary XLA operations. It runs everywhere, and defines what the kernels must give.
 
+For a gradient that lists rows, it sums repeated ids, gathers those rows of the table and of each
+slot, runs the formula on them, and scatters the results back. For a dense gradient it runs the
+formula on whole arrays. Both are in `whole.py`.
+
+The hard part is to keep XLA from copying a table, or storing a temporary of its size. Two cases
+need another form for that. A table that is sharded by rows is updated by each device for itself,
+here. A large leaf whose rule XLA's CPU compiler cannot fuse is cut into blocks, in `blocks.py`.
+"""
+
+from dataclasses import replace
 from functools import partial
 
 import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
 
+from jaxopt_ext._core import indexing
 from jaxopt_ext._core.sharding import spec_of, with_automatic_sharding
 from jaxopt_ext._kernels import shards
-from jaxopt_ext._kernels.leaf import Job, Leaf, Result, Target
-from jaxopt_ext._kernels.xla import blocks, owned, whole
+from jaxopt_ext._kernels.leaf import Bags, Job, Leaf, Result
+from jaxopt_ext._kernels.lowering import Target
+from jaxopt_ext._kernels.xla import blocks, whole
 from jaxopt_ext._rules.formula import Scalars
+
+# The lengths of bags that `window_sums` takes. XLA sums shorter ones well by itself, and for longer
+# ones a single thread for each sum would be too slow.
+_WINDOW_LENGTHS = range(32, 1025)
 
 
 class Xla:
@@ -29,14 +48,55 @@ XLA = Xla()
 
 @partial(jax.jit, static_argnums=(0, 1))  # Leaves of one shape are traced once.
 def _step(job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> Result:
-    is_split = leaf.ids is not None and shards.shard_shape(job, leaf)[0] != leaf.shape[0]
-    if (
-        is_split
-        and job.skips_rows(scalars, leaf)
-        and not shards.refusal(job, target, scalars, leaf)
-    ):
-        return shards.step(job, partial(owned.step, job), scalars, [leaf])[0]
+    is_split = job.skips_rows(scalars, leaf) and shards.shard_shape(job, leaf)[0] != leaf.shape[0]
+    if is_split and not shards.refusal(job, target, scalars, leaf):
+        return shards.step(job, partial(_on_own_rows, job), scalars, [leaf])[0]
     axis = blocks.axis_to_cut(job, target, scalars, leaf)
     step = whole.step if axis is None else partial(blocks.step, axis)
     specs = jax.tree.map(spec_of, job.result_like(scalars, leaf))
     return with_automatic_sharding(partial(step, job), specs, scalars, leaf)
+
+
+def _on_own_rows(
+    job: Job, scalars: Scalars, leaves: list[Leaf], own: list[shards.Shard]
+) -> list[Result]:
+    """Steps on the listed rows that this device holds, so that no row of the table is sent."""
+    (leaf,), (shard,) = leaves, own
+    ids, grad = whole.merged_rows(leaf, keeps_size=not job.formula.applies)
+    places = ids - shard.origin[0]
+    places = jnp.where((places >= 0) & (places < shard.shape[0]), places, indexing.PADDING)
+    origin = [ids, *(shard.origin.get(axis, 0) for axis in range(1, grad.ndim))]
+    result = whole.step_on_rows(job, scalars, leaf, places, grad, origin)
+    return [result if result.ids is None else result._replace(ids=ids)]
+
+
+def window_sums(bags: Bags, dtype: DTypeLike) -> Array | None:
+    """Returns the sums of equally long bags on a GPU, or None if the user's own sum does as well.
+
+    For an ordinary sum over long bags, XLA may store all the gathered rows, in order to transpose
+    them. It fuses a `reduce_window` with the gather instead.
+    """
+    length = bags.rows.ids.size // bags.count
+    if bags.is_jagged or length not in _WINDOW_LENGTHS:
+        return None
+    source_ids, weights = bags.rows.factors()
+    weights = weights.astype(bags.summed_dtype(dtype))
+    rows = indexing.without_padding(source_ids, _up_to_date_rows(bags, source_ids))
+    for cast in (*bags.casts, weights.dtype):
+        rows = rows.astype(cast)
+    rows *= weights[:, None]
+    window = length, 1
+    totals = lax.reduce_window(rows, rows.dtype.type(0), lax.add, window, window, "VALID")
+    return totals.astype(dtype)
+
+
+def _up_to_date_rows(bags: Bags, source_ids: Array) -> Array:
+    table = bags.rows.source
+
+    def rows_of(array: Array) -> Array:
+        return indexing.take(array.reshape(table.size // bags.width, -1), source_ids)
+
+    if bags.reading is None:
+        return rows_of(table)
+    reading = replace(bags.reading, others=jax.tree.map(rows_of, bags.reading.others))
+    return reading.position(rows_of(table))

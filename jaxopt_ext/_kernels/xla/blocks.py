@@ -1,7 +1,7 @@
-"""A loop over blocks of a large leaf, for the rules that XLA's CPU compiler cannot fuse in place.
+"""Steps on a large leaf in a loop over blocks, for rules that XLA cannot fuse on a CPU.
 
-Without it a rule with groups, or with slots that depend on each other, needs leaf-sized
-temporaries.
+On whole arrays, a rule with groups, or with slots that depend on each other, would store
+temporaries as large as the leaf. In the loop they are only as large as a block.
 """
 
 import math
@@ -13,7 +13,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxopt_ext._core import indexing
-from jaxopt_ext._kernels.leaf import Job, Leaf, Result, Target
+from jaxopt_ext._kernels.leaf import Job, Leaf, Result
+from jaxopt_ext._kernels.lowering import Target
 from jaxopt_ext._kernels.xla import whole
 from jaxopt_ext._rules.catch_up import Settle
 from jaxopt_ext._rules.dependence import dependence
@@ -21,7 +22,7 @@ from jaxopt_ext._rules.formula import Scalars
 from jaxopt_ext._rules.rule import Slots
 
 BLOCK = 2**13  # Elements.
-SMALL_LEAF = 2**18  # Elements up to which a loop costs more than the temporaries that it saves.
+SMALL_LEAF = 2**18  # Up to this many elements, a loop costs more than the temporaries do.
 
 Arrays = tuple[Array | None, Slots]  # The parameter and the slots.
 
@@ -34,8 +35,8 @@ class Pending(NamedTuple):
 
 
 def axis_to_cut(job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> int | None:
-    """If the leaf needs blocks, the first axis along which they can hold whole groups."""
-    # A loop would gather a sharded leaf, and under `vmap` it would select over it.
+    """Returns an axis along which to cut the leaf without cutting a group, or None for no loop."""
+    # A loop would gather a sharded leaf, and under `vmap` it would copy the leaf in each round.
     if target.platform != "cpu" or target.partitioned or target.batched:
         return None
     rule = job.formula.rule
@@ -66,12 +67,12 @@ def step(axis: int, job: Job, scalars: Scalars, leaf: Leaf) -> Result:
         if packed is None:
             grad = read(leaf.stored_grad)
         else:
-            grad = indexing.take(packed.rows, read(packed.slot_of_row))
-        origin: list[Array | int] = [start if a == axis else 0 for a in range(grad.ndim)]
+            grad = indexing.take(packed.rows, read(packed.row_of_id))
+        origin: whole.Origin = [start if a == axis else 0 for a in range(grad.ndim)]
         current = replace(leaf, param=arrays[0], slots=arrays[1])
         out, slots = whole.compute(job, scalars, current, grad, read, origin)
         block = out if job.formula.applies else None, slots
-        if length % size:
+        if length % size:  # Then the last block overlaps rows that have had their step.
             fresh = start + lax.iota(jnp.int32, size) >= index * size
 
             def where_fresh(new: Array, old: Array) -> Array:
@@ -81,7 +82,7 @@ def step(axis: int, job: Job, scalars: Scalars, leaf: Leaf) -> Result:
             block = jax.tree.map(where_fresh, block, arrays)
         return Pending(start, block)
 
-    # Written one iteration late: writing in the iteration that reads makes XLA copy each array.
+    # Each block is written one iteration late. XLA would copy an array that is read, then written.
     def advance(index: Array, carry: tuple[Arrays, Pending]) -> tuple[Arrays, Pending]:
         arrays, (start, block) = carry
         arrays = jax.tree.map(
@@ -94,5 +95,5 @@ def step(axis: int, job: Job, scalars: Scalars, leaf: Leaf) -> Result:
     count = jnp.int32(-(-length // size))
     carry = arrays, Pending(jnp.int32(0), first)
     (out, slots), _ = lax.fori_loop(jnp.int32(0), count + 1, advance, carry)
-    # Where only slots are settled, the update is zero, as the gradient is.
+    # A job that does not apply only settles slots, so its update is zeros, like its gradient.
     return Result(out if job.formula.applies else leaf.grad, None, slots)

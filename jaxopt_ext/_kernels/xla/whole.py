@@ -3,25 +3,33 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.extend.core import JaxprEqn
 
-from jaxopt_ext._core import indexing
+from jaxopt_ext._core import indexing, jaxprs
 from jaxopt_ext._core.dtypes import at_least_float32
 from jaxopt_ext._core.shapes import exceeds
 from jaxopt_ext._kernels.leaf import Job, Leaf, Result
-from jaxopt_ext._kernels.xla.packed import Packed, call_on_packed, pack
 from jaxopt_ext._rules.formula import Block, FlatIndex, Scalars
 from jaxopt_ext._rules.history import look_up_in
-from jaxopt_ext._rules.rule import Slots
+from jaxopt_ext._rules.rule import Setting, Slots
+
+# Says where a block lies in its leaf. For each axis it has the first index, or all the indices.
+Origin = list[Array | int]
+
+# Rules apply these to the gradient alone, before they combine it with other arrays.
+_ON_GRADIENT = (lax.convert_element_type_p, lax.integer_pow_p, lax.max_p, lax.min_p, lax.mul_p)
 
 
 def step(job: Job, scalars: Scalars, leaf: Leaf) -> Result:
     if job.skips_rows(scalars, leaf):
-        return _listed_rows(job, scalars, leaf)
+        ids, grad = merged_rows(leaf, keeps_size=not job.formula.applies)
+        return step_on_rows(job, scalars, leaf, ids, grad, [ids, *[0] * (grad.ndim - 1)])
 
     def everywhere(grad: Array) -> tuple[Array, Slots]:
         return compute(job, scalars, leaf, grad, lambda x: x, [0] * grad.ndim)
@@ -29,35 +37,30 @@ def step(job: Job, scalars: Scalars, leaf: Leaf) -> Result:
     if leaf.ids is None:
         out, slots = everywhere(leaf.stored_grad)
     else:
-        out, slots = call_on_packed(everywhere, packed(leaf))
-    # A row slot's new values may depend on no array, and a select keeps the sharding of the old.
+        out, slots = _call_on_packed(everywhere, packed(leaf))
+    # A row slot's new values may depend on no array. The select gives them the old ones' sharding.
     slots |= {k: jnp.where(True, slots[k], leaf.slots[k]) for k in job.formula.rule.row_slots}
     return Result(out, None, slots)
 
 
-def _listed_rows(job: Job, scalars: Scalars, leaf: Leaf) -> Result:
-    ids, grad = merged_rows(leaf, keeps_size=not job.formula.applies)
-    origin: list[Array | int] = [ids, *[0] * (grad.ndim - 1)]
-    return at_places(job, scalars, leaf, ids, grad, origin)
-
-
-def at_places(
-    job: Job, scalars: Scalars, leaf: Leaf, ids: Array, grad: Array, origin: list[Array | int]
+def step_on_rows(
+    job: Job, scalars: Scalars, leaf: Leaf, ids: Array, grad: Array, origin: Origin
 ) -> Result:
-    """For merged `ids` that count from the start of the arrays in hand. See also `compute`."""
+    """Steps on the distinct rows `ids` of the leaf's arrays, which may be one device's shards."""
 
     def read(x: Array) -> Array:
         # Padding reads ones: at a zero its unused square root would put NaN into derivatives.
         return x.at[ids].get(mode="fill", fill_value=1, wrap_negative_indices=False)
 
     updating = replace(job, formula=replace(job.formula, applies=False))
-    adds = job.formula.applies and _needs_no_weights(updating, scalars, leaf)
+    adds = job.formula.applies and _can_scatter_add(updating, scalars, leaf)
     out, rows = compute(updating if adds else job, scalars, leaf, grad, read, origin)
+    # XLA copies an array unless each write to it depends on all reads of it. `indexing.after`
+    # makes the ids of a write depend on a read.
     places = ids
-    if scalars.history is not None:  # Each new row reads every old array, which XLA would copy.
+    if scalars.history is not None:  # In catching up, each new row reads every old array.
         out, rows = lax.optimization_barrier((out, rows))
         places = indexing.after(ids, [out, *rows.values()])
-    # A new row need not depend on the old one, so the ids are made to.
     slots = {
         k: indexing.put(x, indexing.after(places, [read(x)]), rows[k])
         for k, x in leaf.slots.items()
@@ -69,15 +72,19 @@ def at_places(
     return Result(write(leaf.param, places, out), None, slots)
 
 
-def _needs_no_weights(updating: Job, scalars: Scalars, leaf: Leaf) -> bool:
-    """Whether a scatter-add applies the update exactly. Then a sharded table's rows stay put."""
+def _can_scatter_add(updating: Job, scalars: Scalars, leaf: Leaf) -> bool:
+    """Returns whether a scatter-add applies the update exactly, so the table need not be read."""
     assert leaf.param is not None
     is_wide = leaf.param.dtype == at_least_float32(leaf.param.dtype, leaf.grad.dtype)
     return is_wide and not updating.formula.reads_param(scalars)
 
 
 def merged_rows(leaf: Leaf, keeps_size: bool = False) -> tuple[Array, Array]:
-    """Distinct ids, with padding anywhere among them unless their number is kept."""
+    """Returns the gradient's distinct ids and their summed rows.
+
+    With `keeps_size` there are as many as were given, and padding comes last. Otherwise a table
+    with fewer rows than ids needs no sort, and padding may be anywhere.
+    """
     ids, rows, num_rows = leaf.rows.ids, leaf.rows.expanded(), leaf.shape[0]
     if leaf.is_merged:
         return ids, rows
@@ -87,22 +94,15 @@ def merged_rows(leaf: Leaf, keeps_size: bool = False) -> tuple[Array, Array]:
     return indexing.full_ids(indexing.listed(ids, num_rows)), indexing.scatter_add(zeros, ids, rows)
 
 
-def packed(leaf: Leaf) -> Packed:
-    return pack(*merged_rows(leaf), leaf.shape[0])
-
-
 def compute(
     job: Job,
     scalars: Scalars,
     leaf: Leaf,
     grad: Array,
     read: Callable[[Array], Array],
-    origin: list[Array | int],
+    origin: Origin,
 ) -> tuple[Array, Slots]:
-    """The formula on the block that `read` cuts from each array.
-
-    `origin` has, for each axis, the index at which the block starts, or all of its indices.
-    """
+    """Runs the formula on the block that `read` cuts from each array of the leaf."""
     param = leaf.param if job.formula.reads_param(scalars) else None
     position = None if leaf.salt is None else _position(grad, origin, leaf.shape)
     stored = jax.tree.map(read, leaf.slots)
@@ -126,12 +126,12 @@ def compute(
         return read(jnp.broadcast_to(hyperparameter, leaf.shape)) if is_array else hyperparameter
 
     scalars = scalars._replace(rule=jax.tree.map(in_block, scalars.rule))
-    look_up = look_up_in(scalars.history)
-    out, slots = job.compute(scalars, leaf, block, group_sum, group_max, look_up)
+    setting = Setting(group_sum, group_max, job.group_size(leaf), look_up_in(scalars.history))
+    out, slots = job.compute(scalars, leaf, block, setting)
     return out, {name: x.reshape(stored[name].shape) for name, x in slots.items()}
 
 
-def _position(block: Array, origin: list[Array | int], shape: tuple[int, ...]) -> FlatIndex:
+def _position(block: Array, origin: Origin, shape: tuple[int, ...]) -> FlatIndex:
     terms = []
     for axis, start in enumerate(origin[: block.ndim]):
         index = jnp.asarray(start).astype(jnp.uint32)
@@ -141,3 +141,46 @@ def _position(block: Array, origin: list[Array | int], shape: tuple[int, ...]) -
         terms.append(lax.expand_dims(index * stride, [a for a in range(block.ndim) if a != axis]))
     row, *columns = terms or [jnp.uint32(0)]
     return FlatIndex(row, sum(columns, row))
+
+
+class Packed(NamedTuple):
+    """The dense gradient `rows[row_of_id]`, which a step on every row reads without storing it."""
+
+    rows: Array  # The last one is zeros, for all the ids that are not listed.
+    row_of_id: Array
+
+    def unpack(self) -> Array:
+        return indexing.take(self.rows, self.row_of_id)
+
+
+def packed(leaf: Leaf) -> Packed:
+    ids, rows = merged_rows(leaf)
+    rows = jnp.concatenate([rows, jnp.zeros((1, *rows.shape[1:]), rows.dtype)])
+    numbers = jnp.arange(ids.size, dtype=jnp.int32)
+    return Packed(rows, indexing.put(jnp.full(leaf.shape[0], ids.size, jnp.int32), ids, numbers))
+
+
+def _call_on_packed(
+    fn: Callable[[Array], tuple[Array, Slots]], grad: Packed
+) -> tuple[Array, Slots]:
+    """Returns `fn(grad.unpack())`, but applies what needs only the gradient before unpacking it.
+
+    XLA stores a gather that has two users, as Adam's two moments would be. This gives each moment
+    its own gather, one of `g` and one of `g**2`, and XLA fuses both.
+    """
+
+    def unpacked(x: Array | Packed) -> Array:
+        return x.unpack() if isinstance(x, Packed) else x
+
+    def apply(eqn: JaxprEqn, operands: list[Array | Packed]) -> list[Array | Packed]:
+        has_packed = any(isinstance(x, Packed) for x in operands)
+        has_other_arrays = any(jnp.ndim(x) for x in operands if not isinstance(x, Packed))
+        if eqn.primitive not in _ON_GRADIENT or not has_packed or has_other_arrays:
+            return [*jaxprs.bind(eqn.primitive, list(map(unpacked, operands)), eqn.params)]
+        rows = [x.rows if isinstance(x, Packed) else x for x in operands]
+        return [grad._replace(rows=x) for x in jaxprs.bind(eqn.primitive, rows, eqn.params)]
+
+    jaxpr, shapes = jax.make_jaxpr(fn, return_shape=True)(jax.eval_shape(grad.unpack))
+    inputs: list[Array | Packed] = [grad]
+    results = jaxprs.evaluate(jaxpr, inputs, apply)
+    return jax.tree.unflatten(jax.tree.structure(shapes), map(unpacked, results))

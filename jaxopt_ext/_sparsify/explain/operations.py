@@ -8,7 +8,7 @@ from jax.extend.core import jaxpr_as_fun
 
 from jaxopt_ext._core.graph import Body, Node, Variable
 from jaxopt_ext._core.markers import Note
-from jaxopt_ext._kernels import backends
+from jaxopt_ext._kernels import backends, primitive
 from jaxopt_ext._kernels.leaf import Summary
 from jaxopt_ext._sparsify.analysis import facts
 from jaxopt_ext._sparsify.analysis.survey.tables import Table
@@ -37,10 +37,11 @@ def _chosen_backends(traced: Traced, extent: Extent, stepped: Sequence[Table]) -
     # Backends are chosen at lowering, which cannot happen inside another trace.
     if not steps or any(isinstance(x, jax.core.Tracer) for x in traced.inputs):
         return
-    with backends.recording() as record:
-        jax.jit(jaxpr_as_fun(traced.jaxpr), keep_unused=True).lower(*traced.inputs)
+    record = backends.Record()
+    recording = jaxpr_as_fun(primitive.with_record(traced.jaxpr, record))
+    jax.jit(recording, keep_unused=True).lower(*traced.inputs)
     for table, own in steps.items():
-        choices = [choice for step in own for choice in record.get(step, ())]
+        choices = [choice for step in own for choice in record.choices.get(step, ())]
         verdicts = dict.fromkeys(f"{x.backend.name} ({x.reason})" for x in choices)
         yield f"  {table}: {', '.join(verdicts) or _NOT_LOWERED}"
 

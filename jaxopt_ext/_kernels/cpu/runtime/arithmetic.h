@@ -12,7 +12,7 @@ enum { CACHE_LINE = 64 };
 
 typedef float f32;
 typedef double f64;
-typedef uint16_t bf16, f16;  // Only stored and converted.
+typedef uint16_t bf16, f16;  // These are only stored and converted, never computed with.
 typedef int32_t flag, i32;
 typedef uint32_t u32;
 typedef int64_t i64;
@@ -20,17 +20,17 @@ typedef uint64_t u64;
 
 // One of the arrays that a step reads or writes for each leaf, apart from its gradient.
 typedef struct {
-  int size;  // Of an element, in bytes.
+  int size;  // The bytes of one element.
   bool per_row, read, written;
 } Array;
 
 INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t divide_up(int64_t total, int64_t part) { return (total + part - 1) / part; }
 
-// For a table's rows. The second cache can wait for more of them at once than the first.
+// Prefetches a table's row into the L2 cache, which can have more loads in flight than the L1.
 INLINE void prefetch_far(const void *address) {
   __builtin_prefetch(address, 0, 2);
-  __asm__ volatile("");  // Or GCC drops the calls of a function that does nothing else.
+  __asm__ volatile("");  // Without this, GCC drops calls to a function that only prefetches.
 }
 
 #define DEFINE_BITCAST(from, to) \
@@ -40,7 +40,7 @@ DEFINE_BITCAST(u32, f32)
 DEFINE_BITCAST(f64, u64)
 DEFINE_BITCAST(u64, f64)
 
-// With `?:` GCC threads jumps through the formula, and then does not vectorize it.
+// Selects with bit masks. GCC would turn `?:` into branches, and then not vectorize the loop.
 #define DEFINE_INTEGER_PICK(type) \
   INLINE type pick_##type(flag when, type yes, type no) { return no ^ ((yes ^ no) & -(type)when); }
 DEFINE_INTEGER_PICK(flag)
@@ -89,7 +89,7 @@ DEFINE_FLOAT_PICKS(f64, u64)
 #define exp_f64 exp
 #define tanh_f64 tanh
 
-// The C library's function of that name, for the type of `x`.
+// Calls the C library's function of that name for the type of `x`, such as `logf` or `log`.
 #define FOR_FLOAT(name, x) _Generic(x, f32: name##f, f64: name)(x)
 
 INLINE f32 power_of_two(i32 exponent) { return bitcast_u32_f32((u32)(exponent + 127) << 23); }
@@ -110,15 +110,15 @@ INLINE Power power_of_e(f32 x) {
   return (Power){n, r + r * r * (1.f / 2 + r * (1.f / 6 + r * high_terms))};
 }
 
-// A call to `expf` would make a loop scalar.
+// This replaces `expf`, a call to which would keep the loop from being vectorized.
 INLINE f32 exp_f32(f32 x) {
   const Power power = power_of_e(pick_f32(x > -110, pick_f32(x < 90, x, 90), -110));
   const i32 half = power.n / 2;
-  // In two factors, since 2^n alone may be out of range.
+  // 2^n is applied in two factors, since alone it may be out of range.
   return pick_f32(x != x, x, (1 + power.excess) * power_of_two(half) * power_of_two(power.n - half));
 }
 
-// From e^(2|x|) - 1, which is found without cancellation. Beyond 10 it rounds to 1.
+// Uses e^(2|x|) - 1, which is found without cancellation. Beyond 10 the result rounds to 1.
 INLINE f32 tanh_f32(f32 x) {
   const f32 size = fabsf(x);
   const Power power = power_of_e(2 * pick_f32(size < 10, size, 10));
@@ -138,7 +138,7 @@ INLINE bf16 narrow_bf16(f32 x) {
   return (bf16)pick_u32(x != x, quiet_nan, round_off(bitcast_f32_u32(x), 16));
 }
 
-// XLA flushes float32's subnormals to zero, so float16's never pass through one.
+// XLA flushes subnormal float32 to zero, so these conversions must not make one on the way.
 enum { F16_INFINITY = 0x7c00, F16_NAN = 0x7e00, F16_LEAST_NORMAL = 0x400, F16_SIGN = 0x8000 };
 enum { F16_REBIAS = (127 - 15) << 23 };
 

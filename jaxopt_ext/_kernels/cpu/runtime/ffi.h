@@ -1,15 +1,16 @@
-// What every function that XLA calls has to do.
+// Helpers for a function that XLA calls through the C API of its FFI.
 #include "xla/ffi/api/c_api.h"
 
-// The data of the next operand, or of the next result.
+// Returns the data of the next operand or result, and advances past it.
 static void *take(void ***buffers) { return ((XLA_FFI_Buffer *)*(*buffers)++)->data; }
 
-// The call's one attribute, an array of int64.
+// Returns the call's only attribute, which is an array of int64.
 static const XLA_FFI_Array *attribute(const XLA_FFI_CallFrame *frame) {
   return frame->attrs.attrs[0];
 }
 
 // XLA's first call only asks which version of its API this was built for.
+// Returns whether this is that call, after answering it.
 static bool gave_version(const XLA_FFI_CallFrame *frame) {
   if (!frame->extension_start || frame->extension_start->type != XLA_FFI_Extension_Metadata)
     return false;

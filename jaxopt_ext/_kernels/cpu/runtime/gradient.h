@@ -3,7 +3,7 @@
 enum { ENTRIES_AHEAD = 8, FACTORS_AHEAD = 32 };
 
 INLINE void copy(void *to, const void *from, int64_t count, int size) {
-  if (count == 1) memcpy(to, from, size);  // One move, where a call would cost far more.
+  if (count == 1) memcpy(to, from, size);  // This compiles to one move, with no call.
   else memcpy(to, from, count * size);
 }
 
@@ -26,7 +26,7 @@ INLINE const stored_term *row_of_entry(const Leaf *leaf, int64_t entry) {
   return term_of_entry(leaf, entry).row;
 }
 
-// The bag and the weight of a later entry, which are needed to prefetch its row.
+// Prefetches the bag and the weight of a later entry, which are needed to prefetch its row.
 INLINE void prefetch_factors(const Leaf *leaf, int64_t entry) {
   if (!leaf->weights) return;
   const int64_t later = least(entry + FACTORS_AHEAD, leaf->runs.starts[leaf->runs.count] - 1);
@@ -34,7 +34,7 @@ INLINE void prefetch_factors(const Leaf *leaf, int64_t entry) {
   __builtin_prefetch(leaf->weights + leaf->runs.entries[later].position);
 }
 
-// Those of a run's repeats that `sum_run` reaches too soon to prefetch them itself.
+// Prefetches the first repeats of a run, which `sum_run` needs too soon to prefetch them itself.
 INLINE void prefetch_repeats(const Leaf *leaf, int64_t run) {
   const int64_t start = leaf->runs.starts[run];
   const int64_t end = least(leaf->runs.starts[run + 1], start + 1 + ENTRIES_AHEAD);
@@ -58,7 +58,7 @@ static void sum_run(const Leaf *leaf, summed_term *restrict sum, int64_t run, in
   }
 }
 
-// For lazy=False: zeros, but for the listed rows that the segment overlaps.
+// Gives the gradient of a step on all rows: zeros, except where the segment overlaps a listed row.
 static void sum_overlapping_runs(const Leaf *leaf, summed_term *grad, const Segment *segment) {
   const int64_t width = leaf->is.width, start = segment->stored, end = start + segment->count;
   memset(grad, 0, segment->count * sizeof *grad);
@@ -77,7 +77,7 @@ INLINE void read_gradient(const Leaf *leaf, const Segment *segment, summed_term 
   else sum_run(leaf, buffer, segment->run, segment->column, segment->count);
 }
 
-// A segment's gradient where it was given, if it needs no summing, weighting or widening.
+// Returns a segment's gradient in place, or NULL if it must be summed, weighted or widened.
 INLINE const summed_term *ready_gradient(const Leaf *leaf, const Segment *segment) {
   if (sizeof(stored_term) != sizeof(summed_term) || leaf->is.kind == ALL_ROWS) return NULL;
   if (leaf->is.kind == DENSE) return (const void *)(leaf->grad + segment->stored);

@@ -32,7 +32,7 @@ static void read_operands(Step *step, const XLA_FFI_CallFrame *frame, const Geom
       leaf->id_count = ((XLA_FFI_Buffer *)*operands)->dims[0];
       leaf->ids = take(&operands);
     }
-    for (int k = 0; k < ARRAYS; k++) {  // One that is both read and written is aliased.
+    for (int k = 0; k < ARRAYS; k++) {  // An array that is read and written has one buffer.
       if (ARRAY[k].read) leaf->arrays[k] = take(&operands);
       if (ARRAY[k].written) leaf->arrays[k] = take(&results);
     }
@@ -62,7 +62,7 @@ static const Leaf *leaf_of_chunk(const Step *step, int64_t chunk) {
 }
 
 // The first tasks each prepare a leaf, and the others each update a chunk. Tasks begin in order,
-// so a chunk waits only for work that is under way, and helpers wake up during the sort.
+// so a chunk waits only for work that is under way, and other threads wake up during the sort.
 static void do_task(void *context, int64_t task) {
   Step *step = context;
   if (task < step->leaf_count) {
@@ -75,7 +75,7 @@ static void do_task(void *context, int64_t task) {
   update_chunk(leaf, step->scalars, chunk - leaf->first_chunk);
 }
 
-// False, with nothing written, if memory runs out.
+// Returns false, with nothing written, if memory runs out.
 static bool run_step(Step *step, const XLA_FFI_CallFrame *frame) {
   size_t bytes = 0;
   for (int64_t i = 0; i < step->leaf_count; i++) bytes += bytes_for_runs(step->leaves[i].id_count);

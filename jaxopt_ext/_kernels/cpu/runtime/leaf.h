@@ -1,19 +1,20 @@
 // One leaf's arrays, and how the rows that a step visits are cut into tiles and chunks.
 
-enum { DENSE, LISTED_ROWS, ALL_ROWS };  // A dense gradient; rows, lazily; rows, with lazy=False.
+// The gradient is dense; or it lists rows, and the step visits only those, or else all rows.
+enum { DENSE, LISTED_ROWS, ALL_ROWS };
 
-enum { OUTPUT = 0 };  // Among the arrays: the parameter, or else the update.
+enum { OUTPUT = 0 };  // The index of the new parameter, or of the update, among the arrays.
 
 enum {
-  WIDEST_TILE = 256,     // Columns, where groups run across them.
-  ROWS_IN_TILE = 64,     // Listed ones, at most, since the next tile's are prefetched.
-  LONGEST_LEAP = 16384,  // Elements that can be prefetched and still be in cache when needed.
+  WIDEST_TILE = 256,     // The most columns of a tile, if its lines are strided.
+  ROWS_IN_TILE = 64,     // The most listed rows of a tile, since the next tile's are prefetched.
+  LONGEST_LEAP = 16384,  // So many elements ahead, a prefetch is still in cache when needed.
 };
 
-// As `Geometry` in call.py.
+// The sizes of a leaf, which call.py passes in this order.
 typedef struct {
   int64_t kind;
-  int64_t rows, all_rows, width;  // `rows` are on this device, of `all_rows`.
+  int64_t rows, all_rows, width;  // This device holds `rows` of the table's `all_rows`.
   int64_t length, inner;          // The elements of a line, and the stride between them.
   int64_t bags;                   // The rows of a pooled gradient, or else -1.
 } Geometry;
@@ -21,19 +22,19 @@ typedef struct {
 typedef struct {
   Geometry is;
   u32 salt;
-  int64_t first_row;  // Of this device, in the whole leaf.
+  int64_t first_row;  // The id of the first row that this device holds.
   const stored_term *grad;
-  const i32 *ids, *bags;       // If it is pooled, `bags` has the row of `grad` for each id.
-  const summed_term *weights;  // Set to NULL if all are `weight`. An entry then holds its bag.
+  const i32 *ids, *bags;       // For a pooled gradient, `bags` has each id's row of `grad`.
+  const summed_term *weights;  // NULL if all equal `weight`. Sorted entries then hold their bag.
   summed_term weight;
   int64_t id_count;
   char *arrays[ARRAYS];
-  i32 *merged_ids;  // If the update is returned as rows.
+  i32 *merged_ids;  // The result for the distinct ids, if the update is returned as rows.
 
-  int64_t first_chunk, chunks;  // Its share of the step's.
+  int64_t first_chunk, chunks;  // Its range among the step's chunks, which threads take one by one.
   void *run_memory;
 
-  _Atomic bool is_prepared;  // The fields below are set.
+  _Atomic bool is_prepared;  // It turns true once the fields below are set.
   Runs runs;
 
   // The visited elements are [slabs][length][inner], and a full tile cuts [outers][depth][columns].
@@ -51,7 +52,7 @@ static bool are_equal(const summed_term *numbers, int64_t count) {
   return count > 0 && memcmp(numbers, numbers + 1, (count - 1) * sizeof *numbers) == 0;
 }
 
-// Finds the runs, and keeps those of this device. An update is zero at the others.
+// Finds the runs of equal ids, and keeps this device's. An update gets zeros for the other rows.
 static void list_rows(Leaf *leaf) {
   if (leaf->weights && are_equal(leaf->weights, leaf->id_count)) {
     leaf->weight = *leaf->weights;
@@ -79,8 +80,8 @@ INLINE int64_t elements_of_lines(const Leaf *leaf) {
 
 INLINE bool prefetches_lines(const Leaf *leaf) { return elements_of_lines(leaf) <= LONGEST_LEAP; }
 
-// A busy processor drops some prefetches, so every stage asks. But a whole long line is more than
-// a short first stage can hide.
+// Returns whether every stage prefetches, and not only the last. A busy processor drops some
+// prefetches, so repeating them helps. But a short stage would stall on those of a long line.
 INLINE bool prefetches_early(const Leaf *leaf) {
   return leaf->depth == leaf->is.length || !prefetches_lines(leaf);
 }
@@ -91,13 +92,13 @@ static int64_t distance_ahead(const Leaf *leaf) {
   return prefetches_lines(leaf) ? elements_of_lines(leaf) : 2 * leaf->depth * leaf->is.inner;
 }
 
-// Before its ids are sorted, so as if none repeated.
+// Estimates the work before the ids are sorted, and so assumes that none repeats.
 static int64_t cost_of(const Leaf *leaf) {
   if (leaf->is.kind != LISTED_ROWS) return leaf->is.rows * leaf->is.width;
   return leaf->id_count * (leaf->is.width + COST_OF_ROW);
 }
 
-// Nothing here depends on the number of threads.
+// Chooses the shape of the tiles. It must not depend on the number of threads, or the bits would.
 static void cut(Leaf *leaf) {
   const Geometry is = leaf->is;
   const bool listed = is.kind == LISTED_ROWS;

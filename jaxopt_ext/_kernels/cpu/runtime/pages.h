@@ -11,13 +11,13 @@
 
 enum {
   HUGE_PAGE = 2 << 20,
-  SHORTEST_TABLE = 32 << 20,  // Bytes. A shorter one may share its pages with the heap.
+  SHORTEST_TABLE = 32 << 20,  // In bytes. A shorter table may share its pages with the heap.
   PIECE = 256 << 20,          // At most so much is copied at once.
   ASKED_FOR_EACH_VISITED = 4,
   COLLAPSE = 25,  // MADV_COLLAPSE, from Linux 6.1, which older headers lack.
 };
 
-// A collapse would overrule this setting.
+// MADV_COLLAPSE ignores the system's setting, so it is checked here.
 static bool system_allows_huge_pages(void) {
   char modes[64] = "";
   FILE *file = fopen("/sys/kernel/mm/transparent_hugepage/enabled", "re");
@@ -27,14 +27,14 @@ static bool system_allows_huge_pages(void) {
   return was_read && !strstr(modes, "[never]");
 }
 
-// The golden ratio spreads these evenly over [0, 1), also for a table that gets only every nth.
+// Returns multiples of the golden ratio modulo 1. Even every nth of them is spread evenly.
 static double next_draw(void) {
   static _Atomic u32 draws;
   return (u32)(++draws * 0x9e3779b9u) * 0x1p-32;
 }
 
 static void ask_for_huge_pages(char *table, int64_t bytes, int64_t visited_bytes) {
-  static _Atomic bool cannot_collapse;  // Then Linux moves them by itself, slowly.
+  static _Atomic bool cannot_collapse;  // Then marked pages are left for Linux to move, slowly.
   if (bytes < SHORTEST_TABLE || visited_bytes == 0) return;
   const int64_t pieces = divide_up(bytes, PIECE);
   const int64_t calls_for_all = divide_up(bytes, ASKED_FOR_EACH_VISITED * visited_bytes);

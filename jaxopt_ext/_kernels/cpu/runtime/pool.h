@@ -4,7 +4,7 @@
 #include "runs.h"
 #include "threads.h"
 
-// How far rows are prefetched. Each is the best that was found, on a Zen 5 and on a Zen 3.
+// How far ahead rows are prefetched. The values were tuned on a Zen 5 and on a Zen 3.
 #ifdef __AVX512F__
 enum { BYTES_AHEAD = 8192 };
 #else
@@ -12,26 +12,26 @@ enum { BYTES_AHEAD = 3072 };
 #endif
 
 enum {
-  MOST_ROWS_AHEAD = 32,   // If they are narrow.
-  COLUMNS_AT_ONCE = 64,   // Their sums stay in registers.
-  READS_POSITION = ARRAYS > 1,
+  MOST_ROWS_AHEAD = 32,   // This limits the prefetching of narrow rows.
+  COLUMNS_AT_ONCE = 64,   // The sums of so many columns stay in registers.
+  READS_POSITION = ARRAYS > 1,  // The rows lag, and are brought up to date as they are read.
 };
 
-// As `Sizes` in pool.py.
+// pool.py passes these in this order.
 typedef struct {
   int64_t rows, width, ids, bags, is_jagged;
 } Sizes;
 
 typedef struct {
   Sizes is;
-  const char *arrays[ARRAYS];  // The table, and any slots that its position takes.
+  const char *arrays[ARRAYS];  // The table, and any slots that bring its rows up to date.
   const real *history;
   const i32 *ids;
   const summed_term *weights;
   stored_sum *sums;
-  Runs runs;  // The bags that are not empty, if they are jagged. Others are all of one length.
+  Runs runs;  // If the bags are jagged, there is a run for each that is not empty.
   int64_t chunks, ahead;
-  double *squares;  // Their sum in each chunk.
+  double *squares;  // The sum of squares of each chunk.
 } Pool;
 
 static double total(const double *terms, int64_t count) {
@@ -40,7 +40,7 @@ static double total(const double *terms, int64_t count) {
   return sum;
 }
 
-// Where a run begins among the entries, which are the ids in the order of their bags.
+// Returns where a run begins among the entries, which are the ids in the order of their bags.
 INLINE int64_t start_of(const Pool *pool, int64_t run, int64_t length) {
   return pool->is.is_jagged ? pool->runs.starts[run] : run * length;
 }
@@ -60,7 +60,7 @@ INLINE void prefetch_row(const Pool *pool, int64_t entry, int64_t column, int64_
   }
 }
 
-// `count` columns of an entry. If they have to be computed, that is into `buffer`.
+// Returns `count` columns of an entry's row. A lagging row is brought up to date in `buffer`.
 INLINE Term term_of(const Pool *pool, int64_t entry, int64_t column, int64_t count,
                     stored_term *buffer) {
   const int64_t i = place_of(pool, entry), row = pool->ids[i], width = pool->is.width;
@@ -97,7 +97,7 @@ static void sum_chunk(void *context, int64_t chunk) {
     const int64_t bag = pool.is.is_jagged ? pool.runs.ids[run] : run;
     for (int64_t column = 0; column < pool.is.width; column += COLUMNS_AT_ONCE) {
       const int64_t count = least(COLUMNS_AT_ONCE, pool.is.width - column);
-      // With a constant, loops unroll, and the processor sees past one row to the next few.
+      // A constant count unrolls the loops, so the processor can load several rows at once.
       if (count == COLUMNS_AT_ONCE) sum_bag(&pool, sum, start, stop, last, column, COLUMNS_AT_ONCE);
       else sum_bag(&pool, sum, start, stop, last, column, count);
       if (SQUARED) {

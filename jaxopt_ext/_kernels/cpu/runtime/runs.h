@@ -1,10 +1,10 @@
 // Sorts ids into runs of equal ones. Only integers move here; the rows stay where they are.
 #include <stdlib.h>
 
-enum { DIGIT_BITS = 11, MOST_PASSES = 3 };  // At most; the counts then stay in the fastest cache.
+enum { DIGIT_BITS = 11, MOST_PASSES = 3 };  // A radix sort whose counts fit in the L1 cache.
 
 typedef struct {
-  i32 id, position;  // Where the id was given, or what `find_runs` was told stands for that.
+  i32 id, position;  // The id's index among those given, or its entry of `positions`.
 } Entry;
 
 // Run k is entries[starts[k] : starts[k + 1]], in the order in which the ids were given.
@@ -54,8 +54,8 @@ static Entry *sort(Entry *entries, Entry *other, int64_t count, int bits) {
   return entries;
 }
 
-// The runs of the ids that name one of `rows` rows, in rising order. Any other id is padding.
-// If `positions` are given, they stand for where each id was.
+// Returns the runs in rising order. An id outside [0, rows) is padding, and is dropped.
+// If `positions` is given, the entries carry its values instead of the ids' indices.
 static Runs find_runs(const i32 *ids, const i32 *positions, int64_t count, int64_t rows,
                       void *memory) {
   Entry *const first = memory, *const second = first + count + 1;
@@ -76,7 +76,7 @@ static Runs find_runs(const i32 *ids, const i32 *positions, int64_t count, int64
   i32 *distinct = (i32 *)other, *starts = distinct + count + 1;
   int64_t runs = 0;
   previous = -1;
-  for (int64_t i = 0; i < listed; i++) {  // With no branch, which repeats would make random.
+  for (int64_t i = 0; i < listed; i++) {  // A branch here would often be mispredicted.
     distinct[runs] = entries[i].id;
     starts[runs] = (i32)i;
     runs += entries[i].id != previous;
@@ -86,7 +86,7 @@ static Runs find_runs(const i32 *ids, const i32 *positions, int64_t count, int64
   return (Runs){runs, distinct, starts, entries};
 }
 
-// The first run whose id is `id` or more.
+// Returns the first run whose id is `id` or more.
 INLINE int64_t first_run_from(const Runs *runs, int64_t id) {
   int64_t low = 0, high = runs->count;
   while (low < high) {

@@ -1,15 +1,16 @@
 // Shares numbered tasks, in order, among the threads of XLA's pool.
 //
 // The caller may itself be the pool's only free thread. So it takes tasks too, and waits only for
-// those that have begun. A helper may start after the call has returned, so the last user frees.
+// those that have begun. Another thread may start after the call has returned, so whichever
+// thread leaves last frees the queue.
 #include <fenv.h>
 #include <sched.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 
 enum {
-  COST_OF_ROW = 64,       // Finding a listed row, in elements.
-  COST_OF_CHUNK = 65536,  // Less work is done before another thread has woken.
+  COST_OF_ROW = 64,       // Finding a listed row costs as much as updating so many elements.
+  COST_OF_CHUNK = 65536,  // Less work than this is done before another thread has woken.
   MOST_CHUNKS = 128,
 };
 
@@ -23,7 +24,7 @@ typedef struct {
   Work *work;
   void *context;
   int64_t tasks;
-  fenv_t floating_point;  // The caller's, so that the bits do not depend on who takes a task.
+  fenv_t floating_point;  // Every thread uses the caller's modes, so that all give the same bits.
   _Atomic int64_t taken, done, users;
 } Queue;
 

@@ -1,17 +1,19 @@
-// What a printed formula sees: a few hundred elements of a leaf.
+// A tile is the few hundred elements of a leaf that a printed formula works on at one time.
 //
-// A line is the elements that share their row slots and group sums; with neither, one element.
-// A tile holds [outers][depth][columns] elements, of [outers][columns] lines. So a formula is flat
-// loops over lines and over elements, whatever the leaf's shape.
+// A line is the elements that share their row slots and group sums. If the rule has neither, each
+// element is its own line.
+// A tile holds [outers][depth][columns] elements, where `depth` runs along a line. So a formula is
+// flat loops over lines and over elements, whatever the leaf's shape. For example, row-wise Adagrad
+// on rows of 64 has 8 outers, a depth of 64, and 1 column.
 
 enum {
-  LANES = 16,  // Loops run in whole steps of this, into the slack of their buffers.
-  TILE = 512,  // Elements, at most.
+  LANES = 16,  // Loops run in whole steps of this, and may overrun into their buffers' slack.
+  TILE = 512,  // The most elements of a tile.
 };
 
-typedef real Buffer[TILE + LANES] __attribute__((aligned(64)));  // For any type that is no wider.
+typedef real Buffer[TILE + LANES] __attribute__((aligned(64)));  // It also holds narrower types.
 
-// The arrays themselves, or buffers into which their elements were gathered.
+// These point to the arrays themselves, or to buffers into which their elements were gathered.
 typedef struct {
   const void *old[ARRAYS];
   void *new[ARRAYS];
@@ -19,29 +21,29 @@ typedef struct {
 
 // Elements that lie side by side both in a tile and in the arrays.
 typedef struct {
-  int start, count;     // In the tile.
+  int start, count;     // Its range in the tile.
   int64_t visited;      // The index of the first among the visited elements,
   int64_t stored;       // and in a table.
   int64_t run, column;  // For listed rows.
   const summed_term *grad;
-  int64_t next_stored;  // Those that are prefetched while the formula works on these.
+  int64_t next_stored;  // The elements to prefetch while the formula works on this segment.
   const stored_term *next_grad;
 } Segment;
 
 typedef struct {
   int outers, depth, columns;
   int lines, elements;
-  bool prefetches_early;  // Also in the stages before the last.
+  bool prefetches_early;  // The stages before the last prefetch too.
   const real *floats;  // The step's scalars.
   const u32 *integers;
   const real *history;
   u32 salt;
   real group_size;  // The elements of a whole line; `depth` may be only a part of them.
-  double prepared[PREPARED + 1];  // What is too slow to compute from them for each tile.
+  double prepared[PREPARED + 1];  // Functions of the scalars that are too slow to repeat per tile.
   Pointers at;
-  const Segment *segments, *segments_end;  // Of the arrays `at`.
+  const Segment *segments, *segments_end;  // They index the arrays `at`.
   Buffer row_index, element_index, sums[SUMS + 1], spare[SPARES + 1];
-  Buffer kept[KEPT + 1];  // From one stage for the next.
+  Buffer kept[KEPT + 1];  // Costly values that one stage keeps for later ones.
 } Tile;
 
 INLINE bool holds_whole_lines(const Tile *tile) { return tile->depth == tile->group_size; }
@@ -52,7 +54,7 @@ INLINE bool holds_whole_lines(const Tile *tile) { return tile->depth == tile->gr
   for (const Segment *segment = owner->segments; segment < owner->segments_end; segment++)
 #define EACH_LANE(i, first) _Pragma("omp simd") for (int64_t i = first; i < first + LANES; i++)
 
-// Between the formula's own instructions, waiting for memory costs least.
+// The formula's loop calls this, so that its arithmetic overlaps with the wait for memory.
 INLINE void prefetch_next(const Segment *segment, const Pointers *at, int64_t first) {
   __builtin_prefetch(segment->next_grad + first);
   EACH_ARRAY(k) {
@@ -61,20 +63,21 @@ INLINE void prefetch_next(const Segment *segment, const Pointers *at, int64_t fi
   }
 }
 
-// An integer of 32 bits as a `real` that is only copied. A float32 could not hold its value.
+// Passes a 32-bit integer through a buffer of `real`. A float32 can hold its bits, not its value.
 INLINE real hide_word(u32 x) { return sizeof(real) == sizeof x ? bitcast_u32_f32(x) : (real)x; }
 INLINE u32 hidden_word(real x) { return sizeof x == sizeof(u32) ? bitcast_f32_u32(x) : (u32)x; }
 
-// If a line is whole steps of LANES they all share one, so that buffers stay in the fastest cache.
+// If a line's length is a multiple of LANES, `spread` writes its value only LANES times, and all
+// steps of the line read those. That keeps the buffers in the L1 cache.
 INLINE bool steps_share(const Tile *tile) { return tile->columns == 1 && tile->depth % LANES == 0; }
 
-// One over the steps that share their values, in units of 2^-16, since a division would be slow.
+// The rate is 2^16 over the number of steps that share their values. It replaces a slow division.
 _Static_assert(TILE / LANES <= 256, "the rate is exact for at most 2^8 steps");
 INLINE uint32_t spread_rate(const Tile *tile) {
   return divide_up(1 << 16, steps_share(tile) ? tile->depth / LANES : 1);
 }
 
-// Where `spread` has put the values for the step that begins at `element`.
+// Returns where `spread` has put the values for the step that begins at `element`.
 INLINE int64_t spread_place(uint32_t rate, uint32_t element) {
   return (element / LANES * rate >> 16) * LANES;
 }
@@ -100,7 +103,7 @@ INLINE void spread(const Tile *tile, Buffer *restrict elements, Buffer *restrict
   }
 }
 
-// In an order that depends on neither the processor nor the compiler.
+// Sums in an order that depends on neither the processor nor the compiler.
 INLINE real total(const real *terms, int count) {
   real sum = 0;
   int done = 0;
@@ -160,7 +163,7 @@ INLINE real greatest(const real *terms, int count) {
   return found;
 }
 
-// As `add_up`, for the maximum of each line.
+// Raises the maximum of each line to that of its elements.
 INLINE void keep_greatest(const Tile *tile, real *restrict maxima, const real *restrict elements) {
   const int outers = tile->outers, depth = tile->depth, columns = tile->columns;
   for (int outer = 0; outer < outers; outer++, maxima += columns) {

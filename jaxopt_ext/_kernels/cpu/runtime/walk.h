@@ -1,6 +1,6 @@
 // Brings each tile of a leaf to the formula, and puts the result back.
 //
-// Where its segments are whole steps of LANES the formula works on the tables themselves. Other
+// If all its segments are multiples of LANES, the formula works on the tables themselves. Other
 // tiles are gathered into buffers, so that narrow rows fill the vectors too.
 
 typedef struct {
@@ -18,7 +18,7 @@ typedef struct {
   const real *history;
 } Scalars;
 
-// `start` is the range's place in the tile.
+// Adds the segments for `count` visited elements, which the tile holds from `start` on.
 static void add_range(const Leaf *leaf, Workspace *space, int64_t visited, int count, int start) {
   const int64_t width = leaf->is.width;
   if (leaf->is.kind != LISTED_ROWS) {
@@ -173,7 +173,7 @@ static void scatter_row_slots(const Leaf *leaf, const Workspace *space, int64_t 
   }
 }
 
-// Each stage but the last only takes sums. Lines too long for a tile are read again for each.
+// Runs all stages on one tile's lines. Lines that are longer than a tile are read again for each.
 static void update_lines(const Leaf *leaf, Workspace *space, int64_t index) {
   const int64_t length = leaf->is.length, inner = leaf->is.inner;
   const int64_t outer = index / leaf->tiles_across * leaf->outers;
