@@ -1,26 +1,43 @@
-"""A traced program as a graph, in which each variable knows the operation that made it."""
+"""A traced program as a graph that knows the maker and the uses of each variable.
+
+A `Node` is an equation of a jaxpr, and a `Body` is a list of them. Loops, branches and custom
+derivatives hold further bodies. An operand that such a body takes unchanged, like a constant of a
+scan, is the same `Variable` inside and outside. Any other value crosses on a `Wire`:
+
+    total, ys = scan(f, start, xs)
+    entries:  start -> carry,  f's new carry -> carry,  xs -> x (shift -1)
+    exits:    carry -> total,  y -> ys (shift 1)
+
+The outermost body is a `Graph`. It indexes the uses of all variables, so every edit goes through
+it. Programs can be thousands of operations deep: search them with `reachable` or `fold`, which do
+not recurse.
+"""
 
 from __future__ import annotations
 
 import math
-from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Iterable, Iterator, MutableMapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 from jax.extend.core import Primitive
+from jax.typing import ArrayLike
 
 from jaxopt_ext._core.jaxprs import bind
 from jaxopt_ext._core.markers import mark_p
 from jaxopt_ext._core.sites import Site
 
+K = TypeVar("K", bound=Hashable)
+V = TypeVar("V")
+
 
 @dataclass(eq=False)
 class Variable:
-    aval: Any
+    aval: Any  # A `ShapedArray`, except for tokens and references.
     maker: Node | None = field(default=None, repr=False)  # None for an input or a constant.
-    constant: Any = None
+    constant: ArrayLike | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -38,32 +55,11 @@ class Variable:
     def is_inexact(self) -> bool:
         return hasattr(self.aval, "dtype") and jnp.issubdtype(self.aval.dtype, jnp.inexact)
 
-    def made_by(self, *names: str) -> Node | None:
-        return self.maker if self.maker and self.maker.name in names else None
-
-
-@dataclass(eq=False)
-class Body:
-    """Operations in order. They may also use the variables of the bodies around this one."""
-
-    inputs: list[Variable]
-    nodes: list[Node]
-    outputs: list[Variable]
-
-    def walk(self) -> Iterator[Node]:
-        """Its nodes, and those of the bodies inside it."""
-        for node in self.nodes:
-            yield node
-            for body in node.bodies:
-                yield from body.walk()
-
-    def users(self) -> dict[Variable, list[int]]:
-        """The positions of the nodes that use each variable; past the last for an output."""
-        users = defaultdict(list)
-        for position, used in enumerate([*(node.inputs for node in self.nodes), self.outputs]):
-            for variable in used:
-                users[variable].append(position)
-        return users
+    def made_by(self, *primitives: Primitive | str) -> Node | None:
+        """Returns its maker, if that binds one of the primitives."""
+        if self.maker and self.maker.name in primitives:
+            return self.maker
+        return self.maker if self.maker and self.maker.primitive in primitives else None
 
 
 class Wire(NamedTuple):
@@ -71,11 +67,13 @@ class Wire(NamedTuple):
 
     source: Variable
     target: Variable
-    shift: int = 0  # What happens to the number of each axis: a scan takes or adds the first.
+    shift: int = 0  # Added to the number of each axis: a scan removes or adds the first axis.
 
 
 @dataclass(eq=False)
 class Node:
+    """An operation. Its `inputs` include every outer variable that its bodies use."""
+
     primitive: Primitive
     params: dict[str, Any]
     inputs: list[Variable]
@@ -96,8 +94,194 @@ class Node:
 
     @property
     def note(self) -> Hashable:
-        """What it says, if it is a mark."""
+        """The note of a `mark`, and None for any other operation."""
         return self.params["note"] if self.primitive is mark_p else None
 
-    def bind(self, arrays: Sequence[Any], **changes: Any) -> list[Any]:
+    @property
+    def wires(self) -> list[Wire]:
+        return self.entries + self.exits
+
+    def bind(self, arrays: Sequence[ArrayLike], **changes: object) -> list[Any]:
+        """Runs the operation on `arrays`, with those changes to its parameters."""
         return bind(self.primitive, arrays, self.params | changes)
+
+
+@dataclass(eq=False)
+class Body:
+    """Operations in order. They may also use the variables of the bodies around this one."""
+
+    inputs: list[Variable]
+    nodes: list[Node]
+    outputs: list[Variable]
+
+    def walk(self) -> Iterator[Node]:
+        """Yields its nodes, each followed by the nodes of that node's bodies."""
+        for node in self.nodes:
+            yield node
+            for body in node.bodies:
+                yield from body.walk()
+
+    def users(self, *_: Any) -> Any:  # TRANSITION
+        users = defaultdict(list)
+        for position, used in enumerate([*(node.inputs for node in self.nodes), self.outputs]):
+            for variable in used:
+                users[variable].append(position)
+        return users
+
+
+class Use(NamedTuple):
+    """A variable is an operand of `node`, in `body`. With no node, it is a result of `body`."""
+
+    body: Body
+    node: Node | None
+
+
+class _Index:
+    def __init__(self, program: Body) -> None:
+        self.uses: dict[Variable, list[Use]] = defaultdict(list)
+        self.users: dict[Variable, list[Node]] = defaultdict(list)
+        self.entered: dict[Variable, Node] = {}  # For an input of a body, the node with that body.
+        self.bodies: dict[Node, Body] = {}
+        self.positions: dict[Node, int] = {}
+        self._add(program)
+
+    def _add(self, body: Body) -> None:
+        for position, node in enumerate(body.nodes):
+            self.bodies[node], self.positions[node] = body, position
+            for variable in node.inputs:
+                self.uses[variable].append(Use(body, node))
+            for variable in [wire.source for wire in node.wires] if node.bodies else node.inputs:
+                self.users[variable].append(node)
+            for wire in node.entries:
+                self.entered[wire.target] = node
+            for inner in node.bodies:
+                self._add(inner)
+        for variable in body.outputs:
+            self.uses[variable].append(Use(body, None))
+
+
+class Graph(Body):
+    """A whole program. Its index is built when it is needed, and dropped by each edit."""
+
+    _built: _Index | None = None
+
+    @property
+    def _index(self) -> _Index:
+        if self._built is None:
+            self._built = _Index(self)
+        return self._built
+
+    def uses(self, variable: Variable) -> list[Use]:
+        """Returns every place, at any depth, where it is an operand or a result."""
+        return self._index.uses.get(variable, [])
+
+    def users(self, variable: Variable) -> list[Node]:  # type: ignore[override]
+        """Returns the nodes that compute with it, or put it on a wire.
+
+        A loop or a branch that only hands it to its body is left out.
+        """
+        return self._index.users.get(variable, [])
+
+    def only_user(self, variable: Variable) -> Node | None:
+        uses = self.uses(variable)
+        return uses[0].node if len(uses) == 1 else None
+
+    def origin(self, variable: Variable) -> Node | None:
+        """Returns its maker, or the node whose body takes it. Arguments and constants have none."""
+        return variable.maker or self._index.entered.get(variable)
+
+    def is_differentiated(self, variable: Variable) -> bool:
+        node = self.origin(variable)
+        return node is not None and node.site.differentiated
+
+    def is_backward(self, variable: Variable) -> bool:
+        node = self.origin(variable)
+        return node is not None and node.site.backward
+
+    def body_of(self, node: Node) -> Body:
+        return self._index.bodies[node]
+
+    def comes_before(self, first: Node, second: Node) -> bool:
+        """Returns whether `second` stands later in the body of `first`."""
+        index = self._index
+        in_same_body = index.bodies.get(second) is index.bodies[first]
+        return in_same_body and index.positions[first] < index.positions[second]
+
+    def replace(self, replacements: dict[Node, list[Node]]) -> None:
+        """Puts some nodes, or none, in the place of each key.
+
+        A node that is then needed earlier than it stands moves to just before its first use.
+        """
+        for body in {self.body_of(node) for node in replacements}:
+            nodes = [new for old in body.nodes for new in replacements.get(old, [old])]
+            body.nodes = _makers_first(nodes)
+            self._built = None
+
+    def postpone(self, node: Node) -> None:
+        """Moves `node`, and what depends on it, to the end of its body."""
+        body, place = self.body_of(node), self._index.positions[node]
+        sooner, later, results = body.nodes[:place], [node], set(node.outputs)
+        effects_wait = False  # Effects keep their order, so once one has moved, the rest follow.
+        for other in body.nodes[place + 1 :]:
+            if (effects_wait and other.has_effects) or not results.isdisjoint(other.inputs):
+                later.append(other)
+                results.update(other.outputs)
+                effects_wait |= other.has_effects
+            else:
+                sooner.append(other)
+        body.nodes, self._built = sooner + later, None
+
+
+def _makers_first(nodes: list[Node]) -> list[Node]:
+    own, placed = set(nodes), dict[Node, None]()
+
+    def makers(node: Node) -> list[Node]:
+        return [x.maker for x in node.inputs if x.maker in own]
+
+    for node in nodes:
+        fold(node, makers, lambda *_: None, placed)
+    return list(placed)
+
+
+def upstream(variables: Iterable[Variable]) -> set[Node]:
+    """Returns the nodes that the variables are computed by, directly or not."""
+    makers = (x.maker for x in variables if x.maker)
+    return set(reachable(makers, lambda node: (x.maker for x in node.inputs if x.maker)))
+
+
+def reachable(starts: Iterable[K], successors: Callable[[K], Iterable[K]]) -> Iterator[K]:
+    """Yields `starts` and all that follows from them, each once and the nearest first."""
+    seen = dict.fromkeys(starts)
+    waiting = deque(seen)
+    while waiting:
+        current = waiting.popleft()
+        yield current
+        for successor in successors(current):
+            if successor not in seen:
+                seen[successor] = None
+                waiting.append(successor)
+
+
+def fold(
+    root: K,
+    children: Callable[[K], Iterable[K]],
+    combine: Callable[[K, list[V]], V],
+    results: MutableMapping[K, V] | None = None,
+) -> V:
+    """Returns `combine(root, the results of its children)`, computing each result once.
+
+    What is in `results` is taken as it is, and new results are added to it, children first.
+    """
+    results = {} if results is None else results
+    below: dict[K, list[K]] = {}
+    stack = [root]
+    while stack:
+        key = stack.pop()
+        if key in results:
+            continue
+        if key in below:
+            results[key] = combine(key, [results[child] for child in below[key]])
+        else:
+            below[key] = list(children(key))
+            stack += [key, *reversed(below[key])]
+    return results[root]

@@ -1,21 +1,22 @@
-"""From a jaxpr to a graph, with every `jit` inlined."""
+"""Builds a graph from a jaxpr. Every plain `jit` is inlined, so that analyses see through it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
 from jax import lax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Var
 
-from jaxopt_ext._core.graph import Body, Node, Variable, Wire
+from jaxopt_ext._core.graph import Body, Graph, Node, Variable, Wire
 from jaxopt_ext._core.jax_internals import scan_sizes
 from jaxopt_ext._core.jaxprs import AnyJaxpr, evaluate, opened
 from jaxopt_ext._core.markers import Shortcut
 from jaxopt_ext._core.row_aware import row_aware_function
 from jaxopt_ext._core.sites import Site
 
-# The parameter that holds the body, for the primitives that only call it on their operands.
+# For each primitive that only calls a body on its operands, the parameter that holds the body.
 _CALLS = {
     "closed_call": "call_jaxpr",
     "custom_jvp_call": "call_jaxpr",
@@ -25,31 +26,42 @@ _CALLS = {
 }
 
 
-def to_graph(closed: AnyJaxpr) -> Body:
-    return _body(closed, _fresh(closed.jaxpr.invars), Site())
+def to_graph(closed: AnyJaxpr) -> Graph:
+    body = _body(closed, _fresh(closed.jaxpr.invars), Site())
+    return Graph(body.inputs, body.nodes, body.outputs)
 
 
 def in_place_of(node: Node, closed: AnyJaxpr, inputs: list[Variable]) -> Body:
-    """A body that stands for `node`, and is blamed on its line."""
+    """Returns `closed` as a body whose operations are reported at the line of `node`."""
     return _body(closed, inputs, replace(node.site, in_library=True))
 
 
-def _fresh(variables: Sequence[Any]) -> list[Variable]:
-    return [Variable(var.aval) for var in variables]
+def insert_before(graph: Graph, node: Node, fn: Callable[..., object], *arguments: object) -> Any:
+    """Traces `fn` on trees of variables into the graph, and returns its results as variables."""
+    avals = jax.tree.map(lambda x: x.aval, arguments)
+    with node.site.restored(with_names=False):
+        jaxpr, shapes = jax.make_jaxpr(fn, return_shape=True)(*avals)
+    added = in_place_of(node, jaxpr, jax.tree.leaves(arguments))
+    graph.replace({node: [*added.nodes, node]})
+    return jax.tree.unflatten(jax.tree.structure(shapes), added.outputs)
+
+
+def _fresh(like: Sequence[Var | Variable]) -> list[Variable]:
+    return [Variable(x.aval) for x in like]
 
 
 def _body(closed: AnyJaxpr, inputs: list[Variable], caller: Site) -> Body:
     nodes: list[Node] = []
 
     def add(eqn: JaxprEqn, operands: list[Variable]) -> list[Variable]:
-        if isinstance(eqn.primitive, Shortcut):  # An earlier rewrite's.
+        if isinstance(eqn.primitive, Shortcut):  # An inner rewrite left it. This one adds its own.
             return operands[: len(eqn.outvars)]
         site = caller.of(eqn)
         if _can_be_inlined(eqn):
             return _inline(eqn, operands, site, nodes)
         outputs = _fresh(eqn.outvars)
         node = Node(eqn.primitive, eqn.params, operands, outputs, site, bool(eqn.effects))
-        _open(node, replace(site, names=None))
+        _add_bodies(node, replace(site, names=None))
         nodes.append(node)
         return outputs
 
@@ -65,31 +77,37 @@ def _can_be_inlined(eqn: JaxprEqn) -> bool:
     return not (has_layouts or params["compiler_options_kvs"] or row_aware_function(params))
 
 
-def _inline(eqn: JaxprEqn, operands: list[Variable], site: Site, nodes: list[Node]) -> list[Any]:
+def _inline(
+    eqn: JaxprEqn, operands: list[Variable], site: Site, nodes: list[Node]
+) -> list[Variable]:
     """Appends the nodes of a call to `nodes`, and returns its results."""
     closed = eqn.params[_CALLS[eqn.primitive.name]]
 
-    def placed(variables: list[Variable], shardings: Sequence[Any]) -> list[Variable]:
+    def constrained(variables: list[Variable], shardings: Sequence[object]) -> list[Variable]:
+        """The shardings that a `jit` asks for become constraints, which outlive the inlining."""
         variables = list(variables)
         for i, sharding in enumerate(shardings):
             if isinstance(sharding, jax.NamedSharding) and not sharding.mesh.explicit_axes:
-                constrain = jax.make_jaxpr(lambda x, s=sharding: lax.with_sharding_constraint(x, s))
+                constrain = partial(lax.with_sharding_constraint, shardings=sharding)
                 with site.restored():
-                    constraint = constrain(variables[i].aval)
+                    constraint = jax.make_jaxpr(constrain)(variables[i].aval)
                 body = _body(constraint, [variables[i]], replace(site, in_library=True))
                 nodes.extend(body.nodes)
                 (variables[i],) = body.outputs
         return variables
 
-    operands = placed(operands, eqn.params.get("in_shardings", ()))
+    operands = constrained(operands, eqn.params.get("in_shardings", ()))
     body = _body(closed, operands, site.calling(opened(closed)))
     nodes.extend(body.nodes)
-    return placed(body.outputs, eqn.params.get("out_shardings", ()))
+    return constrained(body.outputs, eqn.params.get("out_shardings", ()))
 
 
-def _open(node: Node, site: Site) -> None:
-    """Gives `node` its bodies. An operand that a body takes unchanged is the same variable."""
+def _add_bodies(node: Node, site: Site) -> None:
     params = node.params
+    if node.name == "scan":
+        return _add_scan_body(node, site)
+    if node.name == "while":
+        return _add_while_bodies(node, site)
     if node.name in _CALLS and not (node.name == "jit" and row_aware_function(params)):
         node.bodies = [_body(params[_CALLS[node.name]], node.inputs, site)]
     elif node.name == "cond":
@@ -98,14 +116,15 @@ def _open(node: Node, site: Site) -> None:
         inputs = _fresh(opened(params["jaxpr"]).invars)
         node.bodies = [_body(params["jaxpr"], inputs, site)]
         node.entries = list(map(Wire, node.inputs, inputs))
-    elif node.name == "scan":
-        return _open_scan(node, site)
-    elif node.name == "while":
-        return _open_while(node, site)
-    node.exits = [wire for body in node.bodies for wire in map(Wire, body.outputs, node.outputs)]
+    node.exits = exits_of(node.bodies, node.outputs)
 
 
-def _open_scan(node: Node, site: Site) -> None:
+def exits_of(bodies: Sequence[Body], results: Sequence[Variable]) -> list[Wire]:
+    """Returns the wires of a node that gives the results of one of its bodies as they are."""
+    return [wire for body in bodies for wire in map(Wire, body.outputs, results)]
+
+
+def _add_scan_body(node: Node, site: Site) -> None:
     closed = node.params["jaxpr"]
     num_consts, num_carry = scan_sizes(node.params)
     own = _fresh(opened(closed).invars[num_consts:])
@@ -118,7 +137,7 @@ def _open_scan(node: Node, site: Site) -> None:
     node.exits += [Wire(one, stack, 1) for one, stack in ys]
 
 
-def _open_while(node: Node, site: Site) -> None:
+def _add_while_bodies(node: Node, site: Site) -> None:
     params = node.params
     split, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
     carry = _fresh(node.outputs)

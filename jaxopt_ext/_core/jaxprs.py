@@ -1,4 +1,4 @@
-"""Walking a jaxpr: the one evaluator, and the removal of dead code."""
+"""Helpers for jaxprs: evaluating them on values of any kind, and removing their dead code."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -6,13 +6,14 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import JaxprEqn, Literal, Primitive, jaxpr_as_fun, jaxprs_in_params
+from jax.extend.core import JaxprEqn, Literal, Primitive, Var, jaxpr_as_fun, jaxprs_in_params
 from jax.interpreters import partial_eval
 
 V = TypeVar("V")
 
-# JAX has an open and a closed kind, which it has merged in some versions.
+# A `Jaxpr` or a `ClosedJaxpr`. They are one class in newer versions of JAX, so no type fits all.
 AnyJaxpr = Any
 
 
@@ -22,13 +23,13 @@ def evaluate(
     apply: Callable[[JaxprEqn, list[V]], Sequence[V]],
     constant: Callable[[Any, Any], V] = lambda value, aval: value,
 ) -> list[V]:
-    """Its results on values of any kind. `apply` gives those of each equation."""
+    """Runs a jaxpr, where `apply` computes each equation and `constant` wraps each constant."""
     consts, jaxpr = getattr(jaxpr, "consts", ()), opened(jaxpr)
     values = dict(zip(jaxpr.invars, inputs, strict=True))
     for var, value in zip(jaxpr.constvars, consts, strict=True):
         values[var] = constant(value, var.aval)
 
-    def read(var: Any) -> V:
+    def read(var: Var | Literal) -> V:
         return constant(var.val, var.aval) if isinstance(var, Literal) else values[var]
 
     for eqn in jaxpr.eqns:
@@ -36,17 +37,17 @@ def evaluate(
     return list(map(read, jaxpr.outvars))
 
 
-def bind(primitive: Primitive, operands: Sequence[Any], params: dict[str, Any]) -> list[Any]:
-    """The results of an operation, from the parameters that its equation has."""
+def bind(primitive: Primitive, operands: Sequence[object], params: dict[str, Any]) -> list[Any]:
+    """Binds a primitive with the parameters that its equation has, and lists the results."""
     results = primitive.bind(*operands, **primitive.get_bind_params(params))
     return results if primitive.multiple_results else [results]
 
 
-def run_eagerly(jaxpr: AnyJaxpr, inputs: Sequence[Any]) -> list[Any]:
-    """Python takes each branch, since JAX would compile every `cond` that was newly traced."""
+def run_eagerly(jaxpr: AnyJaxpr, inputs: Sequence[Array]) -> list[Array]:
+    """Runs a jaxpr without compiling it. JAX would compile each `cond`, so Python takes those."""
 
-    def apply(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
-        if eqn.primitive.name == "cond" and not isinstance(operands[0], jax.core.Tracer):
+    def apply(eqn: JaxprEqn, operands: list[Array]) -> list[Array]:
+        if eqn.primitive is lax.cond_p and not isinstance(operands[0], jax.core.Tracer):
             results = run_eagerly(eqn.params["branches"][int(operands[0])], operands[1:])
             return list(map(jnp.array, results))  # A branch may return an operand, or a literal.
         with eqn.ctx.manager:
@@ -55,15 +56,17 @@ def run_eagerly(jaxpr: AnyJaxpr, inputs: Sequence[Any]) -> list[Any]:
     return evaluate(jaxpr, inputs, apply)
 
 
-def pruned(fn: Callable[..., Any], *args: Any) -> Callable[..., Any]:
-    """`fn`, traced once for such arguments, with no dead code."""
+def pruned(fn: Callable[..., object], *args: object) -> Callable[..., Any]:
+    """Traces `fn` once on `args`, and returns it without its dead code."""
     closed, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
     flat, results = jaxpr_as_fun(without_dead_code(closed)), jax.tree.structure(shapes)
     return lambda *args: jax.tree.unflatten(results, flat(*jax.tree.leaves(args)))
 
 
-def closure_converted(fn: Callable[..., list[Any]], *args: Any) -> tuple[Callable[..., Any], Any]:
-    """A function of `(constants, *args)` that holds no tracer, and those constants."""
+def closure_converted(
+    fn: Callable[..., list[Array]], *args: object
+) -> tuple[Callable[..., list[Array]], list[Array]]:
+    """Returns `fn` as a function of `(constants, *args)` with no closure, and those constants."""
     closed = jax.make_jaxpr(fn)(*args)
     constants, inputs = list(closed.consts), jax.tree.leaves(args)
     opened_up = jax.make_jaxpr(partial(jax.core.eval_jaxpr, closed.jaxpr))(constants, *inputs)
@@ -71,19 +74,23 @@ def closure_converted(fn: Callable[..., list[Any]], *args: Any) -> tuple[Callabl
     return lambda *args: flat(*jax.tree.leaves(args)), constants
 
 
-def run_with_derivative_of(closed: AnyJaxpr, other: AnyJaxpr, inputs: Sequence[Any]) -> list[Any]:
-    """The results of `closed`. Whoever differentiates them gets `other`, which gives the same."""
+def run_with_derivative_of(
+    closed: AnyJaxpr, other: AnyJaxpr, inputs: Sequence[Array]
+) -> list[Array]:
+    """Runs `closed`, but differentiates as `other`, which has to give the same results."""
     count = len(other.consts)
 
     @jax.custom_jvp
-    def run(constants: list[Any], given: list[Any]) -> list[Any]:
+    def run(constants: list[Array], given: list[Array]) -> list[Array]:
         return jax.core.eval_jaxpr(closed.jaxpr, constants, *given[count:])
 
-    def derivative(primals: Any, tangents: Any) -> Any:
-        # A tangent of zero stays out: times an infinite slope it would be NaN.
+    def derivative(
+        primals: Sequence[list[Array]], tangents: Sequence[list[Array]]
+    ) -> tuple[list[Array], list[Array]]:
+        # Leave out the tangents that are zero: times an infinite slope they would give NaN.
         moving = {i: x for i, x in enumerate(tangents[1]) if not isinstance(x, SymbolicZero)}
 
-        def run_other(changed: dict[int, Any]) -> list[Any]:
+        def run_other(changed: dict[int, Array]) -> list[Array]:
             given = [changed.get(i, x) for i, x in enumerate(primals[1])]
             return jax.core.eval_jaxpr(other.jaxpr, given[:count], *given[count:])
 
@@ -98,7 +105,7 @@ _canonical = jax.jit(lambda arrays: arrays, inline=True)
 
 
 def equations(closed: AnyJaxpr) -> Iterator[JaxprEqn]:
-    """All of them, at any depth."""
+    """Yields the equations of a jaxpr, and of all the jaxprs inside it."""
     for eqn in opened(closed).eqns:
         yield eqn
         for inner in jaxprs_in_params(eqn.params):

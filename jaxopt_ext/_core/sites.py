@@ -1,4 +1,9 @@
-"""Where an operation stands: on which of the user's lines, and under which derivatives."""
+"""Where an operation comes from: which line of the user's code, and which derivatives.
+
+Reports should name the user's line. But JAX traces a jitted function such as `jnp.clip` once, so
+the equations inside it keep the traceback of its first caller. For those, a site uses the equation
+of the call instead.
+"""
 
 from __future__ import annotations
 
@@ -10,30 +15,33 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from traceback import walk_stack
+from types import CodeType
 from typing import Any
 
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
+from jax.extend.core.primitives import jit_p
 
 from jaxopt_ext._core import jax_internals
 from jaxopt_ext._core.jaxprs import AnyJaxpr
 
-_OURS_AND_BELOW = ("jax", "jaxlib", "optax", "chex", "flax", "equinox", "jaxopt_ext")
+_FRAMEWORKS = ("jax", "jaxlib", "optax", "chex", "flax", "equinox", "jaxopt_ext")
 
-PROXIES: set[str] = set()  # Files of ours whose jitted functions stand for those of the user.
+# Files of ours that jit a wrapper of the user's function. Such a `jit` is not a library's.
+PROXIES: set[str] = set()
 
 
 @dataclass(frozen=True)
 class Site:
-    eqn: Any = None
-    users_eqn: Any = None  # The innermost equation whose traceback is that of this call.
-    names: Any = None  # The name stack, from the start of the body that holds it.
-    in_library: bool = False  # In a `jit` that was traced once, for its first caller.
-    differentiated: bool = False
+    eqn: Any = None  # A `JaxprEqn`. Only the site of the whole program has none.
+    users_eqn: JaxprEqn | None = None  # The innermost equation that has the user's traceback.
+    names: source_info_util.NameStack | None = None  # From the start of the enclosing body.
+    in_library: bool = False  # It is inside a `jit` of an installed package.
+    differentiated: bool = False  # It is in the forward or the backward pass of a derivative.
     backward: bool = False
 
     def of(self, eqn: JaxprEqn) -> Site:
-        """The site of an equation that is called from here."""
+        """Returns the site of an equation that is called from here."""
         own = eqn.source_info.name_stack
         differentiated, backward = jax_internals.derivatives_around(own)
         return replace(
@@ -46,15 +54,15 @@ class Site:
         )
 
     def calling(self, jaxpr: AnyJaxpr) -> Site:
-        """This site, as the caller of a `jit`."""
+        """Returns this site as the caller of a `jit` whose body is `jaxpr`."""
         filename = jaxpr.debug_info.func_filename or ""
         return replace(self, in_library=_is_installed(filename) and filename not in PROXIES)
 
     @contextlib.contextmanager
     def restored(self, with_names: bool = True) -> Iterator[None]:
-        """What is traced inside it gets this site's line and mesh, and its derivatives' names."""
+        """Gives what is traced inside it this site's line and mesh, and perhaps its name stack."""
         names = source_info_util.current_name_stack()
-        if with_names:
+        if with_names and self.names:
             names += self.names
         traceback = (self.users_eqn or self.eqn).source_info.traceback
         with source_info_util.user_context(traceback, name_stack=names), self.eqn.ctx.manager:
@@ -62,43 +70,43 @@ class Site:
 
     @property
     def operation(self) -> str:
-        """As the user would know it: `clip`, and not the `max` inside it."""
+        """The name that the user knows: `clip`, and not the `max` inside it."""
         eqn = self.users_eqn or self.eqn
-        name = eqn.params["name"] if eqn.primitive.name == "jit" else eqn.primitive.name
+        name = eqn.params["name"] if eqn.primitive is jit_p else eqn.primitive.name
         return name.lstrip("_")
 
     @property
     def line(self) -> str:
         """The innermost line of the user's own code, or else of the package that calls JAX."""
-        traceback = self.users_eqn and self.users_eqn.source_info.traceback
-        frames = traceback.frames if traceback else ()
-        places = [(frame.file_name, frame.line_num) for frame in frames]
+        traceback = self.users_eqn.source_info.traceback if self.users_eqn else None
+        places = [(x.file_name, x.line_num) for x in traceback.frames] if traceback else []
         # JAX cuts a traceback where tracing began, so the calls that led here follow it.
         places += [(frame.f_code.co_filename, line) for frame, line in walk_stack(sys._getframe())]
-        for is_hidden in (_is_installed, _is_plumbing):
+        for is_hidden in (_is_installed, _is_framework):
             for filename, line in places:
                 if not is_hidden(filename):
                     return f"{filename}:{line}"
         return "an unknown line"
 
     def is_inside(self, class_name: str) -> bool:
-        """Whether a method of that class traced it. As the line, it only words a report."""
+        """Returns whether a method of that class traced it. Use this only to word a report."""
         codes = _codes(self.users_eqn or self.eqn)
         return any(code.co_qualname.startswith(f"{class_name}.") for code in codes)
 
 
-def _codes(eqn: JaxprEqn) -> list[Any]:
+def _codes(eqn: JaxprEqn) -> list[CodeType]:
     traceback = eqn.source_info.traceback
     return traceback.raw_frames()[0] if traceback else []
 
 
 def _has_line(eqn: JaxprEqn) -> bool:
-    return not all(_is_plumbing(code.co_filename) for code in _codes(eqn))
+    return not all(_is_framework(code.co_filename) for code in _codes(eqn))
 
 
 @functools.cache
-def _is_plumbing(filename: str) -> bool:
-    modules = (sys.modules.get(name) for name in _OURS_AND_BELOW)
+def _is_framework(filename: str) -> bool:
+    """Returns whether the file belongs to Python, JAX, this package or a library like them."""
+    modules = (sys.modules.get(name) for name in _FRAMEWORKS)
     folders = [path for module in modules for path in getattr(module, "__path__", ())]
     if any(Path(filename).is_relative_to(folder) for folder in folders):
         return True
@@ -108,7 +116,7 @@ def _is_plumbing(filename: str) -> bool:
 @functools.cache
 def _is_installed(filename: str) -> bool:
     is_launcher = filename.startswith("<frozen") or _is_under(filename, "scripts")
-    return is_launcher or _is_in_packages(filename) or _is_plumbing(filename)
+    return is_launcher or _is_in_packages(filename) or _is_framework(filename)
 
 
 def _is_in_packages(filename: str) -> bool:

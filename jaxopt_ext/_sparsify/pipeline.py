@@ -1,9 +1,19 @@
-"""From a dense program to a sparse one, in five stages."""
+"""Rewrites a dense program into one that holds gradients as rows, in five stages.
+
+1. The jaxpr becomes a graph, whose operations `primitives/` describes.
+2. `analysis/` finds the tables and their gradients, and chooses the tables whose rows will lag.
+3. `passes/` edit the graph, so that each step can write its table in place.
+4. `interpret/` traces the graph again, with rows in place of each gradient.
+5. `report/` checks the new program, and says what stayed dense and why.
+
+If stage 5 finds that a lagging table is settled in every step, lagging only costs time. Stages 4
+and 5 are then repeated with a dense step for that table.
+"""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 from jax import Array
@@ -11,65 +21,56 @@ from jax.extend.core import jaxpr_as_fun
 
 from jaxopt_ext._core import jaxprs
 from jaxopt_ext._core.dtypes import usual_promotion
-from jaxopt_ext._core.graph import Variable
+from jaxopt_ext._core.graph import Node, Variable
 from jaxopt_ext._core.graph_builder import to_graph
 from jaxopt_ext._core.jaxprs import AnyJaxpr
 from jaxopt_ext._core.trees import PyTreeDef
 from jaxopt_ext._engine.lag import Group, Grouping, Places
 from jaxopt_ext._kernels import sums
+from jaxopt_ext._kernels.primitive import step_p
 from jaxopt_ext._row_sparse import RowSparse, is_row_sparse
 from jaxopt_ext._sparsify.analysis.lag import LagPlan, Reach, Refusal, StepLeaf
 from jaxopt_ext._sparsify.analysis.survey import Survey
-from jaxopt_ext._sparsify.analysis.survey.lookups import READS
 from jaxopt_ext._sparsify.analysis.survey.tables import Table
 from jaxopt_ext._sparsify.interpret import interpreter, members
 from jaxopt_ext._sparsify.interpret.boundary import Boundary, Deferral
 from jaxopt_ext._sparsify.interpret.findings import Findings
 from jaxopt_ext._sparsify.interpret.scope import Scope
-from jaxopt_ext._sparsify.passes import (
-    averages,
-    guards,
-    one_pass,
-    row_rules,
-    scaling,
-    skipped_updates,
-)
+from jaxopt_ext._sparsify.passes import fusion, guards, row_rules
 from jaxopt_ext._sparsify.passes.shared_norms import with_shared_norms
-from jaxopt_ext._sparsify.primitives import TABLE, Role, steps
+from jaxopt_ext._sparsify.primitives import may_look_up, steps
 from jaxopt_ext._sparsify.report import audit, reports
 from jaxopt_ext._sparsify.report.reports import Report, Reporter
 
-_LOOKUPS = {*READS, *(name for name, x in TABLE.items() if x.role == Role.SPARSE_PRODUCT)}
-_WORK = {*_LOOKUPS, "optimizer_step"}
-
 
 class RewriteOptions(NamedTuple):
-    definition: str  # The line of the function.
-    returns_rows: bool = False  # For every gradient, not only for what comes from a `RowSparse`.
-    accepts: Callable[[str], bool] | None = None
-    tags_tables: bool = False
+    definition: str  # The file and line of the user's function.
+    returns_rows: bool = False  # Return every gradient as a `RowSparse`, as `jx.grad` does.
+    accepts: Callable[[str], bool] | None = None  # The user's `tables=`.
+    tags_tables: bool = False  # Leave a mark on each table, for `jx.explain`.
     reach: Reach = Reach.NOWHERE
 
 
 class Rewritten(NamedTuple):
-    # Over the leaves of the inputs and the groups. The original, if nothing was to be done.
+    # It takes the leaves of the inputs and of the groups. It is the original if nothing changed.
     jaxpr: AnyJaxpr
-    # Of its results, among which there may be a `RowSparse`, and of the rest of their groups.
+    # The tree of (results, the rest of their groups). A result may be a `RowSparse`.
     structure: PyTreeDef
     deferral: Deferral = Deferral()
     survey: Survey | None = None
     reports: Mapping[Table, Report] = MappingProxyType({})
     all_rejected: Sequence[str] = ()  # The names that `accepts` was offered, if it took no table.
-    without_kernel: Mapping[Table, str] = MappingProxyType({})  # On rows, but in XLA, and why.
+    # For each table whose rows are stepped by XLA and not by a kernel, the reason.
+    without_kernel: Mapping[Table, str] = MappingProxyType({})
     settled: Sequence[Table] = ()  # They would lag from call to call, if this were outermost.
     notices: Sequence[str] = ()
-    # The original, if it gives the same. A derivative costs whole tables anyway, and only the
-    # original's treats an id that is out of range as JAX does.
+    # The original, if a `grad` around this function should differentiate that instead. Such a
+    # derivative costs whole tables anyway, and the original's treats ids out of range as JAX does.
     for_derivatives: AnyJaxpr | None = None
 
     def run(
-        self, inputs: Sequence[Any], groups: Sequence[Group] = ()
-    ) -> tuple[list[Any], list[Group]]:
+        self, inputs: Sequence[Array | RowSparse], groups: Sequence[Group] = ()
+    ) -> tuple[list[Array], list[Group]]:
         leaves = jax.tree.leaves((inputs, groups))
         if self.for_derivatives is None:
             return self.structure.unflatten(jaxpr_as_fun(self.jaxpr)(*leaves))
@@ -83,7 +84,7 @@ def rewrite(
     inputs: Sequence[Array | RowSparse],
     options: RewriteOptions,
 ) -> Rewritten:
-    """For a program that is given plain arrays."""
+    """Rewrites a program that is given no deferred arrays."""
     under_way, rewritten = Rewrite(jaxpr, names, inputs, options), None
     while rewritten is None:
         rewritten = under_way.attempt(inputs)
@@ -91,7 +92,7 @@ def rewrite(
 
 
 class Rewrite:
-    """One that is under way. Stages 4 and 5 are repeated if some table should not have lagged."""
+    """A rewrite under way. Creating it runs stages 1 to 3, and each `attempt` runs the rest."""
 
     def __init__(
         self,
@@ -106,19 +107,16 @@ class Rewrite:
         self._plan: LagPlan | None = None
         self._refusals: dict[StepLeaf, Refusal] = {}
         self._plain: set[int] = set()  # The positions of the inputs that are needed whole.
-        has_work = any(eqn.primitive.name in _WORK for eqn in jaxprs.equations(jaxpr))
+        primitives = {eqn.primitive for eqn in jaxprs.equations(jaxpr)}
+        has_work = step_p in primitives or any(map(may_look_up, primitives))
         if not (has_work or is_given_groups or options.accepts or any(map(is_row_sparse, inputs))):
             return
 
-        # 1. primitives/ describes each node of the graph.
         self._program = program = to_graph(jaxpr)
         self._rows = [v for v, x in zip(program.inputs, inputs, strict=True) if is_row_sparse(x)]
-
-        # 2. analysis/ finds the tables and their gradients.
+        self._without_rule: dict[Node, str] = {}
         by_variable = dict(zip(program.inputs, names, strict=True))
         analyze = partial(Survey, program, by_variable, self._rows, options.accepts)
-
-        # 3. passes/ edit the graph, and analyze it again after each edit.
         with usual_promotion():
             survey = self._run_passes(analyze)
         self._plan = LagPlan(survey, options.reach, self._refusals)
@@ -126,29 +124,34 @@ class Rewrite:
             self._unchanged = self._unchanged._replace(all_rejected=survey.names_if_none_accepted())
 
     def _run_passes(self, analyze: Callable[[], Survey]) -> Survey:
-        program, self._without_rule = self._program, {}
-        scaling.fold(program, lambda step: not steps.averages(step))
-        averages.join(program)
-        if change := averages.later_change(program):
+        """Edits the graph, and returns a survey of its final form."""
+        program = self._program
+        # A scale may stand between an optimizer and its average, or after both.
+        fusion.fold_scales(program, lambda step: not steps.averages(step))
+        fusion.join_averages(program)
+        if change := fusion.change_after_average(program):
             self._unchanged = self._unchanged._replace(notices=[reports.after_average(change)])
-        scaling.fold(program, steps.averages)
-        skipped_updates.apply_inside(program)
+        fusion.fold_scales(program, steps.averages)
+        guards.move_sums_into_branches(program)
         if row_rules.has_markers(program):
             self._without_rule = row_rules.make_steps(program, analyze())
-        one_pass.fuse(program)
+            program._built = None  # TRANSITION
+        fusion.fuse_updates(program)
         survey = analyze()
 
         def is_table(variable: Variable) -> bool:
-            return survey.tables.held_in(variable) is not None or steps.may_lag(variable.maker)
+            if survey.tables.held_in(variable):
+                return True
+            return variable.maker is not None and steps.may_lag(variable.maker)
 
-        if not (survey.tables.by_variable and guards.skip_instead(program, is_table)):
+        if not (survey.tables.by_variable and guards.branch_on_choices(program, is_table)):
             return survey
-        skipped_updates.apply_inside(program)  # A guard may have been around the update alone.
-        one_pass.fuse(program)
+        guards.move_sums_into_branches(program)  # A guard may have been around the update alone.
+        fusion.fuse_updates(program)
         return analyze()
 
     def takes(self, given: Sequence[Grouping]) -> tuple[Grouping, ...]:
-        """The groups that it steps on, and those among the `given` that it need not read whole."""
+        """Returns the groups that it steps on, and the `given` ones that it never reads whole."""
         if self._plan is None:
             return ()
         wanted = [x.grouping for x in self._plan.for_program]
@@ -165,7 +168,10 @@ class Rewrite:
         groupings: Sequence[Grouping] = (),
         groups: Sequence[Group] = (),
     ) -> Rewritten | None:
-        """Given what it `takes`. None if a table should not lag: ask that anew, and try again."""
+        """Rewrites the program for the groups that it `takes`.
+
+        Returns None if some table should not have lagged. Then call `takes` and try again.
+        """
         plan, unchanged, options = self._plan, self._unchanged, self._options
         if plan is None:
             return unchanged
@@ -176,10 +182,9 @@ class Rewrite:
         ):
             return unchanged
 
-        # 4. interpret/ traces it anew, with gradients as rows.
         boundary = Boundary(self._program, plan, groupings, self._rows, options.returns_rows)
 
-        def run(inputs: Sequence[Any], groups: Sequence[Group]) -> Any:
+        def run(inputs: Sequence[Array | RowSparse], groups: Sequence[Group]) -> object:
             scope = Scope(survey, findings, plan, interpreter.evaluate, options.tags_tables)
             return boundary.run(scope, inputs, groups)
 
@@ -188,7 +193,6 @@ class Rewrite:
             sparse, shapes = jax.make_jaxpr(run, return_shape=True)(inputs, groups)
         sparse = with_shared_norms(jaxprs.without_dead_code(sparse))
 
-        # 5. report/ says what stayed dense, and why.
         checked = audit.Audit(plan, findings, sparse)
         if self._learn(checked.wasted_lag(), boundary.places):
             self._plan = LagPlan(survey, options.reach, self._refusals)
@@ -213,14 +217,16 @@ class Rewrite:
         )
 
     def _stands_for_original(self, survey: Survey) -> bool:
-        """In a transformation of the user's. A lazy optimizer trains otherwise on rows."""
+        """Returns whether a `grad` may be around it, and the original gives the same results."""
         options, original = self._options, self._unchanged
         if options.reach != Reach.LOOPS or options.tags_tables or original.jaxpr.effects:
             return False
+        # A lazy optimizer trains otherwise on rows than on the original's dense gradient.
         is_lazy = any(x.needs_rows for x in survey.updates.optimizer_inputs)
         return not (is_lazy or self._rows or original.notices)
 
     def _learn(self, wasted: Mapping[Hashable, Refusal], places: Mapping[Hashable, Places]) -> bool:
+        """Records the tables that should not lag, and returns whether there are any."""
         for origin, refusal in wasted.items():
             self._plain.update(position for _, position in places.get(origin, ()))
             if isinstance(origin, StepLeaf):

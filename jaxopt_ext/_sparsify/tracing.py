@@ -1,19 +1,27 @@
-"""From a call with any arguments to a jaxpr over its arrays, and back."""
+"""Traces a call with any arguments to a jaxpr over its arrays alone.
+
+Arguments and results may hold other leaves, such as the functions in an Equinox module. Those stay
+behind in a `Skeleton`, which puts the tree together again.
+"""
 
 import inspect
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxopt_ext._core.jaxprs import AnyJaxpr
 from jaxopt_ext._core.trees import NNX_STATE, Path, PyTree, PyTreeDef
 from jaxopt_ext._row_sparse import RowSparse, is_row_sparse
 
-# From a tree and its leaves, the positions of those that are traced. The others pass unchanged.
-Chooser = Callable[[PyTree, list[Any]], list[int]]
+# Takes a tree and its leaves, and returns the positions of the leaves to trace.
+Chooser = Callable[[PyTree, list[object]], list[int]]
+Args = Sequence[object]
+Kwargs = Mapping[str, object]
+IsLeaf = Callable[[object], bool] | None
 
 
 @dataclass(frozen=True)
@@ -21,51 +29,48 @@ class Skeleton:
     """A tree without the leaves that are traced."""
 
     structure: PyTreeDef
-    leaves: list[Any]
+    leaves: list[object]
     chosen: list[int]
 
     @classmethod
-    def of(cls, structure: PyTreeDef, leaves: Sequence[Any], chosen: list[int]) -> "Skeleton":
+    def of(cls, structure: PyTreeDef, leaves: Sequence[object], chosen: list[int]) -> "Skeleton":
         return cls(structure, _replaced(leaves, chosen, [None] * len(chosen)), chosen)
 
-    def filled(self, traced: Sequence[Any]) -> Any:
+    def filled(self, traced: Sequence[object]) -> PyTree:
         is_all = len(self.chosen) == len(self.leaves)
         return self.structure.unflatten(
             traced if is_all else _replaced(self.leaves, self.chosen, traced)
         )
 
-    def with_only(self, traced: Sequence[Any]) -> Any:
-        """With None for each of the other leaves."""
+    def with_only(self, traced: Sequence[object]) -> PyTree:
+        """Returns the tree with `traced` in their places, and None for every other leaf."""
         return self.structure.unflatten(_replaced([None] * len(self.leaves), self.chosen, traced))
 
 
 @dataclass
 class Traced:
-    jaxpr: Any  # In which each `RowSparse` argument is its dense array.
+    jaxpr: AnyJaxpr  # It takes a dense array for each `RowSparse` among the inputs.
     names: list[str]
     inputs: list[Any]
     result: Skeleton
 
 
-def arrays_in(tree: PyTree, leaves: list[Any]) -> list[int]:
-    def is_array(x: Any) -> bool:
+def arrays_in(tree: PyTree, leaves: list[object]) -> list[int]:
+    def is_array(x: object) -> bool:
         is_numeric = isinstance(x, np.ndarray) and x.dtype.kind not in "OSU"
         return is_numeric or isinstance(x, jax.Array | jax.ShapeDtypeStruct | RowSparse)
 
     return [i for i, leaf in enumerate(leaves) if is_array(leaf)]
 
 
-def _results_in(tree: PyTree, leaves: list[Any]) -> list[int]:
+def _results_in(tree: PyTree, leaves: list[object]) -> list[int]:
     return [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)]
 
 
 def call_with_state(
-    call: Callable[[Callable[..., Any], Any, Any], Any],
-    fn: Callable[..., Any],
-    args: Any,
-    kwargs: Any,
-) -> Any:
-    """`call(fn, args, kwargs)`, which hands `fn` copies, with mutations of NNX objects kept."""
+    call: Callable[..., PyTree], fn: Callable[..., PyTree], args: Args, kwargs: Kwargs
+) -> PyTree:
+    """Returns `call(fn, args, kwargs)`, and copies what `fn` does to NNX objects back to them."""
     if not has_nnx_objects((args, kwargs)):
         return call(fn, args, kwargs)
     from jaxopt_ext._sparsify import nnx
@@ -83,7 +88,7 @@ def has_nnx_objects(tree: PyTree, within_states: bool = True) -> bool:
 
 
 def trace_call(
-    fn: Callable[..., Any], args: Any, kwargs: Any, rows_look_dense: bool = True
+    fn: Callable[..., PyTree], args: Args, kwargs: Kwargs, rows_look_dense: bool = True
 ) -> Traced:
     is_leaf = is_row_sparse if rows_look_dense else None
     leaves, structure = jax.tree.flatten((args, kwargs), is_leaf)
@@ -94,16 +99,16 @@ def trace_call(
 
 
 def trace(
-    fn: Callable[..., Any],
+    fn: Callable[..., PyTree],
     arguments: Skeleton,
     names: list[str],
-    inputs: Sequence[Any],
+    inputs: Sequence[object],
     choose_results: Chooser = _results_in,
 ) -> Traced:
-    """`arguments` are `(args, kwargs)`."""
+    """Traces `fn`. `arguments` is the skeleton of `(args, kwargs)`, and `inputs` fill it."""
     results = []
 
-    def on_arrays(*arrays: Any) -> list[Any]:
+    def on_arrays(*arrays: jax.Array) -> list[object]:
         args, kwargs = arguments.filled(arrays)
         result = fn(*args, **kwargs)
         leaves, structure = jax.tree.flatten(result)
@@ -111,11 +116,12 @@ def trace(
         return [leaves[i] for i in results[0].chosen]
 
     on_arrays.__name__ = getattr(fn, "__name__", "step")
-    jaxpr = jax.make_jaxpr(on_arrays)(*(_as_dense(x) if is_row_sparse(x) else x for x in inputs))
+    jaxpr = jax.make_jaxpr(on_arrays)(*map(_as_dense, inputs))
     return Traced(jaxpr, names, list(inputs), results[0])
 
 
-def leaf_names(fn: Callable[..., Any], args: Any, kwargs: Any, is_leaf: Any) -> list[str]:
+def leaf_names(fn: Callable[..., PyTree], args: Args, kwargs: Kwargs, is_leaf: IsLeaf) -> list[str]:
+    """Returns the name of each leaf as reports show it, such as `params['items']`."""
     positional = _positional_names(fn, len(args), kwargs)
 
     def name(path: Path) -> str:
@@ -131,7 +137,7 @@ def leaf_names(fn: Callable[..., Any], args: Any, kwargs: Any, is_leaf: Any) -> 
     return [name(path) for path, _ in jax.tree.leaves_with_path((args, kwargs), is_leaf)]
 
 
-def _positional_names(fn: Callable[..., Any], count: int, kwargs: Any) -> list[str]:
+def _positional_names(fn: Callable[..., PyTree], count: int, kwargs: Kwargs) -> list[str]:
     parameters = inspect.signature(fn).parameters.values()
     names = [p.name for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD]
     if any(p.kind == p.POSITIONAL_ONLY for p in parameters) or set(names[:count]) & set(kwargs):
@@ -139,7 +145,9 @@ def _positional_names(fn: Callable[..., Any], count: int, kwargs: Any) -> list[s
     return names[:count] + [f"args[{i}]" for i in range(len(names), count)]
 
 
-def _as_dense(x: RowSparse) -> Any:
+def _as_dense(x: object) -> object:
+    if not isinstance(x, RowSparse):
+        return x
     like = jax.typeof(x.values)
     sharding = like.sharding.update(spec=jax.P())
     return jax.ShapeDtypeStruct(
@@ -150,7 +158,9 @@ def _as_dense(x: RowSparse) -> Any:
     )
 
 
-def _replaced(leaves: Sequence[Any], positions: list[int], new: Sequence[Any]) -> list[Any]:
+def _replaced(
+    leaves: Sequence[object], positions: list[int], new: Sequence[object]
+) -> list[object]:
     leaves = list(leaves)
     for position, leaf in zip(positions, new, strict=True):
         leaves[position] = leaf

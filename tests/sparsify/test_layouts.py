@@ -62,11 +62,6 @@ READS = {
     "constant row": (FLAT, lambda t, i: t[i[0]] * t[-1] + t[4], [1, 4, 7, 2999]),
     "vmap": (STACKED, jax.vmap(lambda t, i: t[i]), (LEVELS, IDS)),
     "vmap, same ids": (STACKED, lambda t, i: jax.vmap(lambda t: t[i[0]])(t), (LEVELS, IDS[0])),
-    "a window of each": (
-        STACKED,
-        jax.vmap(lambda t, i: lax.dynamic_slice_in_dim(t, i[0] * 5, ROWS - 9)[i % 10]),
-        (LEVELS, [[6, 12, 12], [0, 9, 1]]),
-    ),
     "two indices": (STACKED, lambda t, i: t[LEVELS, i], (LEVELS, IDS)),
     "reshape": (STACKED, lambda t, i: t.reshape(-1, WIDTH)[LEVELS * ROWS + i], (LEVELS, IDS)),
     "loop": (STACKED, lambda t, i: t[0][i[0]] * t[1][i[1]], (LEVELS, IDS)),

@@ -1,1 +1,1 @@
-"""Changes to a graph that keep its results, and let tables be written in place."""
+"""Edits to a graph that keep its results, and let tables be written in place."""

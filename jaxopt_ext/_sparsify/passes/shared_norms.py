@@ -1,15 +1,18 @@
-"""Joins the norms of a finished program, so that a GPU takes them with one sort and one launch."""
+"""Joins the gradient norms of a finished jaxpr, so that a GPU takes them in one launch.
 
-from typing import Any
+`optax.clip_by_global_norm` computes a norm for each leaf, and each becomes a `norms_p`. That
+primitive can take many leaves, and then sorts all their ids at once. This pass runs after the
+interpreter, which is where those primitives come from.
+"""
 
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
 from jaxopt_ext._core import jaxprs
+from jaxopt_ext._core.jaxprs import AnyJaxpr
 from jaxopt_ext._kernels.pooling import norms_p
 
 
-def with_shared_norms(program: Any) -> Any:
-    """For a jaxpr, open or closed, and for those inside it."""
+def with_shared_norms(program: AnyJaxpr) -> AnyJaxpr:
     if sum(eqn.primitive is norms_p for eqn in jaxprs.equations(program)) < 2:
         return program
     if isinstance(program, Jaxpr):
@@ -18,7 +21,7 @@ def with_shared_norms(program: Any) -> Any:
 
 
 def _with_shared_inside(eqn: JaxprEqn) -> JaxprEqn:
-    def visit(param: Any) -> Any:
+    def visit(param: object) -> object:
         if type(param) is tuple:  # The branches of a `cond`.
             return tuple(map(visit, param))
         return with_shared_norms(param) if isinstance(param, Jaxpr | ClosedJaxpr) else param
@@ -27,11 +30,11 @@ def _with_shared_inside(eqn: JaxprEqn) -> JaxprEqn:
 
 
 def _joined(eqns: list[JaxprEqn]) -> list[JaxprEqn]:
-    """Each norm, and all that depends on it, waits for as many later norms as it can."""
+    """Delays each norm, and all that depends on it, to join as many later norms as it can."""
     done: list[JaxprEqn] = []
     waiting_norms: list[JaxprEqn] = []
     waiting_users: list[JaxprEqn] = []
-    not_yet_made: set[Any] = set()
+    not_yet_made: set[Var] = set()
 
     def stop_waiting() -> None:
         if waiting_norms:
@@ -41,7 +44,7 @@ def _joined(eqns: list[JaxprEqn]) -> list[JaxprEqn]:
 
     for eqn in eqns:
         is_norm = eqn.primitive is norms_p
-        has_to_wait = any(x in not_yet_made for x in eqn.invars if not isinstance(x, Literal))
+        has_to_wait = any(x in not_yet_made for x in eqn.invars if isinstance(x, Var))
         is_apart = is_norm and (has_to_wait or any(_mesh(x) != _mesh(eqn) for x in waiting_norms))
         if is_apart or eqn.effects:  # Effects keep their order.
             stop_waiting()
@@ -56,13 +59,13 @@ def _joined(eqns: list[JaxprEqn]) -> list[JaxprEqn]:
 
 
 def _as_one(norms: list[JaxprEqn]) -> JaxprEqn:
-    """For several that do not depend on each other."""
+    """Joins independent norms. Each takes its results as XLA computes them, and then the rows."""
     plains = [x for eqn in norms for x in eqn.invars[: len(eqn.outvars)]]
-    offers = [x for eqn in norms for x in eqn.invars[len(eqn.outvars) :]]
+    rows = [x for eqn in norms for x in eqn.invars[len(eqn.outvars) :]]
     trees = tuple(tree for eqn in norms for tree in eqn.params["trees"])
     results = [x for eqn in norms for x in eqn.outvars]
-    return norms[0].replace(invars=plains + offers, outvars=results, params={"trees": trees})
+    return norms[0].replace(invars=plains + rows, outvars=results, params={"trees": trees})
 
 
-def _mesh(norm: JaxprEqn) -> Any:
+def _mesh(norm: JaxprEqn) -> object:
     return norm.outvars[0].aval.sharding.mesh  # type: ignore[attr-defined]

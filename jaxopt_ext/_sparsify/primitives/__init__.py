@@ -1,7 +1,15 @@
 """All that the rewrite knows of each primitive, in one table.
 
-axes        how it carries each axis          pieces    where the parts of a view lie
-resizing    its parameters for one row        values    what it does to zeros, and to ranges
+Other modules do not compare the names of primitives. They ask for a node's `role`, for a `Trait`,
+or for one of the descriptions in its `Known`:
+
+    axis_maps      how each axis passes through it                       axes.py
+    zero, bounds   what it does to a row of zeros, and to a range        values.py
+    picks, pieces  which elements an index or a slice reads or writes    picks.py
+
+JAX adds parameters to its primitives over time, and a new one may change what a primitive means.
+So each entry lists the parameters that it was written for. A node with any other is opaque: it
+runs on dense operands, which is slow but right.
 """
 
 from collections.abc import Callable
@@ -10,18 +18,17 @@ from enum import Enum, auto
 from typing import Any
 
 import numpy as np
+from jax.extend.core import Primitive
 
 from jaxopt_ext._core.graph import Node
 from jaxopt_ext._core.row_aware import row_aware_function
-from jaxopt_ext._sparsify.primitives import axes, pieces, resizing, values
-from jaxopt_ext._sparsify.primitives.axes import AxisMap
-from jaxopt_ext._sparsify.primitives.picks import Mode, Picks
-from jaxopt_ext._sparsify.primitives.pieces import Piece
+from jaxopt_ext._sparsify.primitives import axes, picks, values
+from jaxopt_ext._sparsify.primitives.picks import Mode, Picks, Piece
 from jaxopt_ext._sparsify.primitives.values import at_corners, hull, zero_where
 
 
 class Role(Enum):
-    """Which handlers are tried: see `HANDLERS` in handlers/__init__.py."""
+    """The kind of an operation. The interpreter chooses its handler by this."""
 
     ELEMENTWISE = auto()
     SUM = auto()
@@ -38,9 +45,9 @@ class Role(Enum):
     SCATTER = auto()
     SPARSE_PRODUCT = auto()
     OPTIMIZER = auto()
-    LISTED_ROWS = auto()
-    LISTED_MASK = auto()
-    HOLD = auto()
+    LISTED_ROWS = auto()  # A marker of `jx.lazy` or `jx.per_row`.
+    LISTED_MASK = auto()  # It says which rows a gradient lists.
+    HOLD = auto()  # `jx.multi_steps` stores a gradient's rows with it.
     CUSTOM_DERIVATIVE = auto()
     CHECKPOINT = auto()
     BRANCHES = auto()
@@ -48,7 +55,7 @@ class Role(Enum):
     WHILE = auto()
     SHARD_MAP = auto()
     PSUM = auto()
-    ROW_AWARE = auto()
+    ROW_AWARE = auto()  # A function of ours that also takes a `RowSparse`.
     OPAQUE = auto()
 
 
@@ -56,43 +63,57 @@ MOVES = {Role.IDENTITY, Role.ARRANGEMENT, Role.RESHAPE, Role.CUT, Role.JOIN}
 POINTWISE = {Role.ELEMENTWISE, Role.SUM, Role.CAST, Role.IDENTITY}
 
 
+class Trait(Enum):
+    """A family of primitives that is smaller than a role, or that spans several."""
+
+    ADD = "add add_any"
+    SCALE = "mul div"
+    LOOKUP = "gather dynamic_slice"
+    LOOKUP_TRANSPOSE = "scatter-add dynamic_update_slice"
+    BROADCAST = "broadcast_in_dim pvary"  # It repeats an array along new axes, or on each device.
+    RELABEL = "broadcast_in_dim reshape squeeze"  # It changes a shape, and reorders nothing.
+    ANNOTATION = "copy mark name pvary"  # It changes no value and no derivative.
+    RESHARD = "reshard"
+    INVARIANT = "psum_invariant"  # Its result is typed as the same on all devices.
+    NEVER_BOUND = "guard per_row"  # A pass makes it, and the interpreter has to replace it.
+
+
 @dataclass(frozen=True)
 class Known:
     role: Role
-    # Those that its handlers and the fields below have been written for. Any other must be None.
-    parameters: str = ""
-    axis_maps: Callable[[Node], list[AxisMap]] = axes.unknown
+    parameters: str = ""  # Any parameter that is not named here must be None.
+    axis_maps: axes.AxisRule = axes.unknown
     zero: values.ZeroRule = values.moves_zero
     bounds: values.BoundsRule | None = None
-    resize: Callable[[Node, list[AxisMap]], dict[str, Any]] = resizing.nothing
     pieces: Callable[[Node], list[Piece]] | None = None
     picks: Callable[[Node], Picks] | None = None
-    accepts: Callable[[Node], bool] = lambda node: True
+    accepts: Callable[[Node], bool] = lambda node: True  # A further condition on the node.
+    resize = staticmethod(axes.for_one_row)  # TRANSITION
 
 
 _KEEPS_ZERO = zero_where()
 
 
+def _each(names: str, entry: Known) -> dict[str, Known]:
+    return dict.fromkeys(names.split(), entry)
+
+
 def _elementwise(names: str, parameters: str = "accuracy", **facts: Any) -> dict[str, Known]:
-    known = Known(Role.ELEMENTWISE, parameters, axes.elementwise)
-    return dict.fromkeys(names.split(), replace(known, **facts))
+    return _each(names, replace(Known(Role.ELEMENTWISE, parameters, axes.elementwise), **facts))
 
 
 def _identity(parameters: str = "") -> Known:
     return Known(Role.IDENTITY, parameters, axes.elementwise, _KEEPS_ZERO, hull)
 
 
-def _move(role: Role, parameters: str, axis_maps: Any, **facts: Any) -> Known:
-    return replace(Known(role, parameters, axis_maps, _KEEPS_ZERO, hull), **facts)
+def _move(role: Role, parameters: str, axis_maps: axes.AxisRule, **facts: Any) -> Known:
+    return Known(role, parameters, axis_maps, _KEEPS_ZERO, hull, **facts)
 
 
-def _along(names: str, parameters: str, axis_maps: Any, **facts: Any) -> dict[str, Known]:
-    return dict.fromkeys(names.split(), Known(Role.ALONG, parameters, axis_maps, **facts))
-
-
-def _reduction(names: str, **facts: Any) -> dict[str, Known]:
-    known = Known(Role.REDUCTION, "axes out_sharding", axes.without("axes"), **facts)
-    return dict.fromkeys(names.split(), known)
+def _along(
+    names: str, parameters: str, axis_maps: axes.AxisRule, zero: values.ZeroRule = values.moves_zero
+) -> dict[str, Known]:
+    return _each(names, Known(Role.ALONG, parameters, axis_maps, zero))
 
 
 def _has_ordinary_mode(node: Node) -> bool:
@@ -108,13 +129,14 @@ def _has_results(node: Node) -> bool:
 
 
 def _starts_are_scalars(node: Node) -> bool:
-    """And so say nothing else, such as a size."""
+    """Returns whether the operands after the arrays are one start for each axis, and no more."""
     arrays = 1 if node.name == "dynamic_slice" else 2
     return [x.shape for x in node.inputs[arrays:]] == [()] * len(node.inputs[0].shape)
 
 
 _INDEXING = "dimension_numbers indices_are_sorted unique_indices mode out_sharding"
 _WINDOWS = "window_dimensions window_strides padding base_dilation window_dilation"
+_REDUCTION = Known(Role.REDUCTION, "axes out_sharding", axes.without("axes"))
 _SCATTER = Known(
     Role.SCATTER,
     f"{_INDEXING} update_jaxpr update_consts",
@@ -169,68 +191,54 @@ TABLE: dict[str, Known] = {
     "sharding_constraint": _identity("sharding context_mesh unconstrained_dims"),
     "stop_gradient": _identity(),
     "broadcast_in_dim": _move(
-        Role.ARRANGEMENT,
-        "shape broadcast_dimensions sharding",
-        axes.broadcast,
-        resize=resizing.result_shape("shape"),
+        Role.ARRANGEMENT, "shape broadcast_dimensions sharding", axes.broadcast
     ),
     "squeeze": _move(Role.ARRANGEMENT, "dimensions", axes.without("dimensions")),
     "tile": _move(Role.ARRANGEMENT, "reps", axes.window),
     "transpose": _move(Role.ARRANGEMENT, "permutation", axes.transpose),
-    "reshape": _move(
-        Role.RESHAPE, "new_sizes sharding", axes.reshape, resize=resizing.result_shape("new_sizes")
-    ),
+    "reshape": _move(Role.RESHAPE, "new_sizes sharding", axes.reshape),
     "slice": _move(
-        Role.CUT,
-        "start_indices limit_indices strides",
-        axes.window,
-        resize=resizing.slice_limits,
-        pieces=pieces.of_slice,
+        Role.CUT, "start_indices limit_indices strides", axes.window, pieces=picks.pieces_of_slice
     ),
     "dynamic_slice": Known(
         Role.CUT,
         "slice_sizes",
         axes.window,
         zero_where(0),
-        resize=resizing.slice_sizes,
-        pieces=pieces.of_dynamic_slice,
+        pieces=picks.pieces_of_dynamic_slice,
         picks=Picks.of_slice,
         accepts=_starts_are_scalars,
     ),
-    "rev": _move(Role.CUT, "dimensions", axes.along("dimensions"), pieces=pieces.of_reversal),
-    "split": _move(Role.CUT, "sizes axis", axes.along("axis"), pieces=pieces.of_split),
+    "rev": _move(Role.CUT, "dimensions", axes.along("dimensions"), pieces=picks.pieces_of_reversal),
+    "split": _move(Role.CUT, "sizes axis", axes.along("axis"), pieces=picks.pieces_of_split),
     "unstack": _move(
-        Role.CUT, "axis", axes.without("axis"), pieces=pieces.of_stack, accepts=_has_results
+        Role.CUT, "axis", axes.without("axis"), pieces=picks.pieces_of_stack, accepts=_has_results
     ),
     "concatenate": _move(
-        Role.JOIN, "dimension", axes.along("dimension"), pieces=pieces.of_concatenation
+        Role.JOIN, "dimension", axes.along("dimension"), pieces=picks.pieces_of_concatenation
     ),
     "dynamic_update_slice": Known(
         Role.JOIN,
         "",
         axes.window,
         zero_where(0, 1),
-        pieces=pieces.of_dynamic_update,
+        pieces=picks.pieces_of_dynamic_update,
         picks=Picks.of_slice,
         accepts=_starts_are_scalars,
     ),
-    "pad": _move(
-        Role.JOIN, "padding_config", axes.pad, resize=resizing.padding, pieces=pieces.of_padding
-    ),
-    "stack": _move(Role.JOIN, "axis", axes.stack, pieces=pieces.of_stack),
+    "pad": _move(Role.JOIN, "padding_config", axes.pad, pieces=picks.pieces_of_padding),
+    "stack": _move(Role.JOIN, "axis", axes.stack, pieces=picks.pieces_of_stack),
     **_along("cummax cummin cumprod cumsum", "axis reverse", axes.along("axis"), zero=_KEEPS_ZERO),
     **_along("cumlogsumexp", "axis reverse", axes.along("axis")),
     **_along("argmax argmin", "axes index_dtype", axes.without("axes")),
     **_along("fft", "fft_type fft_lengths", axes.fft, zero=_KEEPS_ZERO),
-    **_along(
-        "iota", "dtype shape dimension sharding", axes.iota, resize=resizing.result_shape("shape")
-    ),
+    **_along("iota", "dtype shape dimension sharding", axes.iota),
     **_along("reduce_window_max reduce_window_min", _WINDOWS, axes.reduce_window),
     **_along("reduce_window_sum", _WINDOWS, axes.reduce_window, zero=_KEEPS_ZERO),
     **_along("sort", "dimension is_stable num_keys", axes.along("dimension"), zero=_KEEPS_ZERO),
     **_along("top_k", "k axis is_stable", axes.along("axis")),
-    **_reduction("reduce_max reduce_min reduce_or reduce_sum", zero=_KEEPS_ZERO),
-    **_reduction("reduce_and"),
+    **_each("reduce_max reduce_min reduce_or reduce_sum", replace(_REDUCTION, zero=_KEEPS_ZERO)),
+    "reduce_and": _REDUCTION,
     **_along("reduce_prod reduce_xor", "axes out_sharding", axes.without("axes")),
     "dot_general": Known(
         Role.PRODUCT,
@@ -243,20 +251,16 @@ TABLE: dict[str, Known] = {
         f"{_INDEXING} slice_sizes fill_value",
         axes.gather,
         values.zero_of_gather,
-        resize=resizing.slice_sizes,
         picks=Picks.of_gather,
         accepts=_has_ordinary_mode,
     ),
-    **dict.fromkeys(
-        ["scatter", "scatter-add", "scatter-max", "scatter-min", "scatter-mul", "scatter-sub"],
-        _SCATTER,
-    ),
-    **dict.fromkeys(
-        ["bcoo_dot_general", "bcsr_dot_general"],
+    **_each("scatter scatter-add scatter-max scatter-min scatter-mul scatter-sub", _SCATTER),
+    **_each(
+        "bcoo_dot_general bcsr_dot_general",
         Known(Role.SPARSE_PRODUCT, "dimension_numbers preferred_element_type lhs_spinfo"),
     ),
-    **dict.fromkeys(
-        ["coo_matmat", "coo_matvec", "csr_matmat", "csr_matvec"],
+    **_each(
+        "coo_matmat coo_matvec csr_matmat csr_matvec",
         Known(Role.SPARSE_PRODUCT, "spinfo shape transpose"),
     ),
     "device_put": Known(Role.OPAQUE, "devices srcs copy_semantics", axes.side_by_side),
@@ -285,8 +289,8 @@ TABLE: dict[str, Known] = {
         accepts=lambda node: not node.bodies[0].outputs[0].shape,
     ),
     "shard_map": Known(Role.SHARD_MAP, "jaxpr mesh in_specs out_specs check_vma newly_manual_axes"),
-    **dict.fromkeys(
-        ["psum", "psum_invariant"],
+    **_each(
+        "psum psum_invariant",
         Known(Role.PSUM, "axes", axes.side_by_side, accepts=_sums_over_whole_axes),
     ),
 }
@@ -296,7 +300,7 @@ _ROW_AWARE = Known(Role.ROW_AWARE, axis_maps=axes.side_by_side)
 
 
 def known(node: Node) -> Known:
-    """What holds for `node`. With a parameter that the table does not list, nothing does."""
+    """Returns the entry for `node`, or an opaque one if the table does not cover it."""
     if node.name == "jit" and row_aware_function(node.params):
         return _ROW_AWARE
     entry = TABLE.get(node.name, _OPAQUE)
@@ -308,3 +312,16 @@ def known(node: Node) -> Known:
 
 def role(node: Node | None) -> Role | None:
     return None if node is None else known(node).role
+
+
+def has(node: Node | None, *traits: Trait) -> bool:
+    """Returns whether `node` has any of the traits. An opaque node has none."""
+    if node is None or not any(node.name in trait.value.split() for trait in traits):
+        return False
+    return known(node) is not _OPAQUE
+
+
+def may_look_up(primitive: Primitive) -> bool:
+    """Returns whether an operation with this primitive can be a lookup in a table."""
+    entry = TABLE.get(primitive.name, _OPAQUE)
+    return entry.role == Role.SPARSE_PRODUCT or primitive.name in Trait.LOOKUP.value.split()

@@ -1,8 +1,13 @@
-"""How the axes of an operation's operands become those of its results."""
+"""How the axes of an operation's operands become those of its results.
 
-from collections.abc import Iterable, Iterator
+For `c = a @ b` there are two `AxisMap`s: axis 0 of `a` becomes axis 0 of `c`, and axis 1 of `b`
+becomes axis 1 of `c`. Both are free, since a row of `c` needs only that row of `a`. The axis that
+is summed over is in no result, and so has no map.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
 from enum import Enum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
@@ -18,15 +23,28 @@ class Coupling(Enum):
 
 
 class AxisMap(NamedTuple):
-    """One axis on its way through an operation, by the position of each array that has it."""
+    """One axis of an operation: for each operand and result that has it, its number there."""
 
     inputs: dict[int, int]
     outputs: dict[int, int]
     kind: Coupling = Coupling.FREE
 
 
+AxisRule = Callable[[Node], list[AxisMap]]
+
+
+def for_one_row(node: Node, axis_maps: list[AxisMap]) -> dict[str, tuple[int, ...]]:
+    """Returns the changes to its parameters with which those free axes have length 1."""
+    changes = {}
+    for name in node.params.keys() & {"shape", "new_sizes", "limit_indices", "slice_sizes"}:
+        # The sizes of a slice are by the axes of the operand, and the others by the result's.
+        axes = [x.inputs[0] if name == "slice_sizes" else x.outputs[0] for x in axis_maps]
+        changes[name] = tuple(1 if a in axes else n for a, n in enumerate(node.params[name]))
+    return changes
+
+
 def _in_place(node: Node, along: Iterable[int] = ()) -> list[AxisMap]:
-    """Every array of the result's rank keeps its axes where they are."""
+    """Maps each axis to the same axis of the results. All but those in `along` are free."""
     along, shape = set(along), node.outputs[0].shape
     axis_maps = []
     for axis, length in enumerate(shape):
@@ -36,9 +54,8 @@ def _in_place(node: Node, along: Iterable[int] = ()) -> list[AxisMap]:
             if len(x.shape) == len(shape) and (axis in along or x.shape[axis] == length)
         }
         outputs = dict.fromkeys(range(len(node.outputs)), axis)
-        axis_maps.append(
-            AxisMap(inputs, outputs, Coupling.ALONG if axis in along else Coupling.FREE)
-        )
+        kind = Coupling.ALONG if axis in along else Coupling.FREE
+        axis_maps.append(AxisMap(inputs, outputs, kind))
     return axis_maps
 
 
@@ -46,13 +63,13 @@ def elementwise(node: Node) -> list[AxisMap]:
     return _in_place(node)
 
 
-def along(parameter: str) -> Any:
-    """For an operation that works along the axis, or axes, in that parameter."""
+def along(parameter: str) -> AxisRule:
+    """Returns the rule for an operation that works along the axis, or axes, in that parameter."""
     return lambda node: _in_place(node, jax.tree.leaves(node.params[parameter]))
 
 
 def window(node: Node) -> list[AxisMap]:
-    """For a slice or a tiling: it works along the axes whose length changes."""
+    """Maps the axes of a slice or a tiling, which works along those whose length changes."""
     shapes = [x.shape for x in (*node.inputs, *node.outputs) if x.shape]
     return _in_place(node, (a for a, n in enumerate(zip(*shapes, strict=True)) if len(set(n)) > 1))
 
@@ -76,8 +93,8 @@ def reduce_window(node: Node) -> list[AxisMap]:
     return _in_place(node, (a for a, x in enumerate(settings) if x != (1, 1, 1, (0, 0))))
 
 
-def without(parameter: str) -> Any:
-    """For an operation that removes the axis, or axes, in that parameter."""
+def without(parameter: str) -> AxisRule:
+    """Returns the rule for an operation that removes the axis, or axes, in that parameter."""
 
     def axis_maps(node: Node) -> list[AxisMap]:
         gone = jax.tree.leaves(node.params[parameter])
@@ -105,7 +122,10 @@ def broadcast(node: Node) -> list[AxisMap]:
 
 
 def reshape_groups(node: Node) -> Iterator[tuple[list[int], list[int]]]:
-    """The shortest runs of old and of new axes that hold the same elements."""
+    """Yields the shortest runs of old and of new axes that hold the same elements.
+
+    From `[2, 3, 4]` to `[6, 4]`, those are `([0, 1], [0])` and `([2], [1])`.
+    """
     old, new = node.inputs[0].shape, node.outputs[0].shape
     olds, news = ([a for a, n in enumerate(shape) if n != 1] for shape in (old, new))
     while olds and news:
@@ -167,18 +187,19 @@ def scatter(node: Node) -> list[AxisMap]:
 
 
 def _whole_axes(picks: Picks) -> list[int]:
+    """Returns the axes that every window spans from end to end."""
     unindexed = (a for a in picks.window_dims if a not in picks.columns or picks.clips)
     return [a for a in unindexed if picks.sizes[a] == picks.shape[a] and a not in picks.indexed]
 
 
 def _picking_dims(picks: Picks, axis: int) -> list[int]:
-    """The axes of the picked values along which the place on `axis` changes."""
+    """Returns the axes of the picked values along which the place on `axis` changes."""
     dims = [dim for i, dim in enumerate(picks.batch_dims) if i not in picks.batching.values()]
     return [*dims, picks.window_dims[axis]] if axis in picks.window_dims else dims
 
 
-def _successions(node: Node, pairs: Iterable[tuple[int, int]]) -> list[AxisMap]:
-    """Each result takes the place of an operand."""
+def _successors(node: Node, pairs: Iterable[tuple[int, int]]) -> list[AxisMap]:
+    """Maps the axes of each (operand, result), where the result is the operand's new value."""
     return [
         AxisMap({i: axis}, {o: axis}, Coupling.ALONG)
         for i, o in pairs
@@ -187,11 +208,11 @@ def _successions(node: Node, pairs: Iterable[tuple[int, int]]) -> list[AxisMap]:
 
 
 def side_by_side(node: Node) -> list[AxisMap]:
-    return _successions(node, ((i, i) for i in range(len(node.outputs))))
+    return _successors(node, ((i, i) for i in range(len(node.outputs))))
 
 
 def listed_rows(node: Node) -> list[AxisMap]:
-    return _successions(node, [(0, 0), *((o + 1, o) for o in range(len(node.outputs)))])
+    return _successors(node, [(0, 0), *((o + 1, o) for o in range(len(node.outputs)))])
 
 
 def optimizer_step(node: Node) -> list[AxisMap]:
@@ -205,11 +226,11 @@ def optimizer_step(node: Node) -> list[AxisMap]:
         pairs.append((like.out, result.out))
         if leaf.ids is None:
             pairs += [(leaf.grad, position) for position in jax.tree.leaves(result)]
-    return _successions(node, pairs)
+    return _successors(node, pairs)
 
 
 def unknown(node: Node) -> list[AxisMap]:
-    """A guess that errs towards keeping an axis, so that no table is lost from sight."""
+    """Guesses from the lengths, and errs towards too many maps, so that no table is missed."""
     axis_maps = []
     for i, operand in enumerate(node.inputs):
         for o, result in enumerate(node.outputs):

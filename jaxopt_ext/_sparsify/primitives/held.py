@@ -1,13 +1,12 @@
 """The primitive by which `multi_steps` keeps a gradient's rows from one call to the next.
 
 It takes (gradient, held ids `[turns, room]`, held rows `[turns * room, ...]`, turn), and gives
-(the sum of all turns, held ids, held rows). Only `sparsify` knows which rows an array lists.
-Without it every row is listed, and that seldom fits.
+(the sum of all turns, held ids, held rows). Only the rewrite knows which rows a gradient lists, so
+its handler does the real work. The definition here lists every row, and that seldom fits.
 """
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -30,7 +29,7 @@ def hold(gradient: Array, ids: Array, rows: Array, turn: Array, name: str) -> Se
 def stored(
     held_ids: Array, held_rows: Array, turn: Array, ids: Array, rows: Array, name: str
 ) -> tuple[Array, Array]:
-    """What is held, with `rows` in the place of that turn's."""
+    """Returns the held ids and rows, with those of this turn overwritten."""
     room = held_ids.shape[1]
     if ids.size > room:
         raise ValueError(
@@ -64,12 +63,14 @@ def _with_every_row(
     return [total, held_ids, held_rows]
 
 
-def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, name: str) -> Any:
+def _jvp(primals: Sequence[Array], tangents: Sequence[object], *, name: str) -> tuple[object, ...]:
     tangents = tuple(map(ad.instantiate_zeros, tangents))
     return jax.jvp(partial(_with_every_row, name=name), tuple(primals), tangents)
 
 
-def _batch(operands: Sequence[Array], dims: Sequence[int | None], *, name: str) -> Any:
+def _batch(
+    operands: Sequence[Array], dims: Sequence[int | None], *, name: str
+) -> tuple[object, ...]:
     return jax.vmap(partial(_with_every_row, name=name), tuple(dims))(*operands), [0] * 3
 
 

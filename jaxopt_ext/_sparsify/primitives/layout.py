@@ -1,10 +1,15 @@
-"""Which axes of an array number its rows. A row is what is left when those are fixed."""
+"""Which axes of an array number its rows. A row is what is left when those axes are fixed.
+
+For a table `[1000, 8]` that is axis 0. A stack of tables `[4, 1000, 8]` has the axes (0, 1), and
+row 7 of table 2 has the id 2007. A table `[8, 1000]` that is indexed by its last axis has the axis
+1. In each case, the rows at n ids are held as an array `[n, 8]`.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,14 +23,14 @@ from jaxopt_ext._row_sparse import MAX_ROWS
 
 
 class Layout(NamedTuple):
-    """An id counts through `axes` in C order. The rows at n ids are held as `[n, *row_shape]`."""
+    """An id counts through `axes` in C order."""
 
     shape: tuple[int, ...]
     axes: tuple[int, ...]
 
     @classmethod
     def of(cls, shape: tuple[int, ...], axes: Iterable[int]) -> Layout:
-        """Axes of length 1 count if they come before a longer one, so that there is one form."""
+        """Normalizes `axes`: one of length 1 is included just if a longer one follows it."""
         axes = sorted(axes)
         long = [a for a in axes if shape[a] != 1] or axes[:1]
         units = [a for a in range(long[-1]) if shape[a] == 1]
@@ -52,11 +57,11 @@ class Layout(NamedTuple):
         return not exceeds(self.count, MAX_ROWS)
 
     def is_filled_by(self, count: int) -> bool:
-        """Whether a row for each of that many ids takes as much room as the array."""
+        """Returns whether a row for each of `count` ids takes as much room as the array."""
         return exceeds(count + 1, self.count)
 
     def is_crowded_by(self, count: int) -> bool:
-        """Whether to sort that many ids, and to compute their rows one by one, saves nothing."""
+        """Returns whether `count` ids are so many that a dense pass is as fast as sorting them."""
         return exceeds(4 * count, self.count)
 
     @property
@@ -65,25 +70,26 @@ class Layout(NamedTuple):
 
     @property
     def unit_shape(self) -> tuple[int, ...]:
-        """Of one row that keeps the array's rank."""
+        """The shape of one row, with length 1 along the axes that number the rows."""
         return tuple(1 if a in self.axes else n for a, n in enumerate(self.shape))
 
     @property
     def leading(self) -> Layout:
-        """With every axis up to its last. Then `[count, *row_shape]` is a free reshape."""
+        """The layout that also has all earlier axes, so that its rows are contiguous."""
         return Layout.of(self.shape, range(self.axes[-1] + 1))
 
     def union(self, other: Layout) -> Layout:
         return Layout.of(self.shape, {*self.axes, *other.axes})
 
     def coordinates(self, ids: Array) -> dict[int, Array]:
-        """The index along each of its axes. Padding gets those of row 0."""
+        """Returns the index of each id along each axis. Padding is taken for row 0."""
         rest, found = jnp.maximum(ids, 0), {}
         for axis in reversed(self.axes[1:]):
             rest, found[axis] = rest // self.shape[axis], rest % self.shape[axis]
         return found | {self.axes[0]: rest}
 
-    def ids(self, coordinates: Mapping[int, Any], valid: Array | None) -> Array:
+    def ids(self, coordinates: Mapping[int, Array | np.ndarray], valid: Array | None) -> Array:
+        """Undoes `coordinates`, and gives padding where `valid` is false."""
         first, *others = self.long_axes
         flat = coordinates.get(first, 0)
         for axis in others:
@@ -92,7 +98,7 @@ class Layout(NamedTuple):
         return flat if valid is None else jnp.where(valid, flat, indexing.PADDING)
 
     def moved_ids(self, ids: Array, target: Layout, axes: Mapping[int, int]) -> Array:
-        """`ids` in `target`, given for each of its long axes the matching one here."""
+        """Converts `ids` to `target`. `axes` maps each long axis of `target` to one here."""
         if tuple(axes.get(a) for a in target.long_axes) == self.long_axes:
             return ids
         own = self.coordinates(ids)
@@ -112,7 +118,7 @@ class Layout(NamedTuple):
         return with_automatic_sharding(read, jax.P(), array, starts)
 
     def flattened(self, array: Array) -> Array:
-        """All of its rows."""
+        """Returns all the rows of `array`, as `[count, *row_shape]`."""
         return array.transpose(*self.axes, *self.other_axes).reshape(self.count, *self.row_shape)
 
     def unflattened(self, rows: Array) -> Array:
@@ -133,16 +139,14 @@ class Refinement(NamedTuple):
 
     @property
     def _positions(self) -> list[int]:
-        """Of the added axes, in a block of coarse rows."""
+        """Where the added axes are in an array of coarse rows."""
         return [1 + self.coarse.other_axes.index(a) for a in self._added]
 
     def ids(self, ids: Array) -> Array:
         if self.coarse == self.fine:
             return ids
         grid = np.indices([self.fine.shape[a] for a in self._added], np.int32)
-        coordinates: dict[int, Any] = {
-            a: x[:, None] for a, x in self.coarse.coordinates(ids).items()
-        }
+        coordinates = {a: x[:, None] for a, x in self.coarse.coordinates(ids).items()}
         coordinates |= {a: x.reshape(1, -1) for a, x in zip(self._added, grid, strict=True)}
         return self.fine.ids(coordinates, ids[:, None] >= 0).reshape(-1)
 
@@ -152,6 +156,7 @@ class Refinement(NamedTuple):
         return rows.reshape(rows.shape[0] * parts, *self.fine.row_shape)
 
     def joined(self, parts: Array) -> Array:
+        """Undoes `cut`."""
         added = [self.fine.shape[a] for a in self._added]
         rows = parts.reshape(parts.shape[0] // math.prod(added), *added, *self.fine.row_shape)
         return jnp.moveaxis(rows, range(1, 1 + len(added)), self._positions)

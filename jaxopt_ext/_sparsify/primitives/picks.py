@@ -1,27 +1,37 @@
-"""What a gather, a scatter or a dynamic slice picks from an array, in one form."""
+"""Which elements of an array an operation reads or writes, in two forms.
+
+`Picks` describes a gather, a scatter or a dynamic slice as a batch of windows. For `table[ids]`,
+with a table `[1000, 8]` and ids `[32]`, there are 32 windows of the sizes `(1, 8)`, and the one
+column of the indices is for axis 0.
+
+`Piece` describes a slice, a padding or a concatenation as smaller arrays that lie at regular places
+in a whole one. For `table[10:]`, the piece starts at index 10 of axis 0.
+"""
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxopt_ext._core.graph import Node
+from jaxopt_ext._core.graph import Node, Variable
 from jaxopt_ext._core.shapes import exceeds, longest
 from jaxopt_ext._sparsify.primitives.layout import Layout
 
 Mode = lax.GatherScatterMode
 
-MOST_WASTE = 16  # How much larger than a pick the row that holds it may always be.
+# To pick a part of a row lists the whole row, if that is at most this many times as large.
+MOST_WASTE = 16
 
 
 class Picks(NamedTuple):
     """A window of `sizes` at each position of a batch of indices."""
 
-    shape: tuple[int, ...]  # Of the array.
+    shape: tuple[int, ...]  # The shape of the array.
     sizes: tuple[int, ...]
     batch_shape: tuple[int, ...]
     columns: tuple[int, ...]  # The axis of the array that each column of the indices is for.
@@ -84,7 +94,7 @@ class Picks(NamedTuple):
 
     @property
     def layout(self) -> Layout:
-        """The rows that it lists: by the axes that are picked from, up to the longest."""
+        """The rows that it lists. Their axes are the indexed ones, up to the longest of those."""
         single = [a for a in self.indexed if self.sizes[a] == 1] or self.indexed[:1]
         axes = sorted({*single, *self.batching})
         layout = Layout.of(self.shape, [a for a in axes if a <= longest(self.shape, single)])
@@ -97,12 +107,12 @@ class Picks(NamedTuple):
         return self.count * math.prod(self.sizes[a] for a in layout.axes)
 
     def starts(self, indices: Sequence[Array]) -> tuple[dict[int, Array], Array | None]:
-        """Where each window starts along each axis, and which are not dropped."""
+        """Returns where each window starts along each axis, and which are not dropped."""
         if indices[0].ndim:
             (stacked,) = indices
             indices = [stacked[..., k] for k in range(len(self.columns))]
         starts: dict[int, Array] = {}
-        valid: Any = None
+        valid: Array | None = None
         for axis, index in zip(self.columns, indices, strict=True):
             index = index.reshape(self.count)
             if index.dtype.itemsize < 4:
@@ -116,7 +126,7 @@ class Picks(NamedTuple):
         return starts, valid
 
     def ids(self, layout: Layout, starts: dict[int, Array], valid: Array | None) -> Array:
-        """The rows of each window in turn."""
+        """Returns the ids of the rows that the windows cover, window by window."""
         grid = (self.count, *(self.sizes[a] for a in layout.axes))
 
         def along_grid(x: Array) -> Array:
@@ -130,7 +140,7 @@ class Picks(NamedTuple):
         return layout.ids(coordinates, None if valid is None else along_grid(valid))
 
     def windows(self, picked: Array) -> Array:
-        """The picked values as `[count, *sizes]`."""
+        """Rearranges the picked values as `[count, *sizes]`."""
         ordered = picked.transpose(*self.batch_dims, *self.window_dims.values())
         return ordered.reshape(self.count, *self.sizes)
 
@@ -139,3 +149,72 @@ class Picks(NamedTuple):
         ordered = windows.reshape(self.batch_shape + tuple(self.sizes[a] for a in self.window_dims))
         dims = [*self.batch_dims, *self.window_dims.values()]
         return jnp.moveaxis(ordered, range(len(dims)), dims)
+
+
+class Place(NamedTuple):
+    """Index i of the piece is index `start + stride * i` of the whole."""
+
+    start: int | Variable  # A traced start is clipped, so that the piece fits.
+    stride: int = 1
+
+
+class Piece(NamedTuple):
+    part: Variable
+    places: dict[int, Place]  # For each axis of the whole along which it differs from the part.
+    lacks: int | None = None  # An axis of the whole that the part does not have.
+
+    def own_axis(self, axis: int) -> int:
+        return axis if self.lacks is None or axis < self.lacks else axis - 1
+
+    def whole_axis(self, axis: int) -> int:
+        return axis if self.lacks is None or axis < self.lacks else axis + 1
+
+
+def _where_lengths_differ(part: Variable, whole: Variable, places: list[Place]) -> list[Piece]:
+    differing = {a: place for a, place in enumerate(places) if part.shape[a] != whole.shape[a]}
+    return [Piece(part, differing)]
+
+
+def pieces_of_slice(node: Node) -> list[Piece]:
+    starts = node.params["start_indices"]
+    places = list(map(Place, starts, node.params["strides"] or [1] * len(starts)))
+    return _where_lengths_differ(node.outputs[0], node.inputs[0], places)
+
+
+def pieces_of_dynamic_slice(node: Node) -> list[Piece]:
+    whole, *starts = node.inputs
+    return _where_lengths_differ(node.outputs[0], whole, list(map(Place, starts)))
+
+
+def pieces_of_dynamic_update(node: Node) -> list[Piece]:
+    whole, part, *starts = node.inputs
+    return _where_lengths_differ(part, whole, list(map(Place, starts)))
+
+
+def pieces_of_reversal(node: Node) -> list[Piece]:
+    (part,) = node.outputs
+    return [Piece(part, {a: Place(part.shape[a] - 1, -1) for a in node.params["dimensions"]})]
+
+
+def pieces_of_padding(node: Node) -> list[Piece]:
+    config = enumerate(node.params["padding_config"])
+    places = {a: Place(low, gap + 1) for a, (low, high, gap) in config if any((low, high, gap))}
+    return [Piece(node.inputs[0], places)]
+
+
+def _end_to_end(parts: list[Variable], axis: int) -> list[Piece]:
+    starts = itertools.accumulate((part.shape[axis] for part in parts), initial=0)
+    return [Piece(part, {axis: Place(at)}) for part, at in zip(parts, starts, strict=False)]
+
+
+def pieces_of_concatenation(node: Node) -> list[Piece]:
+    return _end_to_end(node.inputs, node.params["dimension"])
+
+
+def pieces_of_split(node: Node) -> list[Piece]:
+    return _end_to_end(node.outputs, node.params["axis"])
+
+
+def pieces_of_stack(node: Node) -> list[Piece]:
+    parts, axis = node.inputs if node.name == "stack" else node.outputs, node.params["axis"]
+    return [Piece(part, {axis: Place(i)}, lacks=axis) for i, part in enumerate(parts)]

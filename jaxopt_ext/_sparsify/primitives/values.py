@@ -1,12 +1,15 @@
-"""What can be said of an operation's result before the program runs: its range, and its zeros."""
+"""What an operation does to a range of values, and to a row of zeros.
 
-from __future__ import annotations
+A `BoundsRule` gives the range of a result from those of the operands. A `ZeroRule` says whether the
+rows that a gradient does not list are still zero afterwards. It may need ranges for that:
+`maximum(gradient, x)` keeps a zero only if `x` is never positive.
+"""
 
 import itertools
 import math
 from collections.abc import Callable, Sequence
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -33,7 +36,7 @@ class Zero(IntEnum):
     """What is known of the rows that a gradient does not list, from most to least."""
 
     EXACT = 0
-    EXPECTED = 1  # Unless it is NaN, as when zero is multiplied by infinity.
+    EXPECTED = 1  # They are zero or NaN, as after a product with what may be infinite.
     NO = 2
 
 
@@ -47,12 +50,12 @@ ZeroRule = Callable[[Node, Sequence[OperandFacts]], Zero]
 
 
 def hull(node: Node, operands: Sequence[Bounds]) -> Bounds:
-    """For a result whose elements are those of the operands."""
+    """Returns the range of a result whose elements all come from the operands."""
     return Bounds(min(x.low for x in operands), max(x.high for x in operands))
 
 
-def at_corners(function: Callable[..., Any]) -> BoundsRule:
-    """For a function that is monotonic in each operand, on either side of zero."""
+def at_corners(function: Callable[..., np.ndarray]) -> BoundsRule:
+    """Returns the rule for a function that is monotonic in each operand on each side of zero."""
 
     def bounds(node: Node, operands: Sequence[Bounds]) -> Bounds | None:
         corners = ([*x, -0.0, 0.0] if x.holds_zero else x for x in operands)
@@ -76,7 +79,7 @@ def moves_zero(node: Node, operands: Sequence[OperandFacts]) -> Zero:
 
 
 def zero_where(*positions: int) -> ZeroRule:
-    """For a result that is zero where those operands are; where all are, if none is given."""
+    """Returns the rule for a result that is zero where those operands are; by default, all."""
 
     def zero(node: Node, operands: Sequence[OperandFacts]) -> Zero:
         return max(operands[i].zero for i in positions or range(len(operands)))

@@ -1,45 +1,44 @@
 """Finds a program's tables and their gradients, before anything is rewritten.
 
-lookups    what a lookup is      paths      how far its rows are followed
-tables     what is looked up     updates    what is added to each table
+JAX traces a training step to something like this:
+
+    rows = gather(table, ids)                 a lookup, which makes `table` a table
+    ...
+    grad = scatter_add(zeros, ids, d_rows)    its transpose: a beginning
+    new = table + -0.1 * grad                 an update, which makes `grad` that table's gradient
+
+The interpreter starts to hold rows at each beginning. The audit later checks that each gradient
+stayed rows. `lookups.py` recognizes lookups, `tables.py` finds the tables and their updates, and
+`Survey` pairs them with gradients.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any
 
-from jaxopt_ext._core.graph import Body, Node, Variable
+from jaxopt_ext._core.graph import Graph, Node, Variable
 from jaxopt_ext._core.shapes import exceeds
-from jaxopt_ext._sparsify.analysis import facts
+from jaxopt_ext._sparsify.analysis import ranges
 from jaxopt_ext._sparsify.analysis.bags import pools
 from jaxopt_ext._sparsify.analysis.flow import Axis, Edge, Flow, axes_of
-from jaxopt_ext._sparsify.analysis.survey import paths
-from jaxopt_ext._sparsify.analysis.survey.lookups import (
-    WRITES,
-    id_origins,
-    index_operands,
-    looked_up_axes,
-)
-from jaxopt_ext._sparsify.analysis.survey.tables import Table, Tables
-from jaxopt_ext._sparsify.analysis.survey.updates import Updates
-from jaxopt_ext._sparsify.primitives import Role, known, role
+from jaxopt_ext._sparsify.analysis.survey import lookups
+from jaxopt_ext._sparsify.analysis.survey.tables import Table, Tables, Updates
+from jaxopt_ext._sparsify.primitives import Role, Trait, has, known, role, steps
 from jaxopt_ext._sparsify.primitives.axes import Coupling
-from jaxopt_ext._sparsify.primitives.steps import applies
 
 
 class Survey:
     def __init__(
         self,
-        program: Body,
+        program: Graph,
         names: Mapping[Variable, str],
         given_as_rows: Collection[Variable] = (),
         accepts: Callable[[str], bool] | None = None,
     ) -> None:
-        self.flow = Flow(program)
+        self.program, self.flow = program, Flow(program)
         self.tables = Tables(self.flow, names, accepts)
         self.updates = Updates(self.flow, self.tables, given_as_rows)
-        # Each as it leaves the backward pass, or arrives as an argument.
+        # Each gradient as it leaves the backward pass, or as it arrives in an argument.
         self.gradients: dict[Variable, Table] = {}
-        # Those that are zero, since the table is frozen or unused, and those of idle leaves.
+        # The gradients that are zero, because their leaf is frozen or the loss does not use it.
         self.empty: set[Variable] = set()
         # The operations that write a lookup's gradient into zeros, and along which axes.
         self.beginnings: dict[Node, list[int]] = {}
@@ -48,89 +47,87 @@ class Survey:
             table = self.gradients[variable] = self.tables.add(variable)
             table.is_declared, table.is_rejected = True, False
         if self.tables.by_variable:
-            self._name_by_use()
-            self._find_slices(self._find_lookups())
+            self._find_gradients_of_updates()
+            self._find_slice_beginnings(self._find_lookup_beginnings())
         if accepts is None:
-            self._find_idle_leaves()
+            self._find_unused_leaves()
 
-        # By the operation that takes their sums.
+        # The pooled bags, by the operation that takes their sums.
         found = pools.find(self.flow, self.tables.lookups)
         self.pools = {node: x for node, x in found.items() if node not in self.beginnings}
         self.pooled_lookups = {x.gathered.node for x in self.pools.values()}
 
     def names_if_none_accepted(self) -> list[str]:
-        """Those that `tables=` was offered, with the tables first, if it has missed them all."""
+        """Returns the names that `tables=` was offered, tables first, if it missed every table."""
         accepted = [table for table in self.tables if table.is_declared]
         rejected = [table for table in self.tables if table.is_rejected]
         if any(table.lookups or table in self.gradients.values() for table in accepted):
             return []
         if accepted and not any(table.is_differentiated for table in rejected):
             return []
-        offered = dict.fromkeys(
-            [*(table.variable for table in rejected), *self.tables.candidates()]
-        )
-        return [self.tables.names[x] for x in offered]
+        offered = [table.variable for table in rejected] + self.tables.candidates()
+        return [self.tables.names[x] for x in dict.fromkeys(offered)]
 
     def involves(self, node: Node) -> bool:
-        """Whether it has to be rewritten even if it is given no rows."""
+        """Returns whether the interpreter has to rewrite it even if no operand is held as rows."""
         begins = node in self.beginnings or not self.empty.isdisjoint(node.outputs)
-        is_edited = node.name in ("guard", "per_row") or role(node) == Role.OPTIMIZER
-        return begins or is_edited or node in self.tables.lookups
+        is_ours = has(node, Trait.NEVER_BOUND) or role(node) == Role.OPTIMIZER
+        return begins or is_ours or node in self.tables.lookups
 
     def tables_of(self, variable: Variable) -> list[Table]:
-        """The tables whose gradient `variable` goes into, or is computed from."""
+        """Returns the tables whose gradient `variable` goes into, or is computed from."""
         if variable in self.gradients:
             return [self.gradients[variable]]
-        if self.flow.is_backward(variable):
-            axes = [path.axis for path in paths.towards_gradients(self.flow, axes_of(variable))]
+        if self.program.is_backward(variable):
+            axes = [x.axis for x in lookups.towards_gradients(self.flow, axes_of(variable))]
         else:
             axes = [edge.source for edge in self.flow.upstream(axes_of(variable), self._may_carry)]
         found = (self.gradients.get(axis.variable) for axis in axes)
         return list(dict.fromkeys(filter(None, found)))
 
     def _may_carry(self, edge: Edge) -> bool:
-        """Whether a gradient that has left the backward pass can come along it."""
+        """Returns whether a gradient that has left the backward pass can come along the edge."""
         if edge.target.variable in self.gradients or edge.node.site.backward:
             return False
-        is_new_table = role(edge.node) == Role.OPTIMIZER and applies(edge.node)
-        return not is_new_table and edge.kind != Coupling.PICKED
+        return not steps.applies(edge.node) and edge.kind != Coupling.PICKED
 
-    def _name_by_use(self) -> None:
-        """A gradient is that of the table which it updates."""
-        for use in self.updates.uses:
-            table = use.table
-            dense, zeros = self.updates.sources(use.node, use.change, table.is_declared)
-            if dense and (table.expects_rows or table.is_rejected):
-                self.gradients = dict.fromkeys(dense, table) | self.gradients
-            elif zeros and not dense and not table.is_rejected:
+    def _find_gradients_of_updates(self) -> None:
+        """Assigns each gradient to the first table that it updates."""
+        for table, node, change in self.updates.uses:
+            computed, zeros = self.updates.sources(node, change, table.is_declared)
+            if computed and (table.expects_rows or table.is_rejected):
+                self.gradients = dict.fromkeys(computed, table) | self.gradients
+            elif zeros and not computed and not table.is_rejected:
                 self.gradients = dict.fromkeys(zeros, table) | self.gradients
                 self.empty.update(zeros)
 
-    def _find_idle_leaves(self) -> None:
-        """One that the loss does not use may be a table, so it lists no rows."""
+    def _find_unused_leaves(self) -> None:
+        """Lets a leaf that the loss does not use list no rows: it may be another task's table."""
         for node, gradient, _, _ in self.updates.optimizer_inputs:
-            job = node.params["call"].job if role(node) == Role.OPTIMIZER else None
+            job = steps.job_of(node)
             if gradient.shape and job and (job.lazy or job.catches_up):
-                dense, zeros = self.updates.sources(node, gradient)
-                self.empty.update(() if dense else zeros)
+                computed, zeros = self.updates.sources(node, gradient)
+                self.empty.update(() if computed else zeros)
 
-    def _find_lookups(self) -> set[Axis]:
-        """Notes the beginnings that come from lookups, and returns the axes where they end."""
+    def _find_lookup_beginnings(self) -> set[Axis]:
+        """Finds the transposes of lookups, and returns the axes of the gradients they lead to."""
         ends: set[Axis] = set()
         for node in self.flow.nodes:
-            if node.site.backward and node.name in WRITES and facts.is_zero(node.inputs[0]):
-                axes = looked_up_axes(node)
-                for end in self._ends(node, axes):
-                    table = self.gradients.get(end.variable) or self._guess(node, end.variable)
-                    if table:
-                        self.gradients[end.variable] = table
-                    if table and not table.is_rejected:
-                        self.beginnings[node] = axes
-                        ends.add(end)
+            is_transpose = node.site.backward and has(node, Trait.LOOKUP_TRANSPOSE)
+            if not (is_transpose and ranges.is_zero(node.inputs[0])):
+                continue
+            axes = lookups.looked_up_axes(node)
+            for end in self._ends(node, axes):
+                table = self.gradients.get(end.variable) or self._guess_table(node, end.variable)
+                if table:
+                    self.gradients[end.variable] = table
+                if table and not table.is_rejected:
+                    self.beginnings[node] = axes
+                    ends.add(end)
         return ends
 
-    def _find_slices(self, looked_up: set[Axis]) -> None:
-        """A few fixed rows, such as `table[-1]`, are listed too if other rows are looked up."""
+    def _find_slice_beginnings(self, looked_up: set[Axis]) -> None:
+        """Lists a few fixed rows too, such as `table[-1]`, if other rows are looked up."""
         for node in self.flow.nodes:
             if node.site.backward and node not in self.beginnings:
                 axes = [a for a in _sliced_axes(node) if looked_up & set(self._ends(node, [a]))]
@@ -138,26 +135,28 @@ class Survey:
                     self.beginnings[node] = axes
 
     def _ends(self, node: Node, axes: list[int]) -> Iterator[Axis]:
-        """Where those axes of its result leave the backward pass."""
+        """Yields the places where those axes of the node's result leave the backward pass."""
         starts = [Axis(node.outputs[0], a) for a in axes]
-        for path in paths.towards_gradients(self.flow, starts):
-            variable = path.axis.variable
-            is_used = not all(user.site.backward for user in self.flow.users[variable])
-            if is_used or variable in self.flow.program.outputs:
-                yield path.axis
+        for trail in lookups.towards_gradients(self.flow, starts):
+            variable = trail.axis.variable
+            is_used_later = not all(user.site.backward for user in self.program.users(variable))
+            if is_used_later or variable in self.program.outputs:
+                yield trail.axis
 
-    def _guess(self, beginning: Node, gradient: Variable) -> Table | None:
-        """For a gradient that updates nothing here: the table whose lookup is most like it."""
-        indices, taken = index_operands(beginning), set(self.gradients.values())
-        origins = id_origins(self.flow, beginning)
+    def _guess_table(self, beginning: Node, gradient: Variable) -> Table | None:
+        """Picks the table with the most similar lookup, for a gradient that updates nothing."""
+        indices, taken = lookups.index_operands(beginning), set(self.gradients.values())
+        arguments = lookups.id_arguments(self.program, beginning)
 
         def fits(table: Table) -> bool:  # `vmap` may have put axes in front.
             return any(gradient.shape[-len(shape) :] == shape for shape in table.shapes)
 
-        def likeness(table: Table) -> tuple[Any, ...]:
-            same_ids = any(index_operands(x) == indices for x in table.lookups)
-            same_origin = any(id_origins(self.flow, x) == origins for x in table.lookups)
-            return same_ids, same_origin, table not in taken
+        def likeness(table: Table) -> tuple[bool, ...]:
+            return (
+                any(lookups.index_operands(x) == indices for x in table.lookups),
+                any(lookups.id_arguments(self.program, x) == arguments for x in table.lookups),
+                table not in taken,
+            )
 
         # Gradients come in the reverse order of their lookups.
         candidates = [x for x in self.tables if x.is_differentiated and fits(x)][::-1]
@@ -165,11 +164,11 @@ class Survey:
 
 
 def _sliced_axes(node: Node) -> list[int]:
-    """If it is the gradient of a slice, the axes of which that takes at most half."""
+    """Returns the axes of which a slice takes at most half, if `node` is that slice's transpose."""
     describe = known(node).pieces
     if describe is None or role(node) != Role.JOIN:
         return []
-    pieces = [piece for piece in describe(node) if not facts.is_zero(piece.part)]
+    pieces = [piece for piece in describe(node) if not ranges.is_zero(piece.part)]
     whole = node.outputs[0].shape
 
     def taken(axis: int) -> int:
