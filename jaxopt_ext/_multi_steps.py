@@ -1,21 +1,27 @@
-"""Accumulating gradients across calls, as rows."""
+"""`multi_steps` accumulates gradients across calls, and holds those of a table as rows.
+
+A dense leaf has a running sum. For a table, call number `k` of a step stores its ids in `ids[k]`,
+and its rows in block `k` of `acc_grads`. Nothing is summed until the last call, when all the blocks
+together are the gradient that the inner optimizer gets, repeated ids and all.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jaxopt_ext._chain import RowsUpdate
 from jaxopt_ext._core.dtypes import at_least_float32
 from jaxopt_ext._core.indexing import PADDING
 from jaxopt_ext._core.markers import Note, mark
-from jaxopt_ext._core.trees import Path, PyTreeDef, called_if_function, spread
+from jaxopt_ext._core.trees import Path, PyTree, PyTreeDef, called_if_function, spread
 from jaxopt_ext._engine.checks import check_real, check_state_type, cure_for_shapes, leaves_like
 from jaxopt_ext._sparsify.primitives.held import hold
 
@@ -24,13 +30,13 @@ class MultiStepsState(NamedTuple):
     mini_step: Array  # The calls since the last step.
     gradient_step: Array  # The steps taken.
     inner_opt_state: optax.OptState
-    # Of the gradients over `every_k`: a dense leaf's sum, or a table's rows, call after call.
+    # The gradients divided by `every_k`: their sum for a dense leaf, and their rows for a table.
     acc_grads: optax.Updates
     # For each leaf of `acc_grads` in order, its ids `[every_k, max_ids]`, or None if it is dense.
     ids: tuple[Array | None, ...]
 
-    def accumulated(self, grads: optax.Updates, every_k: int) -> tuple[Any, MultiStepsState]:
-        """The mean, which is whole on the last call of a step, and the state that holds `grads`."""
+    def add(self, grads: optax.Updates, every_k: int) -> tuple[optax.Updates, MultiStepsState]:
+        """Recalls the mean gradient, which is complete on a step's last call, and the new state."""
         structure: PyTreeDef
         entries, structure = jax.tree.flatten_with_path(grads)
         if not entries:
@@ -53,30 +59,36 @@ class MultiStepsState(NamedTuple):
         state = self._replace(acc_grads=structure.unflatten(sums), ids=tuple(all_ids))
         return structure.unflatten(means), state
 
-    def held(self) -> list[Array]:
-        """The tables' ids and rows."""
-        pairs = zip(self.ids, jax.tree.leaves(self.acc_grads), strict=True)
-        return [x for ids, rows in pairs if ids is not None for x in (ids, rows)]
-
-    def renumbered(
-        self, new_ids: Callable[[Path, Array], Array], room: MultiStepsState
+    def map_gradients(
+        self,
+        prefix: Path,
+        change_sum: Callable[[Path, Array, Array], Array],
+        change_ids: Callable[[Path, Array], Array],
+        fresh: MultiStepsState,
     ) -> MultiStepsState:
-        """With other ids, or padding, for each table, and with no less room than `room`."""
+        """Maps `change_sum(path, sum, fresh sum)` over dense leaves, and `change_ids` over tables.
+
+        Paths begin with `prefix`. A table also gets more room if `fresh` has more for it.
+        """
         structure: PyTreeDef
         entries, structure = jax.tree.flatten_with_path(self.acc_grads)
+        fresh_sums = jax.tree.leaves(fresh.acc_grads)
         leaves, all_ids = [], []
-        for (path, rows), ids, other in zip(entries, self.ids, room.ids, strict=True):
-            if ids is not None and other is not None:
-                ids, rows = _widened(new_ids(path, ids), rows, other.shape[1])
-            leaves.append(rows)
+        for i, (path, held) in enumerate(entries):
+            ids, fresh_ids = self.ids[i], fresh.ids[i]
+            if ids is None or fresh_ids is None:
+                held = change_sum(prefix + path, held, fresh_sums[i])
+            else:
+                ids, held = _widened(change_ids(prefix + path, ids), held, fresh_ids.shape[1])
+            leaves.append(held)
             all_ids.append(ids)
         return self._replace(acc_grads=structure.unflatten(leaves), ids=tuple(all_ids))
 
 
 def multi_steps(
-    tx: optax.GradientTransformation, every_k: int, max_ids: Any
+    tx: optax.GradientTransformation, every_k: int, max_ids: PyTree
 ) -> optax.GradientTransformationExtraArgs:
-    """As `optax.MultiSteps`, but it holds a table's gradients as rows, and costs only those.
+    """Works like `optax.MultiSteps`, but holds a table's gradients as rows, and costs only those.
 
     Every `every_k`th call gives `tx` the mean of the gradients since its last step, in which a
     row is listed if any of them lists it. The other calls give updates of zero. The gradients
@@ -89,7 +101,7 @@ def multi_steps(
             the most ids that one call may list, repeats and padding included; more is an error
             when the step is traced. For a dense leaf it has None.
 
-    Returns:
+    Recalls:
         An Optax transformation.
 
     Example:
@@ -108,44 +120,49 @@ def multi_steps(
     def init(params: optax.Params) -> MultiStepsState:
         structure: PyTreeDef
         entries, structure = jax.tree.flatten_with_path(params)
-        counter = lambda: jnp.zeros((), jnp.int32)
+        # Each counter is an array of its own, since one array cannot be donated twice.
+        mini_step, gradient_step = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32)
         if not entries:
-            one_leaf: Any = counter()  # So `optax.tree.map_params` takes all ids for one number.
-            return MultiStepsState(counter(), counter(), inner.init(params), params, one_leaf)
+            # `optax.tree.map_params` is asking. One leaf here tells it that `ids` is not a tree
+            # like the parameters.
+            one_leaf: PyTree = jnp.zeros((), jnp.int32)
+            return MultiStepsState(mini_step, gradient_step, inner.init(params), params, one_leaf)
         limits = spread(called_if_function(max_ids, params), params, "max_ids")
         empty = [_empty(*entry, every_k, n) for entry, n in zip(entries, limits, strict=True)]
         ids, sums = zip(*empty, strict=True)
-        return MultiStepsState(
-            counter(), counter(), inner.init(params), structure.unflatten(sums), ids
-        )
+        acc_grads = structure.unflatten(sums)
+        return MultiStepsState(mini_step, gradient_step, inner.init(params), acc_grads, ids)
 
     def update(
-        grads: optax.Updates, state: optax.OptState, params: optax.Params = None, **extra_args: Any
-    ) -> tuple[Any, Any]:
+        grads: optax.Updates,
+        state: optax.OptState,
+        params: optax.Params = None,
+        **extra_args: object,
+    ) -> tuple[optax.Updates, optax.OptState]:
         check_state_type("multi_steps", state, MultiStepsState)
-        means, state = state.accumulated(grads, every_k)
+        means, state = state.add(grads, every_k)
         is_due = state.mini_step == every_k - 1
 
-        def take_step() -> tuple[Any, Any]:
+        def take_step() -> tuple[optax.Updates, optax.OptState]:
             given = optax.tree.cast_like(means, grads)
             updates, new = inner.update(given, state.inner_opt_state, params, **extra_args)
             return updates, optax.tree.cast_like(new, state.inner_opt_state)
 
-        def wait() -> tuple[Any, Any]:
+        def wait() -> tuple[optax.Updates, optax.OptState]:
             updates, _ = jax.eval_shape(take_step)
             return optax.tree.zeros_like(updates), state.inner_opt_state
 
         updates, inner_state = lax.cond(is_due, take_step, wait)
         steps = jnp.where(is_due, optax.safe_increment(state.gradient_step), state.gradient_step)
-        turn = jnp.where(is_due, 0, state.mini_step + 1)
+        mini_step = jnp.where(is_due, 0, state.mini_step + 1)
         return updates, state._replace(
-            mini_step=turn, gradient_step=steps, inner_opt_state=inner_state
+            mini_step=mini_step, gradient_step=steps, inner_opt_state=inner_state
         )
 
     return optax.GradientTransformationExtraArgs(init, RowsUpdate(update))
 
 
-def _count(name: str, value: Any) -> int:
+def _count(name: str, value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 1:
         raise ValueError(
             f"{name} must be a Python integer of 1 or more, since it sets the size of the state, "
@@ -154,8 +171,10 @@ def _count(name: str, value: Any) -> int:
     return int(value)
 
 
-def _empty(path: Path, param: Any, every_k: int, limit: Any) -> tuple[Array | None, Array]:
-    """The ids and the sums of one leaf."""
+def _empty(
+    path: Path, param: ArrayLike, every_k: int, limit: int | None
+) -> tuple[Array | None, Array]:
+    """Recalls the initial `ids` and `acc_grads` of one leaf."""
     name = jax.tree_util.keystr(path)
     check_real(f"params{name}", param)
     dtype = at_least_float32(jnp.result_type(param))
@@ -168,7 +187,7 @@ def _empty(path: Path, param: Any, every_k: int, limit: Any) -> tuple[Array | No
     return jnp.full((every_k, limit), PADDING, jnp.int32), rows
 
 
-def _check_fits(name: str, grad: Any, ids: Array | None, held: Any, every_k: int) -> None:
+def _check_fits(name: str, grad: ArrayLike, ids: Array | None, held: Array, every_k: int) -> None:
     if ids is not None and len(ids) != every_k:
         raise ValueError(
             f"every_k is {every_k}, but the state was made for {len(ids)}. Change it when "
@@ -184,9 +203,10 @@ def _check_fits(name: str, grad: Any, ids: Array | None, held: Any, every_k: int
 
 
 def _widened(ids: Array, rows: Array, room: int) -> tuple[Array, Array]:
-    turns, own = ids.shape
+    """Pads the ids and the rows of each call to `room`."""
+    calls, own = ids.shape
     if own >= room:
         return ids, rows
     spare = [(0, 0), (0, room - own)]
-    rows = jnp.pad(rows.reshape(turns, own, *rows.shape[1:]), spare + [(0, 0)] * (rows.ndim - 1))
-    return jnp.pad(ids, spare, constant_values=PADDING), rows.reshape(turns * room, *rows.shape[2:])
+    rows = jnp.pad(rows.reshape(calls, own, *rows.shape[1:]), spare + [(0, 0)] * (rows.ndim - 1))
+    return jnp.pad(ids, spare, constant_values=PADDING), rows.reshape(calls * room, *rows.shape[2:])

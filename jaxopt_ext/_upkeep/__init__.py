@@ -1,1 +1,1 @@
-"""What is done to a state between steps: settling, migrating, resizing and resetting rows."""
+"""What users do to a state between steps: settle it, migrate it, resize it and reset its rows."""

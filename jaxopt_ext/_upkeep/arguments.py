@@ -1,48 +1,60 @@
-"""What the functions of this package share in the trees that they take and give."""
+"""Reads the trees that users pass to the functions of this folder, and shapes their results."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxopt_ext._core.sharding import replicate
 from jaxopt_ext._core.trees import Path, PyTree, is_nnx_variable, names_of
 from jaxopt_ext._row_sparse import checked_ids
 
+T = TypeVar("T")
 
-def plain(tree: PyTree) -> Any:
-    """With the array in the place of each variable of Flax NNX."""
+Names = tuple[str, ...]  # A path, in the form that survives any kind of saving.
+Saved = dict[Names, ArrayLike]  # Leaves of a saved state.
 
-    def unwrapped(x: Any) -> Any:
-        return x.get_value() if is_nnx_variable(x) else x
-
-    return jax.tree.map(unwrapped, tree, is_leaf=is_nnx_variable)
+SAME_CHAIN = "Pass the tx that corresponds to the one that made it, and the same parameters."
 
 
-def as_given(result: Any, given: Any) -> Any:
-    """Undoes `plain`. No array is one of those given, or donating either would delete both."""
-    own = set(map(id, jax.tree.leaves(given)))
+def check_params(params: optax.Params) -> None:
+    if params is None:
+        raise ValueError("params is None. Pass the parameters that tx trains.")
+    if callable(params) and _has_nnx_variables(params):
+        raise TypeError("params is an NNX module. Pass nnx.state(model, nnx.Param).")
 
-    def unshared(x: Any) -> Any:
-        return jnp.copy(x) if id(x) in own and _is_on_a_device(x) else x
 
-    result = jax.tree.map(unshared, result)
-    has_variables = any(map(is_nnx_variable, jax.tree.leaves(given, is_nnx_variable)))
-    if not has_variables:
+def plain(tree: PyTree) -> PyTree:
+    """Replaces each variable of Flax NNX by its array."""
+    return jax.tree.map(
+        lambda x: x.get_value() if is_nnx_variable(x) else x, tree, is_leaf=is_nnx_variable
+    )
+
+
+def as_given(result: PyTree, given: T) -> T:
+    """Undoes `plain`. It copies arrays that were given, or donating either would delete both."""
+    given_arrays = {id(x) for x in jax.tree.leaves(given) if _is_on_a_device(x)}
+    result = jax.tree.map(lambda x: jnp.copy(x) if id(x) in given_arrays else x, result)
+    if not _has_nnx_variables(given):
         return result
     return jax.tree.unflatten(jax.tree.structure(given), jax.tree.leaves(result))
 
 
-def _is_on_a_device(x: Any) -> bool:
+def _has_nnx_variables(tree: PyTree) -> bool:
+    return any(map(is_nnx_variable, jax.tree.leaves(tree, is_nnx_variable)))
+
+
+def _is_on_a_device(x: object) -> bool:
     return isinstance(x, Array) and not isinstance(x, jax.core.Tracer)
 
 
-def ids_by_table(ids: Any, params: optax.Params) -> dict[Path, Array]:
-    """From a prefix tree, in which dicts may stand for other containers, the flat ids of each."""
+def ids_by_table(ids: PyTree, params: optax.Params) -> dict[Path, Array]:
+    """Returns the flat ids for each table. In `ids`, a dict may stand for any container."""
     tables = dict(jax.tree.leaves_with_path(params))
     chosen, covered = dict[Path, Array](), set[Path]()
     for prefix, own in jax.tree.leaves_with_path(plain(ids), lambda x: x is None):
@@ -51,7 +63,7 @@ def ids_by_table(ids: Any, params: optax.Params) -> dict[Path, Array]:
             raise ValueError(_not_a_prefix(f"params has no {jax.tree_util.keystr(prefix)}"))
         covered.update(below)
         if own is not None:
-            _check_are_alike(prefix, {path: tables[path] for path in below})
+            _check_have_same_rows(prefix, {path: tables[path] for path in below})
             flat = replicate(checked_ids(own, len(tables[below[0]]))).reshape(-1)
             chosen |= dict.fromkeys(below, flat)
     missing = [path for path in tables if path not in covered]
@@ -68,15 +80,7 @@ def _not_a_prefix(fact: str) -> str:
     return f"ids must be a prefix of params, but {fact}. Give each table an array, and not a list."
 
 
-def check_params(params: optax.Params) -> None:
-    if params is None:
-        raise ValueError("params is None. Pass the parameters that tx trains.")
-    if callable(params) and any(map(is_nnx_variable, jax.tree.leaves(params, is_nnx_variable))):
-        raise TypeError("params is an NNX module. Pass nnx.state(model, nnx.Param).")
-
-
-def _check_are_alike(prefix: Path, tables: dict[Path, Any]) -> None:
-    """Ids can only be meant for leaves that have the same rows."""
+def _check_have_same_rows(prefix: Path, tables: dict[Path, Array]) -> None:
     for path, table in tables.items():
         if np.ndim(table) == 0:
             raise ValueError(
@@ -89,3 +93,23 @@ def _check_are_alike(prefix: Path, tables: dict[Path, Any]) -> None:
             f"ids{jax.tree_util.keystr(prefix)} stands for leaves with different numbers of rows: "
             f"{lengths}. Pass a tree with ids for the table, and None for the other leaves."
         )
+
+
+def saved_names(path: Path) -> Names:
+    """Returns the names of a leaf, without the last key that Flax NNX adds to a variable's."""
+    names = names_of(path)
+    return names[:-1] if names[-1:] == ("value",) else names
+
+
+def take_below(saved: Saved, prefix: Names) -> Saved:
+    """Removes the leaves under `prefix`, and returns them by the rest of their names."""
+    below = [names for names in saved if names[: len(prefix)] == prefix]
+    return {names[len(prefix) :]: saved.pop(names) for names in below}
+
+
+def spelled(names: Names) -> str:
+    return "".join(f"[{name!r}]" for name in names)
+
+
+def missing(names: Names) -> ValueError:
+    return ValueError(f"old_state has no {spelled(names)}. {SAME_CHAIN}")

@@ -1,33 +1,41 @@
-"""The state of rows that come, go or move. Fresh rows are taken from `tx.init`."""
+"""Changes an optimizer's state when rows of a table are added, dropped, reused or moved.
 
+It works for any transformation. The old state is walked beside `tx.init(params)`, `RowState` tells
+which leaves have a row for each row of a table, and new rows are taken from the fresh state. Under
+`jit` that state is never built in full, since XLA computes only the rows that are read of it.
+"""
+
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array, lax
+from jax.nn.initializers import Initializer
+from jax.tree_util import GetAttrKey, keystr
 from jax.typing import ArrayLike
 
-from jaxopt_ext._core import indexing
+from jaxopt_ext._core import indexing, replicas
+from jaxopt_ext._core.queues import CHUNK, over_chunks, queued
 from jaxopt_ext._core.sharding import spec_of, vary_alike, with_automatic_sharding
-from jaxopt_ext._core.trees import Path, PyTree, PyTreeDef, RowState, nodes_of_type, owner, spread
+from jaxopt_ext._core.trees import Path, PyTree, PyTreeDef, RowState, spread
 from jaxopt_ext._engine.state import sampled
 from jaxopt_ext._multi_steps import MultiStepsState
 from jaxopt_ext._upkeep import arguments
 
-# From a leaf's path, its old value and its fresh one, to its new value.
-Renewal = Callable[[Path, Any, Any], Any]
-# From a table's path and the ids that `multi_steps` holds for it, to their new numbers.
-Renumbering = Callable[[Any, Array], Array]
+ParamsAndState = tuple[optax.Params, optax.OptState]
+
+# For each live `fresh` that a vocabulary has returned, by its `id`, the rows that its tables need.
+_expected_rows: dict[int, int] = {}
 
 
 def resize(
     tx: optax.GradientTransformation, state: optax.OptState, params: optax.Params
 ) -> optax.OptState:
-    """The state for `params`, whose tables have gained or lost rows at their ends.
+    """Returns the state for `params`, whose tables have gained or lost rows at their ends.
 
     Other rows keep their state, and new ones get that of `tx.init`.
 
@@ -49,31 +57,36 @@ def resize(
     arguments.check_params(params)
     given = state
     state, params = arguments.plain((state, params))
-    shapes = {path: np.shape(x) for path, x in jax.tree.leaves_with_path(params)}
-    rows = RowState(tx.init, params)
+    tables, rows = dict(jax.tree.leaves_with_path(params)), RowState(tx.init, params)
 
-    def resized(path: Path, old: Any, fresh: Any) -> Any:
+    def resized(path: Path, old: Array, fresh: Array) -> Array:
         if np.shape(old) == fresh.shape:
             return old
         if np.ndim(old) != fresh.ndim or np.shape(old)[1:] != fresh.shape[1:]:
-            raise ValueError(
-                f"state{jax.tree_util.keystr(path)} has shape {np.shape(old)}, but these params "
-                f"need {fresh.shape}. Only the number of rows, the first axis, may change."
-            )
+            cure = "Only the number of rows, the first axis, may change."
+            raise _wrong_shape(path, old, fresh, cure)
         if rows.table_of(path, fresh.shape) is None:
-            raise ValueError(_hidden(path))
-        return _with_first_rows(fresh, old)
+            raise _hidden(path)
+        new = with_automatic_sharding(_overlaid, spec_of(fresh), fresh, old)
+        return new if isinstance(new, jax.core.Tracer) else jax.device_put(new, fresh.sharding)
 
-    def if_kept(table: Path, ids: Array) -> Array:
-        return jnp.where(ids < shapes[table][0], ids, indexing.PADDING)
+    def without_dropped(table: Path, ids: Array) -> Array:
+        return jnp.where(ids < np.shape(tables[table])[0], ids, indexing.PADDING)
 
-    return arguments.as_given(_renewed(tx, state, params, resized, if_kept), given)
+    state = _map_state(resized, without_dropped, rows, state, tx.init(params))
+    return arguments.as_given(state, given)
+
+
+@jax.jit
+def _overlaid(fresh: Array, old: Array) -> Array:
+    """Returns `fresh`, with its first rows replaced by those of `old`."""
+    return jnp.concatenate([old[: len(fresh)].astype(fresh.dtype), fresh[len(old) :]])
 
 
 def reset_rows(
-    tx: optax.GradientTransformation, state: optax.OptState, params: optax.Params, ids: Any
+    tx: optax.GradientTransformation, state: optax.OptState, params: optax.Params, ids: PyTree
 ) -> optax.OptState:
-    """The state with some rows as `tx.init` gives them, for rows that are given to new items.
+    """Returns the state with some rows as `tx.init` makes them, so that new items can use them.
 
     Set their weights yourself, first. Under `jx.jit`, with the parameters and the state donated
     and returned, it costs only those rows.
@@ -100,44 +113,48 @@ def reset_rows(
     arguments.check_params(params)
     given = state
     state, params = arguments.plain((state, params))
-    tables, chosen = dict(jax.tree.leaves_with_path(params)), arguments.ids_by_table(ids, params)
-    row_state = RowState(tx.init, params)
+    tables, rows = dict(jax.tree.leaves_with_path(params)), RowState(tx.init, params)
+    chosen = arguments.ids_by_table(ids, params)
 
-    def reset(path: Path, old: Any, fresh: Any) -> Any:
+    def reset(path: Path, old: Array, fresh: Array) -> Array | _Write:
         if np.shape(old) != fresh.shape:
-            raise ValueError(
-                f"state{jax.tree_util.keystr(path)} has shape {np.shape(old)}, but these params "
-                f"need {fresh.shape}. Call jx.resize first."
-            )
-        table = row_state.table_of(path, fresh.shape)
-        parameter = owner(path, tables) if table is None else table
-        if parameter is not None and parameter not in chosen:
-            return old
-        if table is None:
-            if fresh.ndim and any(fresh.size >= len(tables[x]) for x in chosen):
-                raise ValueError(_hidden(path))
-            return old
-        old, own, rows = vary_alike((jnp.asarray(old), chosen[table], fresh))
-        return _Write(table, old, own, indexing.take(rows, own))
+            raise _wrong_shape(path, old, fresh, "Call jx.resize first.")
+        table = rows.table_of(path, fresh.shape)
+        if table in chosen:
+            old, own, fresh = vary_alike((jnp.asarray(old), chosen[table], fresh))
+            return _Write(table, old, own, indexing.take(fresh, own))
+        # A leaf that is large enough may hold the rows of a chosen table in some other layout.
+        is_large = fresh.ndim and any(fresh.size >= len(tables[x]) for x in chosen)
+        if is_large and rows.parameter_of(path, fresh.shape) in (None, *chosen):
+            raise _hidden(path)
+        return old
 
-    def unless_reset(table: Path, held: Array) -> Array:
+    def without_reset(table: Path, held: Array) -> Array:
         is_reset = table in chosen and jnp.isin(held, chosen[table], method="sort")
         return jnp.where(is_reset, indexing.PADDING, held)
 
     with sampled():
-        return arguments.as_given(_written(_renewed(tx, state, params, reset, unless_reset)), given)
+        initial = tx.init(params)
+    state = _written(_map_state(reset, without_reset, rows, state, initial))
+    return arguments.as_given(state, given)
 
 
 @dataclass(frozen=True)
 class _Write:
+    """A write of `rows` to `array` at `ids` that is still to be made."""
+
     table: Path
     array: Array
     ids: Array
     rows: Array
 
 
-def _written(state: PyTree) -> Any:
-    """A fresh row may be computed from the state, so no write comes before all are at hand."""
+def _written(state: optax.OptState) -> optax.OptState:
+    """Makes the writes among the leaves of `state`.
+
+    A fresh row may be computed from an array that is written, as an average's is from its table.
+    XLA would then copy that array, so each write is ordered after the reads of its table's rows.
+    """
     writes = [x for x in jax.tree.leaves(state) if isinstance(x, _Write)]
     rows = {id(x): lax.optimization_barrier(x.rows) for x in writes}
 
@@ -146,7 +163,7 @@ def _written(state: PyTree) -> Any:
     for x in writes:
         ids[x.table] = indexing.after(ids[x.table], [rows[id(x)]])
 
-    def write(x: Any) -> Any:
+    def write(x: Array | _Write) -> Array:
         if not isinstance(x, _Write):
             return x
         return indexing.put(*vary_alike((x.array, ids[x.table], rows[id(x)])))
@@ -154,18 +171,121 @@ def _written(state: PyTree) -> Any:
     return jax.tree.map(write, state)
 
 
-def moved_rows(
+def renew_rows(
     tx: optax.GradientTransformation,
     state: optax.OptState,
     params: optax.Params,
-    tables: Any,
+    ids: PyTree,
+    init: PyTree,
+    key: Array,
+    axis_name: replicas.AxisName = None,
+) -> tuple[optax.Params, optax.OptState]:
+    """Draws new weights for some rows and resets their state, so nothing is left of their past.
+
+    Call it between `vocab.assign` and the lookup. Under `jx.jit`, with the parameters and the
+    state donated, it costs only the rows that are renewed.
+
+    Args:
+        tx: One of our optimizers, or any chain or wrapper that holds some.
+        state: The state of `tx`, or the `opt_state` of an `nnx.Optimizer`.
+        params: The parameters that it trains.
+        ids: A prefix tree of `params`, as for `reset_rows`: mostly `fresh` for each table of a
+            vocabulary, and None for the other leaves. Negative ids are padding.
+        init: An initializer as in `jax.nn.initializers`, or a prefix tree of them. It is asked
+            for a few rows at a time, so its scale must not depend on their number.
+        key: A random key, new for each call, and the same on every replica.
+        axis_name: As for `vocab.assign`: each replica renews the rows of all.
+
+    Returns:
+        The new `(params, state)`.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, jaxopt_ext as jx
+        >>> tx, table, zeros = jx.adam(0.1), jnp.ones(3), jax.nn.initializers.zeros
+        >>> fresh, key = jnp.array([-1, 2]), jax.random.key(0)
+        >>> jx.renew_rows(tx, tx.init(table), table, fresh, zeros, key)[0].tolist()
+        [1.0, 1.0, 0.0]
+    """
+    arguments.check_params(params)
+    given = params, state
+    params, state = jax.tree.map(jnp.asarray, arguments.plain(given))
+    tables = dict(jax.tree.leaves_with_path(params))
+    _check_lengths(ids, tables)
+    chosen = arguments.ids_by_table(ids, params)
+    if not chosen:
+        return arguments.as_given((params, state), given)
+    initializers = dict(zip(tables, spread(init, params, "init"), strict=True))
+    # Most ids are padding, so the others are moved to the front and taken a chunk at a time.
+    queues = [_queue(own, tables[path], axis_name) for path, own in chosen.items()]
+
+    def renew_chunk(number: Array, chunks: list[Array], carry: ParamsAndState) -> ParamsAndState:
+        params, state = carry
+        rows = dict(zip(chosen, chunks, strict=True))
+        subkeys = jax.random.split(jax.random.fold_in(key, number), len(chosen))
+        keys = dict(zip(chosen, subkeys, strict=True))
+
+        def drawn(path: Path, table: Array) -> Array:
+            if path not in chosen:
+                return table
+            new = _draw(path, initializers[path], keys[path], table)
+            return indexing.put(table, rows[path], new)
+
+        params = jax.tree.map_with_path(drawn, params)
+        by_table = jax.tree.map_with_path(lambda path, _: rows.get(path), params)
+        return params, reset_rows(tx, state, params, by_table)
+
+    return arguments.as_given(over_chunks(renew_chunk, queues, (params, state)), given)
+
+
+def _queue(ids: Array, table: Array, axis_name: replicas.AxisName) -> Array:
+    ids = replicas.gathered(ids, replicas.splitting_axes(ids, table, axis_name))
+    return queued(ids, ids >= 0)
+
+
+def _draw(path: Path, init: Initializer, key: Array, table: Array) -> Array:
+    if not callable(init):
+        raise TypeError(
+            f"init for params{keystr(path)} is {init!r}. Pass a function of "
+            "(key, shape, dtype), such as jax.nn.initializers.normal(0.01)."
+        )
+    return init(key, (CHUNK, *table.shape[1:]), table.dtype)
+
+
+def expect_table_of(ids: Array, num_rows: int) -> None:
+    """Makes `renew_rows` refuse these ids for a table of another length.
+
+    Under `jit` a lookup in a table that is too short would be clipped, with no error.
+    """
+    _expected_rows[id(ids)] = num_rows
+    weakref.finalize(ids, _expected_rows.pop, id(ids), None)
+
+
+def _check_lengths(ids: PyTree, tables: dict[Path, Array]) -> None:
+    for prefix, own in jax.tree.leaves_with_path(arguments.plain(ids)):
+        expected = _expected_rows.get(id(own))
+        for path in arguments.paths_below(prefix, tables) if expected else ():
+            table = tables[path]
+            if table.shape[:1] != (expected,):
+                raise ValueError(
+                    f"params{keystr(path)} has shape {table.shape}, but its "
+                    f"vocabulary needs vocab.num_rows = {expected} rows. Make the table so long, "
+                    "or give this leaf None in ids."
+                )
+
+
+def move_rows(
+    tx: optax.GradientTransformation,
+    state: optax.OptState,
+    params: optax.Params,
+    tables: PyTree,
     old_length: int,
     sources: np.ndarray,
-    heir: int,
-) -> tuple[optax.Params, optax.OptState]:
-    """With row `i` of the flagged `tables` taken from `sources[i]`.
+    shared_row: int,
+) -> ParamsAndState:
+    """Rebuilds the flagged `tables` and their state, so that row `i` is the old row `sources[i]`.
 
-    Several rows may be copies of the source of `heir`, which alone gets its held gradients.
+    A vocabulary's old shared row is the source of many rows. Any gradients that `multi_steps` holds
+    for it go only to the new `shared_row`.
     """
     given = params, state
     params, state = arguments.plain(given)
@@ -175,69 +295,76 @@ def moved_rows(
     for path, table in chosen.items():
         if np.shape(table)[:1] != (old_length,):
             raise ValueError(
-                f"params{jax.tree_util.keystr(path)} has shape {np.shape(table)}, but a table of "
+                f"params{keystr(path)} has shape {np.shape(table)}, but a table of "
                 f"this vocabulary has {old_length} rows. Pass tables, with False for that leaf."
             )
     targets = np.full(old_length, indexing.PADDING, np.int32)
     targets[sources] = np.arange(len(sources))
-    targets[sources[heir]] = heir
-    row_state = RowState(tx.init, params)
+    targets[sources[shared_row]] = shared_row
+    rows = RowState(tx.init, params)
 
-    def moved(path: Path, old: Any, fresh: Any) -> Any:
-        if row_state.table_of(path, np.shape(old)) in chosen:
+    def moved(path: Path, old: Array, fresh: Array) -> Array:
+        if rows.table_of(path, np.shape(old)) in chosen:
             return _taken(old, sources)
         if np.shape(old) != fresh.shape:
-            raise ValueError(_hidden(path))
+            raise _hidden(path)
         return old
 
-    def renumber(table: Path, ids: Array) -> Array:
+    def renumbered(table: Path, ids: Array) -> Array:
         if table not in chosen:
             return ids
         return jnp.where(ids < 0, ids, indexing.take(jnp.asarray(targets), ids))
 
     params = jax.tree.map_with_path(lambda k, x: _taken(x, sources) if k in chosen else x, params)
-    return arguments.as_given((params, _renewed(tx, state, params, moved, renumber)), given)
+    state = _map_state(moved, renumbered, rows, state, tx.init(params))
+    return arguments.as_given((params, state), given)
 
 
 def _taken(table: ArrayLike, rows: np.ndarray) -> Array:
-    """With the sharding of `table`."""
+    """Returns `table[rows]`, with the sharding of `table`."""
     table = jnp.asarray(table)
     taken = with_automatic_sharding(lambda x: x[rows], spec_of(table), table)
     return jax.device_put(taken, table.sharding) if table.committed else taken
 
 
-def _hidden(path: Path) -> str:
-    return (
-        f"The rows of state{jax.tree_util.keystr(path)} are not those of any parameter, as under "
-        "optax.flatten. Call this on the optimizer inside that wrapper."
-    )
-
-
-def _renewed(
-    tx: optax.GradientTransformation,
+def _map_state(
+    change: Callable[[Path, Array, Array], Array | _Write],
+    renumber: Callable[[Path, Array], Array],
+    rows: RowState,
     state: optax.OptState,
-    params: optax.Params,
-    renew: Renewal,
-    renumber: Renumbering,
-) -> Any:
-    tables, initial = dict(jax.tree.leaves_with_path(params)), tx.init(params)
-    state = _in_structure_of(initial, state)
+    initial: optax.OptState,
+) -> optax.OptState:
+    """Maps `change(path, old, fresh)` over the leaves of `state` and `initial`.
 
-    def weeded(old: MultiStepsState, fresh: MultiStepsState) -> MultiStepsState:
-        return old.renumbered(lambda path, ids: renumber(owner(path, tables), ids), room=fresh)
+    The gradients that `multi_steps` holds for a table are stored by call, and not by row. So they
+    stay where they are, and their ids go through `renumber(table, ids)`.
+    """
 
-    state = map_nodes(weeded, MultiStepsState, state, initial)
-    # Arrays whose first axis does not number a table's rows.
-    others = [x for own in nodes_of_type(state, MultiStepsState) for x in own.held()]
+    def new_ids(path: Path, ids: Array) -> Array:
+        table = rows.parameter_of(path)
+        if table is None:
+            raise _hidden(path)
+        return renumber(table, ids)
 
-    def renewed(path: Path, old: Any, fresh: Any) -> Any:
-        return old if any(old is x for x in others) else renew(path, old, jnp.asarray(fresh))
+    def walk(prefix: Path, old: optax.OptState, fresh: optax.OptState) -> optax.OptState:
+        def visit(path: Path, old: optax.OptState, fresh: optax.OptState) -> optax.OptState:
+            path = prefix + path
+            if not isinstance(old, MultiStepsState):
+                return change(path, old, jnp.asarray(fresh))
+            sums, inner = (*path, GetAttrKey("acc_grads")), (*path, GetAttrKey("inner_opt_state"))
+            new = old.map_gradients(sums, walk, new_ids, fresh)
+            inner_state = walk(inner, old.inner_opt_state, fresh.inner_opt_state)
+            return new._replace(inner_opt_state=inner_state)
 
-    return jax.tree.map_with_path(renewed, state, initial)
+        return jax.tree.map_with_path(
+            visit, old, fresh, is_leaf=lambda x: isinstance(x, MultiStepsState)
+        )
+
+    return walk((), _in_structure_of(initial, state), initial)
 
 
-def _in_structure_of(initial: Any, state: optax.OptState) -> Any:
-    """A model may hold a table's length beside its leaves, as Equinox's `Embedding` does."""
+def _in_structure_of(initial: optax.OptState, state: optax.OptState) -> optax.OptState:
+    """Updates static fields, such as the table's length in Equinox's `Embedding`."""
     structure: PyTreeDef
     expected, structure = jax.tree.flatten_with_path(initial)
     found = dict(jax.tree.leaves_with_path(state))
@@ -250,23 +377,15 @@ def _in_structure_of(initial: Any, state: optax.OptState) -> Any:
     return structure.unflatten(found.values())
 
 
-def _with_first_rows(fresh: Array, old: Any) -> Array:
-    """`fresh`, with its dtype and its sharding, but with the rows that `old` has too."""
-    joined = with_automatic_sharding(_overlaid, spec_of(fresh), fresh, old)
-    return joined if isinstance(joined, jax.core.Tracer) else jax.device_put(joined, fresh.sharding)
+def _wrong_shape(path: Path, old: Array, fresh: Array, cure: str) -> ValueError:
+    return ValueError(
+        f"state{keystr(path)} has shape {np.shape(old)}, but these params need {fresh.shape}. "
+        + cure
+    )
 
 
-@jax.jit
-def _overlaid(fresh: Array, old: Array) -> Array:
-    return jnp.concatenate([old[: len(fresh)].astype(fresh.dtype), fresh[len(old) :]])
-
-
-def map_nodes(fn: Any, kind: Any, tree: PyTree, other: Any) -> Any:
-    """`tree` with `fn(node, other's)` for each named tuple of that kind, the inner ones first."""
-
-    def visit(node: Any, others: Any) -> Any:
-        if not isinstance(node, kind):
-            return node
-        return fn(kind(*map_nodes(fn, kind, tuple(node), tuple(others))), others)
-
-    return jax.tree.map(visit, tree, other, is_leaf=lambda x: isinstance(x, kind))
+def _hidden(path: Path) -> ValueError:
+    return ValueError(
+        f"The rows of state{keystr(path)} are not those of any parameter, as under "
+        "optax.flatten. Call this on the optimizer inside that wrapper."
+    )

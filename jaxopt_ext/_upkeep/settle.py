@@ -1,11 +1,9 @@
-"""`settle`: plain arrays in the place of deferred ones."""
-
-from typing import Any
+"""`settle` replaces the deferred arrays that `jx.jit` returns by plain ones."""
 
 import jax
 import optax
 
-from jaxopt_ext._core.trees import nodes_of_type
+from jaxopt_ext._core.trees import PyTree, nodes_of_type
 from jaxopt_ext._engine.catch_up import History, Ledger
 from jaxopt_ext._sparsify.deferred.arrays import as_plain
 from jaxopt_ext._upkeep import arguments
@@ -15,8 +13,8 @@ def settle(
     tx: optax.GradientTransformation,
     state: optax.OptState,
     params: optax.Params,
-    ids: Any = None,
-    **extra_args: Any,
+    ids: PyTree = None,
+    **extra_args: object,
 ) -> tuple[optax.Params, optax.OptState]:
     """Gives plain arrays with the same values. No result depends on calling it.
 
@@ -28,7 +26,8 @@ def settle(
         tx: The transformation that made `state`.
         state: The state of `tx`, or the `opt_state` of an `nnx.Optimizer`.
         params: The parameters that it trains.
-        ids: With any, the call does nothing, as under a trace: a lookup is always up to date.
+        ids: If any are given, the call does nothing, since a lookup is always up to date. It also
+            does nothing under a trace.
         **extra_args: They are ignored.
 
     Returns:

@@ -1,6 +1,6 @@
-"""`vocabulary`, and what it gives."""
+"""`jx.vocabulary` and the methods of the `Vocabulary` that it returns."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,9 @@ from jax.typing import ArrayLike
 from jaxopt_ext._core import replicas
 from jaxopt_ext._core.dtypes import usual_promotion
 from jaxopt_ext._core.sharding import replicate, spec_of, vary_alike, with_automatic_sharding
-from jaxopt_ext._upkeep import arguments, renew
-from jaxopt_ext._upkeep.rows import moved_rows
+from jaxopt_ext._core.trees import PyTree
+from jaxopt_ext._upkeep import arguments
+from jaxopt_ext._upkeep.rows import expect_table_of, move_rows
 from jaxopt_ext._vocabulary import growth, sketch, slots
 from jaxopt_ext._vocabulary.keys import checked, joined
 from jaxopt_ext._vocabulary.slots import EMPTY, Slots
@@ -32,12 +33,12 @@ class Stats(NamedTuple):
 
 
 class Vocabulary(NamedTuple):
-    """Made by `jx.vocabulary`. Saved ones name this class and its fields."""
+    """A map from keys to rows. Saved ones name this class and its fields, so those must stay."""
 
     slots: Slots
-    sightings: Array
+    sightings: Array  # The cells of `sketch.py`.
     admit_after: Array
-    clock: Array  # The calls of `assign`. It wraps.
+    clock: Array  # It counts the calls of `assign`, modulo 2**32.
     totals: Array  # uint32[3, 2]: the last three fields of `Stats`, in two words each.
 
     @property
@@ -47,7 +48,7 @@ class Vocabulary(NamedTuple):
 
     @property
     def num_rows(self) -> int:
-        """Those of its tables: a multiple of a power of two, so that devices can split them."""
+        """How many rows its tables need. It is rounded up, so that devices can split them."""
         multiple = min(1024, max(8, 2 ** self.capacity.bit_length() // 256))
         return (self.capacity // multiple + 1) * multiple
 
@@ -65,15 +66,15 @@ class Vocabulary(NamedTuple):
                 then assigns all of it. Inside `shard_map` they are found from the types.
 
         Returns:
-            `(vocab, rows, fresh)`, the last two in the shape of the ids. `fresh` has a row, once,
-            where it went to a new key, and -1 elsewhere: pass it to `jx.renew_rows`.
+            `(vocab, rows, fresh)`, the last two in the shape of the ids. `fresh` lists once each
+            row that went to a new key, and is -1 elsewhere. Pass it to `jx.renew_rows`.
         """
         keys = checked(keys)
         is_given = _flags(where, keys.shape[:-1])
         axes = replicas.splitting_axes((keys, is_given), self, axis_name)
         specs = jax.tree.map(lambda _: PartitionSpec(), self), *[_spec_of_rows(keys)] * 2
 
-        def run(vocab: Vocabulary, keys: Array, is_given: Array) -> tuple[Any, Array, Array]:
+        def run(vocab: Vocabulary, keys: Array, is_given: Array) -> tuple[Vocabulary, Array, Array]:
             flat = replicate((keys.reshape(-1, 2), is_given.reshape(-1)))
             whole = (replicas.gathered(x, axes) for x in flat)
             vocab, *found = _assign(*vary_alike((vocab, *whole)))
@@ -81,12 +82,12 @@ class Vocabulary(NamedTuple):
             return vocab, rows, fresh
 
         vocab, rows, fresh = with_automatic_sharding(run, specs, self, keys, is_given)
-        renew.expect_table_of(fresh, self.num_rows)
+        expect_table_of(fresh, self.num_rows)
         return vocab, rows, fresh
 
     @usual_promotion()
     def lookup(self, keys: ArrayLike) -> Array:
-        """The row of each key, or the shared one. It changes nothing, so use it to evaluate."""
+        """Returns each key's row, or the shared one. It changes nothing, so use it to evaluate."""
 
         def run(held: Slots, keys: Array) -> Array:
             return _find(held, keys.reshape(-1, 2)).reshape(keys.shape[:-1])
@@ -95,13 +96,13 @@ class Vocabulary(NamedTuple):
         return with_automatic_sharding(run, _spec_of_rows(keys), self.slots, keys)
 
     def items(self) -> tuple[np.ndarray, np.ndarray]:
-        """On the host, the keys that hold a row, as uint64, and their rows."""
+        """Returns the keys that hold a row, as uint64, and their rows. Call it outside `jit`."""
         keys, used_at = jax.device_get(self.slots)
         rows = np.flatnonzero(used_at != EMPTY).astype(np.int32)
         return joined(keys[rows]), rows
 
     def stats(self) -> Stats:
-        """On the host, how full it is, and what has happened since it was made."""
+        """Returns how full it is, and its totals since it was made. Call it outside `jit`."""
         size = int(jnp.count_nonzero(self.slots.used_at))
         totals = joined(np.asarray(self.totals)).tolist()
         return Stats(self.capacity, size, size / self.capacity, *totals)
@@ -112,12 +113,12 @@ class Vocabulary(NamedTuple):
         tx: optax.GradientTransformation,
         state: optax.OptState,
         params: optax.Params,
-        tables: Any = None,
+        tables: PyTree = None,
     ) -> tuple["Vocabulary", optax.Params, optax.OptState]:
         """Moves every key to a larger vocabulary, with its weights and state. Call it outside jit.
 
         Args:
-            capacity: That of the new vocabulary.
+            capacity: The capacity of the new vocabulary.
             tx, state, params: As for `jx.reset_rows`.
             tables: A prefix tree of `params`, which is True for the tables of this vocabulary.
                 It may be left out if only one leaf has `num_rows` rows.
@@ -134,7 +135,7 @@ class Vocabulary(NamedTuple):
         # The rows that no key holds are copies of the shared one.
         sources = np.full(larger.num_rows, self.capacity, np.int32)
         sources[:capacity] = old_rows
-        params, state = moved_rows(tx, state, params, tables, self.num_rows, sources, capacity)
+        params, state = move_rows(tx, state, params, tables, self.num_rows, sources, capacity)
         larger = larger._replace(
             slots=new_slots, clock=jnp.array(self.clock), totals=jnp.array(self.totals)
         )
@@ -199,7 +200,7 @@ def _assign(vocab: Vocabulary, keys: Array, is_given: Array) -> tuple[Vocabulary
     return vocab, placed.rows, placed.fresh
 
 
-def _only_table(params: optax.Params, num_rows: int) -> Any:
+def _only_table(params: optax.Params, num_rows: int) -> PyTree:
     flags = jax.tree.map(lambda x: np.shape(x)[:1] == (num_rows,), arguments.plain(params))
     count = sum(jax.tree.leaves(flags))
     if count != 1:
@@ -211,6 +212,7 @@ def _only_table(params: optax.Params, num_rows: int) -> Any:
 
 
 def _plus(totals: Array, counts: Array) -> Array:
+    """Adds 32-bit counts to totals of two words, with the carry."""
     low = totals[:, 0] + counts
     return jnp.stack([low, totals[:, 1] + (low < counts).astype(jnp.uint32)], 1)
 
@@ -229,6 +231,6 @@ def _spec_of_rows(keys: Array) -> PartitionSpec:
     return PartitionSpec(*spec_of(keys)[: keys.ndim - 1])
 
 
-def _require_count(name: str, value: Any, most: int) -> None:
+def _require_count(name: str, value: object, most: int) -> None:
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or not 1 <= value <= most:
         raise ValueError(f"{name} must be a Python integer from 1 to {most:,}, not {value!r}.")

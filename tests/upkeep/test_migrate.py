@@ -12,6 +12,7 @@ import optax
 import orbax.checkpoint as ocp
 import pytest
 from flax import serialization
+from jax.sharding import AxisType, NamedSharding
 
 import jaxopt_ext as jx
 from tests import released_states
@@ -148,6 +149,59 @@ def test_a_step_that_is_given_such_a_state_names_migrate(released):
     params, state = unpickled["adam, catch_up"]
     with pytest.raises(ValueError, match=r"jx\.migrate"):
         jx.settle(jx.adam(0.1), state, params)
+
+
+def scaled_adam(learning_rate=1.0, scale=0.02):
+    return optax.chain(jx.adam(learning_rate), optax.scale(scale))
+
+
+def after_aggregate(old):
+    return optax.chain(jx.aggregate("workers"), scaled_adam()), ((), old)
+
+
+def injected_in_a_branch(old):
+    tx = optax.apply_if_finite(optax.inject_hyperparams(scaled_adam)(), 1)
+    state = tx.init(start())
+    return tx, state._replace(inner_state=state.inner_state._replace(inner_state=old))
+
+
+def without_keywords(old, change=lambda params: params):
+    tx = scaled_adam()
+    update = lambda grads, state, params: tx.update(grads, state, change(params))
+    return optax.GradientTransformation(tx.init, update), old
+
+
+@pytest.mark.parametrize("released", [2, 3], indirect=True)
+@pytest.mark.parametrize("wrap", [after_aggregate, injected_in_a_branch, without_keywords])
+def test_the_optimizer_that_kept_a_ledger_is_found_inside_wrappers(released, wrap):
+    params, old = released[0]["scaled, catch_up"]
+    expected, _ = dense_run(TWINS["scaled, catch_up"], STEPS)
+    assert_close(jx.migrate(*wrap(old), params)[0], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("released", [2, 3], indirect=True)
+def test_a_wrapper_that_changes_the_parameters_is_refused(released):
+    params, old = released[0]["scaled, catch_up"]
+    with pytest.raises(ValueError, match="inside that wrapper"):
+        jx.migrate(*without_keywords(old, partial(optax.tree.scale, 2.0)), params)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("released", [2, 3], indirect=True)
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_a_sharded_table_is_converted_where_it_lies(released, axis_type):
+    mesh = jax.make_mesh((4,), ("rows",), (axis_type,))
+
+    def sharding(x):
+        return NamedSharding(mesh, jax.P("rows") if x.ndim == 2 else jax.P())
+
+    params, old = jax.tree.map(
+        lambda x: jax.device_put(x, sharding(x)), released[0]["adam, catch_up"]
+    )
+    found = jx.migrate(jx.adam(0.02), old, params)
+    assert_close(found[0], dense_run(TWINS["adam, catch_up"], STEPS)[0], atol=1e-5)
+    for x in (found[0]["table"], found[1].mu["table"]):
+        assert x.sharding.is_equivalent_to(sharding(x), 2)
 
 
 OPTAX_CHAINS = {
