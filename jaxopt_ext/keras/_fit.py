@@ -1,20 +1,23 @@
-"""`jx.jit` around the step that `model.fit` takes."""
+"""`sparsify` puts `jx.jit` around the step that `model.fit` takes, by replacing three methods.
+
+`train_step` first assigns rows to new keys, and is rewritten even if it runs eagerly.
+`make_train_function` puts `jx.jit` outside Keras's own `jit`, since only the outermost call can
+leave unused rows for later. `set_state_tree` migrates an Orbax checkpoint of an earlier format.
+"""
 
 import functools
-import re
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import keras
 
 import jaxopt_ext as jx
+from jaxopt_ext._core.trees import PyTree
 from jaxopt_ext._sparsify.rewriter import is_sparsifying
-from jaxopt_ext.keras import _room
-from jaxopt_ext.keras._embedding import sparse_step
-from jaxopt_ext.keras._new_keys import with_rows_assigned
+from jaxopt_ext.keras import _accumulation, _saved
+from jaxopt_ext.keras._accumulation import Needs, State, StepResult, TrainStep
+from jaxopt_ext.keras._embedding import sparse_step, with_rows_assigned
 from jaxopt_ext.keras._optimizer import Optimizer
-from jaxopt_ext.keras._room import State
 
 
 def sparsify(
@@ -47,27 +50,33 @@ def sparsify(
             "With NNX enabled, Keras takes train_step from the model's class. Decorate it there "
             "with jx.sparsify."
         )
-    plain = _plain(model.train_step)
+    plain, set_plain = _plain(model.train_step), _plain(model.set_state_tree)
 
-    def step(state: State, data: Any) -> Any:
-        state = with_rows_assigned(model, list(_ours(model.optimizer)), plain, state, data)
+    def step(state: State, data: PyTree) -> StepResult:
+        dry_step = _without_optimizer(model, plain, returns_gradients=False)
+        state = with_rows_assigned(model, _our_optimizers(model), dry_step, state, data)
         with sparse_step():
             return plain(state, data)
 
-    uncompiled = _by_path(model, step, functools.partial(jx.sparsify, strict=strict, tables=tables))
+    rewrite = functools.partial(jx.sparsify, strict=strict, tables=tables)
+    rewritten = _with_named_weights(model, step, rewrite)
 
-    def train_step(state: State, data: Any) -> Any:
-        return (step if is_sparsifying.get() else uncompiled)(state, data)
+    def train_step(state: State, data: PyTree) -> StepResult:
+        return (step if is_sparsifying.get() else rewritten)(state, data)
 
-    def measure(state: State, batch: Any) -> _room.Needs:
+    def measure(state: State, batch: PyTree) -> Needs:
+        gradient_step = _without_optimizer(model, plain, returns_gradients=True)
         with sparse_step():
-            return _room.measure(model, plain, _names(model), tables, state, batch)
+            return _accumulation.measure(model, gradient_step, _names(model), tables, state, batch)
+
+    def set_state_tree(state_tree: dict) -> None:
+        _saved.set_state_tree(set_plain, _our_optimizers(model), state_tree)
 
     jit = functools.partial(jx.jit, strict=strict, tables=tables, donate_argnums=(0, 1))
     replacements = {
         "train_step": train_step,
         "make_train_function": _making_train_function(model, jit, measure),
-        "set_state_tree": _setting_state_tree(model),
+        "set_state_tree": set_state_tree,
     }
     for name, method in replacements.items():
         method.plain = _plain(getattr(model, name))  # type: ignore[attr-defined]
@@ -76,22 +85,36 @@ def sparsify(
     return model
 
 
-def _plain(method: Callable[..., Any]) -> Callable[..., Any]:
-    """As it was before an earlier call of `sparsify`."""
+def _plain(method: Callable) -> Callable:
+    """Returns the method as it was before any earlier call of `sparsify`."""
     return getattr(method, "plain", method)
 
 
-def _by_path(
-    model: keras.Model, step: Callable[..., Any], decorate: Callable[..., Any]
-) -> Callable[..., Any]:
-    """`decorate(step)`, whose reports name each weight by its path."""
+def _without_optimizer(model: keras.Model, step: TrainStep, returns_gradients: bool) -> TrainStep:
+    """Returns a step for tracing, whose new weights are the old ones or else the gradients."""
+
+    def apply(optimizer_variables: list, grads: list, trainable_variables: list) -> State:
+        return grads if returns_gradients else trainable_variables, optimizer_variables
+
+    def dry_step(state: State, data: PyTree) -> StepResult:
+        model.optimizer.stateless_apply = apply
+        try:
+            return step(state, data)
+        finally:
+            del model.optimizer.stateless_apply
+
+    return dry_step
+
+
+def _with_named_weights(model: keras.Model, step: TrainStep, decorate: Callable) -> TrainStep:
+    """Returns `decorate(step)`, which gets the weights as a dict so that reports can name them."""
     names: list[str] = []
 
     @decorate
-    def train_step(weights: dict[str, Any], state: State, data: Any, *static: Any) -> Any:
+    def train_step(weights: dict, state: State, data: PyTree, *static: bool) -> StepResult:
         return step((list(weights.values()), *state), data, *static)
 
-    def call(state: State, *data: Any) -> Any:
+    def call(state: State, *data: PyTree) -> StepResult:
         if len(names) != len(state[0]):
             names[:] = _names(model)
         weights = OrderedDict(zip(names, state[0], strict=True))
@@ -101,7 +124,7 @@ def _by_path(
 
 
 def _making_train_function(
-    model: keras.Model, jit: Callable[..., Any], measure: Callable[..., _room.Needs]
+    model: keras.Model, jit: Callable, measure: Callable[[State, PyTree], Needs]
 ) -> Callable[..., None]:
     make_plain = _plain(model.make_train_function)
 
@@ -113,30 +136,31 @@ def _making_train_function(
         if model.jit_compile and not model.run_eagerly:
             model.train_function = _outermost(model, model.train_function, jit)
 
+    def accumulators() -> list[_accumulation.Accumulator]:
+        return [x._accumulator for x in _our_optimizers(model) if x._accumulator]
+
     def make_train_function(force: bool = False) -> None:
         if model.train_function is not None and not force:
             return
         remake()
-        accumulating = [x for x in _ours(model.optimizer) if x.gradient_accumulation_steps]
-        if accumulating:
-            model.train_function = _room.TrainFunction(model, accumulating, remake, measure)
+        if any(x.gradient_accumulation_steps for x in _our_optimizers(model)):
+            model.train_function = _accumulation.TrainFunction(model, accumulators, remake, measure)
 
     return make_train_function
 
 
-def _outermost(
-    model: keras.Model, theirs: Callable[..., Any], jit: Callable[..., Any]
-) -> Callable[..., Any]:
-    """Keras's function, with its own `jit` and any loop of steps, inside `jx.jit`."""
+def _outermost(model: keras.Model, theirs: TrainStep, jit: Callable) -> TrainStep:
+    """Puts Keras's `train_function`, with its own `jit` and any loop of steps, inside `jx.jit`."""
+    partial_batches = _accumulation.PartialBatches
 
-    def execute(state: State, batches: list[Any], is_partial: bool) -> Any:
-        return theirs(state, iter([_room.PartialBatches(batches)] if is_partial else batches))
+    def execute(state: State, batches: list[PyTree], is_partial: bool) -> StepResult:
+        return theirs(state, iter([partial_batches(batches)] if is_partial else batches))
 
-    compiled = _by_path(model, execute, functools.partial(jit, static_argnums=3))
+    compiled = _with_named_weights(model, execute, functools.partial(jit, static_argnums=3))
 
-    def train_function(state: State, iterator: Iterator[Any]) -> Any:
-        taken = _room.take_batches(iterator, model.steps_per_execution)
-        if type(taken[0]) is not _room.PartialBatches:
+    def train_function(state: State, iterator: Iterator[PyTree]) -> StepResult:
+        taken = _accumulation.take_batches(iterator, model.steps_per_execution)
+        if type(taken[0]) is not partial_batches:
             return compiled(state, taken, False)
         for batch in taken[0]:  # One by one, so that their number compiles nothing anew.
             logs, state = compiled(state, [batch], True)
@@ -145,37 +169,21 @@ def _outermost(
     return train_function
 
 
-def _setting_state_tree(model: keras.Model) -> Callable[..., None]:
-    """Keras matches variables by path, and would skip those of another format in silence."""
-    set_plain = _plain(model.set_state_tree)
+def _our_optimizers(model: keras.Model) -> list[Optimizer]:
+    """Finds them also inside Keras's wrappers, such as the one for loss scaling."""
 
-    def set_state_tree(state_tree: dict[str, Any]) -> None:
-        saved = dict(state_tree.get("optimizer_variables", {}))
-        ours = [x for x in _ours(getattr(model, "optimizer", None)) if x.built]
-        # Each optimizer of a kind but the first has a number in its name.
-        pattern = rf"{ours[0]._kind}(_\d+)?" if len(ours) == 1 else None
-        scopes = [x for x in saved if pattern and re.fullmatch(pattern, x)]
-        own = saved.pop(scopes[0]) if len(scopes) == 1 else None
-        set_plain(state_tree | ({"optimizer_variables": saved} if own else {}))
-        if own:
-            ours[0]._load_by_name(own)
+    def inside(optimizer: object) -> list[Optimizer]:
+        if isinstance(optimizer, Optimizer):
+            return [optimizer]
+        if hasattr(optimizer, "inner_optimizer"):
+            return inside(optimizer.inner_optimizer)
+        return [x for inner in getattr(optimizer, "optimizers", ()) for x in inside(inner)]
 
-    return set_state_tree
-
-
-def _ours(optimizer: Any) -> Iterator[Optimizer]:
-    """Also inside Keras's wrappers, such as for loss scaling."""
-    if isinstance(optimizer, Optimizer):
-        yield optimizer
-    elif hasattr(optimizer, "inner_optimizer"):
-        yield from _ours(optimizer.inner_optimizer)
-    else:
-        for inner in getattr(optimizer, "optimizers", ()):
-            yield from _ours(inner)
+    return inside(getattr(model, "optimizer", None))
 
 
 def _names(model: keras.Model) -> list[str]:
-    """For the warnings. Keras lets variables share a path."""
+    """Names each weight by its path, and numbers those that share one, as Keras allows."""
     paths = [variable.path for variable in model.trainable_variables]
     counts = Counter(paths)
     return [path if counts[path] == 1 else f"{path}:{i}" for i, path in enumerate(paths)]

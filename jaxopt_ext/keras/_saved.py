@@ -1,21 +1,30 @@
-"""What other releases, or other options, have saved of an optimizer."""
+"""Loads the variables of a Keras `Optimizer`, through `jx.migrate` since they may be older.
 
-import functools
+They come in three groups: Keras's own (the count of calls, and the rate), the leaves of our state,
+and the accumulator's. Another format, or the other `catch_up`, changes the size of the second.
+"""
+
+from __future__ import annotations
+
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
-import jax
 import numpy as np
+import optax
 from jax import Array
+from keras.optimizers.schedules import LearningRateSchedule
 
-from jaxopt_ext._averaged import AveragedState, AverageState
-from jaxopt_ext._engine.catch_up import History, Ledger
+import jaxopt_ext as jx
+from jaxopt_ext._upkeep.migrate import state_from_keras
 from jaxopt_ext.keras._average import Average
+
+if TYPE_CHECKING:
+    from jaxopt_ext.keras._optimizer import Optimizer
 
 
 def with_earlier_defaults(options: dict[str, Any]) -> dict[str, Any]:
-    """A model of format 1 or 2 goes on with the optimizer that it was trained with."""
+    """Adds the defaults of formats 1 and 2, so that such a model trains as it did before."""
     options = {"catch_up": False, "stochastic_rounding": False} | options
     if options["name"].endswith("ftrl"):
         options.setdefault("warm_start", False)
@@ -24,67 +33,72 @@ def with_earlier_defaults(options: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-def state_from(saved: Sequence[np.ndarray], params: Sequence[Array], like: Any) -> Any | None:
-    """From its leaves in order, a state with the fields of `like` in any format, if it is one."""
-    count, saved = len(params), list(saved)
-    if not isinstance(like, AverageState):
-        return _own_state(saved, like, count)
-    average, rest = saved[:count], saved[count:]
-    if not rest or [x.shape for x in average] != [x.shape for x in params]:
-        return None
-    state: dict[str, Any]
-    if np.issubdtype(rest[0].dtype, np.integer):
-        scalars = ["count"] + ["noise_key"] * (like.noise_key is not None)
-        state, rest = dict(zip(scalars, rest, strict=False)), rest[len(scalars) :]
-    else:  # Format 3. Beside an optimizer with no ledger, the average had its own.
-        state, rest = {"pending": rest[:count]}, rest[count:]
-        if getattr(like.inner_state, "ledger", None) is None:
-            rest, clock = rest[: -count - 3], rest[-count - 3 :]
-            state["clock"] = {"count": clock[0], "ledger": _ledger(clock[1:], count)}
-    inner = _own_state(rest, like.inner_state, count)
-    return inner and state | {"average": average, "inner_state": inner}
+def load_by_position(optimizer: Optimizer, saved: Sequence[np.ndarray]) -> bool:
+    """Loads the contents of a `.keras` or `.h5` file. Returns False if they do not fit."""
+    theirs, held = _other_variables(optimizer)
+    start, end = len(theirs), len(saved) - len(held)
+    params, like = optimizer._values()
+    state = state_from_keras(saved[start:end], like, len(params))
+    if state is not None:
+        _load(optimizer, saved[:start], state, saved[end:])
+    return state is not None
 
 
-def _own_state(saved: list[np.ndarray], like: Any, num_variables: int) -> dict[str, Any] | None:
-    fields = {name: x for name, x in like._asdict().items() if name != "ledger"}
-    leaves, structure = jax.tree.flatten(list(fields.values()))
-    own, rest = saved[: len(leaves)], saved[len(leaves) :]
-    has_marker = [(x.shape, x.dtype) for x in rest] == [((), np.uint8)]
-    has_ledger = len(rest) > 2 and (rest[0].shape, rest[0].dtype) == ((), np.uint32)
-    if [np.shape(x) for x in own] != [np.shape(x) for x in leaves]:
-        return None
-    if rest and not (has_marker or has_ledger):
-        return None
-    fields = dict(zip(fields, jax.tree.unflatten(structure, own), strict=True))
-    return fields | {"ledger": _ledger(rest, num_variables) if has_ledger else None}
+def set_state_tree(
+    set_plain: Callable[[dict], None], optimizers: Sequence[Optimizer], state_tree: dict
+) -> None:
+    """Loads an Orbax checkpoint, in which Keras would skip the variables of another format."""
+    saved = dict(state_tree.get("optimizer_variables", {}))
+    built = [x for x in optimizers if x.built]
+    scopes = []
+    if len(built) == 1:  # Each optimizer of a kind but the first has a number in its name.
+        scopes = [x for x in saved if re.fullmatch(rf"{built[0]._recipe.kind}(_\d+)?", x)]
+    if len(scopes) != 1 or not saved[scopes[0]]:
+        return set_plain(state_tree)
+    own = saved.pop(scopes[0])
+    set_plain(state_tree | {"optimizer_variables": saved})
+    _load_by_name(built[0], own)
 
 
-def state_from_names(saved: dict[str, Any], like: Any) -> dict[str, Any]:
-    """As nested dicts, from variables with names such as `ledger_seen_at_0`."""
-    own = like.inner_state if isinstance(like, AverageState) else like
-    fields = {*own._fields, *AveragedState._fields, *History._fields, "ledger"}
-    field_or_index = "|".join([*sorted(fields, key=len, reverse=True), r"\d+"])
-    state: dict[str, Any] = {}
-    for name, value in saved.items():
-        *path, last = re.findall(field_or_index, name)
-        functools.reduce(lambda tree, key: tree.setdefault(key, {}), path, state)[last] = value
-    return state
+def _load_by_name(optimizer: Optimizer, variables: Mapping[str, np.ndarray]) -> None:
+    saved = dict(variables)
+    theirs, held = ([saved.pop(x.name) for x in group] for group in _other_variables(optimizer))
+    params, like = optimizer._values()
+    _load(optimizer, theirs, state_from_keras(saved, like, len(params)), held)
 
 
-def average_of_format_3(average: Average, params: Any, saved: Any) -> list[Array]:
-    """It had already taken the calls that were to come before the next step."""
+def _other_variables(optimizer: Optimizer) -> tuple[list, list]:
+    """Returns Keras's own variables, and the accumulator's."""
+    held = optimizer._accumulator.variables if optimizer._accumulator else []
+    return optimizer.variables[: -len(optimizer._slots) - len(held)], held
+
+
+def _load(
+    optimizer: Optimizer,
+    theirs: Sequence[np.ndarray],
+    state: optax.OptState,
+    held: Sequence[np.ndarray],
+) -> None:
+    for variable, value in zip(optimizer.variables, theirs, strict=False):
+        variable.assign(value)
+    if optimizer._accumulator:
+        optimizer._accumulator.load(held)
+    # Keras reads a schedule at its own count, which may be ahead of the one in our state.
+    ahead = optimizer.iterations - state.get("inner_state", state)["count"]
+    rate = optimizer._learning_rate
+    is_schedule = isinstance(rate, LearningRateSchedule)
+    tx = optimizer._transformation((lambda n: rate(n + ahead)) if is_schedule else rate.value)
+    average = optimizer._average()
+    params, new = jx.migrate(jx.averaged(tx, 0) if average else tx, state, optimizer._values()[0])
+    if average and "pending" in state:
+        new = new._replace(average=_average_of_format_3(average, params, new.average))
+    optimizer._assign(params, new)
+    optimizer._awaits_migration = False
+
+
+def _average_of_format_3(average: Average, params: list[Array], saved: list[Array]) -> list[Array]:
+    """Undoes the calls that the saved average had taken in advance, up to the next step."""
     calls, per_step = int(average.calls), average.calls_per_step
     left = 0 if calls < per_step else average.momentum ** (per_step - 1 - calls % per_step)
     pairs = zip(params, saved, strict=True)
     return [(w + (x - w) / left if left else w).astype(x.dtype).copy() for w, x in pairs]
-
-
-def _ledger(saved: list[np.ndarray], num_variables: int) -> History | Ledger:
-    clock, second, *rows = saved
-    undecayed = rows.pop(0) if np.issubdtype(rows[0].dtype, np.floating) else None
-    trees: list[Any] = [rows[i : i + num_variables] for i in range(0, len(rows), num_variables)]
-    trees += [None] * 3
-    values: list[Any] = [clock, second]
-    if np.shape(second) == (2,):
-        return Ledger(*values, *trees[:4])
-    return History(*values, undecayed, *trees[:2])  # type: ignore[call-arg,arg-type]
