@@ -1,7 +1,11 @@
-"""`averaged`: an exponential average of the weights, at the cost of the rows."""
+"""`averaged` keeps an exponential average of the weights.
+
+The average is a second optimizer step, which gets the updates of `tx` as its gradient and passes
+them on. Under `jx.jit` the two steps are fused, and the average's unused rows catch up later.
+"""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,12 +30,12 @@ class AverageState(NamedTuple):
 
 
 class AveragedState(NamedTuple):
-    """The state in format 3. Its pickles name this class and the next, for `migrate` to read."""
+    """The state in format 3. This class and the next remain only so that its pickles open."""
 
     average: optax.Params
-    pending: optax.Params  # For each row, the share of `average` that its weight is still owed.
+    pending: optax.Params
     inner_state: optax.OptState
-    clock: "ClockState | None"  # None if the history in `inner_state` serves the average too.
+    clock: "ClockState | None"
 
 
 class ClockState(NamedTuple):
@@ -45,7 +49,7 @@ def averaged(
 ) -> optax.GradientTransformationExtraArgs:
     """Trains as `tx` does, and keeps an exponential average of the weights in `state.average`.
 
-    From the initial parameters on, as if for every row and after every step:
+    The average starts at the initial parameters. After each step, in every row:
 
         average = decay * average + (1 - decay) * (params + updates)
 
@@ -79,32 +83,35 @@ def averaged(
                 "jx.averaged is inside jx.lazy or jx.per_row, where the average of a row that is "
                 "not listed would stand still. Put it around them."
             )
-        # It starts as zeros, which have the right dtype and sharding. A sum keeps those.
-        state: Any = averaging.init(params)
+        # The slot starts as zeros with the right dtype and sharding, which adding to them keeps.
+        state = averaging.init(params)
         copy = jax.tree.map(
             lambda zero, x: zero + jnp.asarray(x, zero.dtype), state.average, params
         )
         return state._replace(average=copy, inner_state=inner.init(params))
 
-    def run(applies: bool, grads: Any, state: Any, params: Any = None, **extra_args: Any) -> Any:
+    def run(
+        advance: optax.TransformUpdateFn,
+        grads: optax.Updates,
+        state: AverageState,
+        params: optax.Params = None,
+        **extra_args: object,
+    ) -> tuple[optax.Updates, AverageState]:
         if params is None:
             raise ValueError("jx.averaged needs the parameters. Call update(grads, state, params).")
         checks.check_state_type("jx.averaged", state, AverageState)
         updates, inner_state = inner.update(grads, state.inner_state, params, **extra_args)
-        advance: Any = averaging.step if applies else averaging
         out, state = advance(updates, state._replace(inner_state=None), params)
         return out, state._replace(inner_state=inner_state)
 
     return optax.GradientTransformationExtraArgs(
-        init, RowsUpdate(partial(run, False), partial(run, True))
+        init, RowsUpdate(partial(run, averaging), partial(run, averaging.step))
     )
 
 
 def _averaging(tx: optax.GradientTransformation, decay: optax.ScalarOrSchedule) -> Optimizer:
-    """A second step, which is given the updates of `tx` and passes them on."""
-
     def hyperparameters(count: Array) -> Hyperparameters:
-        # The first step starts from the weights that it finds, should they be set after `init`.
+        # The first step restarts the average, in case the weights were set after `init`.
         return Hyperparameters((), 1 - as_fraction(at(decay, count)), restarts=count == 0)
 
     state_dtype = tx.update.options.state_dtype if isinstance(tx.update, Optimizer) else None

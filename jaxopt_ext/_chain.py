@@ -1,7 +1,6 @@
-"""`chain`, and what makes a stock Optax transformation accept `RowSparse` gradients."""
+"""`chain`, and the adapter by which a stock Optax transformation takes `RowSparse` gradients."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +10,14 @@ from jaxopt_ext._core.indexing import PADDING
 from jaxopt_ext._core.shapes import exceeds
 from jaxopt_ext._engine.optimizer import FusedUpdate
 from jaxopt_ext._engine.step import step
-from jaxopt_ext._row_sparse import flat_rows, is_row_sparse, shaped_like
+from jaxopt_ext._row_sparse import RowSparse, flat_rows, is_row_sparse, shaped_like
 from jaxopt_ext._sparsify.api import accepting_rows
+
+Result = tuple[optax.Updates, optax.OptState]  # From a step, the first are the new parameters.
 
 
 def chain(*transformations: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
-    """As `optax.chain`, with the same state, but every member accepts `RowSparse` gradients.
+    """Works like `optax.chain`, with the same state, but accepts `RowSparse` gradients.
 
     A member that needs a table's dense gradient gets it, with a warning.
 
@@ -35,25 +36,30 @@ def chain(*transformations: optax.GradientTransformation) -> optax.GradientTrans
     """
     whole = optax.chain(*transformations)
 
-    def fused(
-        grads: optax.Updates, state: optax.OptState, params: optax.Params, **extra_args: Any
-    ) -> tuple[Any, Any]:
+    def fused_step(
+        grads: optax.Updates, state: optax.OptState, params: optax.Params, **extra_args: object
+    ) -> Result:
         *first, last = transformations
-        head = optax.chain(optax.identity(), *first)
+        head = optax.chain(optax.identity(), *first)  # The identity keeps it from being empty.
         grads, done = head.update(grads, (optax.EmptyState(), *state[:-1]), params, **extra_args)
         params, last_state = step(last, grads, state[-1], params, **extra_args)
-        return params, (*done[1:], last_state)  # type: ignore[index]
+        return params, (*done[1:], last_state)
 
-    return optax.GradientTransformationExtraArgs(whole.init, RowsUpdate(whole.update, fused))
+    return optax.GradientTransformationExtraArgs(whole.init, RowsUpdate(whole.update, fused_step))
 
 
 class RowsUpdate(FusedUpdate):
-    """An `update` and its step, which are written for arrays, made to accept `RowSparse`."""
+    """Makes an `update` that is written for arrays accept `RowSparse`, by rewriting it.
 
-    def __init__(self, update: Callable[..., Any], step: Callable[..., Any] | None = None) -> None:
+    `step` is what `jx.step` calls. By default it is `update` and then `optax.apply_updates`.
+    """
+
+    def __init__(
+        self, update: Callable[..., Result], step: Callable[..., Result] | None = None
+    ) -> None:
         def applied(
-            grads: optax.Updates, state: optax.OptState, params: optax.Params, **extra_args: Any
-        ) -> tuple[Any, Any]:
+            grads: optax.Updates, state: optax.OptState, params: optax.Params, **extra_args: object
+        ) -> Result:
             updates, state = update(grads, state, params, **extra_args)
             return optax.apply_updates(params, updates), state
 
@@ -65,46 +71,53 @@ class RowsUpdate(FusedUpdate):
         updates: optax.Updates,
         state: optax.OptState,
         params: optax.Params = None,
-        **extra_args: Any,
-    ) -> Any:
-        return self._update(updates, state, params, **extra_args)
+        **extra_args: object,
+    ) -> Result:
+        return self._update(updates, state, params, extra_args)
 
     def step(
-        self, grads: optax.Updates, state: optax.OptState, params: optax.Params, **extra_args: Any
-    ) -> tuple[Any, Any]:
-        return self._step(grads, state, params, **extra_args)
+        self,
+        grads: optax.Updates,
+        state: optax.OptState,
+        params: optax.Params,
+        **extra_args: object,
+    ) -> Result:
+        return self._step(grads, state, params, extra_args)
 
 
-def _accepting_row_sparse(fn: Callable[..., Any]) -> Callable[..., Any]:
+def _accepting_row_sparse(fn: Callable[..., Result]) -> Callable[..., Result]:
+    # The rewrite's warnings name a table by these arguments, as in `grads['items']`.
+    @accepting_rows
     def named(
-        grads: optax.Updates, state: optax.OptState, params: optax.Params, extra_args: Any
-    ) -> Any:
+        grads: optax.Updates, state: optax.OptState, params: optax.Params, extra_args: dict
+    ) -> Result:
         return fn(grads, state, params, **extra_args)
 
-    sparse = accepting_rows(named)
-
-    def like_gradient(grad: Any, update: Any) -> Any:
-        if not (is_row_sparse(grad) and is_row_sparse(update)):
-            return update
-        ids, rows = flat_rows(update)
-        if exceeds(grad.ids.size, ids.size):  # It had more ids than the table has rows.
-            spare = [(0, grad.ids.size - ids.size)]
-            ids = jnp.pad(ids, spare, constant_values=PADDING)
-            rows = jnp.pad(rows, spare + [(0, 0)] * (rows.ndim - 1))
-        return shaped_like(grad, ids, rows) if ids.size == grad.ids.size else update
-
     def update(
-        updates: optax.Updates,
-        state: optax.OptState,
-        params: optax.Params = None,
-        **extra_args: Any,
-    ) -> Any:
-        if not any(map(is_row_sparse, jax.tree.leaves(updates, is_row_sparse))):
-            return fn(updates, state, params, **extra_args)
-        out, state = sparse(updates, state, params, extra_args)
-        is_leaf = lambda x: x is None or is_row_sparse(x)
-        dense = lambda x: x.todense() if is_row_sparse(x) else x
-        out = jax.tree.map(like_gradient, updates, out, is_leaf=is_leaf)
-        return out, jax.tree.map(dense, state, is_leaf=is_row_sparse)
+        grads: optax.Updates, state: optax.OptState, params: optax.Params, extra_args: dict
+    ) -> Result:
+        if not any(map(is_row_sparse, jax.tree.leaves(grads, is_row_sparse))):
+            return fn(grads, state, params, **extra_args)
+        out, state = named(grads, state, params, extra_args)
+        out = jax.tree.map(
+            _like_gradient, grads, out, is_leaf=lambda x: x is None or is_row_sparse(x)
+        )
+        return out, jax.tree.map(_dense, state, is_leaf=is_row_sparse)
 
     return update
+
+
+def _like_gradient(grad: object, update: object) -> object:
+    """Gives a sparse update the shape of its gradient's ids, where they are enough for its rows."""
+    if not (isinstance(grad, RowSparse) and isinstance(update, RowSparse)):
+        return update
+    ids, rows = flat_rows(update)
+    if exceeds(grad.ids.size, ids.size):  # The gradient had more ids than the table has rows.
+        spare = [(0, grad.ids.size - ids.size)]
+        ids = jnp.pad(ids, spare, constant_values=PADDING)
+        rows = jnp.pad(rows, spare + [(0, 0)] * (rows.ndim - 1))
+    return shaped_like(grad, ids, rows) if ids.size == grad.ids.size else update
+
+
+def _dense(x: object) -> object:
+    return x.todense() if isinstance(x, RowSparse) else x

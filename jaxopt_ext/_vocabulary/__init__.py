@@ -1,6 +1,5 @@
-"""A row of its own for every 64-bit key, inside `jit`.
+"""Gives every 64-bit key a row of its own, inside `jit`.
 
-keys        their form, and their hashes       slots     where a key lives
-sketch      counting sightings                 growth    moving to more slots
-vocabulary  what users see
+`vocabulary.py` has the public class, and `keys.py` the form and the hashes of keys. `slots.py` is
+the hash table, which `growth.py` enlarges. `sketch.py` counts the keys that have no row yet.
 """

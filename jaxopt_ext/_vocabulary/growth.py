@@ -1,4 +1,8 @@
-"""Moving every key to more slots, on the host."""
+"""Moves every key to a larger hash table, on the host.
+
+Keys are inserted as usual, except that none may be evicted. The few that find both of their buckets
+full are placed afterwards, as in cuckoo hashing, by moving other keys to their other bucket.
+"""
 
 import collections
 
@@ -16,20 +20,20 @@ _BATCH = 2**14
 
 @usual_promotion()
 def moved(old: Slots, capacity: int) -> tuple[Slots, np.ndarray]:
-    """The new slots, and for each the old row of its key; the old capacity if it has none."""
+    """Returns the new slots, and the old row of each one's key, or the old capacity if empty."""
     keys, used_at = jax.device_get(old)
-    nobody = len(keys)
+    no_key = len(keys)
     held = np.flatnonzero(used_at != EMPTY)
-    old_rows, new, crowded_out = np.full(capacity, nobody), slots.empty(capacity), []
+    old_rows, new, left_over = np.full(capacity, no_key), slots.empty(capacity), []
     for start in range(0, len(held), _BATCH):
         batch = held[start : start + _BATCH]
         padded = np.resize(keys[batch], (min(_BATCH, len(held)), 2))  # Repeats change nothing.
         new, rows = _inserted(new, padded)
         rows = np.asarray(rows)[: len(batch)]
         old_rows[rows[rows < capacity]] = batch[rows < capacity]
-        crowded_out += batch[rows == capacity].tolist()
-    for row in crowded_out:
-        _make_way(old_rows, row, keys)
+        left_over += batch[rows == capacity].tolist()
+    for row in left_over:
+        _place_by_moving_others(old_rows, row, keys)
 
     def in_new_places(array: np.ndarray) -> Array:
         return jnp.asarray(np.concatenate([array, np.zeros_like(array[:1])])[old_rows])
@@ -39,7 +43,7 @@ def moved(old: Slots, capacity: int) -> tuple[Slots, np.ndarray]:
 
 @jax.jit(donate_argnums=0)
 def _inserted(held: Slots, keys: Array) -> tuple[Slots, Array]:
-    """The clock stands still, so no key evicts another."""
+    """Inserts every batch at the same clock, so that no key evicts another."""
     none = jnp.full(len(keys), len(held.keys), jnp.int32)
     placed = slots.insert(held, keys, none, jnp.ones(len(keys), bool), jnp.uint32(EMPTY + 1))
     return placed.slots, placed.rows
@@ -48,9 +52,9 @@ def _inserted(held: Slots, keys: Array) -> tuple[Slots, Array]:
 _candidates = jax.jit(slots.candidates, static_argnums=0)
 
 
-def _make_way(old_rows: np.ndarray, row: int, keys: np.ndarray) -> None:
-    """Places that key by moving others to their second buckets, as few as will do."""
-    capacity, nobody = len(old_rows), len(keys)
+def _place_by_moving_others(old_rows: np.ndarray, row: int, keys: np.ndarray) -> None:
+    """Searches breadth first for the shortest chain of moves that frees a slot for that key."""
+    capacity, no_key = len(old_rows), len(keys)
     wanted_by: dict[int, int | None] = {}  # For a slot, the slot whose key would move there.
     waiting = collections.deque[int | None]([None])
     while waiting:
@@ -60,7 +64,7 @@ def _make_way(old_rows: np.ndarray, row: int, keys: np.ndarray) -> None:
             if place in wanted_by:
                 continue
             wanted_by[place] = slot
-            if old_rows[place] == nobody:
+            if old_rows[place] == no_key:
                 return _shift(old_rows, wanted_by, place, row)
             waiting.append(place)
     raise ValueError(
@@ -69,6 +73,7 @@ def _make_way(old_rows: np.ndarray, row: int, keys: np.ndarray) -> None:
 
 
 def _shift(old_rows: np.ndarray, wanted_by: dict[int, int | None], free: int, row: int) -> None:
+    """Makes the moves of that chain, starting with the one into the free slot."""
     while (source := wanted_by[free]) is not None:
         old_rows[free], free = old_rows[source], source
     old_rows[free] = row

@@ -1,6 +1,4 @@
-"""A key is two words, the low one first, since JAX has no 64-bit integers by default."""
-
-from typing import Any
+"""A key is two uint32 words, the low one first, since JAX has no 64-bit integers by default."""
 
 import jax
 import jax.numpy as jnp
@@ -40,8 +38,8 @@ def split_keys(ids: ArrayLike) -> np.ndarray:
     return np.stack([wide.astype(np.uint32), (wide >> np.uint64(32)).astype(np.uint32)], -1)
 
 
-def _from_python(ids: Any) -> np.ndarray:
-    """NumPy would make floats of a list that has both small integers and some above 2**63."""
+def _from_python(ids: ArrayLike) -> np.ndarray:
+    """Converts a list exactly. NumPy makes floats of small integers beside some above 2**63."""
     numbers = np.asarray(ids, object)
     if not all(type(x) is int or isinstance(x, np.integer) for x in numbers.flat):
         return np.asarray(ids)
@@ -51,11 +49,12 @@ def _from_python(ids: Any) -> np.ndarray:
 
 
 def joined(keys: np.ndarray) -> np.ndarray:
+    """Undoes `split_keys`."""
     low, high = np.moveaxis(keys.astype(np.uint64), -1, 0)
     return low | high << np.uint64(32)
 
 
-def checked(keys: Any) -> Array:
+def checked(keys: ArrayLike) -> Array:
     dtype, shape = getattr(keys, "dtype", type(keys).__name__), np.shape(keys)
     if dtype != np.uint32 or shape[-1:] != (2,):
         raise TypeError(f"keys must be uint32[..., 2], not {dtype}{list(shape)}. {_ON_THE_HOST}")
@@ -63,7 +62,7 @@ def checked(keys: Any) -> Array:
 
 
 def hashed(keys: Array, number: int) -> Array:
-    """One of several independent hashes. Saved vocabularies depend on them."""
+    """Returns one of several independent hashes. Saved vocabularies depend on their values."""
     salt = scramble(advance(jnp.uint32(1), number))
     return scramble(scramble(keys[..., 0] + salt) ^ keys[..., 1])
 

@@ -1,7 +1,8 @@
-"""Counts the sightings of keys that have no row, and forgets those that do not come again.
+"""Counts how often keys without a row have been seen, for `admit_after`.
 
-A key has two cells. Each holds a count above a short fingerprint of the key that it counts for.
-Another key takes a cell over in a call that does not bring its holder.
+Each key hashes to two cells. A cell holds a 12-bit fingerprint of the key that it counts for, and
+the count in the bits above. Another key may take a cell over in any call in which that key does not
+appear, so keys that do not come again are forgotten. A key's count is the larger of its two.
 """
 
 import jax.numpy as jnp
@@ -13,17 +14,17 @@ from jaxopt_ext._core.indexing import PADDING
 from jaxopt_ext._vocabulary.keys import hashed
 
 _FINGERPRINT_BITS = 12
-_ONE = np.uint32(2**_FINGERPRINT_BITS)
+_ONE = np.uint32(2**_FINGERPRINT_BITS)  # A count of one.
 MOST_SIGHTINGS = 2**16  # Well below where a count wraps.
 
 
 def empty(capacity: int, admit_after: int) -> Array:
-    """Orbax refuses an array of no elements."""
+    """Returns the cells. If none is needed there is one, since Orbax refuses an empty array."""
     return jnp.zeros(1 if admit_after == 1 else max(4096, 2 * capacity), jnp.uint32)
 
 
 def sighted(cells: Array, keys: Array, is_seen: Array) -> tuple[Array, Array]:
-    """The cells with these sightings, and the count of each key, its repeats here included."""
+    """Adds these sightings. Returns the cells, and each key's count, which includes them."""
     hashes = jnp.concatenate([hashed(keys, number) for number in (2, 3)])
     places = jnp.where(jnp.tile(is_seen, 2), (hashes % len(cells)).astype(jnp.int32), PADDING)
     fingerprints = jnp.tile(hashed(keys, 4) % _ONE, 2)
@@ -39,7 +40,7 @@ def sighted(cells: Array, keys: Array, is_seen: Array) -> tuple[Array, Array]:
 
     before = read(cells)
     cells = counted(cells, before % _ONE == fingerprints)
-    is_free = read(cells) == before
+    is_free = read(cells) == before  # The key that the cell counts for is not in this call.
     cells = indexing.put(cells, where(is_free), jnp.zeros_like(fingerprints))
     # Of several keys that want one cell, the same gets it on every device.
     cells = cells.at[where(is_free)].max(fingerprints, mode="drop", wrap_negative_indices=False)

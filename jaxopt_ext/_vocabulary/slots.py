@@ -1,4 +1,11 @@
-"""Where a key lives: in one of two buckets of eight slots. A slot's number is the key's row."""
+"""The hash table from keys to rows. The number of a key's slot is its row.
+
+A key hashes to two buckets of eight slots, and lives in one of those sixteen. A new key takes an
+empty one, or else evicts the key that was used longest ago, but never one that this call uses.
+
+New keys are inserted in parallel, a chunk at a time. In each round every waiting key claims its
+best slot. Of those that claim the same one, the first wins, and the others try again.
+"""
 
 from typing import NamedTuple
 
@@ -12,8 +19,8 @@ from jaxopt_ext._core.indexing import PADDING
 from jaxopt_ext._core.queues import CHUNK, over_chunks, queued
 from jaxopt_ext._vocabulary.keys import are_equal, hashed
 
-BUCKET = 8  # Slots. Their keys fill a cache line.
-EMPTY = 0  # In `used_at`. The clock skips it.
+BUCKET = 8  # The keys of so many slots fill a cache line.
+EMPTY = 0  # The `used_at` of an empty slot. The clock skips this value.
 _OLDEST = np.uint32(2**32 - 1)
 
 
@@ -24,8 +31,8 @@ class Slots(NamedTuple):
 
 class Placed(NamedTuple):
     slots: Slots
-    rows: Array  # For each key; the capacity if it has none.
-    fresh: Array  # Its row if it is the first in the call to get that, or else padding.
+    rows: Array  # Each key's row, or the capacity if it has none.
+    fresh: Array  # The row, at the first appearance of a key that is new, and elsewhere padding.
     evicted: Array
 
 
@@ -41,17 +48,18 @@ def empty(capacity: int) -> Slots:
 
 
 def candidates(capacity: int, keys: Array) -> Array:
-    """For each key, `[2, BUCKET]` slots: a bucket in each half. The last may overlap another."""
+    """Returns each key's `[2, BUCKET]` slots: one bucket in each half of the table."""
     size, buckets = min(BUCKET, capacity), -(-capacity // BUCKET)
     half = -(-buckets // 2)
     first = hashed(keys, 0) % np.uint32(half)
     second = np.uint32(half) + hashed(keys, 1) % np.uint32(max(1, buckets - half))
+    # If the capacity is not a multiple of the size, the last bucket overlaps the one before.
     starts = jnp.minimum(jnp.stack([first, second], -1).astype(jnp.int32) * BUCKET, capacity - size)
     return starts[..., None] + jnp.arange(size, dtype=jnp.int32)
 
 
 def find(slots: Slots, keys: Array) -> Array:
-    """The row of each of `keys[n, 2]`, or the capacity."""
+    """Returns the row of each of `keys[n, 2]`, or the capacity if it has none."""
     capacity = len(slots.keys)
 
     def first_match(places: Array, is_match: Array) -> Array:
@@ -82,12 +90,12 @@ def insert(slots: Slots, keys: Array, rows: Array, is_new: Array, now: Array) ->
 
 
 def _insert_chunk(slots: Slots, keys: Array, is_given: Array, now: Array) -> Placed:
-    """In each round a key claims its oldest slot, and the first in line gets it."""
-    capacity, line = len(slots.keys), jnp.arange(CHUNK, dtype=jnp.int32)
+    capacity, positions = len(slots.keys), jnp.arange(CHUNK, dtype=jnp.int32)
     places = candidates(capacity, keys)
 
     def first_of(is_alike: Array) -> Array:
-        return jnp.where(is_alike, line, CHUNK).min(1)
+        """Returns the position of the first True in each row of a square matrix."""
+        return jnp.where(is_alike, positions, CHUNK).min(1)
 
     first_copy = first_of(are_equal(keys[:, None], keys) & is_given)
     known = find(slots, keys)  # An earlier chunk may have had the same key.
@@ -96,7 +104,7 @@ def _insert_chunk(slots: Slots, keys: Array, is_given: Array, now: Array) -> Pla
         used_at, is_waiting, won, evicted = claims
         target, age = _oldest(used_at, places, now)
         is_waiting &= age > 0
-        wins = is_waiting & (first_of((target[:, None] == target) & is_waiting) == line)
+        wins = is_waiting & (first_of((target[:, None] == target) & is_waiting) == positions)
         evicted += (wins & (age <= _OLDEST - BUCKET)).sum(dtype=jnp.uint32)
         # All that is read from `used_at` must be at hand before the write, or XLA copies it.
         target, is_waiting, evicted = lax.optimization_barrier(
@@ -104,15 +112,15 @@ def _insert_chunk(slots: Slots, keys: Array, is_given: Array, now: Array) -> Pla
         )
         return _Claims(touched(used_at, target, now), is_waiting, jnp.maximum(won, target), evicted)
 
-    is_waiting = (first_copy == line) & (known == capacity)
-    start = _Claims(slots.used_at, is_waiting, jnp.full_like(line, PADDING), jnp.uint32(0))
+    is_waiting = (first_copy == positions) & (known == capacity)
+    start = _Claims(slots.used_at, is_waiting, jnp.full_like(positions, PADDING), jnp.uint32(0))
     used_at, _, won, evicted = lax.while_loop(lambda x: x.is_waiting.any(), claim, start)
     rows = indexing.take(jnp.where(won >= 0, won, known), first_copy)
     return Placed(Slots(indexing.put(slots.keys, won, keys), used_at), rows, won, evicted)
 
 
 def _oldest(used_at: Array, places: Array, now: Array) -> tuple[Array, Array]:
-    """For each key, the slot that was used longest ago, and how many calls ago that was."""
+    """Returns each key's least recently used slot, and how many calls ago it was used."""
     times = _buckets(used_at, places)
     # Buckets fill from their start, so this prefers the empty slot of the emptier one.
     if_empty = _OLDEST - jnp.arange(places.shape[-1], dtype=jnp.uint32)
@@ -126,7 +134,7 @@ def touched(used_at: Array, rows: Array, now: Array) -> Array:
 
 
 def _buckets(array: Array, places: Array) -> Array:
-    """`array[places]`, read a bucket at a time."""
+    """Returns `array[places]`, and reads each bucket as one slice."""
 
     def read(start: Array) -> Array:
         return lax.dynamic_slice_in_dim(
