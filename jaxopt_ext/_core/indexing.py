@@ -24,17 +24,17 @@ PADDING = -1
 
 
 def along_rows(x: Array, like: Array) -> Array:
-    """`x`, which has one entry for each row of `like`, shaped to broadcast against it."""
+    """Reshapes `x`, which has one entry for each row of `like`, to broadcast against it."""
     return x.reshape(x.shape + (1,) * (like.ndim - x.ndim))
 
 
 def without_padding(ids: Array, rows: Array) -> Array:
-    """`rows`, with zeros at the padding."""
+    """Returns `rows` with zeros wherever `ids` has padding."""
     return jnp.where(along_rows(ids >= 0, rows), rows, jnp.zeros((), rows.dtype))
 
 
 def take(table: Array, ids: Array) -> Array:
-    """The rows at `ids`, on every device. Padding reads row 0."""
+    """Returns the rows at `ids`, replicated on every device. Padding reads row 0."""
 
     def read(table: Array, ids: Array) -> Array:
         # Clipped by hand too, or `checkify` would report the padding.
@@ -45,12 +45,12 @@ def take(table: Array, ids: Array) -> Array:
 
 
 def put(table: Array, ids: Array, rows: Array) -> Array:
-    """`table` with `rows` at the distinct `ids`."""
+    """Writes `rows` to the distinct `ids` of `table`, and drops the padding."""
     return _scatter("set", table, ids, rows)
 
 
 def put_in_bounds(table: Array, ids: Array, rows: Array, first_row: Array) -> Array:
-    """As `put`, but with no index that `checkify` would report. `first_row` is `table[:1]`."""
+    """Does what `put` does, with no index that `checkify` reports. `first_row` is `table[:1]`."""
     if ids.size == 0:
         return table
     # Padding repeats a real write, or else leaves row 0 as it is.
@@ -62,32 +62,32 @@ def put_in_bounds(table: Array, ids: Array, rows: Array, first_row: Array) -> Ar
 
 
 def add_in_bounds(table: Array, ids: Array, rows: Array) -> Array:
-    """As `scatter_add`, but with no index that `checkify` would report."""
+    """Does what `scatter_add` does, with no index that `checkify` reports."""
     return scatter_add(table, jnp.maximum(ids, 0), without_padding(ids, rows))
 
 
 def flag(flags: Array, ids: Array) -> Array:
-    """`flags`, which has one for each row, with those at `ids` set."""
+    """Sets the flags of the rows `ids`, in an array that has one flag for each row."""
     return _scatter("max", flags, jnp.maximum(ids, 0), ids >= 0)
 
 
 def listed(ids: Array, num_rows: int) -> Array:
-    """For each row, whether it is among `ids`."""
+    """Returns for each row whether it is among `ids`."""
     return flag(*vary_alike((jnp.zeros(num_rows, bool), ids)))
 
 
 def full_ids(listed: Array) -> Array:
-    """From a flag for each row, an id for each, with padding where it is not listed."""
+    """Returns each row's own id if its flag is set, and padding otherwise."""
     return jnp.where(listed, jnp.arange(listed.shape[0], dtype=jnp.int32), PADDING)
 
 
 def scatter_add(table: Array, ids: Array, rows: Array) -> Array:
-    """`table` with `rows` added one by one, which suits distinct ids, or a wide table of zeros."""
+    """Adds `rows` one by one, rounding each time. That suits distinct ids, or float32 zeros."""
     return _scatter("add", table, ids, rows)
 
 
 def fill_zeros(zeros: Array, ids: Array, rows: Array) -> Array:
-    """`zeros` with the sums of `rows` at `ids`. In 16 bits they are rounded only once."""
+    """Writes the sum of each id's `rows` into `zeros`. A 16-bit sum is rounded only once."""
     if zeros.dtype == at_least_float32(zeros.dtype, rows.dtype):
         return add_in_bounds(zeros, ids, rows)
     ids, rows = merge(ids, rows)
@@ -103,7 +103,7 @@ def _scatter(method: str, table: Array, ids: Array, rows: Array) -> Array:
 
 
 def after(ids: Array, reads: Iterable[Array]) -> Array:
-    """`ids`, made to depend on `reads`. XLA copies a table unless its write follows every read."""
+    """Makes `ids` depend on `reads`. XLA copies a table unless its write follows every read."""
     for x in reads:
         if x.size and jax.typeof(x).mat.varying <= jax.typeof(ids).mat.varying:
             is_key = jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
@@ -115,7 +115,7 @@ def after(ids: Array, reads: Iterable[Array]) -> Array:
 
 
 def _first(x: Array) -> Array:
-    """Its first element, for which no other has to travel."""
+    """Returns the first element of `x`, without gathering the others from their devices."""
     read = operator.itemgetter((0,) * x.ndim)
     if any(spec_of(x)):
         return with_automatic_sharding(read, PartitionSpec(), x)
@@ -125,7 +125,7 @@ def _first(x: Array) -> Array:
 
 @jax.jit
 def distinct(ids: Array) -> tuple[Array, Array]:
-    """The distinct ids in rising order and then padding, and the slot of each id among them."""
+    """Returns the distinct ids, sorted and then padded, and the slot of each id among them."""
     ids = replicate(ids)
     if ids.size == 0:
         return ids, ids
@@ -136,7 +136,10 @@ def distinct(ids: Array) -> tuple[Array, Array]:
 
 @jax.jit
 def merge(ids: Array, rows: Array) -> tuple[Array, Array]:
-    """The `distinct` ids, each with the sum of its rows in at least float32; zeros at padding."""
+    """Returns the `distinct` ids and the sum of each one's rows, in at least float32.
+
+    The sums at padding are zeros.
+    """
     ids, rows = replicate((ids, rows.astype(at_least_float32(rows.dtype))))
     merged_ids, slots = distinct(ids)
     total = partial(jax.ops.segment_sum, num_segments=ids.size)

@@ -1,4 +1,4 @@
-"""The one form in which a backend is given rows: a table's gradient, or a pooled lookup."""
+"""The form in which a backend is given rows, for a table's gradient or for a pooled lookup."""
 
 from __future__ import annotations
 
@@ -30,12 +30,12 @@ class WeightedRows:
 
     ids: Array  # int32; -1 is padding.
     source: Array
-    source_ids: Array | None = None  # int32; -1 stands for zeros, which are weighted too.
+    source_ids: Array | None = None  # int32; -1 is a row of zeros, which is weighted too.
     weights: Array | None = None  # In the dtype in which the rows are summed.
     # The ids are distinct and rising, and the padding comes last.
     is_merged: bool = field(default=False, metadata={"static": True})
-    # Mesh axes that split the table by rows. Cut as they cut it, these arrays give each device all
-    # that it needs for its own rows. It is only a hint: both kinds of ids count through all.
+    # The mesh axes that split the table by rows. If these arrays are split over the same axes, each
+    # device has just the terms of its own rows. It is only a hint, since all ids are global.
     split_over: tuple[str, ...] = field(default=(), metadata={"static": True})
 
     @property
@@ -44,7 +44,7 @@ class WeightedRows:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """That of a row for each id."""
+        """The shape that `expanded` returns."""
         return self.ids.shape + self.source.shape[self.ids.ndim :]
 
     @property
@@ -52,7 +52,7 @@ class WeightedRows:
         return self.source.dtype
 
     def factors(self) -> tuple[Array, Array]:
-        """The `source_ids` and the `weights`, which for plain rows change nothing."""
+        """Returns `source_ids` and `weights`. Plain rows get ones that change nothing."""
         if self.source_ids is not None and self.weights is not None:
             return self.source_ids, self.weights
         count = self.source.shape[0]
@@ -63,18 +63,22 @@ class WeightedRows:
     def with_factors(self, source_ids: Array, weights: Array) -> WeightedRows:
         return replace(self, source_ids=source_ids, weights=weights)
 
+    def negated(self) -> WeightedRows:
+        source_ids, weights = self.factors()
+        return self.with_factors(source_ids, -weights)
+
     def astype(self, dtype: DTypeLike) -> WeightedRows:
         weights = None if self.weights is None else self.weights.astype(at_least_float32(dtype))
         return replace(self, source=self.source.astype(dtype), weights=weights)
 
     def typed_like(self, aval: ShapedArray) -> WeightedRows:
-        """On the mesh of the array that they stand for."""
+        """Replicates the arrays on the mesh of `aval`, unless they are split over devices."""
         if self.split_over:
             return self
         return jax.tree.map(lambda x: typed_like(x, aval, rows=True), self)
 
     def expanded(self) -> Array:
-        """A row for each id, in the dtype of any weights."""
+        """Materializes a row for each id, in the dtype of the weights if there are any."""
         if self.is_plain:
             return self.source
         source_ids, weights = self.factors()
@@ -82,26 +86,26 @@ class WeightedRows:
         return rows.astype(weights.dtype) * indexing.along_rows(weights, rows)
 
     def as_part(self, axes: tuple[str, ...]) -> WeightedRows:
-        """Inside a `shard_map` over `axes`: to be laid end to end with those of other devices."""
+        """Renumbers one device's sources, for a `shard_map` over `axes` to concatenate them."""
         source_ids, weights = self.factors()
-        source_ids = counted_through(source_ids, len(self.source), axes)
+        source_ids = offset_by_device(source_ids, len(self.source), axes)
         return WeightedRows(self.ids, self.source, source_ids, weights, split_over=axes)
 
     def as_local(self) -> WeightedRows:
         """Undoes `as_part`."""
         source_ids, weights = self.factors()
-        source_ids = counted_through(source_ids, -len(self.source), self.split_over)
+        source_ids = offset_by_device(source_ids, -len(self.source), self.split_over)
         return WeightedRows(self.ids, self.source, source_ids, weights)
 
 
-def counted_through(numbers: Array, count: int, axes: tuple[str, ...]) -> Array:
-    """From numbers among each device's `count`, those among all. Padding stays."""
+def offset_by_device(numbers: Array, count: int, axes: tuple[str, ...]) -> Array:
+    """Turns local numbers into global ones, if each device has `count`. Padding stays."""
     numbers, device = vary_alike((numbers, lax.axis_index(axes)))
     return jnp.where(numbers >= 0, numbers + device * count, indexing.PADDING)
 
 
 def concatenate(parts: Sequence[WeightedRows]) -> WeightedRows:
-    """Their sum."""
+    """Returns the sum of `parts`, which has the terms of them all."""
     parts = vary_alike(list(parts))
     ids = jnp.concatenate([x.ids for x in parts])
     source = jnp.concatenate([x.source for x in parts])

@@ -12,6 +12,8 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxopt_ext as jx
+from jaxopt_ext._core import jaxprs
+from jaxopt_ext._kernels.primitive import step_p
 from jaxopt_ext._kernels.xla import pool as xla_pool
 from tests.compare import assert_array_equal
 from tests.native.bags import expected_sums, random_bags
@@ -119,6 +121,43 @@ def test_clipping_stores_no_rows(rows):
     tx = optax.chain(optax.clip_by_global_norm(1.0), jx.adagrad(0.1))
     batch = BATCH._replace(ids=BATCH.ids % rows)
     check_training(loss_of(POOLINGS["mean"]), tx, TABLE[:rows], batch)
+
+
+def test_a_guarded_and_clipped_step_stays_pooled():
+    tx = optax.chain(optax.clip_by_global_norm(1.0), jx.adagrad(0.1))
+
+    def step(table, state, batch):
+        grad = jax.grad(loss_of(POOLINGS["two lookups"]))(table, batch)
+        updates, new_state = tx.update(grad / 4, state, table)
+        new, is_finite = (optax.apply_updates(table, updates), new_state), jnp.isfinite(grad).all()
+        return jax.tree.map(partial(jnp.where, is_finite), new, (table, state))
+
+    args, sparse = (TABLE, tx.init(TABLE), BATCH), jx.jit(step, strict=True)
+    equations = jaxprs.equations(sparse.trace(*args).jaxpr)
+    steps = [x for x in equations if x.primitive is step_p and x.params["call"].job.formula.applies]
+    ((_, (leaf,)),) = [x.params["call"].tree.unflatten(x.invars) for x in steps]
+    assert leaf.grad.source.aval.shape == (2 * BAGS, WIDTH)
+    assert_close(sparse(*args), jax.jit(step)(*args))
+
+
+SHRUNK = {
+    "by a constant": lambda grad, s: grad / 1024,
+    "by a traced scale": lambda grad, s: grad / s,
+    "and added": lambda grad, s: grad / s + grad / 1024,
+    "in a branch": lambda grad, s: jax.lax.cond(s > 1, lambda: grad / 2.0**100, lambda: grad),
+}
+
+
+@pytest.mark.parametrize("name", SHRUNK)
+def test_checks_see_an_overflow_that_scaling_each_term_would_hide(name):
+    def checks(table, slope, scale):
+        grad = jax.grad(lambda table: (POOLINGS["sum"](table, BATCH) * slope).sum())(table)
+        grad = SHRUNK[name](grad, scale)
+        return jnp.isfinite(grad).all(), jnp.isfinite(optax.tree.norm(grad)), jnp.abs(grad).max()
+
+    sparse = jx.jit(checks, strict=True)
+    assert sparse(TABLE, 2e38, 2.0**100) == (False, False, np.inf)  # Id 7 is in three bags.
+    assert_close(sparse(TABLE, 1.0, 2.0), jax.jit(checks)(TABLE, 1.0, 2.0))
 
 
 def test_weights_may_be_learned():

@@ -9,7 +9,7 @@ from jax import lax
 from jax.experimental import sparse
 
 import jaxopt_ext as jx
-from jaxopt_ext._sparsify.interpret.handlers import HANDLERS
+from jaxopt_ext._sparsify.interpret.interpreter import HANDLERS
 from jaxopt_ext._sparsify.interpret.rows import Rows
 from jaxopt_ext._sparsify.primitives import Role
 from tests.sparsify.common import assert_close, normal, training_step, warnings_of
@@ -211,7 +211,7 @@ def test_the_last_defence_holds_if_a_handler_drops_the_rows_in_silence(monkeypat
             [x.todense() if isinstance(x, Rows) else x for x in map(scope.__getitem__, node.inputs)]
         )
 
-    monkeypatch.setitem(HANDLERS, Role.ELEMENTWISE, (careless,))
+    monkeypatch.setitem(HANDLERS, Role.ELEMENTWISE, careless)
     tx = before_adam(optax.scale(2.0))
     _, (message,) = warnings_of(training_step(lookup, tx), PARAMS, tx.init(PARAMS), IDS)
     assert "mul at" in message and CHANGES in message

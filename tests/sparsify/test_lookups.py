@@ -79,6 +79,15 @@ def test_a_lookup_stays_sparse(lookup):
     assert_sparse_and_equal(step, table, tx.init(table), IDS, in_place=in_place)
 
 
+def test_a_lookup_in_a_window_of_each_stacked_table_is_right_and_is_reported():
+    look_up = jax.vmap(lambda t, i: lax.dynamic_slice_in_dim(t, i[0] * 5, ROWS - 9)[i % 10])
+    tx, tables = jx.adagrad(0.1), normal(2, ROWS, WIDTH)
+    step = training_step(lambda t, i: jnp.sin(look_up(t, i)).sum(), tx)
+    found, (message,) = warnings_of(step, tables, tx.init(tables), IDS)
+    assert "scatter-add" in message
+    assert_close(found, jax.jit(step)(tables, tx.init(tables), IDS))
+
+
 def test_a_loss_that_is_linear_in_the_table_does_not_copy_it():
     tx, table = optax.sgd(0.1), normal(ROWS, WIDTH)
     step = training_step(lambda t, i: t[i].sum(), tx)

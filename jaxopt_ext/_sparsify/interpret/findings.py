@@ -1,4 +1,4 @@
-"""What the interpreter did, for the audit that follows it."""
+"""What the interpreter did, recorded for the audit and the report that follow it."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from jaxopt_ext._sparsify.analysis.lag import Refusal, StepLeaf
 
 
 class Obstacle(Enum):
-    """Why a handler could not keep rows, where its operation alone does not tell."""
+    """Why a handler could not keep rows. report/reports.py has the advice for each."""
 
     ACCUMULATOR = auto()
     BATCHED_STEP = auto()
@@ -21,35 +21,44 @@ class Obstacle(Enum):
 
 
 class WholeUse(NamedTuple):
-    """A value that was held as rows is needed whole: by `user`, or else as a result."""
+    """A variable's rows were made dense for `user`, or for a result if that is None."""
 
     variable: Variable
     user: Node | None
 
 
 class Pass(NamedTuple):
-    """Every row of a lagging table is brought up to date: for `user`, or else as a result."""
+    """Every row of a lagging table was brought up to date for `user`, or for a result."""
 
-    origin: Hashable  # As in `Version`.
+    origin: Hashable  # The step or the argument that let the table lag.
     user: Node | None
-    settles: bool  # In place, so that the table stops lagging. Otherwise it is only read.
-    is_rare: bool  # It is in a branch, or after a loop, and so is not paid with every step.
+    settles: bool  # The table was updated in place, and lags no longer. Otherwise it was only read.
+    is_rare: bool  # The pass is in a branch, or after a loop, and so is not paid in every step.
 
 
 @dataclass
 class Findings:
-    sparse: set[Variable] = field(default_factory=set)  # Held as rows, with zeros in the others.
+    """The record of one run of the interpreter."""
+
+    # The variables that were held as rows, with zeros in all other rows.
+    sparse: set[Variable] = field(default_factory=set)
+    # The arrays of which only some rows were computed.
     read_by_rows: set[Variable] = field(default_factory=set)
-    pooled: set[Node] = field(default_factory=set)  # Lookups that a kernel may take over.
-    received: set[tuple[Node, Variable]] = field(default_factory=set)  # As rows, by an optimizer.
-    whole_uses: dict[object, WholeUse] = field(default_factory=dict)  # By the note of their mark.
-    obstacles: dict[tuple[Node | None, Variable], Obstacle] = field(default_factory=dict)
-    # Those on a lagging table, by the note of their mark.
+    # The lookups, and the sums of lookups, that were offered to a kernel.
+    pooled: set[Node] = field(default_factory=set)
+    # Each optimizer's operation, with a gradient that it received as rows.
+    received: set[tuple[Node, Variable]] = field(default_factory=set)
+    # These two are keyed by the note of a mark. An entry counts if its mark is not dead code.
+    whole_uses: dict[object, WholeUse] = field(default_factory=dict)
     passes: dict[object, Pass] = field(default_factory=dict)
-    refusals: dict[StepLeaf, Refusal] = field(default_factory=dict)  # Found by a step itself.
-    dense_steps: list[StepLeaf] = field(default_factory=list)  # Though given rows.
+    obstacles: dict[tuple[Node | None, Variable], Obstacle] = field(default_factory=dict)
+    # The leaves that were planned to lag, but whose gradient turned out not to allow it.
+    refusals: dict[StepLeaf, Refusal] = field(default_factory=dict)
+    # The leaves that take a step on every row, although their gradient arrived as rows.
+    dense_steps: list[StepLeaf] = field(default_factory=list)
     has_lag: bool = False
-    without_rule: dict[Node, str] = field(default_factory=dict)  # Markers of `jx.lazy`, and why.
+    # The markers of `jx.lazy` that could not be translated into a rule, each with the reason.
+    without_rule: dict[Node, str] = field(default_factory=dict)
 
     @property
     def changed_anything(self) -> bool:

@@ -1,15 +1,24 @@
-"""What the interpreter holds in place of a table, or a slot, whose rows lag.
+"""`Member`, which the interpreter holds in place of a table or a slot whose unused rows lag.
 
-A `Member` stands for the value that dense training gives that array. Handlers that know how can
-work on what is stored. Every other operation is given that value, at the cost of a pass.
+Dense Adam moves every row in every step. To skip that work, a row is left as it is until it is next
+used, and then catches up from a history of the steps that it missed. So the stored arrays are out
+of date, and only make sense together. The table and its slots are the *members* of a stored table,
+and the tables that share one history are a *group*. `_engine/lag.py` has those types.
+
+A `Member` stands for the value that dense training gives one of these arrays. A lookup, a write to
+rows, an optimizer's step, a loop and a branch work on what is stored. Every other operation is
+given the up-to-date value, at the cost of a pass over the table.
+
+A program handles the members one by one, and may drop, swap or mix them. So wherever a group is
+needed, the functions below check that its members still belong together.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 from jax import Array
@@ -24,17 +33,19 @@ from jaxopt_ext._rules.position import PositionState
 
 @dataclass(eq=False, frozen=True)
 class Version:
-    """Members with the same version belong to one stored table."""
+    """Identifies one stored table between two writes. Its members share this object."""
 
-    history: object  # The same object for all tables whose histories are equal.
-    origin: Hashable  # Whose choice it was to let these rows lag: a step's, or the caller's.
-    branch: object  # That of the scope in which it was made.
-    current_rows: Any = None  # Tells which rows are known not to lag, after a write to them.
+    history_id: object  # The same object for all tables whose histories are equal.
+    origin: Hashable  # The step or the argument that let the table lag.
+    branch: object  # The `Scope.branch` in which this version was made.
+    written_rows: object = None  # Identifies the rows of the last write, which are up to date.
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Member:
+    """The array `name` of a stored table, as it would be once it has caught up with `history`."""
+
     table: Stored
     history: History
     name: str = field(metadata={"static": True})
@@ -46,14 +57,15 @@ class Member:
 
     @property
     def reading(self) -> PositionState | None:
+        """What brings stored rows up to date as they are read, or None if they always are."""
         return self.table.reading(self.history, self.name)
 
     def with_stored(self, array: Array) -> Member:
-        """For an array with the same values."""
+        """Replaces the stored array by one with the same values, and so keeps the version."""
         return replace(self, table=self.table.with_member(self.name, array))
 
     def specs(self, spec: jax.P) -> Member:
-        """For all that is stored, if this member is split by `spec`."""
+        """Returns a partition spec for each stored array, given that of this member."""
 
         def fitted(x: Array) -> jax.P:
             return jax.P(*(own if n != 1 else None for own, n in zip(spec, x.shape, strict=False)))
@@ -62,7 +74,7 @@ class Member:
         return replace(self, table=jax.tree.map(fitted, self.table), history=whole)
 
     def on_mesh_of(self, aval: jax.core.ShapedArray) -> Member:
-        """Inside `auto_axes`, and again after it, its arrays have other types."""
+        """Retypes the stored arrays for the mesh of `aval`, which differs inside `auto_axes`."""
         mesh = aval.sharding.mesh
         if mesh.empty or mesh.explicit_axes == mesh_of(self.stored).explicit_axes:
             return self
@@ -71,29 +83,29 @@ class Member:
             return jax.sharding.reshard(self, specs)
 
     def siblings(self) -> list[Member]:
+        """Returns all members of the table, including this one."""
         return [replace(self, name=name) for name in self.table.members]
 
 
-class Assembled(NamedTuple):
-    """A group, and what is known of it."""
+class TrackedGroup(NamedTuple):
+    """A group, with what the versions of its members need."""
 
     group: Group
-    history: object  # As in `Version`.
-    origins: Sequence[Hashable]
+    history_id: object
+    origins: Sequence[Hashable]  # One for each table.
 
     def members(self, grouping: Grouping, branch: object) -> dict[int, Member]:
-        """By their positions."""
+        """Returns its members, in new versions, by their positions in `grouping`."""
         found: dict[int, Member] = {}
-        for places, table, origin in zip(
-            grouping.tables, self.group.tables, self.origins, strict=True
-        ):
-            version = Version(self.history, origin, branch)
+        tables = zip(grouping.tables, self.group.tables, self.origins, strict=True)
+        for places, table, origin in tables:
+            version = Version(self.history_id, origin, branch)
             found |= {i: Member(table, self.group.history, name, version) for name, i in places}
         return found
 
 
 def groupings_among(members: Sequence[Member | None]) -> list[Grouping]:
-    """Those of the tables that have all of their members there."""
+    """Finds the tables that have all of their members in the sequence, and groups them."""
     places: dict[Version, dict[str, int]] = defaultdict(dict)
     for position, member in enumerate(members):
         if member:
@@ -103,71 +115,70 @@ def groupings_among(members: Sequence[Member | None]) -> list[Grouping]:
     for version, own in places.items():
         table = tables[version]
         if own.keys() == table.members.keys():
-            by_history[version.history, table.job].append(tuple(sorted(own.items())))
+            by_history[version.history_id, table.job].append(tuple(sorted(own.items())))
     return [Grouping.of(job, tables) for (_, job), tables in by_history.items()]
 
 
 def without(groupings: Iterable[Grouping], is_left_out: Callable[[Places], bool]) -> list[Grouping]:
+    """Removes some tables from `groupings`, and then the groupings that are empty."""
     kept = (Grouping.of(x.job, (y for y in x.tables if not is_left_out(y))) for x in groupings)
     return [grouping for grouping in kept if grouping.tables]
 
 
 def beside(chosen: Sequence[Grouping], others: Iterable[Grouping]) -> list[Grouping]:
-    """Of `others`, the tables that share no position with those that are `chosen`."""
+    """Returns `others` without the tables that share a position with a `chosen` one."""
     taken = {position for grouping in chosen for position in grouping.positions}
     return without(others, lambda places: any(position in taken for _, position in places))
 
 
+def as_stored(grouping: Grouping, members: Sequence[Member | None]) -> TrackedGroup:
+    """Returns the group for one of the `groupings_among(members)`."""
+    found = [x for places in grouping.tables if (x := _table_at(places, grouping.job, members))]
+    group = Group(found[0].history, [x.table for x in found])
+    return TrackedGroup(group, found[0].version.history_id, [x.version.origin for x in found])
+
+
 def assemble(
     grouping: Grouping,
-    members: Sequence[Member | None] | Mapping[int, Member | None],
+    members: Sequence[Member | None],
     settled: Callable[[int], Array],
     fits: Callable[[Member], bool] = lambda member: True,
-    spare: Callable[[], tuple[History, object]] | None = None,
-) -> Assembled:
-    """Any values as a group.
+    spare: tuple[History, object] | None = None,
+) -> TrackedGroup:
+    """Makes a group of whatever values stand at the positions of `grouping`.
 
-    A table is taken as it is stored if its members belong together, and its history `fits` and is
-    that of the first such table. The others join that history with their `settled` values. If
-    there is no such table, the history is the `spare` one, or else blank.
+    The group takes the history of the first table whose members belong together and which `fits`.
+    Without such a table it takes the `spare` history and its id, or else a blank one. Tables with
+    that history are taken as they are stored. The others join with their `settled` values.
     """
-    found = [_table_at(places, grouping.job, members) for places in grouping.tables]
-    first = next((x for x in found if x and fits(x)), None)
-    if first:
-        found = [x if x and x.version.history is first.version.history else None for x in found]
-    else:
-        found = [None] * len(found)
+    tables = [_table_at(places, grouping.job, members) for places in grouping.tables]
+    first = next((x for x in tables if x and fits(x)), None)
+    shared_id = first and first.version.history_id
+    tables = [x if x and x.version.history_id is shared_id else None for x in tables]
     arrays = [
         x.table.members if x else {name: settled(position) for name, position in places}
-        for x, places in zip(found, grouping.tables, strict=True)
+        for x, places in zip(tables, grouping.tables, strict=True)
     ]
     if first:
-        history, identity = first.history, first.version.history
+        history, history_id = first.history, first.version.history_id
     else:
-        history, identity = (
-            spare() if spare else (lag.blank_history(grouping.job, arrays), object())
-        )
-    tables = [
+        history, history_id = spare or (lag.blank_history(grouping.job, arrays), object())
+    stored = [
         x.table if x else lag.up_to_date(grouping.job, own, history.clock)
-        for x, own in zip(found, arrays, strict=True)
+        for x, own in zip(tables, arrays, strict=True)
     ]
-    return Assembled(Group(history, tables), identity, [x and x.version.origin for x in found])
+    origins = [x and x.version.origin for x in tables]
+    return TrackedGroup(Group(history, stored), history_id, origins)
 
 
-def taken_as_stored(grouping: Grouping, members: Sequence[Member | None]) -> Assembled:
-    """For one of the `groupings_among` those members."""
-    found: list[Any] = [_table_at(places, grouping.job, members) for places in grouping.tables]
-    group = Group(found[0].history, [x.table for x in found])
-    return Assembled(group, found[0].version.history, [x.version.origin for x in found])
-
-
-def _table_at(places: Places, job: Job, members: Any) -> Member | None:
-    """One of its members. Each has its own array, which a sharding constraint may have moved."""
-    own = [members[position] for _, position in places]
-    first = own[0]
-    for member, (name, _) in zip(own, places, strict=True):
+def _table_at(places: Places, job: Job, members: Sequence[Member | None]) -> Member | None:
+    """Returns a member of the table at `places`, or None if the values there are not one table."""
+    first, arrays = members[places[0][1]], {}
+    if first is None or first.table.job != job:
+        return None
+    for name, position in places:
+        member = members[position]
         if member is None or member.name != name or member.version is not first.version:
             return None
-    if first.table.job != job:
-        return None
-    return replace(first, table=replace(first.table, members={x.name: x.stored for x in own}))
+        arrays[name] = member.stored  # A sharding constraint may have replaced this one's array.
+    return replace(first, table=replace(first.table, members=arrays))

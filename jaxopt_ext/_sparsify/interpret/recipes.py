@@ -1,13 +1,20 @@
-"""Computes a few rows of an array from those rows of what it is made of.
+"""Computes a few rows of an array without computing the array.
 
-The array itself is traced too, but it is dead code unless something else needs it.
+A model may look rows up in something that it derives from a table, as in `tanh(table)[ids]`. That
+equals `tanh(table[ids])`. So when a handler needs some rows of a variable, this module walks back
+through the operations that made it. The *recipe* for each operation says which rows of its operands
+it needs, and makes the result's rows from them. The walk ends at an array that is in memory anyway,
+or whose operation has no recipe. The rows are gathered from that.
+
+The interpreter has traced `tanh(table)` too, but that is dead code unless something else needs it.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,11 +24,10 @@ from jaxopt_ext._core.graph import Body, Node, Variable
 from jaxopt_ext._core.shapes import exceeds
 from jaxopt_ext._core.sharding import typed_like
 from jaxopt_ext._kernels.owners import read_by_owners
-from jaxopt_ext._sparsify.analysis import facts
+from jaxopt_ext._sparsify.analysis import aliases
 from jaxopt_ext._sparsify.analysis.lag import Reach, changes_mesh
 from jaxopt_ext._sparsify.analysis.row_op import OneRow, RowOp
 from jaxopt_ext._sparsify.interpret import views
-from jaxopt_ext._sparsify.interpret.crops import Crop
 from jaxopt_ext._sparsify.interpret.members import Member
 from jaxopt_ext._sparsify.interpret.rows import Rows, common_layout
 from jaxopt_ext._sparsify.interpret.scope import Scope
@@ -29,13 +35,13 @@ from jaxopt_ext._sparsify.interpret.views import PlacedPiece
 from jaxopt_ext._sparsify.primitives import Role, known, role
 from jaxopt_ext._sparsify.primitives.axes import reshape_groups
 from jaxopt_ext._sparsify.primitives.layout import Layout, Refinement
-from jaxopt_ext._sparsify.primitives.picks import Picks
 
-MAX_DEPTH = 64  # Operations between a table and its rows. The rest of a longer chain is whole.
+# Recipes call each other, so Python's stack limits the walk. What lies further back is whole.
+_MAX_DEPTH = 64
 
 
 class Request(NamedTuple):
-    """The rows `ids` of `variable`, as `[n, *layout.row_shape]`. Those at padding are arbitrary."""
+    """Asks for the rows `ids` of `variable`, as `[n, *row_shape]`. Padding gets any values."""
 
     scope: Scope
     variable: Variable
@@ -45,161 +51,77 @@ class Request(NamedTuple):
     depth: int = 0
 
     @property
-    def node(self) -> Any:
+    def node(self) -> Node:
+        assert self.variable.maker
         return self.variable.maker
 
-    def of(self, variable: Variable, layout: Layout, ids: Array) -> Array:
-        """Rows of an operand."""
-        return read(Request(self.scope, variable, layout, ids, self.node, self.depth + 1))
+    def rows_of(self, operand: Variable, layout: Layout, ids: Array) -> Array:
+        return read(Request(self.scope, operand, layout, ids, self.node, self.depth + 1))
 
-    def whole(self, operand: Variable) -> Any:
+    def whole(self, operand: Variable) -> Array:
         return self.scope.whole(operand, self.node)
 
 
 def read(request: Request) -> Array:
+    """Returns the rows by a recipe if there is one, and else by a gather from the whole array."""
     scope, variable, layout, ids, user, _ = request
     key = variable, layout, id(ids)
-    if key not in scope.known_rows:
-        rows = _from_rows(request) if scope.holds_rows([variable]) else computed(request)
+    if key not in scope.row_cache:
+        held = scope.rows(variable)
+        rows = _from_rows(request, held) if held else by_recipe(request)
         if rows is None:
-            rows = layout.take(jnp.asarray(scope.whole(variable, user)), ids)
-            rows = scope.note_read(variable, rows)
-        scope.known_rows[key] = ids, rows  # With the ids, so that no other array gets their `id`.
-    return scope.known_rows[key][1]
+            rows = scope.record_read(variable, layout.take(scope.array(variable, user), ids))
+        scope.row_cache[key] = ids, rows  # Keeping `ids` alive keeps their `id` unique.
+    return scope.row_cache[key][1]
 
 
-def computed(request: Request) -> Array | None:
-    """The rows by a recipe. None if the array is stored, or has none."""
-    scope, node = request.scope, request.node
-    if exceeds(request.ids.shape[0], request.layout.count):  # The whole is less work.
+def by_recipe(request: Request) -> Array | None:
+    """Returns the rows, or None if they are better gathered from the whole array."""
+    scope, variable = request.scope, request.variable
+    if exceeds(request.ids.shape[0], request.layout.count):  # The whole array is less work.
         return None
-    is_being_made = request.variable.maker is request.user
-    if not is_being_made and (member := scope.member(request.variable)):
-        return _at_position(request, member)
-    stored = facts.storage(request.variable)
-    if node is None or node.has_effects or request.depth > MAX_DEPTH:
+    # A handler may ask for rows of its own result, which has no value yet.
+    if variable.maker is not request.user and (member := scope.member(variable)):
+        rows: Array | None = _up_to_date(request, member)
+    elif _may_be_computed(request):
+        rows = _RECIPES.get(known(request.node).role, _row_by_row)(request)
+    else:
         return None
-    lags = stored.maker is not request.user and scope.member(stored) is not None
-    if stored.maker is None and not lags:
-        return None
-    if stored in scope.written:
-        # With the old rows at hand, as under `jx.lazy`, the write need never happen.
-        if (scope.written[stored], request.layout, id(request.ids)) not in scope.known_rows:
-            return None
-    elif (role(stored.maker) in (Role.OPTIMIZER, Role.OPAQUE) and not lags) or changes_mesh(node):
-        return None
-    for recipe in _RECIPES.get(known(node).role, (_row_by_row,)):
-        rows = recipe(request)
-        if rows is not None:
-            scope.findings.read_by_rows.add(request.variable)
-            return rows
-    return None
-
-
-def _from_rows(request: Request) -> Array | None:
-    held: Rows = request.scope[request.variable]
-    if held.layout == request.layout:
-        return held.at(request.ids)
-    exact = request.scope.exact(request.variable, request.user)
-    fine = exact and common_layout([exact, Rows.empty(held.aval, request.layout)])
-    if not (exact and fine):
-        return None
-    cuts = Refinement(request.layout, fine)
-    return cuts.joined(exact.refined(fine).at(cuts.ids(request.ids)))
-
-
-def operand_at(request: Request, op: RowOp, position: int) -> Any:
-    operand, layout = op.node.inputs[position], op.operand_layout(position)
-    if layout is None:
-        return request.whole(operand)
-    return request.of(operand, layout, op.operand_ids(position, request.ids))
-
-
-def _row_by_row(request: Request) -> Array | None:
-    op = RowOp.making(request.variable, request.layout.long_axes)
-    if op is None:
-        return None
-    operands = [operand_at(request, op, i) for i in range(len(op.node.inputs))]
-    results = op.apply(request.ids.shape[0], operands)
-    return results[op.node.outputs.index(request.variable)]
-
-
-def _counting(request: Request) -> Array | None:
-    """`arange` along the rows, as in a mask of the padding row."""
-    node, layout = request.node, request.layout
-    if node.name != "iota" or node.params["dimension"] not in layout.axes:
-        return None
-    index = layout.coordinates(request.ids)[node.params["dimension"]]
-    rows = lax.broadcast_in_dim(index, (*index.shape, *layout.row_shape), (0,))
-    return rows.astype(request.variable.aval.dtype)
-
-
-def _reshaped(request: Request) -> Array | None:
-    (source,) = request.node.inputs
-    groups = [(new, old) for old, new in reshape_groups(request.node)]
-    layouts = views.reshaped(request.layout, source.shape, groups)
-    if layouts is None:
-        return None
-    cuts = Refinement(request.layout, layouts[0])
-    ids = cuts.ids(request.ids)
-    rows = request.of(source, layouts[1], ids)
-    return cuts.joined(rows.reshape(ids.shape[0], *cuts.fine.row_shape))
-
-
-def _cut(request: Request) -> Array | None:
-    node, describe = request.node, known(request.node).pieces
-    assert describe
-    whole = node.inputs[0]
-    piece = describe(node)[node.outputs.index(request.variable)]
-    layout = PlacedPiece.whole_layout(piece, request.layout, whole.shape)
-    place = PlacedPiece.of(piece, layout, request.whole)
-    if place is None:
-        return None
-    return place.cut(request.of(whole, layout, place.ids_in_whole(request.ids)))
-
-
-def _joined(request: Request) -> Array | None:
-    node, describe = request.node, known(request.node).pieces
-    assert describe
-    pieces = [piece for piece in describe(node) if piece.part.size]
-    if not 0 < len(pieces) <= views.MOST_PIECES:
-        return None
-    places = [PlacedPiece.of(piece, request.layout, request.whole) for piece in pieces]
-    if not all(place and place.part for place in places):
-        return None
-    rows: Any = jnp.zeros((), request.variable.aval.dtype)
-    if node.name == "pad":
-        rows = request.whole(node.inputs[1])
-    elif node.name == "dynamic_update_slice":
-        rows = request.of(node.inputs[0], request.layout, request.ids)
-    for place in places:
-        assert place and place.part
-        ids = place.ids_in_part(request.ids)
-        rows = place.pasted(request.of(place.piece.part, place.part, ids), ids >= 0, rows)
+    if rows is not None:
+        scope.findings.read_by_rows.add(variable)
     return rows
 
 
-def _cropped(request: Request) -> Array | None:
-    (stack, indices), picks = request.node.inputs, Picks.of_gather(request.node)
-    if not (picks.clips and (crop := Crop.of(picks, request.layout))):
+def _may_be_computed(request: Request) -> bool:
+    scope, node = request.scope, request.variable.maker
+    if node is None or node.has_effects or request.depth > _MAX_DEPTH:
+        return False
+    stored = aliases.storage(request.variable)
+    if stored in scope.written:
+        # If the old rows are at hand, as under `jx.lazy`, the write can be left as dead code.
+        return (scope.written[stored], request.layout, id(request.ids)) in scope.row_cache
+    is_in_memory = role(stored.maker) in (None, Role.OPTIMIZER, Role.OPAQUE)
+    lags = stored.maker is not request.user and scope.member(stored) is not None
+    return (lags or not is_in_memory) and not changes_mesh(node)
+
+
+def _from_rows(request: Request, held: Rows) -> Array | None:
+    if held.layout == request.layout:
+        return held.at(request.ids)
+    rows = request.scope.rows_among_zeros(request.variable, request.user)
+    fine = rows and common_layout([rows, Rows.empty(held.aval, request.layout)])
+    if not (rows and fine):
         return None
-    ids = crop.ids_in_whole(request.ids, jnp.asarray(request.whole(indices)))
-    return request.of(stack, crop.whole, ids).reshape(*ids.shape, *request.layout.row_shape)
+    cuts = Refinement(request.layout, fine)
+    return cuts.joined(rows.refined(fine).at(cuts.ids(request.ids)))
 
 
-def _with_one_row_changed(request: Request) -> Array | None:
-    node, layout = request.node, request.layout
-    change = OneRow.of(node, layout, request.whole)
-    if change is None:
-        return None
-    return change.apply(request.ids, request.of(node.inputs[0], layout, request.ids))
-
-
-def _at_position(request: Request, member: Member) -> Array:
+def _up_to_date(request: Request, member: Member) -> Array:
+    """Reads rows of a lagging table, and brings only those up to date."""
     layout, reading = request.layout, member.reading
 
     def rows_of(array: Array) -> Array:
-        own = Layout(array.shape, layout.axes)  # A row slot has no columns, which may be picked.
+        own = Layout(array.shape, layout.axes)  # A slot may have one number for each row.
         moved = {a: a for a in own.long_axes}
         return own.take(array, layout.moved_ids(request.ids, own, moved))
 
@@ -208,33 +130,120 @@ def _at_position(request: Request, member: Member) -> Array:
         rows = replace(reading, others=jax.tree.map(rows_of, reading.others)).position(rows)
     if reading and layout.axes == (0,):
         rows = read_by_owners(rows, member.stored, reading, request.ids)
-    request.scope.findings.read_by_rows.add(request.variable)
-    return request.scope.note_read(request.variable, rows)
+    return request.scope.record_read(request.variable, rows)
+
+
+def operand_rows(request: Request, op: RowOp, position: int) -> Array:
+    """Returns the rows of one operand that `op` needs, or all of it if every row needs all."""
+    operand, layout = op.node.inputs[position], op.operand_layout(position)
+    if layout is None:
+        return request.whole(operand)
+    return request.rows_of(operand, layout, op.operand_ids(position, request.ids))
+
+
+def _row_by_row(request: Request) -> Array | None:
+    """The recipe for any operation that makes each row from the same row of its operands."""
+    op = RowOp.making(request.variable, request.layout.long_axes)
+    if op is None:
+        return None
+    operands = [operand_rows(request, op, i) for i in range(len(op.node.inputs))]
+    results = op.apply(request.ids.shape[0], operands)
+    return results[op.node.outputs.index(request.variable)]
+
+
+def _along(request: Request) -> Array | None:
+    """Also computes an `arange` over the rows, as a mask of the padding row has."""
+    node, layout = request.node, request.layout
+    if (rows := _row_by_row(request)) is not None:
+        return rows
+    if node.primitive is not lax.iota_p or node.params["dimension"] not in layout.axes:
+        return None
+    index = layout.coordinates(request.ids)[node.params["dimension"]]
+    rows = lax.broadcast_in_dim(index, (*index.shape, *layout.row_shape), (0,))
+    return rows.astype(request.variable.aval.dtype)
+
+
+def _reshape(request: Request) -> Array | None:
+    if (rows := _row_by_row(request)) is not None:
+        return rows
+    (source,) = request.node.inputs
+    groups = [(new, old) for old, new in reshape_groups(request.node)]
+    layouts = views.reshaped(request.layout, source.shape, groups)
+    if layouts is None:
+        return None
+    fine, source_layout = layouts
+    cuts = Refinement(request.layout, fine)
+    ids = cuts.ids(request.ids)
+    rows = request.rows_of(source, source_layout, ids)
+    return cuts.joined(rows.reshape(ids.shape[0], *fine.row_shape))
+
+
+def _cut(request: Request) -> Array | None:
+    node, whole = request.node, request.node.inputs[0]
+    piece = views.pieces_of(node)[node.outputs.index(request.variable)]
+    layout = PlacedPiece.whole_layout(piece, request.layout, whole.shape)
+    place = PlacedPiece.of(piece, layout, request.whole)
+    if place is None:
+        return _row_by_row(request)
+    return place.cut(request.rows_of(whole, layout, place.ids_in_whole(request.ids)))
+
+
+def _join(request: Request) -> Array | None:
+    """Reads every id from every piece, and keeps the row from the piece that has it."""
+    node = request.node
+    pieces = [piece for piece in views.pieces_of(node) if piece.part.size]
+    if not 0 < len(pieces) <= views.MOST_PIECES:
+        return _row_by_row(request)
+    places = [PlacedPiece.of(piece, request.layout, request.whole) for piece in pieces]
+    if not all(place and place.part for place in places):
+        return _row_by_row(request)
+    rows = jnp.zeros((), request.variable.aval.dtype)
+    if node.primitive is lax.pad_p:
+        rows = request.whole(node.inputs[1])
+    elif node.primitive is lax.dynamic_update_slice_p:
+        rows = request.rows_of(node.inputs[0], request.layout, request.ids)
+    for place in places:
+        assert place and place.part
+        ids = place.ids_in_part(request.ids)
+        rows = place.pasted(request.rows_of(place.piece.part, place.part, ids), ids >= 0, rows)
+    return rows
+
+
+def _scatter(request: Request) -> Array | None:
+    """Also reads through a change to one row, such as `table.at[0].set(0)`."""
+    node, layout = request.node, request.layout
+    if (rows := _row_by_row(request)) is not None:
+        return rows
+    change = OneRow.of(node, layout, request.whole)
+    if change is None:
+        return None
+    return change.apply(request.ids, request.rows_of(node.inputs[0], layout, request.ids))
 
 
 def _from_body(request: Request, body: Body) -> Array:
     inner = request.scope.nested()
     inner.run(body)
     result = body.outputs[request.node.outputs.index(request.variable)]
-    rows = request._replace(scope=inner).of(result, request.layout, request.ids)
+    rows = request._replace(scope=inner).rows_of(result, request.layout, request.ids)
     return typed_like(rows, result.aval, rows=True)
 
 
-def _called(request: Request) -> Array:
+def _call(request: Request) -> Array:
     return _from_body(request, request.node.bodies[0])
 
 
-def _called_with_own_derivative(request: Request) -> Array:
-    rows, scope = _called(request), request.scope
+def _call_with_custom_derivative(request: Request) -> Array:
+    """A custom rule is written for whole arrays, so a later derivative has to go through those."""
+    rows, scope = _call(request), request.scope
     is_outermost = scope.plan.reach == Reach.CALLS
     if scope.tags_tables or is_outermost or not request.variable.is_float:
         return rows
-    return _with_derivative_of(request.layout.take(scope[request.variable], request.ids), rows)
+    gathered = request.layout.take(scope.whole(request.variable, None), request.ids)
+    return _with_derivative_of(gathered, rows)
 
 
 @jax.custom_jvp
-def _with_derivative_of(taken: Array, rows: Array) -> Array:
-    """A custom rule is for whole arrays, so any later derivative has to go through those."""
+def _with_derivative_of(gathered: Array, rows: Array) -> Array:
     return rows
 
 
@@ -243,22 +252,22 @@ def _derivative(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> 
     return _with_derivative_of(*primals), tangents[0]
 
 
-def _chosen(request: Request) -> Array | None:
+def _cond(request: Request) -> Array | None:
     node = request.node
-    if not node.site.differentiated or node.site.backward:  # Such as a step that may be skipped.
+    # Only the model's branches are run again. Another `cond` may hold a whole training step.
+    if not node.site.differentiated or node.site.backward:
         return None
-    branches = [lambda body=body: _from_body(request, body) for body in node.bodies]
+    branches = [partial(_from_body, request, body) for body in node.bodies]
     return lax.switch(request.whole(node.inputs[0]), branches)
 
 
-_RECIPES: dict[Role, tuple[Callable[[Request], Array | None], ...]] = {
-    Role.ALONG: (_row_by_row, _counting),
-    Role.RESHAPE: (_row_by_row, _reshaped),
-    Role.CUT: (_cut, _row_by_row),
-    Role.JOIN: (_joined, _row_by_row),
-    Role.GATHER: (_row_by_row, _cropped),
-    Role.SCATTER: (_row_by_row, _with_one_row_changed),
-    Role.CHECKPOINT: (_called,),
-    Role.CUSTOM_DERIVATIVE: (_called_with_own_derivative,),
-    Role.BRANCHES: (_chosen,),
+_RECIPES: dict[Role, Callable[[Request], Array | None]] = {
+    Role.ALONG: _along,
+    Role.RESHAPE: _reshape,
+    Role.CUT: _cut,
+    Role.JOIN: _join,
+    Role.SCATTER: _scatter,
+    Role.CHECKPOINT: _call,
+    Role.CUSTOM_DERIVATIVE: _call_with_custom_derivative,
+    Role.BRANCHES: _cond,
 }

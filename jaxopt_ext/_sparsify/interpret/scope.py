@@ -1,4 +1,4 @@
-"""The values of one body while it is interpreted, and the steps that all handlers share."""
+"""The values of one body while it is interpreted, and the ways in which handlers read them."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections import ChainMap
 from collections.abc import Callable, Iterable, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
-from typing import Any
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -21,39 +21,50 @@ from jaxopt_ext._core.shapes import exceeds
 from jaxopt_ext._core.sharding import typed_like
 from jaxopt_ext._engine import lag
 from jaxopt_ext._engine.lag import Stored
-from jaxopt_ext._sparsify.analysis import facts
+from jaxopt_ext._sparsify.analysis import aliases, ranges
 from jaxopt_ext._sparsify.analysis.lag import LagPlan
 from jaxopt_ext._sparsify.analysis.survey import Survey
 from jaxopt_ext._sparsify.interpret.findings import Findings, Pass, WholeUse
 from jaxopt_ext._sparsify.interpret.members import Member, Version
-from jaxopt_ext._sparsify.interpret.rows import Rows, Value, is_sparse
+from jaxopt_ext._sparsify.interpret.rows import Results, Rows, Value, is_sparse
 from jaxopt_ext._sparsify.primitives import Role, role
+from jaxopt_ext._sparsify.primitives.layout import Layout
 from jaxopt_ext._sparsify.primitives.values import Zero
 
 
 @dataclass
 class Scope:
+    """Maps the variables of one body to their values.
+
+    A handler asks for an operand with `rows` or `member`, which give None if it is held otherwise,
+    or with `whole`, which always gives an array and records what that cost.
+    """
+
     survey: Survey
     findings: Findings
     plan: LagPlan
     evaluate: Callable[[Scope, Node], None]
-    tags_tables: bool = False  # For `explain`, with a mark whose note is the `Table`.
+    tags_tables: bool = False  # For `explain`, each table's arrays get a mark that names it.
     outer: Scope | None = None
-    notes_reads: bool = True
-    values: dict[Variable, Any] = field(default_factory=dict)
-    zeros: set[Variable] = field(default_factory=set)  # Inputs that a handler has made zero.
-    # Each sum that was written in place, and the table that it was written into.
+    records_reads: bool = True
+    values: dict[Variable, Value] = field(default_factory=dict)
+    # The variables that are zero here, though not in the original, such as a loop's running sum.
+    zeros: set[Variable] = field(default_factory=set)
+    # Maps each sum that was written in place to the table that it was written into.
     written: MutableMapping[Variable, Variable] = field(default_factory=dict)
-    # What has been read from each table, and so must come before a write to it.
+    # The arrays that were read from each table. XLA copies the table unless a write follows them.
     reads: dict[Variable, list[Array]] = field(default_factory=dict)
-    known_rows: MutableMapping[Any, tuple[Array, Array]] = field(default_factory=dict)
-    # A member whose value has not changed, though the rest of its table was written to.
+    # Maps a variable, a layout and `id(ids)` to those ids and the rows that were computed at them.
+    row_cache: MutableMapping[tuple[Variable, Layout, int], tuple[Array, Array]] = field(
+        default_factory=dict
+    )
+    # Writing to one member of a table changes how the others are stored. This has their new form.
     successors: MutableMapping[tuple[Version, str], Member] = field(default_factory=dict)
-    settlings: dict[Version, Stored] = field(default_factory=dict)
-    branch: object = None  # Stands for the innermost branch around this body.
+    settled_tables: dict[Version, Stored] = field(default_factory=dict)
+    branch: object = None  # Identifies the innermost branch around this body.
 
     def nested(self) -> Scope:
-        """For a body that is traced on its own. It sees outer values by closure."""
+        """Returns a scope for a body that is traced on its own, and closes over these values."""
         return replace(
             self,
             outer=self,
@@ -61,33 +72,31 @@ class Scope:
             zeros=set(self.zeros),
             written=ChainMap({}, self.written),
             reads={},
-            known_rows=ChainMap({}, self.known_rows),
+            row_cache=ChainMap({}, self.row_cache),
             successors=ChainMap({}, self.successors),
-            settlings={},
+            settled_tables={},
         )
 
-    def unnoted(self) -> Scope:
-        """This scope, for a read that its caller notes."""
-        return replace(self, notes_reads=False, known_rows={})
+    def run(self, body: Body, inputs: Iterable[tuple[Variable, Value]] = ()) -> list[Value]:
+        for variable, value in inputs:
+            self[variable] = value
+        for node in body.nodes:
+            self.evaluate(self, node)
+        return [self.member(x) or self._held(x) for x in body.outputs]
 
-    def __getitem__(self, variable: Variable) -> Any:
-        """Its rows, or else an array. What is stored for a member is had only by `member`."""
-        value = self._held(variable)
-        return self.dense(value, variable, None) if isinstance(value, Member) else value
+    def expand(self, node: Node, fn: Callable[..., Array], *operands: Variable) -> list[Value]:
+        """Interprets `fn(*operands)` in the place of `node`."""
+        jaxpr = jax.make_jaxpr(fn)(*(x.aval for x in operands))
+        return self.run(in_place_of(node, jaxpr, list(operands)))
 
-    def _held(self, variable: Variable) -> Any:
-        if variable not in self.values:
-            if variable.constant is not None:
-                self[variable] = variable.constant
-            else:
-                assert self.outer is not None
-                value = self.outer._held(variable)
-                is_rows = isinstance(value, Rows)
-                # A copy, or `merge` would leave this body's tracers outside it.
-                self.values[variable] = value.copy() if is_rows else value
-        return self.values[variable]
+    def needs_rewriting(self, node: Node) -> bool:
+        """Returns whether there is anything to rewrite in the bodies of `node`."""
+        if self.holds_rows(node.inputs) or any(map(self.member, node.inputs)):
+            return True
+        inside = (inner for body in node.bodies for inner in body.walk())
+        return any(map(self.survey.involves, (node, *inside)))
 
-    def __setitem__(self, variable: Variable, value: Any) -> None:
+    def __setitem__(self, variable: Variable, value: Value) -> None:
         if is_sparse(value):
             self.findings.sparse.add(variable)
         table = self.survey.tables.by_variable.get(variable) if self.tags_tables else None
@@ -97,26 +106,68 @@ class Scope:
             value = value.with_stored(mark(value.stored, table))
         self.values[variable] = value
 
-    def run(self, body: Body, inputs: Iterable[tuple[Variable, Value]] = ()) -> list[Any]:
-        for variable, value in inputs:
-            self[variable] = value
-        for node in body.nodes:
-            self.evaluate(self, node)
-        return [self.member(x) or self._held(x) for x in body.outputs]
+    def __getitem__(self, variable: Variable) -> Array | Rows:
+        return self.rows(variable) or self.whole(variable, None)
 
-    def expand(self, node: Node, fn: Callable[..., Any], *operands: Variable) -> list[Any]:
-        """Interprets `fn(*operands)` in the place of `node`."""
-        jaxpr = jax.make_jaxpr(fn)(*(x.aval for x in operands))
-        return self.run(in_place_of(node, jaxpr, list(operands)))
+    def _held(self, variable: Variable) -> Value:
+        if variable not in self.values:
+            if variable.constant is not None:
+                # It stays a literal or a NumPy array, which every primitive takes for an array.
+                self[variable] = cast(Array, variable.constant)
+            else:
+                assert self.outer is not None
+                value = self.outer._held(variable)
+                # `Rows.merge` works in place, and would leak this body's tracers into the original.
+                self.values[variable] = value.copy() if isinstance(value, Rows) else value
+        return self.values[variable]
 
-    def whole(self, variable: Variable, user: Node | None) -> Any:
+    def rows(self, variable: Variable) -> Rows | None:
+        value = None if variable.constant is not None else self._held(variable)
+        return value if isinstance(value, Rows) else None
+
+    def holds_rows(self, variables: Iterable[Variable]) -> bool:
+        return any(map(self.rows, variables))
+
+    def row_operands(self, node: Node) -> dict[int, Rows]:
+        """Returns the operands of `node` that are held as rows, by position."""
+        return {i: rows for i, x in enumerate(node.inputs) if (rows := self.rows(x))}
+
+    def rows_among_zeros(self, variable: Variable, user: Node) -> Rows | None:
+        """Returns the variable's rows if they are floats and all other rows are exactly zero."""
+        rows = self.rows(variable)
+        if rows is None or not rows.is_float:
+            return None
+        # In the backward pass, a row that is not looked up is defined to have a gradient of zero.
+        if rows.zero == Zero.EXPECTED and user.site.backward:
+            return Rows.of(rows.aval, rows.layout, rows.ids, rows.values, rows.order)
+        return rows if rows.zero == Zero.EXACT else None
+
+    def member(self, variable: Variable) -> Member | None:
+        value = None if variable.constant is not None else self._held(variable)
+        return self.latest(value).on_mesh_of(variable.aval) if isinstance(value, Member) else None
+
+    def latest(self, member: Member) -> Member:
+        """Returns `member` as it is stored after the writes to other members of its table."""
+        while (member.version, member.name) in self.successors:
+            member = self.successors[member.version, member.name]
+        return member
+
+    def whole(self, variable: Variable, user: Node | None) -> Array:
+        """Returns the variable's dense value, which `user` needs. A constant stays as it is."""
         return self.dense(self._held(variable), variable, user)
 
-    def dense(self, value: Value, variable: Variable, user: Node | None) -> Any:
-        """The only way from rows to an array. If the mark outlives dead code, it is reported."""
+    def array(self, variable: Variable, user: Node | None = None) -> Array:
+        """Returns `whole` as a JAX array, even for a constant."""
+        return jnp.asarray(self.whole(variable, user))
+
+    def dense(self, value: Value, variable: Variable, user: Node | None) -> Array:
+        """Materializes `value`, with a mark by which the audit tells whether that is dead code."""
         if isinstance(value, Member):
             member = self.latest(value).on_mesh_of(variable.aval)
-            return typed_like(self._read_whole(member, user), variable.aval)
+            array, reading = member.stored, member.reading
+            if reading:
+                array = self._marked_pass(reading.position(array), member, user, settles=False)
+            return typed_like(array, variable.aval)
         if not isinstance(value, Rows):
             return value
         note = object()
@@ -124,85 +175,54 @@ class Scope:
         tags = self.survey.tables_of(variable) if self.tags_tables else []
         return reduce(mark, [note, *tags], value.todense())
 
-    def member(self, variable: Variable) -> Member | None:
-        value = None if variable.constant is not None else self._held(variable)
-        return self.latest(value).on_mesh_of(variable.aval) if isinstance(value, Member) else None
-
-    def latest(self, member: Member) -> Member:
-        while (member.version, member.name) in self.successors:
-            member = self.successors[member.version, member.name]
-        return member
-
-    def settled(self, variable: Variable, user: Node | None) -> Any:
-        """As `whole`, where a member's table lags no longer, and so can be written in place."""
+    def settled(self, variable: Variable, user: Node | None) -> Array:
+        """Returns the dense value as `whole` does, but settles a lagging table in place."""
         member = self.member(variable)
         if member is None:
             return self.whole(variable, user)
         return typed_like(self.settled_member(member, user), variable.aval)
 
     def settled_member(self, member: Member, user: Node | None) -> Array:
-        if member.version not in self.settlings:
-            self.settlings[member.version] = lag.settled(member.table, member.history)
-        array = self.settlings[member.version].members[member.name]
-        return self._noted_pass(array, member, user, settles=True)
+        if member.version not in self.settled_tables:
+            self.settled_tables[member.version] = lag.settled(member.table, member.history)
+        array = self.settled_tables[member.version].members[member.name]
+        return self._marked_pass(array, member, user, settles=True)
 
-    def _read_whole(self, member: Member, user: Node | None) -> Array:
-        reading = member.reading
-        if reading is None:
-            return member.stored
-        return self._noted_pass(reading.position(member.stored), member, user, settles=False)
-
-    def _noted_pass(self, array: Array, member: Member, user: Node | None, settles: bool) -> Array:
-        """As for rows, it counts only if the mark outlives dead code."""
+    def _marked_pass(self, array: Array, member: Member, user: Node | None, settles: bool) -> Array:
         is_rare = member.version.branch is not self.branch and role(user) != Role.OPTIMIZER
         note = object()
         self.findings.passes[note] = Pass(member.version.origin, user, settles, is_rare)
         return mark(array, note)
 
-    def holds_rows(self, variables: Iterable[Variable]) -> bool:
-        return any(x.constant is None and isinstance(self._held(x), Rows) for x in variables)
-
-    def concerns(self, node: Node) -> bool:
-        """Whether the bodies of `node` have anything to rewrite."""
-        inside = (inner for body in node.bodies for inner in body.walk())
-        if self.holds_rows(node.inputs) or any(map(self.member, node.inputs)):
-            return True
-        return any(map(self.survey.involves, (node, *inside)))
-
     def is_zero(self, variable: Variable) -> bool:
-        return variable in self.zeros or facts.is_zero(variable)
+        return variable in self.zeros or ranges.is_zero(variable)
 
     def is_stored(self, variable: Variable) -> bool:
-        return facts.storage(variable) in self.written or facts.is_stored(variable)
+        """Returns whether the variable is in memory anyway, and not fused into its users."""
+        return aliases.storage(variable) in self.written or aliases.is_stored(variable)
 
-    def exact(self, variable: Variable, user: Node) -> Rows | None:
-        """Its rows, if its fill is zero. In the backward pass, a fill counts as zero."""
-        rows = self._held(variable)
-        if not isinstance(rows, Rows) or not rows.is_float:
-            return None
-        if rows.zero == Zero.EXPECTED and user.site.backward:
-            return Rows.of(rows.aval, rows.layout, rows.ids, rows.values, rows.order)
-        return rows if rows.zero == Zero.EXACT else None
-
-    def note_read(self, table: Variable, result: Array) -> Array:
-        """`result`, noted as read from `table`, and kept from being read again at each use."""
-        if self.notes_reads and self.is_stored(table) and result.size:
+    def record_read(self, table: Variable, result: Array) -> Array:
+        """Records that `result` was read from `table`, and returns it for the caller to use."""
+        if self.records_reads and self.is_stored(table) and result.size:
+            # Otherwise XLA may repeat the read in a later fusion, after the table's write.
             result = lax.optimization_barrier(result)
-            self.reads.setdefault(facts.storage(table), []).append(result)
+            self.reads.setdefault(aliases.storage(table), []).append(result)
         return result
 
-    def note_reads_inside(self, node: Node, inner: Sequence[Scope], results: list[Value]) -> None:
-        """A body has read its tables by the time that it gives a result."""
-        plain = [x for x in results if not isinstance(x, Member)]
-        arrays = [x.values if isinstance(x, Rows) else x for x in plain]
+    def record_reads_inside(self, node: Node, inner: Sequence[Scope], results: Results) -> None:
+        """Records the reads in the bodies of `node`, by letting a small result stand for them."""
+        arrays = [
+            x.values if isinstance(x, Rows) else x for x in results if not isinstance(x, Member)
+        ]
         floats = [x for x in arrays if x.size and jnp.issubdtype(x.dtype, jnp.floating)]
         outside = {wire.target: wire.source for wire in reversed(node.entries)}
-        given = {facts.storage(x) for x in node.inputs}
+        given = {aliases.storage(x) for x in node.inputs}
         for table in dict.fromkeys(table for scope in inner for table in scope.reads):
-            table = facts.storage(outside.get(table, table))
+            table = aliases.storage(outside.get(table, table))
             small = [x for x in floats if exceeds(table.size, x.size)]
             if small and table in given:
-                self.note_read(table, small[0])
+                self.record_read(table, small[0])
 
     def after_reads(self, table: Variable, ids: Array) -> Array:
-        return indexing.after(ids, self.reads.get(facts.storage(table), ()))
+        """Returns `ids` for a write to `table`, made to depend on every recorded read of it."""
+        return indexing.after(ids, self.reads.get(aliases.storage(table), ()))

@@ -1,36 +1,53 @@
-"""The same rows under other ids: in a piece of an array, or after a reshape."""
+"""Translates row ids between an array and a view of it: a slice, a concatenation or a reshape.
+
+For example, row 3 of `table[10:]` is row 13 of the table. Recipes translate in that direction, to
+read a view's rows from the table. The handlers for gradients translate in both.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_ext._core.graph import Variable
+from jaxopt_ext._core.graph import Node, Variable
+from jaxopt_ext._sparsify.primitives import known
 from jaxopt_ext._sparsify.primitives.layout import Layout
-from jaxopt_ext._sparsify.primitives.pieces import Piece, Place
+from jaxopt_ext._sparsify.primitives.picks import Piece, Place
 
-MOST_PIECES = 256  # Each is traced on its own, and sees every id.
+MOST_PIECES = 256  # Each piece is traced on its own and sees every id, so more would be slow.
+
+
+def pieces_of(node: Node) -> list[Piece]:
+    """Returns the pieces that an operation with the role `CUT` or `JOIN` takes apart or joins."""
+    describe = known(node).pieces
+    assert describe
+    return describe(node)
 
 
 class PlacedPiece(NamedTuple):
-    """A piece in its whole. Its rows are those of the whole that it meets, cut to its size."""
+    """A piece at its position in the whole array.
+
+    Each row of the piece lies in one row of the whole, and is narrower if columns are cut too.
+    """
 
     piece: Piece
     whole: Layout
-    starts: dict[int, Any]
+    starts: dict[int, int | Array]
 
     @classmethod
-    def of(cls, piece: Piece, whole: Layout, read: Callable[[Variable], Any]) -> PlacedPiece | None:
-        """None if it lies along the rows, and so has them all."""
+    def of(
+        cls, piece: Piece, whole: Layout, read: Callable[[Variable], Array]
+    ) -> PlacedPiece | None:
+        """Returns None if only columns are cut, since the rows then keep their ids."""
         if set(whole.axes).isdisjoint(piece.places) or not whole.has_room_for_ids:
             return None
         shape = _shape_in_whole(piece)
 
-        def start(axis: int, place: Place) -> Any:
+        def start(axis: int, place: Place) -> int | Array:
             if not isinstance(place.start, Variable):
                 return place.start
             index = jnp.asarray(read(place.start))
@@ -41,18 +58,18 @@ class PlacedPiece(NamedTuple):
 
     @staticmethod
     def whole_layout(piece: Piece, part: Layout, shape: tuple[int, ...]) -> Layout:
-        return Layout.of(
-            shape, Layout.of(_shape_in_whole(piece), map(piece.whole_axis, part.axes)).axes
-        )
+        """Returns the layout of a whole of `shape` that matches the layout `part` of its piece."""
+        inner = Layout.of(_shape_in_whole(piece), map(piece.whole_axis, part.axes))
+        return Layout.of(shape, inner.axes)
 
     @property
     def inner(self) -> Layout:
-        """Of the part, with the rank of the whole."""
+        """The layout of the piece, with an axis of length 1 for any that only the whole has."""
         return Layout.of(_shape_in_whole(self.piece), self.whole.axes)
 
     @property
     def part(self) -> Layout | None:
-        """None if the part is a single row, with no axis for it."""
+        """The layout of the piece in its own shape, or None if it is one row with no row axis."""
         axes = [self.piece.own_axis(a) for a in self.whole.axes if a != self.piece.lacks]
         return Layout.of(self.piece.part.shape, axes) if axes else None
 
@@ -65,7 +82,7 @@ class PlacedPiece(NamedTuple):
         return self.whole.ids(coordinates, valid)
 
     def ids_in_part(self, ids: Array) -> Array:
-        """Padding for the rows that it does not meet."""
+        """Translates ids of the whole. Those outside the piece become padding."""
         coordinates, valid = self.whole.coordinates(ids), ids >= 0
         for axis in coordinates.keys() & self.starts.keys():
             coordinates[axis], is_inside = self._inward(axis, coordinates[axis])
@@ -73,19 +90,19 @@ class PlacedPiece(NamedTuple):
         return self.inner.ids(coordinates, valid)
 
     def cut(self, rows: Array) -> Array:
-        """From rows of the whole to those of the part."""
+        """Cuts rows of the whole down to the columns of the piece."""
         rows = rows.reshape(rows.shape[0], *self.whole.unit_shape)
-        for axis in self._along_rows:
+        for axis in self._column_axes:
             index = self._outward(axis, jnp.arange(self.inner.shape[axis]))
             rows = jnp.take(rows, index, 1 + axis, mode="clip")
         return rows.reshape(rows.shape[0], *(self.part or self.inner).row_shape)
 
-    def pasted(self, rows: Array, meets: Array, background: Any) -> Array:
-        """Rows of the whole: `rows` of the part where `meets`, on rows of `background`."""
+    def pasted(self, rows: Array, is_in_piece: Array, background: Array) -> Array:
+        """Pastes rows of the piece over rows of the whole, in the rows where `is_in_piece`."""
         count = rows.shape[0]
         rows = rows.reshape(count, *self.inner.unit_shape)
-        covered = jnp.expand_dims(meets, range(1, rows.ndim))
-        for axis in self._along_rows:
+        covered = jnp.expand_dims(is_in_piece, range(1, rows.ndim))
+        for axis in self._column_axes:
             index, is_inside = self._inward(axis, jnp.arange(self.whole.shape[axis]))
             rows = jnp.take(rows, jnp.where(is_inside, index, 0), 1 + axis, mode="clip")
             covered &= is_inside.reshape(-1, *[1] * (rows.ndim - 2 - axis))
@@ -94,7 +111,7 @@ class PlacedPiece(NamedTuple):
         return jnp.where(covered, rows.reshape(shape), background)
 
     @property
-    def _along_rows(self) -> list[int]:
+    def _column_axes(self) -> list[int]:
         return [axis for axis in self.starts if axis not in self.whole.axes]
 
     def _outward(self, axis: int, index: Array) -> Array:
@@ -113,9 +130,10 @@ def _shape_in_whole(piece: Piece) -> tuple[int, ...]:
 def reshaped(
     layout: Layout, shape: tuple[int, ...], groups: Iterable[tuple[list[int], list[int]]]
 ) -> tuple[Layout, Layout] | None:
-    """The least refinement of `layout` whose rows are rows of `shape` too, and that layout.
+    """Finds rows that keep their ids when an array with `layout` is reshaped to `shape`.
 
-    `groups` pairs the runs of axes that hold the same elements.
+    The rows of `layout` are cut as little as possible. Returns their layout before the reshape and
+    after it. `groups` pairs the runs of old and new axes that hold the same elements.
     """
     old_axes, new_axes = [], []
     for old, new in groups:

@@ -1,208 +1,245 @@
-"""A gradient as the backward pass gave it, and the operations through which that form lasts.
+"""Keeps a gradient pooled on its way from the backward pass to the optimizer.
 
-`Rows` that have `weighted` rows are traced like any others, but what reads those leaves the rest as
-dead code. So an operation that is not known here only costs speed.
+In the gradient of `table[ids].sum(1)`, all ids of a bag get the same row. `WeightedRows` hold that
+row once, with a weight for each id, and a backend can update the table from them. So `Rows` carry
+this form beside their `values`. If every consumer reads it, the `values` are dead code and no row
+is stored for each id. `carry` takes it through the few operations of norm clipping and
+accumulation. Any other operation drops it, which costs only speed.
+
+The two forms differ in one way. The dense program sums the repeats of an id and then scales the
+sum, and so do the `values`. The weighted form scales each term, and sums last. With terms of 3e38
+and 3e38 and a scale of 1/4, the first gives infinity and the second 1.5e38. The second is the
+better update, but a guard that skips steps with an infinite gradient has to see the first. `Drift`
+tracks that difference, and decides who may read the weighted form:
+
+    NONE     Nothing has been done to a sum yet.          Anything may read it.
+    SMALL    Any scales were constants of ordinary size.  A norm may, and so may an update.
+    LARGE    A scale was traced, or extreme.              Only an update may.
+
+Everything else reads the `values`. In float16 sums overflow in ordinary training, so there the
+weighted form is dropped as soon as it would drift.
 """
 
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.sharding import PartitionSpec
-from jax.typing import DTypeLike
 
-from jaxopt_ext._core import weighted_rows
+from jaxopt_ext._core import indexing, weighted_rows
 from jaxopt_ext._core.graph import Node, Variable
 from jaxopt_ext._core.shapes import exceeds
-from jaxopt_ext._core.sharding import mesh_of, vary_alike
+from jaxopt_ext._core.sharding import mesh_of, replicate, vary_alike
 from jaxopt_ext._core.weighted_rows import WeightedRows
 from jaxopt_ext._kernels import pooling, sums
 from jaxopt_ext._kernels.bags import Bags
-from jaxopt_ext._sparsify.analysis import facts
+from jaxopt_ext._sparsify.analysis import aliases, patterns, ranges
 from jaxopt_ext._sparsify.analysis.bags import stages
-from jaxopt_ext._sparsify.interpret import scales
-from jaxopt_ext._sparsify.interpret.rows import Order, Rows
+from jaxopt_ext._sparsify.interpret.rows import Drift, Order, Rows
 from jaxopt_ext._sparsify.interpret.scope import Scope
-from jaxopt_ext._sparsify.primitives import Role, role
+from jaxopt_ext._sparsify.primitives import Role, Trait, has, role
 from jaxopt_ext._sparsify.primitives.values import Zero
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-
-def carry(scope: Scope, node: Node, result: Rows) -> WeightedRows | None:
-    """The weighted rows of the result of `node`, from those of its operands."""
-    if len(node.outputs) != 1:
-        return None
-    sparse = {i: scope[x] for i, x in enumerate(node.inputs) if scope.holds_rows([x])}
-    if not any(x.weighted for x in sparse.values()) or not stages.is_ordinary(node.outputs[0]):
-        return None
-    if facts.is_free(node):
-        return None if stages.is_noted(node) else _moved(sparse[0], result)
-    if any(x.layout != result.layout or not x.is_float for x in sparse.values()):
-        return None
-    if node.name != "neg" and any(map(_may_have_overflowed, sparse.values())):
-        return None
-    if role(node) == Role.SUM:
-        return _sum(node, list(sparse.values()))
-    if not all(x.weighted for x in sparse.values()):
-        return None
-    weighted: dict[int, WeightedRows] = {i: x.weighted for i, x in sparse.items()}
-    if role(node) == Role.CAST:
-        return _cast(weighted[0], result.aval.dtype)
-    if node.name == "select_n":
-        return _chosen(scope, node, weighted)
-    if node.name == "neg":
-        return negated(weighted[0])
-    return _scaled(scope, node, weighted) if node.name in ("mul", "div") else None
+# An overflowed sum that shrinks by three such factors still has a square that overflows float32.
+_ORDINARY_SCALE = 2.0**20
+_ROOM_FOR_ROUNDING = 4  # A rounded sum is less than twice the sum of the sizes of its terms.
 
 
-def _may_have_overflowed(rows: Rows) -> bool:
-    """Whether repeats were summed in float16, as all but a move or a sum does to its operands.
+def carry(scope: Scope, node: Node, result: Rows) -> Rows:
+    """Returns the `result` of `node` with a weighted form, if its operands' forms lead to one."""
+    operands = scope.row_operands(node)
+    forms = {i: x.weighted for i, x in operands.items() if x.weighted}
+    if not forms or len(node.outputs) != 1 or not stages.is_ordinary(node.outputs[0]):
+        return result
+    drift = max(x.drift for x in operands.values())
+    if aliases.is_free(node):
+        moved = None if stages.must_be_kept(node) else _moved(forms[0], operands[0], result)
+        return result.with_weighted(moved, drift)
+    if any(x.layout != result.layout or not x.is_float for x in operands.values()):
+        return result
 
-    A guard that went on to read the weighted rows would pass, and let in an infinite `values`.
-    """
-    return rows.aval.dtype == jnp.float16 and rows.order != Order.ANY
+    summed = [operands[i] for i in forms if operands[i].order != Order.ANY]
+    if any(x.aval.dtype == jnp.float16 for x in summed):
+        return result
+    if summed:
+        drift = max(drift, Drift.SMALL)
 
-
-def as_norm(scope: Scope, reduction: Node, plain: Array) -> Array:
-    """`plain`, its result. If that is a squared norm, a kernel can take it without storing rows."""
-    if reduction.name != "reduce_sum" or plain.shape or plain.dtype.itemsize < 4:
-        return plain
-    gradient = _squared(reduction.inputs[0])
-    if gradient is None or not stages.is_ordinary(gradient):
-        return plain
-    rows = scope[gradient]
-    if not (isinstance(rows, Rows) and rows.weighted and rows.zero == Zero.EXACT):
-        return plain
-    if scales.may_hide_an_overflow(scope, gradient):
-        return plain
-    norm = _squared_norm_of_shards if rows.weighted.split_over else _squared_norm
-    return norm(plain, rows.weighted, rows.layout.count)
-
-
-def _squared_norm(plain: Array, rows: WeightedRows, num_rows: int) -> Array:
-    if sums.without_kernels.value:
-        return plain
-    return pooling.squared_norm(plain, Bags(rows, num_rows, width=math.prod(rows.shape[1:])))
-
-
-def _squared_norm_of_shards(plain: Array, rows: WeightedRows, num_rows: int) -> Array:
-    """Each device takes that of its own rows."""
-
-    def total(part: WeightedRows) -> Array:
-        own = part.as_local()
-        merged = sums.merge(own, num_rows)[1].astype(plain.dtype)
-        return lax.psum(_squared_norm(jnp.sum(merged * merged), own, num_rows), rows.split_over)
-
-    return _on_each_device(total, rows, rows.split_over, jax.P())
+    if has(node, Trait.ADD):
+        return result.with_weighted(_sum(list(operands.values())), drift)
+    if len(forms) < len(operands):
+        return result
+    if role(node) == Role.CAST and stages.keeps_range(forms[0].dtype, result.aval.dtype):
+        return result.with_weighted(forms[0].astype(result.aval.dtype), drift)
+    if node.primitive is lax.neg_p:
+        return result.with_weighted(forms[0].negated(), drift)
+    if node.primitive is lax.select_n_p:
+        return result.with_weighted(_selected(scope, node, forms), drift)
+    if has(node, Trait.SCALE) and len(forms) == 1:
+        ((position, form),) = forms.items()
+        own = Drift.SMALL if _is_ordinary_scale(node.inputs[1 - position]) else Drift.LARGE
+        return result.with_weighted(_scaled(scope, node, position, form), max(drift, own))
+    return result
 
 
-def _squared(variable: Variable) -> Variable | None:
-    """The array of which it is the square. Optax adds that of an imaginary part of zeros."""
-    node = variable.maker
-    if node and facts.widens(node):
-        return _squared(node.inputs[0])
-    if node and node.name == "add" and facts.is_zero(node.inputs[1]):
-        return _squared(node.inputs[0]) if node.inputs[0].shape == variable.shape else None
-    # The kernel would hide an overflow of float16.
-    return None if variable.aval.dtype == jnp.float16 else facts.squared(variable)
-
-
-def negated(rows: WeightedRows) -> WeightedRows:
-    source_ids, weights = rows.factors()
-    return rows.with_factors(source_ids, -weights)
-
-
-def _moved(operand: Rows, result: Rows) -> WeightedRows | None:
-    """Through a change of type, or a reshape that leaves each row its id."""
-    old, new, rows = operand.layout, result.layout, operand.weighted
+def _moved(form: WeightedRows, operand: Rows, result: Rows) -> WeightedRows | None:
+    """Follows a change of sharding, or a reshape in which each row keeps its id."""
+    old, new = operand.layout, result.layout
     keeps_ids = old == new or (old.count == new.count and (old, new) == (old.leading, new.leading))
-    if not (keeps_ids and rows):
+    if not keeps_ids:
         return None
-    source = rows.source.reshape(rows.source.shape[0], *new.row_shape)
-    return replace(rows, source=source).typed_like(result.aval)
+    source = form.source.reshape(form.source.shape[0], *new.row_shape)
+    return replace(form, source=source).typed_like(result.aval)
 
 
-def _cast(rows: WeightedRows, dtype: DTypeLike) -> WeightedRows | None:
-    return rows.astype(dtype) if stages.keeps_range(rows.dtype, dtype) else None
-
-
-def _sum(node: Node, operands: list[Rows]) -> WeightedRows | None:
-    if node.name == "sub" or len(operands) != 2 or any(x.zero != Zero.EXACT for x in operands):
+def _sum(operands: list[Rows]) -> WeightedRows | None:
+    if len(operands) != 2 or any(x.zero != Zero.EXACT for x in operands):
         return None
     addends = [x.as_weighted() for x in operands]
-    if any(x.split_over for x in addends):
-        return _sum_of_shards(addends)
+    axes = addends[0].split_over
+    if axes != addends[1].split_over:
+        return None
+
+    def join_own_parts(parts: list[WeightedRows]) -> WeightedRows:
+        return weighted_rows.concatenate([x.as_local() for x in parts]).as_part(axes)
+
+    if axes:
+        return _on_each_device(join_own_parts, addends, axes, jax.P(axes))
     if exceeds(sum(x.source.shape[0] for x in addends), operands[0].layout.count):
-        return None  # A total for each row is smaller.
+        return None  # One total for each row of the table takes less room.
     return weighted_rows.concatenate(addends)
 
 
-def _sum_of_shards(addends: list[WeightedRows]) -> WeightedRows | None:
-    """Each device joins its own parts."""
-    axes = addends[0].split_over
-    if any(x.split_over != axes for x in addends):
+def _on_each_device(fn: Callable[[T], R], given: T, axes: tuple[str, ...], out: jax.P) -> R:
+    return jax.shard_map(
+        fn, mesh=mesh_of(given), axis_names=set(axes), in_specs=jax.P(axes), out_specs=out
+    )(given)
+
+
+def _scaled(scope: Scope, node: Node, position: int, form: WeightedRows) -> WeightedRows | None:
+    """Multiplies or divides the operand at `position` by the other one, if that is a scalar."""
+    is_division, other = node.primitive is lax.div_p, node.inputs[1 - position]
+    scalar = _broadcast_source(other)
+    if scalar.shape or (is_division and position) or node.outputs[0].aval.dtype != form.dtype:
         return None
+    factor = scope.array(scalar)
+    if not (_is_ordinary_scale(other) or _is_square_root(scalar)):
+        # An extreme factor, such as a loss scale, could underflow in the weights together with the
+        # next one. So its exponent goes into the source, where a power of two rounds nothing.
+        power = factor / (2 * jnp.frexp(factor)[0])
+        power = jnp.where(jnp.isfinite(power) & (power != 0), power, 1)
+        factor = factor / power
+        source, power = vary_alike((form.source, power))
+        form = replace(form, source=source / power if is_division else source * power)
+    source_ids, weights = form.factors()
+    return form.with_factors(source_ids, stages.scaled(node, weights, factor))
 
-    def join(parts: list[WeightedRows]) -> WeightedRows:
-        return weighted_rows.concatenate([x.as_local() for x in parts]).as_part(axes)
 
-    return _on_each_device(join, addends, axes, jax.P(axes))
-
-
-def _on_each_device(
-    fn: Callable[[T], R], given: T, axes: tuple[str, ...], out_spec: PartitionSpec
-) -> R:
-    specs: Any = {"in_specs": jax.P(axes), "out_specs": out_spec}
-    return jax.shard_map(fn, mesh=mesh_of(given), axis_names=set(axes), **specs)(given)
+def _is_ordinary_scale(factor: Variable) -> bool:
+    bounds = ranges.bounds(factor)
+    if bounds is None or bounds.low != bounds.high:
+        return False
+    return 1 / _ORDINARY_SCALE <= abs(bounds.low) <= _ORDINARY_SCALE
 
 
-def _scaled(scope: Scope, node: Node, operands: dict[int, WeightedRows]) -> WeightedRows | None:
-    (position, rows), *more = operands.items()
-    other = node.inputs[1 - position]
-    if more or (node.name == "div" and position):
+def _is_square_root(scalar: Variable) -> bool:
+    """A root, such as the norm that clipping divides by, spans only half the range of its type."""
+    while (node := scalar.maker) and role(node) in (Role.CAST, Role.IDENTITY):
+        (scalar,) = node.inputs
+    return node is not None and node.primitive is lax.sqrt_p
+
+
+def _selected(scope: Scope, node: Node, cases: dict[int, WeightedRows]) -> WeightedRows | None:
+    """Selects by a scalar between two scalings of a gradient, as in clipping, or one and zeros."""
+    condition = _broadcast_source(node.inputs[0])
+    if condition.shape or condition.aval.dtype != jnp.bool_ or len(node.inputs) != 3:
         return None
-    factor = _scalar(scope, other)
-    if factor is None or node.outputs[0].aval.dtype != rows.dtype:
-        return None
-    return scales.applied(node, rows, other, factor)
+    which = scope.array(condition)
+    if len(cases) == 1:
+        ((position, form),) = cases.items()
+        if not scope.is_zero(stages.other_case(node, position)):
+            return None
+        keeps = which == (position == stages.TRUE_CASE)
+        return form.with_factors(*stages.masked(stages.Factors(*form.factors()), keeps))
 
+    def select(if_true: Array, if_false: Array) -> Array:
+        if if_true is if_false:
+            return if_true
+        mask, if_true, if_false = vary_alike((which, if_true, if_false))
+        return jnp.where(mask, if_true, if_false)
 
-def _chosen(scope: Scope, node: Node, cases: dict[int, WeightedRows]) -> WeightedRows | None:
-    """Between two scalings of one gradient, as in clipping, or between one and zeros."""
-    which = _scalar(scope, node.inputs[0])
-    if which is None or which.dtype != jnp.bool_ or len(node.inputs) != 3:
-        return None
-    if len(cases) == 2:
-        return _either(which, cases[2], cases[1])
-    ((position, rows),) = cases.items()
-    if not scope.is_zero(stages.other_case(node, position)):
-        return None
-    keeps = which == stages.is_true_case(position)
-    return rows.with_factors(*stages.masked(stages.Factors(*rows.factors()), keeps))
-
-
-def _either(which: Array, if_true: WeightedRows, if_false: WeightedRows) -> WeightedRows | None:
+    if_false, if_true = cases.values()
     if if_true.ids is not if_false.ids or if_true.source.shape != if_false.source.shape:
         return None
-
-    def chosen(one: Array, other: Array) -> Array:
-        if one is other:
-            return one
-        mask, one, other = vary_alike((which, one, other))
-        return jnp.where(mask, one, other)
-
-    rows = replace(if_true, source=chosen(if_true.source, if_false.source))
-    return rows.with_factors(*map(chosen, if_true.factors(), if_false.factors()))
+    form = replace(if_true, source=select(if_true.source, if_false.source))
+    return form.with_factors(*map(select, if_true.factors(), if_false.factors()))
 
 
-def _scalar(scope: Scope, variable: Variable) -> Any:
-    """The number that `variable` is, or is a broadcast of."""
-    while node := variable.shape and variable.made_by("broadcast_in_dim", "pvary"):
+def _broadcast_source(variable: Variable) -> Variable:
+    """Looks through broadcasts, and stops at the first scalar."""
+    while variable.shape and (node := variable.maker) and has(node, Trait.BROADCAST):
         (variable,) = node.inputs
-    return None if variable.shape else jnp.asarray(scope[variable])
+    return variable
+
+
+def offer_norm(scope: Scope, reduction: Node, plain: Array) -> Array:
+    """Returns `plain`, the result of `reduction`. A kernel may take over a squared norm."""
+    if reduction.primitive is not lax.reduce_sum_p or plain.shape or plain.dtype.itemsize < 4:
+        return plain
+    gradient = _squared(reduction.inputs[0])
+    rows = scope.rows(gradient) if gradient and stages.is_ordinary(gradient) else None
+    if not (rows and rows.weighted and rows.zero == Zero.EXACT and rows.drift < Drift.LARGE):
+        return plain
+    axes, num_rows = rows.weighted.split_over, rows.layout.count
+
+    def offer(plain: Array, form: WeightedRows) -> Array:
+        if sums.without_kernels.value:
+            return plain
+        return pooling.squared_norm(plain, Bags(form, num_rows, width=math.prod(form.shape[1:])))
+
+    def from_own_rows(part: WeightedRows) -> Array:
+        own = part.as_local()
+        merged = sums.merge(own, num_rows)[1].astype(plain.dtype)
+        return lax.psum(offer(jnp.sum(merged * merged), own), axes)
+
+    if axes:
+        return _on_each_device(from_own_rows, rows.weighted, axes, jax.P())
+    return offer(plain, rows.weighted)
+
+
+def _squared(variable: Variable) -> Variable | None:
+    """Returns the array of which `variable` is the square."""
+    node = variable.maker
+    if node and aliases.widens(node):
+        return _squared(node.inputs[0])
+    # Optax adds the square of the imaginary part, which is zero.
+    if node and node.primitive is lax.add_p and ranges.is_zero(node.inputs[1]):
+        return _squared(node.inputs[0]) if node.inputs[0].shape == variable.shape else None
+    # The kernel computes in float32, and so would hide an overflow of float16.
+    return None if variable.aval.dtype == jnp.float16 else patterns.squared(variable)
+
+
+def all_finite(rows: Rows) -> Array | None:
+    """Returns `isfinite(rows).all()` from the weighted form, or None if that cannot tell.
+
+    Repeats are summed only in the rare step whose terms are so large that a sum could overflow.
+    """
+    if not rows.unmerged or rows.zero != Zero.EXACT or rows.drift != Drift.NONE:
+        return None
+    form = replicate(rows.unmerged)
+    _, weights = form.factors()
+    # No element exceeds the norm, which XLA takes far sooner than a maximum, and which keeps NaN.
+    norm = jnp.sqrt(jnp.square(form.source.astype(weights.dtype)).sum())
+    bound = norm * jnp.abs(weights).sum()
+    cannot_overflow = bound < jnp.finfo(rows.aval.dtype).max / _ROOM_FOR_ROUNDING
+
+    def check_sums() -> Array:
+        ids, totals = sums.merge(form, rows.layout.count)
+        return jnp.isfinite(indexing.without_padding(ids, totals).astype(rows.aval.dtype)).all()
+
+    return lax.cond(cannot_overflow, lambda: vary_alike(jnp.array(True), form), check_sums)

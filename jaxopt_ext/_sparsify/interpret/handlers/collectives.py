@@ -1,115 +1,210 @@
-"""Rules across devices, where a sum of rows is a gather of them."""
+"""Handlers for `shard_map`, `psum`, and this package's own functions that exchange gradients.
 
+Since repeated ids stand for their sum, a gradient is summed over devices by gathering every
+device's ids and rows. Rows pass into and out of a `shard_map` if they are the same on all devices.
+They also pass out of one that splits their table by rows, and then stay on their own device.
+"""
+
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 from jax.sharding import PartitionSpec
 
 from jaxopt_ext._core.graph import Node, Variable
 from jaxopt_ext._core.row_aware import row_aware_function
 from jaxopt_ext._core.shapes import exceeds
-from jaxopt_ext._core.sharding import typed_like
-from jaxopt_ext._sparsify.interpret import fills
-from jaxopt_ext._sparsify.interpret.handlers import groups, shards
-from jaxopt_ext._sparsify.interpret.rows import Parts, Rows, Value, is_sparse, totals
+from jaxopt_ext._core.sharding import axis_names, replicate, typed_like, vary_alike
+from jaxopt_ext._core.weighted_rows import WeightedRows, offset_by_device
+from jaxopt_ext._engine.lag import Group, Grouping, Stored
+from jaxopt_ext._rules.history import History
+from jaxopt_ext._sparsify.interpret import members
+from jaxopt_ext._sparsify.interpret.members import Member, TrackedGroup
+from jaxopt_ext._sparsify.interpret.rows import (
+    Parts,
+    Results,
+    Rows,
+    Value,
+    add_fill,
+    is_sparse,
+    nan_unless_zero,
+    sum_of_stack,
+    totals,
+)
 from jaxopt_ext._sparsify.interpret.scope import Scope
+from jaxopt_ext._sparsify.primitives import Trait, has
 from jaxopt_ext._sparsify.primitives.layout import Layout
 from jaxopt_ext._sparsify.primitives.values import Zero
 
+_Shared = list[tuple[History, list[Array | None]]]  # Each group's history, and its noise keys.
 
-def psum(scope: Scope, node: Node) -> list[Value] | None:
-    rows = scope[node.inputs[0]]
+
+def psum(scope: Scope, node: Node) -> Results | None:
+    rows = scope.rows(node.inputs[0])
     if len(node.inputs) > 1 or not (is_sparse(rows) and rows.is_float):
         return None
     axes, aval = node.params["axes"], node.outputs[0].aval
     if not exceeds(lax.axis_size(axes) * rows.size, rows.layout.count):
-        to = "invarying" if node.name == "psum_invariant" else "varying"
+        to = "invarying" if has(node, Trait.INVARIANT) else "varying"
         stack = jax.tree.map(lambda x: lax.all_gather(x, axes, to=to), rows.parts)
-        return [fills.sum_of_stack(rows, aval, stack)]
+        return [sum_of_stack(rows, aval, stack)]
+    # The rows of all devices would outnumber the table's, so it is cheaper to sum the table.
     sums, listed = totals([rows])
-    sums = fills.spread(sums, replace(rows, layout=Layout(sums.shape, (0,))))
+    sums = add_fill(sums, replace(rows, layout=Layout(sums.shape, (0,))))
     own = sums, listed.astype(jnp.int32), rows.fill
     sums, listings, fill = (node.bind([typed_like(x, rows.aval, rows=True)])[0] for x in own)
     total = Rows.from_totals(aval, rows.layout, sums, listings > 0)
     return [replace(total, fill=fill, zero=rows.zero)]
 
 
-def row_aware(scope: Scope, node: Node) -> list[Value] | None:
-    """Calls the function again, with a `RowSparse` for each gradient."""
-    given = [scope[x] for x in node.inputs]
-    if not any(map(is_sparse, given)):
-        return None
-    pairs = zip(given, node.inputs, strict=True)
-    leaves = [x.to_row_sparse() if is_sparse(x) else scope.whole(v, node) for x, v in pairs]
-    unsure = [i for i, x in enumerate(given) if is_sparse(x) and x.zero != Zero.EXACT]
-    nan_flags = [fills.nan_unless_zero(given[i].parts.fill).sum() for i in unsure]
+def row_aware(scope: Scope, node: Node) -> Results | None:
+    """Calls a function such as `jx.all_mean` again, with a `RowSparse` for each gradient."""
+    sparse = {i: x for i, x in scope.row_operands(node).items() if is_sparse(x)}
     function = row_aware_function(node.params)
-    assert function
-    outputs = function(*leaves, *nan_flags)
-    results: list[Any] = [
-        Rows.from_row_sparse(variable.aval, x.layout, out) if is_sparse(x) else out
-        for x, out, variable in zip(given, outputs, node.outputs, strict=False)
+    if not (sparse and function):
+        return None
+    leaves = [
+        sparse[i].to_row_sparse() if i in sparse else scope.whole(x, node)
+        for i, x in enumerate(node.inputs)
     ]
-    for i, fill in zip(unsure, outputs[len(given) :], strict=True):
-        x, fill = results[i].merge(), fill.astype(results[i].aval.dtype)
-        results[i] = replace(x, values=x.values + fill, fill=x.fill + fill, zero=Zero.EXPECTED)
+    # A `RowSparse` has no fill, so one that may be NaN goes along as an extra scalar.
+    unsure = [i for i, x in sparse.items() if x.zero != Zero.EXACT]
+    outputs = function(*leaves, *(nan_unless_zero(sparse[i].parts.fill).sum() for i in unsure))
+    results = list(outputs[: len(leaves)])
+    for i, rows in sparse.items():
+        results[i] = Rows.from_row_sparse(node.outputs[i].aval, rows.layout, outputs[i])
+    for i, nan in zip(unsure, outputs[len(leaves) :], strict=True):
+        x, nan = results[i].merge(), nan.astype(results[i].aval.dtype)
+        results[i] = replace(x, values=x.values + nan, fill=x.fill + nan, zero=Zero.EXPECTED)
     return results
 
 
-def shard_map(scope: Scope, node: Node) -> list[Value]:
-    """Rows pass in and out where they are the same on every device, and out of a split table."""
+class _OwnRows(NamedTuple):
+    """One device's rows of a split table, with ids that count through the whole table."""
+
+    ids: Array
+    values: Array
+    weighted: WeightedRows
+
+
+def shard_map(scope: Scope, node: Node) -> Results:
     params, (body,), inner = node.params, node.bodies, scope.nested()
-    lagging = groups.Mapped(scope, node)
+    groups = _Groups(scope, node)
 
-    def packed(scope: Scope, variable: Variable, spec: PartitionSpec) -> Any:
-        rows = scope[variable] if scope.holds_rows([variable]) else None
-        return (
-            rows.parts
-            if rows and is_sparse(rows) and not any(spec)
-            else scope.settled(variable, node)
-        )
-
-    def unpacked(x: Any, scope: Scope, source: Variable, variable: Variable) -> Value:
-        if isinstance(x, shards.LocalRows):
-            return shards.arrived(x, variable.aval)
-        return scope[source].with_parts(x, variable.aval) if isinstance(x, Parts) else x
-
-    def result(variable: Variable, spec: PartitionSpec) -> Any:
-        if inner.holds_rows([variable]) and shards.can_leave(inner[variable], spec):
-            return shards.leaving(inner[variable], spec)
-        return packed(inner, variable, spec)
-
-    def run(*inputs: Any) -> tuple[tuple[Any, ...], Any]:
-        wires = zip(inputs, node.inputs, body.inputs, strict=True)
-        inner.run(body, [(own, unpacked(x, scope, source, own)) for x, source, own in wires])
-        split, whole = lagging.leave(inner)
-        results = enumerate(zip(body.outputs, params["out_specs"], strict=True))
-        return tuple(split[i] if i in split else result(*x) for i, x in results), whole
+    def run(*inputs: Array | Parts | Member) -> tuple[tuple[Any, ...], _Shared]:
+        for packed, source, own in zip(inputs, node.inputs, body.inputs, strict=True):
+            inner[own] = _unpack(packed, scope.rows(source), own)
+        inner.run(body)
+        split, shared = groups.pack(inner)
+        for i, (variable, spec) in enumerate(zip(body.outputs, params["out_specs"], strict=True)):
+            if i not in split:
+                split[i] = _own_rows(inner, variable, spec) or _pack(inner, node, variable, spec)
+        return tuple(split[i] for i in range(len(body.outputs))), shared
 
     operands, in_specs = [], []
     for variable, spec in zip(node.inputs, params["in_specs"], strict=True):
         member = scope.member(variable)
-        operands.append(member or packed(scope, variable, spec))
+        operands.append(member or _pack(scope, node, variable, spec))
         in_specs.append(member.specs(spec) if member else spec)
-    outputs, whole = jax.shard_map(
+    outputs, shared = jax.shard_map(
         run,
         mesh=params["mesh"],
         in_specs=tuple(in_specs),
-        out_specs=(tuple(map(_without_whole_axes, params["out_specs"])), PartitionSpec()),
+        out_specs=(tuple(map(_shortened, params["out_specs"])), PartitionSpec()),
         axis_names=params["newly_manual_axes"],
         check_vma=params["check_vma"],
     )(*operands)
-    members = lagging.arrive(outputs, whole)
+    lagging = groups.unpack(outputs, shared)
     wires = enumerate(zip(outputs, body.outputs, node.outputs, strict=True))
-    return [members.get(i) or unpacked(x, inner, source, own) for i, (x, source, own) in wires]
+    return [lagging.get(i) or _unpack(x, inner.rows(source), own) for i, (x, source, own) in wires]
 
 
-def _without_whole_axes(spec: PartitionSpec) -> Any:
-    """The same spec, as short as it can be, so that it also fits the ids of rows."""
-    entries = list(spec[axis] for axis in range(len(spec)))
+def _shortened(spec: PartitionSpec) -> PartitionSpec:
+    """Drops the trailing axes that are not split, so that the spec also fits an array of ids."""
+    entries = [spec[axis] for axis in range(len(spec))]
     while entries and entries[-1] is None:
         entries.pop()
     return spec.update(partitions=entries)
+
+
+def _pack(scope: Scope, node: Node, variable: Variable, spec: PartitionSpec) -> Array | Parts:
+    rows = scope.rows(variable)
+    return rows.parts if is_sparse(rows) and not any(spec) else scope.settled(variable, node)
+
+
+def _own_rows(inner: Scope, variable: Variable, spec: PartitionSpec) -> _OwnRows | None:
+    """Packs a result that is a gradient, if it is split by its rows alone."""
+    rows = inner.rows(variable)
+    is_split_by_rows = bool(spec) and bool(spec[0]) and not any(spec[1:])
+    if not (rows and is_split_by_rows and rows.layout.axes == (0,)):
+        return None
+    if not rows.is_float or rows.zero != Zero.EXACT:
+        return None
+    axes, count = axis_names(spec[0]), rows.layout.count
+    weighted = rows.as_weighted().as_part(axes)
+    weighted = replace(weighted, ids=offset_by_device(weighted.ids, count, axes))
+    return vary_alike(_OwnRows(offset_by_device(rows.ids, count, axes), rows.values, weighted))
+
+
+def _unpack(packed: Array | Parts | Member | _OwnRows, like: Rows | None, own: Variable) -> Value:
+    """Returns the value of `own`. `like` is what was packed, on the other side of the boundary."""
+    if not isinstance(packed, Parts | _OwnRows):
+        return packed
+    assert like
+    if isinstance(packed, Parts):
+        return like.with_parts(packed, own.aval)
+    # Gathering the rows is dead code if everything reads their weighted form.
+    ids, values = replicate((packed.ids, packed.values))
+    rows = Rows.of(own.aval, Layout.of(own.shape, [0]), ids, values)
+    return rows.with_weighted(packed.weighted, like.drift)
+
+
+class _Groups:
+    """Takes groups of lagging tables out of a `shard_map`.
+
+    Each member leaves as the result that it is, and the first of a table takes `seen_at` along,
+    which is split in the same way. The rest of a group is the same on all devices.
+    """
+
+    def __init__(self, scope: Scope, node: Node) -> None:
+        self._scope, self._node = scope, node
+        self._given = {x.version.history_id for x in map(scope.member, node.inputs) if x}
+        self._leaving: dict[Grouping, TrackedGroup] = {}
+
+    def pack(self, inner: Scope) -> tuple[dict[int, object], _Shared]:
+        held = [self._member_that_can_leave(inner, i) for i in range(len(self._node.outputs))]
+        split: dict[int, object] = {}
+        shared: _Shared = []
+        for grouping in members.groupings_among(held):
+            self._leaving[grouping] = members.as_stored(grouping, held)
+            group = self._leaving[grouping].group
+            shared.append((group.history, [table.noise_key for table in group.tables]))
+            for places, table in zip(grouping.tables, group.tables, strict=True):
+                for number, (name, position) in enumerate(places):
+                    split[position] = table.members[name], None if number else table.seen_at
+        return split, shared
+
+    def _member_that_can_leave(self, inner: Scope, position: int) -> Member | None:
+        params = self._node.params
+        member = inner.member(self._node.bodies[0].outputs[position])
+        spec = params["out_specs"][position]
+        if member is None or any(spec[1:]) or jax.typeof(member.history.entries).mat.varying:
+            return None
+        # Unless types are checked, devices with rows of their own may have taken different steps.
+        has_stepped = member.version.history_id not in self._given
+        return None if has_stepped and any(spec) and not params["check_vma"] else member
+
+    def unpack(self, split: Sequence[Any], shared: _Shared) -> dict[int, Member]:
+        found: dict[int, Member] = {}
+        for (grouping, leaving), (history, keys) in zip(self._leaving.items(), shared, strict=True):
+            tables = []
+            for places, noise_key in zip(grouping.tables, keys, strict=True):
+                arrays = {name: split[position][0] for name, position in places}
+                _, seen_at = split[places[0][1]]
+                tables.append(Stored(arrays, seen_at, noise_key, grouping.job))
+            tracked = leaving._replace(group=Group(history, tables))
+            found |= tracked.members(grouping, self._scope.branch)
+        return found

@@ -1,6 +1,14 @@
-"""Rules for a lookup, and for its gradient, which is where rows begin."""
+"""Handlers for a lookup, and for its gradient, which is where `Rows` begin.
 
-from typing import Any
+A lookup is a gather or a dynamic slice. It computes only the rows that it picks, by recipes.py. If
+those rows are only summed into bags, a kernel is offered the lookup and the sum together.
+
+The lookup's gradient scatters one row for each id into zeros. Those ids and rows are held as `Rows`
+instead. A table with fewer rows than there are ids is called short. For it the scatter is cheaper,
+so it runs as written, and the `Rows` only record which rows were looked up.
+"""
+
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -19,33 +27,49 @@ from jaxopt_ext._core.sharding import (
     with_automatic_sharding,
 )
 from jaxopt_ext._core.weighted_rows import WeightedRows
-from jaxopt_ext._kernels import sums
-from jaxopt_ext._sparsify.analysis.bags.chains import Chain
-from jaxopt_ext._sparsify.analysis.bags.origins import WholeRows
+from jaxopt_ext._kernels import pooling, sums
+from jaxopt_ext._sparsify.analysis.bags.chains import Chain, WholeRows
+from jaxopt_ext._sparsify.analysis.bags.pools import Pool
 from jaxopt_ext._sparsify.analysis.bags.stages import is_ordinary
 from jaxopt_ext._sparsify.analysis.flow import Axis
 from jaxopt_ext._sparsify.analysis.survey.lookups import index_operands
 from jaxopt_ext._sparsify.interpret import recipes
-from jaxopt_ext._sparsify.interpret.rows import Rows, Value
+from jaxopt_ext._sparsify.interpret.handlers import lagging
+from jaxopt_ext._sparsify.interpret.handlers.arithmetic import by_rows, change_one_row
+from jaxopt_ext._sparsify.interpret.rows import Results, Rows
 from jaxopt_ext._sparsify.interpret.scope import Scope
 from jaxopt_ext._sparsify.primitives import known
 from jaxopt_ext._sparsify.primitives.layout import Layout
 from jaxopt_ext._sparsify.primitives.picks import Picks
 
-IDS_WORTH_SORTING = 64  # For each row of a table.
+# Up to so many ids for each of its rows, a short table shares the long tables' sort and kernel.
+IDS_WORTH_SORTING = 64
 
 
-def read(scope: Scope, node: Node) -> list[Value] | None:
-    """Computes only the rows that are picked."""
+def gather(scope: Scope, node: Node) -> Results | None:
+    return by_rows(scope, node) or _read_for_bags(scope, node) or read(scope, node)
+
+
+def scatter(scope: Scope, node: Node) -> Results | None:
+    """Handles a write to a lagging table or a gradient, a sum of bags, or a lookup's gradient."""
+    if written := lagging.write_rows(scope, node):
+        return written
+    if not scope.holds_rows(node.inputs):
+        return sum_bags(scope, node) or gradient(scope, node)
+    return by_rows(scope, node) or change_one_row(scope, node) or gradient(scope, node)
+
+
+def read(scope: Scope, node: Node) -> list[Array] | None:
+    """Runs a lookup in a table or in a gradient, and computes only the rows that it picks."""
     table, picks = node.inputs[0], _picks(node)
     is_gradient = scope.holds_rows([table])
     if picks is None or not (is_gradient or node in scope.survey.tables.lookups):
         return None
     layout = picks.layout
     if not is_gradient and exceeds(picks.rows_in(layout), layout.count):
-        # The table is the smaller, so it may as well be computed whole, or even copied.
+        # A short table may as well be computed whole, or even copied.
         whole, *indices = (scope.whole(x, node) for x in node.inputs)
-        if scope.member(table):  # XLA would bring a row up to date anew for each id.
+        if scope.member(table):  # Otherwise XLA brings a row up to date again for each id.
             whole = lax.optimization_barrier(whole)
         return node.bind([whole, *indices])
     rows = None
@@ -53,19 +77,19 @@ def read(scope: Scope, node: Node) -> list[Value] | None:
     if layout.has_room_for_ids and (is_gradient or not is_crowded):
         starts, valid = picks.starts(replicate(_indices(scope, node)))
         request = recipes.Request(scope, table, layout, picks.ids(layout, starts, valid), node)
-        rows = recipes.read(request) if is_gradient else recipes.computed(request)
+        rows = recipes.read(request) if is_gradient else recipes.by_recipe(request)
     if rows is None:
         (picked,) = node.bind([scope.whole(x, node) for x in node.inputs])
-        return [scope.note_read(table, picked)]
+        return [scope.record_read(table, picked)]
     windows = _windows_in(picks, rows, starts)
     if valid is not None:
         fill = jnp.asarray(node.params["fill_value"], windows.dtype)
         windows = jnp.where(indexing.along_rows(valid, windows), windows, fill)
-    return [picks.picked(_split_like_ids(picks, windows, _indices(scope, node)))]
+    return [picks.picked(_sharded_like_ids(picks, windows, _indices(scope, node)))]
 
 
-def _split_like_ids(picks: Picks, windows: Array, indices: list[Array]) -> Array:
-    """On automatic axes it is through the ids that XLA learns how the batch is split."""
+def _sharded_like_ids(picks: Picks, windows: Array, indices: list[Array]) -> Array:
+    """Ties `windows` to the original ids, from which XLA infers how the batch is split."""
     if mesh_of(indices).explicit_axes:
         return windows
     always = next(iter(picks.starts(indices)[0].values())) >= 0
@@ -73,107 +97,107 @@ def _split_like_ids(picks: Picks, windows: Array, indices: list[Array]) -> Array
     return jnp.where(indexing.along_rows(always, windows), windows, jnp.zeros_like(windows))
 
 
-def read_slice(scope: Scope, node: Node) -> list[Value] | None:
-    """A few fixed rows are read as a lookup's are, so that the table's write can follow."""
-    (part,), table = node.outputs[:1], node.inputs[0]
-    if node not in scope.survey.tables.lookups or scope.holds_rows([table]) or not part.size:
+def read_fixed_rows(scope: Scope, node: Node) -> Results | None:
+    """Reads a static slice such as `table[-1]` like a lookup, so that a write can wait for it."""
+    part, table = node.outputs[0], node.inputs[0]
+    if node not in scope.survey.tables.lookups or not part.size:
         return None
     axes = [axis for axis, length in enumerate(part.shape) if length != table.shape[axis]]
     layout = Layout.of(part.shape, axes[:1])
     ids = jnp.arange(layout.count, dtype=jnp.int32)
-    rows = recipes.computed(recipes.Request(scope, part, layout, ids, node))
+    rows = recipes.by_recipe(recipes.Request(scope, part, layout, ids, node))
     return None if rows is None else [layout.unflattened(rows)]
 
 
-def gradient(scope: Scope, node: Node) -> list[Value] | None:
-    """What is written into zeros is held beside its ids instead."""
+def _read_for_bags(scope: Scope, node: Node) -> Results | None:
+    """Runs a lookup that a kernel may take over, alone or together with the sum that follows."""
+    pool = scope.survey.pools.get(node)  # Only a lookup that is offered alone is found here.
+    if node not in scope.survey.pooled_lookups:
+        return None
+    if pool and pool.needs_lag and not scope.member(pool.table):
+        return None
+    # Recording the read would keep these rows alive. The kernel's result is recorded instead.
+    rows = read(replace(scope, records_reads=False, row_cache={}), node)
+    return _offer(scope, pool, rows[0]) if rows and pool else rows
+
+
+def sum_bags(scope: Scope, node: Node) -> Results | None:
+    """Runs `node` if it is the sum that ends a pooled lookup."""
+    pool = scope.survey.pools.get(node)
+    return pool and _offer(scope, pool, *node.bind([scope.whole(x, None) for x in node.inputs]))
+
+
+def _offer(scope: Scope, pool: Pool, plain: Array) -> Results:
+    """Returns `plain` together with what a kernel needs to compute it straight from the table."""
+    if scope.holds_rows(pool.chain.operands):
+        return [plain]
+    member = scope.member(pool.table)
+    table, reading = (member.stored, member.reading) if member else (scope.array(pool.table), None)
+    # To bring a row up to date, a kernel can read a whole row or one number from each other array.
+    sizes = table.size, table.size // pool.rows.length
+    if reading is None or all(x.size in sizes for x in reading.others.values()):
+        scope.findings.pooled.add(pool.node)
+        plain = pooling.pool(plain, pool.bags(scope.array, table, reading), pool.width)
+    return [scope.record_read(pool.table, plain)]
+
+
+def gradient(scope: Scope, node: Node) -> Results | None:
+    """Returns `Rows` if `node` writes the gradient of a lookup into zeros."""
     picks = _picks(node)
     if node not in scope.survey.beginnings or picks is None or not picks.layout.has_room_for_ids:
         return None
+    if picks.layout.is_filled_by(picks.rows_in(picks.layout)):
+        return [_gradient_of_short_table(scope, node, picks)]
+    ids, values = _row_for_each_id(scope, node, picks)
+    weighted = _pooled_rows(scope, node, picks) or _plain_rows(node, ids, values)
+    return [Rows.of(node.outputs[0].aval, picks.layout, ids, values).with_weighted(weighted)]
+
+
+def _gradient_of_short_table(scope: Scope, node: Node, picks: Picks) -> Rows:
     layout, aval, indices = picks.layout, node.outputs[0].aval, _indices(scope, node)
-    if not layout.is_filled_by(picks.rows_in(layout)):
-        ids, values = _row_for_each_pick(scope, node, picks)
-        weighted = _pooled_rows(scope, node, picks) or _plain_rows(node, ids, values)
-        return [Rows.of(aval, layout, ids, values).with_weighted(weighted)]
-    # Devices sum a short table's gradient as in the plain step, unless each holds only a part.
-    is_summed = is_spread(indices) and not any(aval.sharding.spec)
-    weighted = None if is_summed else _pooled_rows(scope, node, picks)
     zeros = jnp.zeros((layout.count, *layout.row_shape), at_least_float32(aval.dtype))
-    if weighted:
+    if is_spread(indices) and not any(aval.sharding.spec):
+        # The devices all-reduce a replicated table's gradient, which sends less than its rows do.
+        totals = _dense_gradient(scope, node, layout)
+        return Rows.from_totals(aval, layout, totals, _listed_on_any_device(picks, indices))
+    if weighted := _pooled_rows(scope, node, picks):
         totals = sums.add(zeros, weighted)
     else:
-        totals = layout.flattened(replicate(_summed_in(zeros.dtype, scope, node)))
-        if not is_summed:
-            ids, values = _row_for_each_pick(scope, node, picks)
-            weighted = _few_rows(node, layout, ids, values)
-            if node.name == "scatter-add":
-                totals = sums.in_fixed_order(totals, zeros, ids, values)
-    listed = _listed_by_all(scope, node, picks) if is_summed else _listed(picks, indices, totals)
-    return [Rows.from_totals(aval, layout, totals, listed).with_weighted(weighted)]
+        totals = _dense_gradient(scope, node, layout)
+        ids, values = _row_for_each_id(scope, node, picks)
+        if not exceeds(ids.size, IDS_WORTH_SORTING * layout.count):
+            weighted = _plain_rows(node, ids, values)
+        if node.primitive is lax.scatter_add_p:
+            totals = sums.in_fixed_order(totals, zeros, ids, values)
+    listed = _listed(picks, indices, totals)
+    return Rows.from_totals(aval, layout, totals, listed).with_weighted(weighted)
 
 
-def _summed_in(dtype: jnp.dtype, scope: Scope, node: Node) -> Array:
-    """The dense gradient. In 16 bits, the sum for a frequent id would soon stop growing."""
-    operands = [scope.whole(x, node) for x in node.inputs]
-    if node.name != "scatter-add" or node.outputs[0].aval.dtype == dtype:
-        return node.bind(operands)[0]
-    zeros, indices, updates = map(jnp.asarray, operands)
-    addition = jax.make_jaxpr(lax.add)(*[jax.ShapeDtypeStruct((), dtype)] * 2).jaxpr
-    widened = [zeros.astype(dtype), indices, updates.astype(dtype)]
-    return node.bind(widened, update_jaxpr=addition)[0]
+def _dense_gradient(scope: Scope, node: Node, layout: Layout) -> Array:
+    """Runs `node` in at least float32. In 16 bits, a frequent id's sum would soon stop growing."""
+    operands, changes = [scope.whole(x, node) for x in node.inputs], {}
+    dtype = at_least_float32(node.outputs[0].aval.dtype)
+    if node.primitive is lax.scatter_add_p and node.outputs[0].aval.dtype != dtype:
+        zeros, indices, updates = map(jnp.asarray, operands)
+        operands = [zeros.astype(dtype), indices, updates.astype(dtype)]
+        scalar = jax.ShapeDtypeStruct((), dtype)
+        changes["update_jaxpr"] = jax.make_jaxpr(lax.add)(scalar, scalar).jaxpr
+    return layout.flattened(replicate(node.bind(operands, **changes)[0]))
 
 
-def _row_for_each_pick(scope: Scope, node: Node, picks: Picks) -> tuple[Array, Array]:
-    updates = node.inputs[1 if node.name == "dynamic_update_slice" else 2]
-    indices, values = replicate((_indices(scope, node), jnp.asarray(scope.whole(updates, node))))
-    starts, valid = picks.starts(indices)
-    rows = _rows_around(picks, picks.windows(values), starts)
-    return picks.ids(picks.layout, starts, valid), rows
-
-
-def _pooled_rows(scope: Scope, node: Node, picks: Picks) -> WeightedRows | None:
-    """If what is written repeats the rows of a smaller array, as the gradient of bags does."""
-    whole_rows = WholeRows.of(picks)
-    if node.name != "scatter-add" or whole_rows is None:
-        return None
-    chain = Chain.behind(Axis(node.inputs[2], whole_rows.picked_width))
-    if chain is None or scope.holds_rows(chain.operands):
-        return None
-
-    def read(variable: Variable) -> Array:
-        return on_current_mesh(jnp.asarray(scope[variable]))
-
-    weighted = chain.weighted(whole_rows, whole_rows.ids(read(node.inputs[1])), read)
-    return weighted.typed_like(node.outputs[0].aval)
-
-
-def _few_rows(node: Node, layout: Layout, ids: Array, rows: Array) -> WeightedRows | None:
-    """A short table's, so that it can share a step with long ones, unless sorting costs more."""
-    is_worth_sorting = not exceeds(ids.size, IDS_WORTH_SORTING * layout.count)
-    return _plain_rows(node, ids, rows) if is_worth_sorting else None
-
-
-def _plain_rows(node: Node, ids: Array, rows: Array) -> WeightedRows | None:
-    """With these, clipping takes its norm and scales the rows without storing either."""
-    (gradient,) = node.outputs
-    if sums.without_kernels.value or not is_ordinary(gradient):
-        return None
-    return WeightedRows(ids, rows).typed_like(gradient.aval)
-
-
-def _listed_by_all(scope: Scope, node: Node, picks: Picks) -> Array:
-    """For each row of a short table. Each device flags its own ids, so that none travels."""
+def _listed_on_any_device(picks: Picks, indices: list[Array]) -> Array:
+    """Flags the rows that are looked up. Each device flags its own ids, so that none is sent."""
 
     def flags(indices: list[Array]) -> Array:
         ids = picks.ids(picks.layout, *picks.starts(indices))
         zeros = jnp.zeros(picks.layout.count, jnp.int32)
         return zeros.at[ids].add(1, mode="drop", wrap_negative_indices=False) > 0
 
-    return replicate(with_automatic_sharding(flags, jax.P(), _indices(scope, node)))
+    return replicate(with_automatic_sharding(flags, jax.P(), indices))
 
 
 def _listed(picks: Picks, indices: list[Array], totals: Array) -> Array:
-    """For each row of a short table. Reading the ids again costs as much as the sums did."""
+    """Flags the rows that are looked up. The ids are read again only if some row's sum is zero."""
 
     def by_ids() -> Array:
         ids = picks.ids(picks.layout, *picks.starts(indices))
@@ -181,6 +205,38 @@ def _listed(picks: Picks, indices: list[Array], totals: Array) -> Array:
 
     has_gradient = (totals != 0).any(tuple(range(1, totals.ndim)))
     return lax.cond(has_gradient.all(), lambda: has_gradient, by_ids)
+
+
+def _row_for_each_id(scope: Scope, node: Node, picks: Picks) -> tuple[Array, Array]:
+    updates = node.inputs[1 if node.primitive is lax.dynamic_update_slice_p else 2]
+    indices, values = replicate((_indices(scope, node), scope.array(updates, node)))
+    starts, valid = picks.starts(indices)
+    rows = _rows_around(picks, picks.windows(values), starts)
+    return picks.ids(picks.layout, starts, valid), rows
+
+
+def _pooled_rows(scope: Scope, node: Node, picks: Picks) -> WeightedRows | None:
+    """Returns the scattered rows in pooled form, if they are weighted copies of fewer rows."""
+    whole_rows = WholeRows.of(picks)
+    if node.primitive is not lax.scatter_add_p or whole_rows is None:
+        return None
+    chain = Chain.ending_at(Axis(node.inputs[2], whole_rows.picked_width))
+    if chain is None or scope.holds_rows(chain.operands):
+        return None
+
+    def read(variable: Variable) -> Array:
+        return on_current_mesh(scope.array(variable))
+
+    weighted = chain.weighted(whole_rows, whole_rows.ids(read(node.inputs[1])), read)
+    return weighted.typed_like(node.outputs[0].aval)
+
+
+def _plain_rows(node: Node, ids: Array, rows: Array) -> WeightedRows | None:
+    """Gives unpooled rows a weighted form too, so that clipping need not store a scaled copy."""
+    (gradient,) = node.outputs
+    if sums.without_kernels.value or not is_ordinary(gradient):
+        return None
+    return WeightedRows(ids, rows).typed_like(gradient.aval)
 
 
 def _picks(node: Node) -> Picks | None:
@@ -191,23 +247,23 @@ def _picks(node: Node) -> Picks | None:
 
 
 def _indices(scope: Scope, node: Node) -> list[Array]:
-    return [jnp.asarray(scope.whole(x, node)) for x in index_operands(node)]
+    return [scope.array(x, node) for x in index_operands(node)]
 
 
 def _block(picks: Picks) -> Layout:
-    """The rows that one window lies in, as an array of the table's rank."""
+    """Returns the layout of the whole rows that one window lies in, such as `table[i, 2:5]`."""
     axes = picks.layout.axes
-    return Layout(
-        tuple(picks.sizes[a] if a in axes else n for a, n in enumerate(picks.shape)), axes
-    )
+    shape = tuple(picks.sizes[a] if a in axes else n for a, n in enumerate(picks.shape))
+    return Layout(shape, axes)
 
 
-def _starts_in_block(picks: Picks, starts: dict[int, Array]) -> list[Any]:
+def _starts_in_block(picks: Picks, starts: dict[int, Array]) -> list[Array]:
     zero, within = jnp.zeros(picks.count, jnp.int32), picks.layout.other_axes
     return [starts.get(a, zero) if a in within else zero for a in range(len(picks.shape))]
 
 
 def _windows_in(picks: Picks, rows: Array, starts: dict[int, Array]) -> Array:
+    """Cuts each picked window out of the whole rows that it lies in."""
     block = _block(picks)
     blocks = jax.vmap(block.unflattened)(rows.reshape(picks.count, block.count, *block.row_shape))
     if block.shape == picks.sizes:
@@ -217,7 +273,7 @@ def _windows_in(picks: Picks, rows: Array, starts: dict[int, Array]) -> Array:
 
 
 def _rows_around(picks: Picks, windows: Array, starts: dict[int, Array]) -> Array:
-    """Undoes `_windows_in`, with zeros in the rest of each row."""
+    """Pads each window with zeros to whole rows, which is the transpose of `_windows_in`."""
     block, blocks = _block(picks), windows
     if block.shape != picks.sizes:
         zeros = jnp.zeros((picks.count, *block.shape), windows.dtype)

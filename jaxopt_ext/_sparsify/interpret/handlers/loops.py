@@ -1,136 +1,300 @@
-"""Rules for loops. A whole step inside one is rewritten, and a scan can add up gradients."""
+"""Handlers for `scan` and `while_loop`.
 
+A loop may hold a whole training step. Its tables then go through the carry as they are stored, with
+their history, and go on lagging from one iteration to the next.
+
+A scan may also add up gradients, over microbatches or in its own backward pass. If its body does
+nothing with a carry but add to it, that carry is set to zero at the start of each iteration. The
+body then returns only its own term, as rows, and a collector sums the terms.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.core import ShapedArray
 
-from jaxopt_ext._core import jaxprs
-from jaxopt_ext._core.graph import Body, Node, Variable
+from jaxopt_ext._core import indexing, jaxprs
+from jaxopt_ext._core.graph import Body, Graph, Node, Variable
 from jaxopt_ext._core.jax_internals import scan_sizes
+from jaxopt_ext._core.shapes import exceeds
 from jaxopt_ext._core.sharding import typed_like
-from jaxopt_ext._sparsify.interpret.handlers import forms
-from jaxopt_ext._sparsify.interpret.handlers.collectors import Collector, collector_for
-from jaxopt_ext._sparsify.interpret.handlers.groups import Carried
-from jaxopt_ext._sparsify.interpret.rows import Value, is_sparse
+from jaxopt_ext._engine import lag
+from jaxopt_ext._engine.lag import Group, Grouping
+from jaxopt_ext._sparsify.interpret import members
+from jaxopt_ext._sparsify.interpret.handlers.branches import (
+    Forms,
+    group_among,
+    have_same_type,
+    trace_body,
+)
+from jaxopt_ext._sparsify.interpret.members import Member, TrackedGroup
+from jaxopt_ext._sparsify.interpret.rows import (
+    Parts,
+    Results,
+    Rows,
+    Value,
+    add_fill,
+    is_sparse,
+    sum_of_stack,
+    totals,
+)
 from jaxopt_ext._sparsify.interpret.scope import Scope
+from jaxopt_ext._sparsify.primitives import Role, Trait, has, role
+from jaxopt_ext._sparsify.primitives.layout import Layout
+from jaxopt_ext._sparsify.primitives.values import Zero
+
+_State = tuple[dict[int, Array], list[Group]]
 
 
-def scan(scope: Scope, node: Node) -> list[Value]:
+class _Carry:
+    """The carry of a loop, as plain arrays by position and as groups of lagging tables.
+
+    The groups are those that the body takes a step on, and any others that the loop is given.
+    """
+
+    def __init__(
+        self, scope: Scope, node: Node, starts: Sequence[Variable], variables: Sequence[Variable]
+    ) -> None:
+        self._scope, self._node, self._starts, self._variables = scope, node, starts, variables
+        held, self._stepped = [scope.member(x) for x in starts], dict(scope.plan.for_loops[node])
+        others = members.beside(list(self._stepped), members.groupings_among(held))
+        self._groups: dict[Grouping, TrackedGroup] = {}
+        for grouping in [*self._stepped, *others]:
+            found = members.assemble(grouping, held, lambda i: scope.settled(starts[i], node))
+            if grouping in self._stepped:
+                found = TrackedGroup(found.group, object(), self._stepped[grouping])
+            self._groups[grouping] = found
+        lagging = {i for grouping in self._groups for i in grouping.positions}
+        self.plain = [i for i in range(len(starts)) if i not in lagging]
+
+    def types(self) -> _State:
+        avals = {i: self._variables[i].aval for i in self.plain}
+        return avals, [x.group for x in self._groups.values()]
+
+    def first(self) -> _State:
+        arrays = {i: self._scope.settled(self._starts[i], self._node) for i in self.plain}
+        return arrays, [x.group for x in self._groups.values()]
+
+    def enter(self, inner: Scope, state: _State) -> None:
+        """Binds the body's inputs in its scope."""
+        arrays, groups = state
+        for i, array in arrays.items():
+            inner[self._variables[i]] = array
+        for (grouping, tracked), group in zip(self._groups.items(), groups, strict=True):
+            for i, member in tracked._replace(group=group).members(grouping, inner.branch).items():
+                inner[self._variables[i]] = member
+
+    def next(self, state: _State, results: Sequence[Forms]) -> _State:
+        """Returns the state for the next iteration, from this one's state and results."""
+        arrays, groups = state
+        pairs = zip(self._groups, groups, strict=True)
+        return {i: results[i].dense for i in arrays}, [self._next(*x, results) for x in pairs]
+
+    def _next(self, grouping: Grouping, before: Group, results: Sequence[Forms]) -> Group:
+        history_id = self._groups[grouping].history_id
+
+        def fits(member: Member) -> bool:
+            if grouping in self._stepped:
+                return have_same_type(member.history, before.history)
+            return member.version.history_id is history_id
+
+        found = group_among(results, grouping, fits, spare=(before.history, history_id))
+        return lag.like(found.group, before)
+
+    def last(self, state: _State) -> dict[int, Value]:
+        arrays, groups = state
+        results: dict[int, Value] = {**arrays}
+        for (grouping, tracked), group in zip(self._groups.items(), groups, strict=True):
+            tracked, branch = tracked._replace(group=group), self._scope.branch
+            if grouping in self._stepped:
+                # A pass after the loop is paid once for all its steps. A new branch marks that.
+                tracked, branch = tracked._replace(history_id=object()), object()
+            results |= tracked.members(grouping, branch)
+        return results
+
+
+def while_loop(scope: Scope, node: Node) -> Results:
+    """A gradient in the carry is dense, because the number of its terms is not known."""
+    test, body = node.bodies
+    carried = body.inputs[node.params["body_nconsts"] :]
+    carry = _Carry(scope, node, node.inputs[len(node.inputs) - len(carried) :], carried)
+
+    def trace(body: Body) -> Callable[[_State], list[Forms]]:
+        inner = scope.nested()
+        return trace_body(inner, node, body, lambda x: carry.enter(inner, x), carry.types()).call
+
+    run_test, run_body = trace(test), trace(body)
+    # JAX does not remove dead code from this loop, and the marks in it would be reported.
+    goes_on = jaxprs.pruned(lambda state: run_test(state)[0].dense, carry.types())
+    advance = jaxprs.pruned(lambda state: carry.next(state, run_body(state)), carry.types())
+    results = carry.last(lax.while_loop(goes_on, advance, carry.first()))
+    return [results[i] for i in range(len(carried))]
+
+
+def scan(scope: Scope, node: Node) -> Results:
     (body,), (num_consts, num_carry) = node.bodies, scan_sizes(node.params)
     starts, stacks = node.inputs[num_consts:][:num_carry], node.inputs[num_consts + num_carry :]
     carried, sliced = body.inputs[num_consts:][:num_carry], body.inputs[num_consts + num_carry :]
-    # Such a carry starts each iteration at zero, so that the body gives only its own term.
-    sums = [
-        i
-        for i, x in enumerate(starts)
-        if x.shape and (_is_sparse(scope, x) or scope.is_zero(x)) and _only_added_to(node, i)
-    ]
 
-    inner, lagging = scope.nested(), Carried(scope, node, starts)
-    sums = [i for i in sums if i not in lagging.positions]
-    plain = {i: x.aval for i, x in enumerate(carried) if i not in {*sums, *lagging.positions}}
+    def is_sum(i: int) -> bool:
+        is_gradient = is_sparse(scope.rows(starts[i])) or scope.is_zero(starts[i])
+        is_array = bool(starts[i].shape)
+        return is_array and is_gradient and _is_only_added_to(scope.survey.program, node, i)
 
-    def enter(carry: dict[int, Array], groups: Any, slices: list[Array]) -> None:
-        for i in [*plain, *sums]:
-            inner[carried[i]] = _zeros(carried[i]) if i in sums else carry[i]
-        lagging.enter(inner, carried, groups)
-        inner.zeros.update(carried[i] for i in sums)
+    inner, carry = scope.nested(), _Carry(scope, node, starts, carried)
+    sums = list(filter(is_sum, carry.plain))
+    carry.plain = [i for i in carry.plain if i not in sums]
+
+    def enter(state: _State, slices: list[Array]) -> None:
+        carry.enter(inner, state)
+        for i in sums:
+            inner[carried[i]] = _zeros(carried[i].aval)
+            inner.zeros.add(carried[i])
         inner.values |= zip(sliced, slices, strict=True)
 
-    traced = forms.trace(inner, node, body, enter, plain, lagging.first, [x.aval for x in sliced])
-    collectors: dict[int, Collector] = {
-        i: collector_for(node, i, traced.sparse[i], is_sum=i in sums)
+    traced = trace_body(inner, node, body, enter, carry.types(), [x.aval for x in sliced])
+    collectors = {
+        i: _collector(node, i, traced.sparse[i], is_sum=i in sums)
         for i in [*sums, *range(num_carry, len(node.outputs))]
     }
 
-    def step(state: Any, slices: list[Array]) -> Any:
-        carry, groups, totals = state
-        results = traced.call(carry, groups, slices)
-        collected = {i: x.collect(totals[i], results[i]) for i, x in collectors.items()}
-        totals, stacked = ({i: x[k] for i, x in collected.items()} for k in (0, 1))
-        carry = {i: results[i].dense for i in carry}
-        return (carry, lagging.repeat(groups, results), totals), stacked
+    def step(before: tuple[_State, dict[int, Any]], slices: list[Array]) -> tuple[Any, Any]:
+        (state, running), stacked = before, {}
+        results, running = traced.call(state, slices), dict(running)
+        for i, collector in collectors.items():
+            running[i], stacked[i] = collector.collect(running[i], results[i])
+        return (carry.next(state, results), running), stacked
 
-    first = {i: scope.settled(starts[i], node) for i in plain}
-    state = first, lagging.first, {i: x.start() for i, x in collectors.items()}
-    options = {name: node.params[name] for name in ("reverse", "unroll")}
-    options["length"] = None if stacks else node.params["length"]  # It may be symbolic.
-    (last, groups, totals), stacked = lax.scan(
-        step, state, [scope.whole(x, node) for x in stacks], **options
+    (state, running), stacked = lax.scan(
+        step,
+        (carry.first(), {i: x.start() for i, x in collectors.items()}),
+        [scope.whole(x, node) for x in stacks],
+        length=None if stacks else node.params["length"],  # It may be symbolic.
+        reverse=node.params["reverse"],
+        unroll=node.params["unroll"],
     )
-    last |= lagging.arrive(scope, groups)
-    results = [
-        last[i] if i in last else collectors[i].finish(totals[i], stacked[i])
-        for i in range(len(node.outputs))
-    ]
-    scope.note_reads_inside(node, [inner], results)
+    last = carry.last(state) | {i: x.finish(running[i], stacked[i]) for i, x in collectors.items()}
+    results = [last[i] for i in range(len(node.outputs))]
+    scope.record_reads_inside(node, [inner], results)
     for i in sums:
-        if scope.holds_rows([starts[i]]):
+        if scope.rows(starts[i]):
             scope[node.outputs[i]] = results[i]
             (results[i],) = scope.expand(node, lax.add, starts[i], node.outputs[i])
     return results
 
 
-def _is_sparse(scope: Scope, variable: Variable) -> bool:
-    return scope.holds_rows([variable]) and is_sparse(scope[variable])
+def _zeros(aval: ShapedArray) -> Array:
+    return typed_like(jnp.zeros(aval.shape, aval.dtype), aval)
 
 
-def _zeros(variable: Variable) -> Array:
-    return typed_like(jnp.zeros(variable.shape, variable.aval.dtype), variable.aval)
-
-
-def _only_added_to(node: Node, index: int) -> bool:
-    """Whether a scan's body does nothing with a carry but add to it."""
+def _is_only_added_to(program: Graph, node: Node, index: int) -> bool:
+    """Returns whether a scan's body does nothing with a carry but add to it."""
     (body,) = node.bodies
-    variable, users = body.inputs[scan_sizes(node.params)[0] + index], body.users()
-    while len(users[variable]) == 1:
-        if users[variable] == [len(body.nodes)]:
-            return body.outputs[index] is variable
-        user = body.nodes[users[variable][0]]
-        if user.name == "scan":
+    variable = body.inputs[scan_sizes(node.params)[0] + index]
+    while user := program.only_user(variable):
+        if role(user) == Role.SCAN:
             num_consts, num_carry = scan_sizes(user.params)
             inner = user.inputs.index(variable) - num_consts
-            if not (0 <= inner < num_carry and _only_added_to(user, inner)):
+            if not (0 <= inner < num_carry and _is_only_added_to(program, user, inner)):
                 return False
             variable = user.outputs[inner]
-        elif user.name in ("add", "add_any") and user.outputs[0].shape == variable.shape:
+        elif has(user, Trait.ADD) and user.outputs[0].shape == variable.shape:
             variable = user.outputs[0]
         else:
             return False
-    return False
+    return body.outputs[index] is variable and len(program.uses(variable)) == 1
 
 
-def while_loop(scope: Scope, node: Node) -> list[Value]:
-    """A gradient in its carry is dense."""
-    test, body = node.bodies
-    carried = body.inputs[node.params["body_nconsts"] :]
-    starts = node.inputs[len(node.inputs) - len(carried) :]
-    lagging = Carried(scope, node, starts)
-    plain = {i: x.aval for i, x in enumerate(carried) if i not in lagging.positions}
+@dataclass
+class _Collector:
+    """Builds one result of a scan from those of its iterations. This base class stacks arrays."""
 
-    def traced(body: Body) -> Any:
-        inner = scope.nested()
+    aval: ShapedArray  # The type of the scan's result.
 
-        def enter(carry: dict[int, Array], groups: Any) -> None:
-            for i, array in carry.items():
-                inner[carried[i]] = array
-            lagging.enter(inner, carried, groups)
+    def start(self) -> object:
+        """Returns the first value of a running total, if it keeps one."""
+        return None
 
-        return forms.trace(inner, node, body, enter, plain, lagging.first).call
+    def collect(self, total: Any, result: Forms) -> tuple[object, object]:
+        """Returns the new total, and what the scan should stack."""
+        return None, result.dense
 
-    run_test, run_body = traced(test), traced(body)
+    def finish(self, total: Any, stack: Any) -> Value:
+        return stack
 
-    def advance(carry: dict[int, Array], groups: Any) -> Any:
-        results = run_body(carry, groups)
-        return {i: results[i].dense for i in carry}, lagging.repeat(groups, results)
 
-    # JAX leaves the dead code of this loop in place, and with it marks that mean nothing.
-    goes_on = jaxprs.pruned(lambda *state: run_test(*state)[0].dense, plain, lagging.first)
-    advanced = jaxprs.pruned(advance, plain, lagging.first)
-    first = {i: scope.settled(starts[i], node) for i in plain}
-    last, groups = lax.while_loop(
-        lambda state: goes_on(*state), lambda state: advanced(*state), (first, lagging.first)
-    )
-    last |= lagging.arrive(scope, groups)
-    return [last[i] for i in range(len(carried))]
+class _DenseSum(_Collector):
+    def start(self) -> Array:
+        return _zeros(self.aval)
+
+    def collect(self, total: Array, result: Forms) -> tuple[Array, None]:
+        return total + result.dense, None
+
+    def finish(self, total: Array, stack: None) -> Array:
+        return total
+
+
+@dataclass
+class _SumOfFewRows(_Collector):
+    """Stacks the ids and rows of all iterations, which then stand for their sum."""
+
+    term: Rows  # The result of one iteration, with stale tracers.
+
+    def collect(self, total: None, result: Forms) -> tuple[None, Parts | None]:
+        return None, result.rows
+
+    def finish(self, total: None, stack: Parts) -> Rows:
+        return sum_of_stack(self.term, self.aval, stack)
+
+
+class _StackOfRows(_SumOfFewRows):
+    """Builds the gradient of stacked tables, of which each iteration looks up one."""
+
+    def finish(self, total: None, stack: Parts) -> Rows:
+        layout = _stacked(self.term.layout, self.aval.shape)
+        offsets = jnp.arange(self.aval.shape[0], dtype=jnp.int32)[:, None] * self.term.layout.count
+        ids = jnp.where(stack.ids >= 0, stack.ids + offsets, indexing.PADDING).reshape(-1)
+        return Rows.of(self.aval, layout, ids, stack.values.reshape(ids.size, *layout.row_shape))
+
+
+@dataclass
+class _SumOfManyRows(_Collector):
+    """Carries a total and a flag for each row of the table, when a stack would be larger."""
+
+    term: Rows
+
+    def start(self) -> tuple[Array, ...]:
+        rows = Rows.empty(self.aval, self.term.layout)
+        return tuple(typed_like(x, self.aval, rows=True) for x in (*totals([rows]), rows.fill))
+
+    def collect(self, total: tuple[Array, ...], result: Forms) -> tuple[tuple[Array, ...], None]:
+        assert result.rows
+        sums, listed, fill = total
+        rows = self.term.with_parts(result.rows, self.aval)
+        sums = add_fill(sums, replace(rows, layout=Layout(sums.shape, (0,))))
+        sums = indexing.add_in_bounds(sums, rows.ids, rows.values)
+        return (sums, indexing.flag(listed, rows.ids), fill + rows.fill), None
+
+    def finish(self, total: tuple[Array, ...], stack: None) -> Rows:
+        sums, listed, fill = total
+        rows = Rows.from_totals(self.aval, self.term.layout, sums, listed)
+        return replace(rows, fill=fill, zero=self.term.zero)
+
+
+def _stacked(layout: Layout, shape: tuple[int, ...]) -> Layout:
+    return Layout.of(shape, [0, *(axis + 1 for axis in layout.axes)])
+
+
+def _collector(node: Node, position: int, term: Rows | None, is_sum: bool) -> _Collector:
+    aval = node.outputs[position].aval
+    if term is None or not term.is_float:
+        return _DenseSum(aval) if is_sum else _Collector(aval)
+    if is_sum:
+        is_many = exceeds(node.params["length"] * term.size, term.layout.count)
+        return _SumOfManyRows(aval, term) if is_many else _SumOfFewRows(aval, term)
+    has_no_fill = term.zero == Zero.EXACT or node.site.backward
+    fits = has_no_fill and _stacked(term.layout, aval.shape).has_room_for_ids
+    return _StackOfRows(aval, term) if fits else _Collector(aval)

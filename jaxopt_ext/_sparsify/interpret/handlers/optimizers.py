@@ -1,4 +1,16 @@
-"""The handler for the step of this package's optimizers."""
+"""Handlers for this package's own operations: an optimizer's step, and `jx.multi_steps`.
+
+The traced program has one `optimizer_step` on dense gradients. `step` binds it again, with rows in
+place of each gradient that is held as rows. The tables that the plan lets lag get a step of their
+own, on what is stored and on the listed rows only.
+
+A backend never sees the fill of a gradient. That matters when clipping by a norm of NaN has made
+the fill NaN, since the dense optimizer then makes NaN of the whole table. A lazy optimizer ignores
+unlisted rows by definition. For any other, the NaN is added to the arrays in a branch that ordinary
+steps skip. That branch would settle a table that lags, so for such a table the NaN goes into the
+history, from which each row gets it when it catches up. If an outer rewrite is still to decide
+whether the table lags, there is no history yet, and the NaN goes into the step's hyperparameters.
+"""
 
 from dataclasses import replace
 from functools import partial, reduce
@@ -8,21 +20,35 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxopt_ext._core import indexing
 from jaxopt_ext._core.graph import Node, Variable
+from jaxopt_ext._core.sharding import replicate
 from jaxopt_ext._engine import lag
 from jaxopt_ext._engine.lag import Group, Grouping, Stored
 from jaxopt_ext._kernels import primitive
 from jaxopt_ext._kernels.leaf import Job, Leaf, Result
+from jaxopt_ext._row_sparse import flat_rows
 from jaxopt_ext._rules.catch_up import SEEN_AT, CatchUp
 from jaxopt_ext._rules.formula import Scalars
 from jaxopt_ext._rules.position import PARAM
+from jaxopt_ext._rules.rule import Slots
 from jaxopt_ext._sparsify.analysis.lag import Reach, Refusal, StepLeaf
-from jaxopt_ext._sparsify.interpret import fills, members
+from jaxopt_ext._sparsify.interpret import members
 from jaxopt_ext._sparsify.interpret.findings import Obstacle
-from jaxopt_ext._sparsify.interpret.flat import Flat, in_rows_of
 from jaxopt_ext._sparsify.interpret.members import Member, Version
-from jaxopt_ext._sparsify.interpret.rows import Order, Rows, Value, is_sparse
+from jaxopt_ext._sparsify.interpret.rows import (
+    Flat,
+    Order,
+    Results,
+    Rows,
+    add_fill,
+    add_to_unlisted,
+    in_rows_of,
+    is_sparse,
+    nan_unless_zero,
+)
 from jaxopt_ext._sparsify.interpret.scope import Scope
+from jaxopt_ext._sparsify.primitives import held
 from jaxopt_ext._sparsify.primitives.layout import Layout
 from jaxopt_ext._sparsify.primitives.steps import Step
 from jaxopt_ext._sparsify.primitives.values import Zero
@@ -32,137 +58,117 @@ _NOT_FLAT = "Its rows do not lie along its first axes. Store the table as [rows,
 
 
 class _Gradient(NamedTuple):
-    """One that the engine can take as rows."""
+    """A gradient that a backend can take as rows, once `flat` has reshaped its table."""
 
     rows: Rows
     flat: Flat
 
 
-class _Work(NamedTuple):
-    """The step on one leaf."""
-
-    leaf: Leaf  # For the engine.
-    gradient: _Gradient | None
-
-    def restored(self, job: Job, result: Result, out: Variable) -> Result:
-        if self.gradient:
-            return _restored(job, result, self.gradient, out)
-        if result.ids is None or not isinstance(job.formula.rule, CatchUp):
-            return result
-        # The program expects an array, since its step was on every row.
-        rows = Rows.of(out.aval, Layout.of(out.shape, [0]), result.ids, result.out, Order.MERGED)
-        return Result(rows, None, result.slots)
-
-
-def step(scope: Scope, node: Node) -> list[Value] | None:
-    call, given = node.params["call"], Step.of(node)
-    if call.batched:
+def step(scope: Scope, node: Node) -> Results | None:
+    given = Step.of(node)
+    if node.params["call"].batched:
         for leaf in given.leaves:
-            if leaf.ids is None and scope.holds_rows([leaf.grad]):
+            if leaf.ids is None and scope.rows(leaf.grad):
                 scope.findings.obstacles[node, leaf.grad] = Obstacle.BATCHED_STEP
         return None
     scalars = _arrays(scope, node, given.scalars)
+    lagging, undecided, plain = {}, {}, {}
     keys = [StepLeaf(node, number) for number in range(len(given.leaves))]
-    lagging = [key for key in keys if key in scope.plan.lagging]
-    undecided = [key for key in keys if _may_lag_later_and_hold_nan(scope, key)]
-    others = [key for key in keys if key not in {*lagging, *undecided}]
-    results: dict[StepLeaf, Result] = {}
-    for chosen, run in (
-        (lagging, _on_lagging_tables),
-        (undecided, partial(_on_plain_arrays, nan_in_scalars=True)),
-        (others, _on_plain_arrays),
-    ):
-        if chosen:
-            outs = [given.results[key.number].out for key in chosen]
-            results |= zip(chosen, run(scope, node, scalars, chosen, outs), strict=True)
-    is_value = lambda x: isinstance(x, Member | Rows)
-    return jax.tree.leaves([results[key] for key in keys], is_value)
+    for key, result in zip(keys, given.results, strict=True):
+        if key in scope.plan.lagging:
+            lagging[key] = result.out
+        elif _may_lag_later_and_hold_nan(scope, key):
+            undecided[key] = result.out
+        else:
+            plain[key] = result.out
+    results = _step_lagging(scope, node, scalars, lagging) if lagging else {}
+    if undecided:
+        results |= _step_plain(scope, node, scalars, undecided, nan_in_scalars=True)
+    if plain:
+        results |= _step_plain(scope, node, scalars, plain)
+    return jax.tree.leaves([results[key] for key in keys], lambda x: isinstance(x, Member))
 
 
 def _may_lag_later_and_hold_nan(scope: Scope, key: StepLeaf) -> bool:
-    """As when `jx.chain` clips a `RowSparse`, in a rewrite of its own inside that of `jx.jit`."""
+    """This happens when `jx.chain` clips a `RowSparse`, in a rewrite of its own inside `jx.jit`."""
     if scope.plan.reach != Reach.NOWHERE or not key.node.params["call"].job.catches_up:
         return False
     leaf = scope.plan.leaf(key)
-    if leaf.ids is not None or not scope.holds_rows([leaf.grad]):
-        return False
-    rows = scope[leaf.grad]
-    return is_sparse(rows) and rows.zero != Zero.EXACT
+    rows = scope.rows(leaf.grad) if leaf.ids is None else None
+    return rows is not None and rows.zero == Zero.EXPECTED
 
 
-def _on_plain_arrays(
+def _step_plain(
     scope: Scope,
     node: Node,
     scalars: Scalars,
-    keys: list[StepLeaf],
-    outs: list[Variable],
+    outs: dict[StepLeaf, Variable],
     nan_in_scalars: bool = False,
-) -> list[Result]:
-    """Through the scalars, NaN reaches every row with no operation on the whole table."""
-    job, work, filled = node.params["call"].job, [], []
-    for key in keys:
+) -> dict[StepLeaf, Result]:
+    """Takes a step on leaves that do not lag. `outs` has the main result of each."""
+    job, leaves, gradients, sparse = node.params["call"].job, [], [], []
+    read_param = scope.settled if job.formula.applies else scope.whole
+    for key in outs:
         given = scope.plan.leaf(key)
-        read = scope.settled if job.formula.applies else scope.whole
-        param = given.param and jnp.asarray(read(given.param, node))
+        param = given.param and jnp.asarray(read_param(given.param, node))
         slots = {name: jnp.asarray(scope.settled(x, node)) for name, x in given.slots.items()}
-        found = _gradient(scope, job, given, slots)
-        if isinstance(found, Obstacle):
-            scope.findings.obstacles[node, given.grad] = found
-        elif found and nan_in_scalars:
-            filled.append(found.rows)
-            found = found._replace(rows=replace(found.rows, zero=Zero.EXACT))
-        work.append(_work(scope, node, job, given, found, param, slots))
-        if (job.why_dense or job.catches_up) and work[-1].leaf.ids is not None:
+        gradient = _gradient(scope, job, key, slots)
+        if isinstance(gradient, Obstacle):
+            scope.findings.obstacles[node, given.grad], gradient = gradient, None
+        elif gradient and nan_in_scalars:
+            sparse.append(gradient.rows)
+            gradient = gradient._replace(rows=replace(gradient.rows, zero=Zero.EXACT))
+        gradients.append(gradient)
+        leaves.append(_leaf(scope, job, key, gradient, param, slots))
+        if (job.why_dense or job.catches_up) and leaves[-1].ids is not None:
             scope.findings.dense_steps.append(key)
     if job.catches_up and scope.plan.reach != Reach.NOWHERE:
         job = replace(job, why_dense=_DECIDED)
-    if len(filled) == len(keys):
-        scalars = scalars._replace(rule=jax.tree.map(partial(jnp.add, _nan(filled)), scalars.rule))
-    results = primitive.step(job, scalars, [x.leaf for x in work])
-    return _all_restored(job, work, results, outs)
+    if len(sparse) == len(outs):
+        scalars = scalars._replace(rule=jax.tree.map(partial(jnp.add, _nan(sparse)), scalars.rule))
+    results = primitive.step(job, scalars, leaves)
+    restored = map(partial(_restored, job), results, gradients, outs.values())
+    return dict(zip(outs, restored, strict=True))
 
 
-def _on_lagging_tables(
-    scope: Scope, node: Node, scalars: Scalars, keys: list[StepLeaf], outs: list[Variable]
-) -> list[Result]:
-    job, (history, tables) = lag.on_listed_rows(node.params["call"].job), _group(scope, node, keys)
-    work = []
-    for key, table in zip(keys, tables, strict=True):
+def _step_lagging(
+    scope: Scope, node: Node, scalars: Scalars, outs: dict[StepLeaf, Variable]
+) -> dict[StepLeaf, Result]:
+    """Takes a step on the listed rows of lagging tables, and adds it to their history."""
+    job, group = lag.on_listed_rows(node.params["call"].job), _group(scope, node, list(outs))
+    leaves, gradients = [], []
+    for key, table in zip(outs, group.tables, strict=True):
         given, slots = scope.plan.leaf(key), table.members | {SEEN_AT: table.seen_at}
         param = slots.pop(PARAM) if PARAM in slots else _arrays(scope, node, given.param)
-        found = _gradient(scope, job, given, slots)
-        if given.ids is None and not isinstance(found, _Gradient):
-            scope.findings.refusals[key] = Refusal(_NOT_FLAT, node) if found else Refusal()
-        work.append(_work(scope, node, job, given, found, param, slots))
+        gradient = _gradient(scope, job, key, slots)
+        if given.ids is None and not isinstance(gradient, _Gradient):
+            scope.findings.refusals[key] = Refusal(_NOT_FLAT, node) if gradient else Refusal()
+        gradients.append(gradient if isinstance(gradient, _Gradient) else None)
+        leaves.append(_leaf(scope, job, key, gradients[-1], param, slots))
         lag.warn_of_short_gaps(table)
 
-    gradients = [x.gradient.rows for x in work if x.gradient]
-    nan = _nan(gradients) if len(gradients) == len(work) else 0.0
-    history, results = lag.step(job, scalars, history, [x.leaf for x in work], nan)
-    results = _all_restored(job, work, results, outs)
-    for i, (x, result) in enumerate(zip(work, results, strict=True)):
-        arrays = lag.members_of(tables[i].job, result.out, result.slots)
-        noise_key = lag.noise_for_settling(scalars, x.leaf)
-        tables[i] = Stored(arrays, result.slots[SEEN_AT], noise_key, tables[i].job)
+    nan = _nan([x.rows for x in gradients if x]) if all(gradients) else 0.0
+    history, results = lag.step(job, scalars, group.history, leaves, nan)
+    results = list(map(partial(_restored, job), results, gradients, outs.values()))
+    tables = []
+    for old, leaf, result in zip(group.tables, leaves, results, strict=True):
+        arrays = lag.members_of(old.job, result.out, result.slots)
+        noise_key = lag.noise_for_settling(scalars, leaf)
+        tables.append(Stored(arrays, result.slots[SEEN_AT], noise_key, old.job))
     group = Group(history, tables)
     if scope.plan.empties_history:
         group = lag.emptied_if_full(group, scalars.longest_gap)
 
-    identity = object()
-    for i, (origin, table) in enumerate(zip(keys, group.tables, strict=True)):
-        version = Version(identity, origin, scope.branch)
+    history_id, found = object(), {}
+    for key, table, result in zip(outs, group.tables, results, strict=True):
+        version = Version(history_id, key, scope.branch)
         new = {name: Member(table, group.history, name, version) for name in table.members}
-        results[i] = Result(new.pop(PARAM, results[i].out), results[i].ids, new)
-    return results
-
-
-def _all_restored(
-    job: Job, work: list[_Work], results: list[Result], outs: list[Variable]
-) -> list[Result]:
-    return [x.restored(job, y, out) for x, y, out in zip(work, results, outs, strict=True)]
+        found[key] = Result(new.pop(PARAM, result.out), result.ids, new)
+    return found
 
 
 def _group(scope: Scope, node: Node, keys: list[StepLeaf]) -> Group:
+    """Returns the tables and slots of those leaves as one group, however they are held."""
     job = lag.job_for_lag(node.params["call"].job)
     variables, tables = list[Variable](), []
     for leaf in map(scope.plan.leaf, keys):
@@ -173,12 +179,12 @@ def _group(scope: Scope, node: Node, keys: list[StepLeaf]) -> Group:
     def settled(position: int) -> Array:
         return jnp.asarray(scope.settled(variables[position], node))
 
-    held = [scope.member(x) for x in variables]
-    return members.assemble(Grouping(job, tuple(tables)), held, settled).group
+    given = [scope.member(x) for x in variables]
+    return members.assemble(Grouping(job, tuple(tables)), given, settled).group
 
 
 def _nan(gradients: list[Rows]) -> Array | float:
-    """NaN if that is the gradient of all the rows that are not listed, as after clipping one."""
+    """Returns NaN if every unlisted row of all `gradients` is NaN, and otherwise 0."""
     if any(x.zero == Zero.EXACT for x in gradients):
         return 0.0
     if any(jax.typeof(x.fill).mat.varying for x in gradients):  # Devices share one history.
@@ -187,47 +193,23 @@ def _nan(gradients: list[Rows]) -> Array | float:
     return jnp.where(is_nan, jnp.nan, 0.0)
 
 
-def _arrays(scope: Scope, node: Node, variables: Any) -> Any:
-    return jax.tree.map(lambda x: jnp.asarray(scope.whole(x, node)), variables)
+def _arrays(scope: Scope, node: Node, variables: object) -> Any:
+    """Returns a tree of `variables` with an array for each."""
+    return jax.tree.map(lambda x: scope.array(x, node), variables)
 
 
-def _gradient(scope: Scope, job: Job, given: Any, slots: Any) -> _Gradient | Obstacle | None:
-    """None unless the interpreter holds it as rows."""
-    if given.ids is not None or not scope.holds_rows([given.grad]):
-        return None
-    rows, leaf = scope[given.grad], replace(given, slots=slots)
+def _gradient(scope: Scope, job: Job, key: StepLeaf, slots: Slots) -> _Gradient | Obstacle | None:
+    """Returns a leaf's gradient in rows that suit the rule. None if it is not held as rows."""
+    leaf = replace(scope.plan.leaf(key), slots=slots)
+    rows = scope.rows(leaf.grad) if leaf.ids is None else None
     if not is_sparse(rows):
         return None
     if not (job.lazy or job.tables(leaf)):  # A dense update takes its shape from a table.
         return Obstacle.NOT_FLAT
-    return _as_the_rule_needs(job, leaf, rows)
-
-
-def _work(
-    scope: Scope, node: Node, job: Job, given: Any, found: Any, param: Array | None, slots: Any
-) -> _Work:
-    salt = _arrays(scope, node, given.salt)
-    if isinstance(found, _Gradient):
-        scope.findings.received.add((node, given.grad))
-        return _Work(_with_rows(scope, job, given, found, param, slots, salt), found)
-    grad = _arrays(scope, node, given.grad)
-    if given.ids is not None:
-        grad = replace(grad, ids=_after_reads(scope, job, given, grad.ids))
-    return _Work(replace(given, grad=grad, param=param, slots=slots, salt=salt), None)
-
-
-def _after_reads(scope: Scope, job: Job, given: Any, ids: Array) -> Array:
-    """`ids`, made to follow every lookup in the arrays that the step writes."""
-    for variable in [*given.slots.values(), *([given.param] if job.formula.applies else [])]:
-        ids = scope.after_reads(variable, ids)
-    return ids
-
-
-def _as_the_rule_needs(job: Job, leaf: Leaf, rows: Rows) -> _Gradient | Obstacle:
     rule, shape = job.formula.rule, rows.layout.shape
     groups = rule.group_axes(len(shape))
     if rule.row_slots and not (job.lazy and 0 in groups):
-        return _in_rows_of(Layout.of(shape, range(job.row_axes(leaf))), rows)
+        return _padded_to(Layout.of(shape, range(job.row_axes(leaf))), rows)
     if job.lazy and (rule.row_slots or rows.layout.longest_axis in groups):
         return Obstacle.GROUPS_ACROSS_ROWS
     flat = Flat.of(rows)
@@ -235,43 +217,94 @@ def _as_the_rule_needs(job: Job, leaf: Leaf, rows: Rows) -> _Gradient | Obstacle
         return Obstacle.NOT_FLAT
     merged_axes = len(shape) - len(flat.shape)
     keeps_groups = rule.group_axes(len(flat.shape)) == tuple(a - merged_axes for a in groups)
-    if not flat.changes_shape or (keeps_groups and 0 not in groups):
+    if flat.stored_shape is None or (keeps_groups and 0 not in groups):
         return _Gradient(rows, flat)
-    return _in_rows_of(Layout.of(shape, [0]), rows)
+    return _padded_to(Layout.of(shape, [0]), rows)
 
 
-def _in_rows_of(layout: Layout, rows: Rows) -> _Gradient | Obstacle:
+def _padded_to(layout: Layout, rows: Rows) -> _Gradient | Obstacle:
     coarse = in_rows_of(layout, rows)
     return _Gradient(coarse, Flat(layout)) if coarse else Obstacle.NOT_FLAT
 
 
-def _with_rows(
-    scope: Scope, job: Job, given: Any, gradient: _Gradient, param: Any, slots: Any, salt: Any
+def _leaf(
+    scope: Scope,
+    job: Job,
+    key: StepLeaf,
+    gradient: _Gradient | None,
+    param: Array | None,
+    slots: Slots,
 ) -> Leaf:
-    (rows, flat), applies = gradient, job.formula.applies
-    # A lazy optimizer ignores what unlisted rows hold; any other must see NaN.
+    """Returns what a backend is given for one leaf."""
+    given, applies = scope.plan.leaf(key), job.formula.applies
+    salt = _arrays(scope, key.node, given.salt)
+
+    def after_reads(ids: Array) -> Array:
+        for written in [*given.slots.values(), *([given.param] if applies else [])]:
+            ids = scope.after_reads(written, ids)
+        return ids
+
+    if gradient is None:
+        grad = _arrays(scope, key.node, given.grad)
+        if given.ids is not None:  # The program itself has passed a `RowSparse`.
+            grad = replace(grad, ids=after_reads(grad.ids))
+        return replace(given, grad=grad, param=param, slots=slots, salt=salt)
+
+    scope.findings.received.add((key.node, given.grad))
+    rows, flat = gradient
     if not job.lazy and rows.zero != Zero.EXACT:
-        ids = _after_reads(scope, job, given, rows.ids)
-        with_nan_fill = replace(rows, ids=ids, fill=fills.nan_unless_zero(rows.fill))
-        param = fills.spread(param, with_nan_fill) if param is not None and applies else param
-        slots = {name: fills.spread(x, with_nan_fill) for name, x in slots.items()}
+        nans = replace(rows, ids=after_reads(rows.ids), fill=nan_unless_zero(rows.fill))
+        param = add_fill(param, nans) if param is not None and applies else param
+        slots = {name: add_fill(x, nans) for name, x in slots.items()}
     param, slots = jax.tree.map(flat.flattened, (param, slots))
-    grad = rows.for_engine(flat.layout, keeps_size=not applies)
-    grad = replace(grad, ids=_after_reads(scope, job, given, grad.ids))
+    grad = rows.for_backend(flat.layout, returns_rows=not applies)
+    grad = replace(grad, ids=after_reads(grad.ids))
     return Leaf(grad, param, slots, salt, flat.shape, flat.stored_shape)
 
 
-def _restored(job: Job, result: Result, gradient: _Gradient, variable: Variable) -> Result:
-    (out, ids, slots), (rows, flat) = result, gradient
-    may_hold_nan = not (job.lazy or job.formula.applies) and rows.zero != Zero.EXACT
-    fill = fills.nan_unless_zero(rows.fill).astype(variable.aval.dtype)
+def _restored(job: Job, result: Result, gradient: _Gradient | None, variable: Variable) -> Result:
+    """Converts a backend's result to the values that the traced program expects."""
+    out, ids, slots = result
+    if gradient is None:
+        if ids is None or not isinstance(job.formula.rule, CatchUp):
+            return result
+        # The traced step was on every row, so its update has no ids.
+        layout = Layout.of(variable.shape, [0])
+        return Result(Rows.of(variable.aval, layout, ids, out, Order.MERGED), None, slots)
+    rows, flat = gradient
+    update_gets_nan = not (job.lazy or job.formula.applies) and rows.zero != Zero.EXACT
+    fill = nan_unless_zero(rows.fill).astype(variable.aval.dtype)
     if ids is not None:
         out = Rows.of(variable.aval, flat.layout, ids, out, Order.MERGED)
-        if may_hold_nan:
+        if update_gets_nan:
             fill = fill if flat.layout == rows.layout else out.fill + fill.sum()
             out = replace(out, fill=fill, zero=Zero.EXPECTED)
-    elif may_hold_nan:
-        out = fills.add_to_unlisted(flat.restored(out), rows.layout, rows.ids, fill)
+    elif update_gets_nan:
+        out = add_to_unlisted(flat.restored(out), rows.layout, rows.ids, fill)
     else:
         out = flat.restored(out)
     return Result(out, None, jax.tree.map(flat.restored, slots))
+
+
+def hold(scope: Scope, node: Node) -> Results | None:
+    """Stores a gradient's rows in the state of `jx.multi_steps`, and returns all that it holds."""
+    gradient, *state = node.inputs
+    name, layout = node.params["name"], Layout.of(gradient.shape, [0])
+    rows = Rows.empty(gradient.aval, layout) if scope.is_zero(gradient) else scope.rows(gradient)
+    if not is_sparse(rows):
+        return None
+    if rows.layout != layout:
+        rows = rows.coarsened(layout) if rows.layout.longest_axis == 0 else None
+    if rows is None:
+        raise ValueError(
+            f"{name} is not looked up along its first axis alone, so jx.multi_steps cannot hold "
+            "its rows. Store the table as [rows, width]."
+        )
+    if terms := rows.unmerged:  # The step sorts the rows of all calls, so one sort is enough.
+        ids, values = replicate((terms.ids, indexing.without_padding(terms.ids, terms.expanded())))
+    else:
+        ids, values = flat_rows(rows.to_row_sparse())
+    held_ids, held_rows, turn = (scope.array(x, node) for x in state)
+    held_ids, held_rows = held.stored(held_ids, held_rows, turn, ids, values, name)
+    ids, values = replicate((held_ids, held_rows))
+    return [Rows.of(node.outputs[0].aval, layout, ids.reshape(-1), values), held_ids, held_rows]
