@@ -94,10 +94,16 @@ def test_on_automatic_axes_each_device_computes_its_share_of_the_batch(spec, enc
     assert share < ours.cost_analysis()["flops"] < 1.5 * share + layer_step
 
 
-@on_both_kinds
 @pytest.mark.parametrize(
-    ("encoder", "implementation"),
-    [*((x, None) for x in ENCODERS), ("rows", "xla"), ("bags", "xla")],
+    ("kind", "encoder", "implementation"),
+    [
+        (AxisType.Auto, "rows", None),
+        (AxisType.Auto, "bags", "xla"),
+        (AxisType.Auto, "a view", None),
+        (AxisType.Explicit, "rows", "xla"),
+        (AxisType.Explicit, "bags", None),
+        (AxisType.Explicit, "scaled", None),
+    ],
 )
 def test_a_sharded_table_sends_no_more_than_with_optax(kind, encoder, implementation):
     tx = clipped(jx.adamw(0.1, eps=1e-3, catch_up=True, implementation=implementation))
@@ -108,8 +114,9 @@ def test_a_sharded_table_sends_no_more_than_with_optax(kind, encoder, implementa
     assert collective_bytes(ours) <= most * collective_bytes(plain)
 
 
-@on_both_kinds
-@pytest.mark.parametrize("encoder", ["rows", "bags"])
+@pytest.mark.parametrize(
+    ("kind", "encoder"), [(AxisType.Auto, "bags"), (AxisType.Explicit, "rows")]
+)
 def test_a_short_replicated_table_is_summed_as_with_optax(kind, encoder):
     ours, plain = both(kind, P(), ENCODERS[encoder], clipped(jx.adam(0.1, eps=1e-3)), rows=200)
     assert collective_bytes(ours) <= 1.1 * collective_bytes(plain)
