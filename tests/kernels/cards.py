@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import time
 import traceback
 from pathlib import Path
 from typing import NamedTuple
@@ -117,7 +118,9 @@ def run_checks(checks):
     for check in checks:
         if check.__name__ in sys.argv[1:]:
             try:
+                start = time.process_time()
                 check()
+                print(f"{check.__name__}: {time.process_time() - start:.0f} s", file=sys.stderr)
                 print(check.__name__, flush=True)
             except Exception:
                 traceback.print_exc()

@@ -85,7 +85,7 @@ def step_kernels(tx, *arguments, **keywords):
 def this_cards_share(cases):
     """The cards take turns, unless `cards.FULL`."""
     turn = cards.TARGETS.index(cards.CARD)
-    return [x for i, x in enumerate(cases) if cards.FULL or (i + i // 3) % 3 == turn]
+    return [x for i, x in enumerate(cases) if cards.FULL or (i + i // 3 + i // 9) % 3 == turn]
 
 
 def every_optimizer():

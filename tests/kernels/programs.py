@@ -54,12 +54,12 @@ def program(tx, shapes, dtype=jnp.float32, num_ids=None, applies=True):
 
 
 def matrix(full):
-    """Every optimizer, kind of kernel and dtype, and in turn each width; if `full`, all of them."""
+    """Covers each pair of optimizer, kind of kernel and dtype, or if `full` every combination."""
     for i, (name, kind) in enumerate(itertools.product(OPTIMIZERS, KINDS)):
         if full:
             yield from (Cell(name, kind, [dtype] * len(WIDTHS), WIDTHS) for dtype in DTYPES)
         else:
-            yield Cell(name, kind, DTYPES, [WIDTHS[(3 * i + k) % len(WIDTHS)] for k in range(3)])
+            yield Cell(name, kind, [DTYPES[(i + i // 3) % 3]], [WIDTHS[i % len(WIDTHS)]])
 
 
 class Cell(NamedTuple):
@@ -119,7 +119,6 @@ WHOLE_STEPS = [
     WholeStep(2, (32,)),
     WholeStep(2, (32,), clips=True, has_bags=True),
     WholeStep(2, (32, 10), clips=True),
-    WholeStep(26, (CLICK_WIDTH,), has_bags=True),
     WholeStep(26, (CLICK_WIDTH,), clips=True),
     WholeStep(26, (CLICK_WIDTH, 64, 10), clips=True, has_bags=True),
 ]

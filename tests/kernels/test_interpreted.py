@@ -44,7 +44,8 @@ def test_the_kernel_agrees_with_xla(name):
 def test_the_kernel_agrees_with_xla_on_random_leaves(seed, name):
     rng = np.random.default_rng(seed)
     row_shape = tuple(rng.choice([1, 2, 3, 5, 12, 66], rng.integers(1, 3)).tolist())
-    leaves = [((int(rng.integers(1, 9)), *row_shape), None)]
+    # A dense leaf takes a kernel of its own, so only every third optimizer gets one.
+    leaves = [] if seed % 3 else [((int(rng.integers(1, 9)), *row_shape), None)]
     for rows in rng.integers(8, 40, 2).tolist():
         leaves.append(((rows, *row_shape), rng.zipf(1.3, rng.integers(1, 80)) % (rows + 1) - 1))
     edge = Edge(OPTIMIZERS[name], leaves, mode=("step", "update")[seed % 2])

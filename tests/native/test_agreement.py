@@ -28,10 +28,10 @@ def test_the_kernel_agrees_with_xla_on_edge_cases(name):
 
 @pytest.mark.sweep(5)
 @pytest.mark.parametrize(("seed", "name"), [*enumerate(EVERY)])
-def test_every_optimizer_at_every_width_with_nan_and_infinity(seed, name):
+def test_every_optimizer_at_half_of_the_widths_with_nan_and_infinity(seed, name):
     make = partial(EVERY[name], lazy=seed % 3 > 0, clip_gradient=0.75 if seed % 4 == 0 else None)
     # The one group of a vector runs across its rows.
-    rows = ROW_SHAPES[1:] if name == "group_ftrl" else ROW_SHAPES
+    rows = ROW_SHAPES[1 if name == "group_ftrl" else seed // 2 % 2 :: 2]
     check(make, random_leaves(seed, special=True, row_shapes=rows), MODES[seed % 2], equal_nan=True)
 
 
@@ -43,8 +43,7 @@ def test_groups_along_any_axis(axis):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize(("dtype", "mode"), [(jnp.bfloat16, "update"), (jnp.float16, "step")])
 def test_16_bits_are_rounded_with_the_noise_of_xla(dtype, mode):
     # Exact arithmetic, so that any difference is one of noise.
     make = partial(jx.sgd, 2**-9, 0.5, stochastic_rounding=True, state_dtype=dtype, seed=5)

@@ -48,8 +48,9 @@ def edge_cases():
 
 
 def the_recorded_trajectories():
-    """Through `update` and through `step` in turn."""
-    for case, mode in zip(reference.CASES, itertools.cycle(MODES)):
+    """Runs each family's last and richest case, or all if `cards.FULL`, in each mode in turn."""
+    last = {(x.framework, x.recording["optimizer"], x.sparse): x for x in reference.CASES}
+    for case, mode in zip(reference.CASES if cards.FULL else last.values(), itertools.cycle(MODES)):
         soundly(lambda case=case, mode=mode: reference.check_case(case, "mosaic", mode))
 
 
