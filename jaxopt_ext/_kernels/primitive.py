@@ -21,7 +21,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxopt_ext._core import indexing, jaxprs
 from jaxopt_ext._core.jax_internals import first_time_in_program, program_signature
-from jaxopt_ext._core.markers import Note, instead_of_step, is_on_listed_rows, mark
+from jaxopt_ext._core.markers import Note, is_on_listed_rows, mark
 from jaxopt_ext._core.shapes import exceeds, row_shape
 from jaxopt_ext._core.sharding import vary_alike
 from jaxopt_ext._core.trees import PyTreeDef
@@ -55,8 +55,7 @@ class Call:
 
 
 def step(job: Job, scalars: Scalars, leaves: list[Leaf]) -> list[Result]:
-    # `jx.lazy` and `jx.per_row` need the step as plain arithmetic, but `migrate` needs to find it.
-    if is_on_listed_rows.value and instead_of_step.value is None:
+    if is_on_listed_rows.value:  # `jx.lazy` and `jx.per_row` need the step as plain arithmetic.
         scalars = jax.tree.map(partial(mark, note=Note.HYPERPARAMETER), scalars)
         return [whole.step(job, scalars, leaf) for leaf in leaves]
     operands, tree = jax.tree.flatten((scalars, vary_alike(leaves, scalars)))
