@@ -36,7 +36,7 @@ class MultiStepsState(NamedTuple):
     ids: tuple[Array | None, ...]
 
     def add(self, grads: optax.Updates, every_k: int) -> tuple[optax.Updates, MultiStepsState]:
-        """Recalls the mean gradient, which is complete on a step's last call, and the new state."""
+        """Returns the mean gradient, which is complete on a step's last call, and the new state."""
         structure: PyTreeDef
         entries, structure = jax.tree.flatten_with_path(grads)
         if not entries:
@@ -101,7 +101,7 @@ def multi_steps(
             the most ids that one call may list, repeats and padding included; more is an error
             when the step is traced. For a dense leaf it has None.
 
-    Recalls:
+    Returns:
         An Optax transformation.
 
     Example:
@@ -174,7 +174,7 @@ def _count(name: str, value: object) -> int:
 def _empty(
     path: Path, param: ArrayLike, every_k: int, limit: int | None
 ) -> tuple[Array | None, Array]:
-    """Recalls the initial `ids` and `acc_grads` of one leaf."""
+    """Returns the initial `ids` and `acc_grads` of one leaf."""
     name = jax.tree_util.keystr(path)
     check_real(f"params{name}", param)
     dtype = at_least_float32(jnp.result_type(param))

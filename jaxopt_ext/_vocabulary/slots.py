@@ -19,7 +19,7 @@ from jaxopt_ext._core.indexing import PADDING
 from jaxopt_ext._core.queues import CHUNK, over_chunks, queued
 from jaxopt_ext._vocabulary.keys import are_equal, hashed
 
-BUCKET = 8  # The keys of so many slots fill a cache line.
+BUCKET = 8  # Eight keys fill a cache line.
 EMPTY = 0  # The `used_at` of an empty slot. The clock skips this value.
 _OLDEST = np.uint32(2**32 - 1)
 

@@ -122,7 +122,7 @@ class Accumulator:
         return list(zip(values[::2], values[1::2], strict=True))
 
     def _replace(self, held: Sequence[tuple[Array, Array]]) -> None:
-        """A variable cannot change its shape. All are made anew, so that they keep their order."""
+        """Makes all the variables anew, since none can change its shape and their order counts."""
         for variable in self.variables:
             self._remove_variable(variable)
         self.variables = []
@@ -142,7 +142,7 @@ def _fits(need: Room, room: Room) -> bool:
 
 
 def _rows_so_far(ids: Array, sums: Array, calls: int) -> tuple[Array, Array]:
-    """Returns the ids and the rows of the first `calls`. Of a dense sum, the nonzero rows."""
+    """Returns the ids and rows held so far. A dense sum gives its rows that are not zero."""
     if ids.size or not calls:
         past = ids[:calls].reshape(-1)
         return past, sums[: len(past)]

@@ -162,7 +162,7 @@ def _outermost(model: keras.Model, theirs: TrainStep, jit: Callable) -> TrainSte
         taken = _accumulation.take_batches(iterator, model.steps_per_execution)
         if type(taken[0]) is not partial_batches:
             return compiled(state, taken, False)
-        for batch in taken[0]:  # One by one, so that their number compiles nothing anew.
+        for batch in taken[0]:  # One at a time, or each number of them would compile again.
             logs, state = compiled(state, [batch], True)
         return logs, state
 
@@ -170,7 +170,7 @@ def _outermost(model: keras.Model, theirs: TrainStep, jit: Callable) -> TrainSte
 
 
 def _our_optimizers(model: keras.Model) -> list[Optimizer]:
-    """Finds them also inside Keras's wrappers, such as the one for loss scaling."""
+    """Lists the model's optimizers that are ours, also inside wrappers such as loss scaling."""
 
     def inside(optimizer: object) -> list[Optimizer]:
         if isinstance(optimizer, Optimizer):

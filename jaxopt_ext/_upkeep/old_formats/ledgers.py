@@ -38,7 +38,7 @@ _DECAY_OF_SLOT = {"mu": "b1", "nu": "b2", "trace": "momentum"}
 class Tail(NamedTuple):
     """The tail that would begin with the next step."""
 
-    ratio: Array  # Each of its steps is so much smaller than the one before.
+    ratio: Array  # The size of each of its steps, over that of the one before.
     reach: Array
     recent_reach: Array  # The reach if every step had the largest of the recent rates.
     eps_scale: Array  # For Adam, the factor by which `eps` counts over the whole tail.

@@ -21,8 +21,8 @@ from jaxopt_ext._core.markers import instead_of_step, mark
 from jaxopt_ext._core.trees import Path, StateProbe, called_if_function, spread
 from jaxopt_ext._engine.optimizer import Optimizer
 from jaxopt_ext._rules.rule import Slots
-from jaxopt_ext._sparsify.analysis import facts
-from jaxopt_ext._sparsify.passes.scaling import factor_of
+from jaxopt_ext._sparsify.analysis.aliases import storage
+from jaxopt_ext._sparsify.passes.fusion import factor_of
 from jaxopt_ext._sparsify.primitives import Role, role
 
 HIDDEN = (
@@ -30,7 +30,8 @@ HIDDEN = (
     "so its old state cannot be converted from outside it. Migrate the state inside that wrapper."
 )
 
-# From a leaf's path, its weights and whether they decay: how far they move, and the changed slots.
+# A converter takes a leaf's path, its weights and whether they decay. It returns how far the
+# weights have to move, and the slots that change.
 Convert = Callable[[Path, Array, bool], tuple[Array, Slots]]
 
 
@@ -92,7 +93,7 @@ class ProbedUpdate:
         """Returns what the converter gave for a leaf, which must be that parameter unchanged."""
         marked = {name: node.inputs[0] for name, node in self._marks[path][leaf].items()}
         seen, given = marked.pop("param"), self._params[parameter]
-        if facts.storage(seen) is not given or seen.shape != given.shape:
+        if storage(seen) is not given or seen.shape != given.shape:
             raise ValueError(HIDDEN)
         values = {name: self._value(x) for name, x in marked.items()}
         return values.pop("update"), values
