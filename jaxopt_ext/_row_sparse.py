@@ -1,24 +1,47 @@
-"""The gradient or update of a table, held as rows."""
+"""`RowSparse`: the gradient or update of a table, held as ids and their rows.
+
+It is a pytree, so a stock Optax transformation would map over its ids as if they were a gradient:
+`optax.scale_by_schedule` would turn every id into 0. So the ids are stored with the dtype of a PRNG
+key, which refuses all arithmetic. JAX's error prints that dtype's tag, which we make the advice.
+"""
 
 from __future__ import annotations
 
 import operator
-from typing import Any
+from typing import Any, NoReturn
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.experimental import checkify
+from jax.extend.random import define_prng_impl
 from jax.typing import ArrayLike
 
 from jaxopt_ext._core import indexing
-from jaxopt_ext._core.guarded_ids import guard, is_guarded, unguard
 from jaxopt_ext._core.sharding import replicate
 from jaxopt_ext._core.weighted_rows import WeightedRows
 from jaxopt_ext._kernels import sums
 
 MAX_ROWS = 2**31 - 1
+
+_TAG = "ids of a RowSparse: use jx.chain in place of optax.chain, or jx.jit on the step"
+
+
+def _refuse(*args: object) -> NoReturn:
+    raise TypeError(f"Cannot compute on the {_TAG}.")
+
+
+_GUARD: Any = define_prng_impl(
+    key_shape=(1,),
+    seed=_refuse,
+    split=_refuse,
+    random_bits=_refuse,
+    fold_in=_refuse,
+    name="row_sparse_ids",
+    tag=_TAG,
+)
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -55,13 +78,17 @@ class RowSparse:
         self._hold(ids, indexing.without_padding(ids, values), num_rows)
 
     def _hold(self, ids: Array, values: Array, num_rows: int, merged: bool = False) -> None:
-        self._guarded_ids, self._values, self._num_rows = guard(ids), values, num_rows
-        self._merged = merged  # Saves a sort. Flattening forgets it, so that it is not in the type.
+        shifted = (ids + 1).astype(jnp.uint32)  # So that `zeros_like` gives padding.
+        self._guarded_ids = jax.random.wrap_key_data(shifted[..., None], impl=_GUARD)
+        self._values, self._num_rows = values, num_rows
+        # Knowing that the ids are sorted and distinct saves a sort. Flattening forgets that, so
+        # that every `RowSparse` of a table has the same tree structure.
+        self._merged = merged
 
     @property
     def ids(self) -> Array:
         """The ids as int32, with -1 for padding."""
-        return unguard(self._guarded_ids)
+        return jax.random.key_data(self._guarded_ids)[..., 0].astype(jnp.int32) - 1
 
     @property
     def values(self) -> Array:
@@ -82,16 +109,16 @@ class RowSparse:
         return self.values.dtype
 
     def todense(self) -> Array:
-        """The same value as an array of the table's size."""
+        """Returns the same value as an array of the table's shape."""
         return indexing.fill_zeros(jnp.zeros(self.shape, self.dtype), *flat_rows(self))
 
     def sum_duplicates(self) -> RowSparse:
-        """The same value with flat, distinct, rising ids. The spare slots are padding."""
+        """Returns the same value with flat, distinct, sorted ids, and padding in the rest."""
         ids, rows = sums.merge(WeightedRows(*flat_rows(self)), self.num_rows)
         return from_valid_rows(ids, rows.astype(self.dtype), self.num_rows, merged=True)
 
     def __add__(self, other: Any) -> Any:
-        """Two `RowSparse` are joined. An array has the rows added to it, and keeps its dtype."""
+        """Concatenates two `RowSparse`, or adds the rows to an array, which keeps its dtype."""
         if isinstance(other, int) and other == 0:  # How the built-in `sum` starts.
             return self
         if np.shape(other) != self.shape:
@@ -110,40 +137,42 @@ class RowSparse:
     __radd__ = __add__
 
     def __repr__(self) -> str:
-        ids = self.ids if is_guarded(self._guarded_ids) else self._guarded_ids
+        ids = self._guarded_ids  # After a `tree.map`, this may be any object.
+        if isinstance(ids, Array) and jnp.issubdtype(ids.dtype, jax.dtypes.prng_key):
+            ids = self.ids
         return f"RowSparse(ids={ids}, values={self.values}, num_rows={self.num_rows})"
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], int]:
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[object, Array]], int]:
         key = jax.tree_util.GetAttrKey
         return [(key("ids"), self._guarded_ids), (key("values"), self._values)], self._num_rows
 
     @classmethod
-    def tree_unflatten(cls, num_rows: int, children: Any) -> RowSparse:
+    def tree_unflatten(cls, num_rows: int, children: chex.ArrayTree) -> RowSparse:
         self = object.__new__(cls)
         self._guarded_ids, self._values = children
         self._num_rows, self._merged = num_rows, False
         return self
 
 
-def is_row_sparse(x: Any) -> bool:
+def is_row_sparse(x: object) -> bool:
     return isinstance(x, RowSparse)
 
 
 def from_valid_rows(ids: Array, values: Array, num_rows: int, merged: bool = False) -> RowSparse:
-    """A `RowSparse` of int32 ids known to lie in `[-1, num_rows)`, with zeros at the padding."""
+    """Skips the checks, for int32 ids in `[-1, num_rows)` whose padding has rows of zeros."""
     self = object.__new__(RowSparse)
     self._hold(ids, values, num_rows, merged)
     return self
 
 
 def flat_rows(x: RowSparse) -> tuple[Array, Array]:
-    """The ids as a vector, and their rows."""
+    """Returns the ids as a vector, and their rows, both replicated."""
     ids, values = replicate((x.ids, x.values))
     return ids.reshape(-1), values.reshape(ids.size, *x.shape[1:])
 
 
 def shaped_like(x: RowSparse, ids: Array, rows: Array, merged: bool = False) -> RowSparse:
-    """Undoes `flat_rows(x)` on other ids and rows, so that `lax.cond` can choose either."""
+    """Gives flat ids and rows the shapes and shardings of `x`, so that `lax.cond` takes either."""
 
     def restore(new: Array, old: Array) -> Array:
         sharding = jax.typeof(old).sharding
@@ -163,8 +192,8 @@ def _checked_num_rows(num_rows: int) -> int:
     return operator.index(num_rows)
 
 
-def checked_ids(ids: Any, num_rows: int) -> Array:
-    """`ids` as int32, with -1 for each one that names no row."""
+def checked_ids(ids: chex.ArrayTree, num_rows: int) -> Array:
+    """Returns `ids` as int32, with -1 for each one that names no row."""
     traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(ids))
     if not isinstance(ids, Array):  # NumPy keeps all 64 bits of an id, where JAX would cut it.
         ids = jnp.asarray(ids) if traced else np.asarray(ids, int if np.size(ids) == 0 else None)

@@ -1,6 +1,6 @@
-"""What `catch_up` kept in the states of earlier formats. Their pickles name this module.
+"""The types of the field `ledger` in old states, which must stay here because pickles name them.
 
-Only `migrate` reads these.
+Only `jx.migrate` reads them. Today's catching up is in `_rules/catch_up.py` and in `lag.py`.
 """
 
 from typing import NamedTuple
@@ -13,10 +13,10 @@ class History(NamedTuple):
     """The field `ledger` in format 3."""
 
     clock: Array  # The steps taken, modulo 2**32.
-    entries: Array  # What has happened since each of the last steps.
-    undecayed_entries: Array | None  # For the leaves that a decay mask leaves out.
+    entries: Array  # For each recent clock, what the steps since then do to an unused row.
+    undecayed_entries: Array | None  # The same, for leaves that a decay mask leaves out.
     seen_at: optax.Params  # For each row, the clock when it was last visited.
-    paid: optax.Params | None  # For each row, the share of its tail that it took in advance.
+    paid: optax.Params | None  # For each row, the share of its momentum applied in advance.
 
 
 class Ledger(NamedTuple):
@@ -25,6 +25,6 @@ class Ledger(NamedTuple):
     clock: Array
     log_decay: Array  # The log of all weight decay so far, as a sum of two floats.
     seen_at: optax.Params
-    account: optax.Params  # How much of its tail a row has paid.
+    account: optax.Params  # For each row, how much of its momentum has been applied.
     decay_high: optax.Params | None  # `log_decay` when the row was last updated.
     decay_low: optax.Params | None

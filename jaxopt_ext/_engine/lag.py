@@ -1,14 +1,29 @@
-"""Tables whose unused rows lag behind the dense optimizer, and what can be done to them.
+"""Tables whose unused rows lag behind the dense optimizer, and the operations on them.
 
-Nothing here is part of an optimizer's state. The rewrite holds these values inside a program, and
-deferred arrays hold them between two calls. `_rules/history.py` explains the method.
+`_rules/catch_up.py` derives how one row catches up. This module keeps the books for whole tables.
+None of this is part of an optimizer's state: the rewrite holds these values inside a program, and
+deferred arrays hold them between two calls.
+
+A `Stored` is a table and its slots as they lie in memory, with `seen_at` for each row. Its arrays,
+such as "param", "mu" and "nu", are its *members*. The tables that one optimizer step trains share a
+history, and form a `Group`. A table's life is:
+
+    up_to_date        wraps plain arrays, in which no row lags yet
+    step              updates the listed rows, and adds the step to the history for all others
+    Stored.reading    gives what a lookup needs to bring its own rows up to date
+    settled           brings the stored rows up to date, when the whole array is needed
+    emptied_if_full   settles the group and restarts the history, when that has no more room
+
+For example, take steps on row 7, on row 2 and on row 7 again. Then the clock is 3, and `seen_at` is
+3 for row 7, 2 for row 2 and 0 for the rest. A lookup of row 2 applies the entry of clock 2, which
+holds one idle step, to what it has read, and stores nothing.
 """
 
 import math
 import warnings
 from collections.abc import Iterable, MutableSequence, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -24,20 +39,28 @@ from jaxopt_ext._kernels import backends, primitive, stacks
 from jaxopt_ext._kernels.leaf import Job, Leaf, Result
 from jaxopt_ext._rules import history as histories
 from jaxopt_ext._rules import rounding
-from jaxopt_ext._rules.catch_up import SEEN_AT, CatchUp, Hyperparameters, Settle
+from jaxopt_ext._rules.catch_up import (
+    PARAM,
+    SEEN_AT,
+    CatchUp,
+    Hyperparameters,
+    PositionState,
+    Settle,
+)
 from jaxopt_ext._rules.formula import Scalars
 from jaxopt_ext._rules.history import History
-from jaxopt_ext._rules.position import PARAM, PositionState
 from jaxopt_ext._rules.rule import Rule, Slots
 
-MOST_STEPS = 64  # A history has room for so many whenever a program is called.
-_ROWS_WORTH_A_WARNING = 2**16  # That are settled for each step, on average.
+MOST_STEPS = 64  # Whenever a program is called, each history has room for this many more steps.
+_ROWS_WORTH_A_WARNING = 2**16  # The number of rows that are settled for each step, on average.
+
+T = TypeVar("T")
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Stored:
-    """A table and its slots as they are stored. Each of these arrays is one of its *members*."""
+    """A table and its slots as they lie in memory, where some rows are out of date."""
 
     members: Slots
     seen_at: Array
@@ -52,7 +75,7 @@ class Stored:
         return replace(self, members=self.members | {name: array})
 
     def reading(self, history: History, name: str) -> PositionState | None:
-        """What brings a member up to date as it is read. None if it always is."""
+        """Returns what brings rows of a member up to date, or None if that member never lags."""
         if name == PARAM and not self.rule.moves_idle_rows:
             return None
         others = {key: x for key, x in self.members.items() if key != name}
@@ -60,24 +83,24 @@ class Stored:
 
 
 class Group(NamedTuple):
-    """The tables that one step trains. They share its history."""
+    """The tables that one step trains, and the history that they share."""
 
     history: History
     tables: list[Stored]
 
 
-Places = tuple[tuple[str, int], ...]  # The position of each member of a table, sorted by name.
+Places = tuple[tuple[str, int], ...]  # The name and index of each member of a table, sorted.
 
 
 class Grouping(NamedTuple):
-    """Where the members of a group stand among some values, such as a function's arguments."""
+    """The indices of a group's members in a list of values, such as a function's arguments."""
 
     job: Job
     tables: tuple[Places, ...]
 
     @classmethod
     def of(cls, job: Job, tables: Iterable[Places]) -> "Grouping":
-        """In one order, so that equal groupings compare as equal."""
+        """Sorts the tables, so that equal groupings compare as equal."""
         return cls(job, tuple(sorted(tables)))
 
     @property
@@ -85,7 +108,7 @@ class Grouping(NamedTuple):
         return [position for places in self.tables for _, position in places]
 
     def scatter(self, group: Group, values: MutableSequence[Any]) -> Group:
-        """Puts the members into their places, and returns the rest of the group."""
+        """Moves the members into `values`, and returns the group without them."""
         tables = []
         for places, table in zip(self.tables, group.tables, strict=True):
             rest = dict(table.members)
@@ -104,7 +127,7 @@ class Grouping(NamedTuple):
 
 
 def job_for_lag(job: Job) -> Job:
-    """The same for all steps that can go on from each other's stored tables."""
+    """Returns `job` in a normal form. Steps with equal forms can share lagging tables."""
     return replace(job, formula=replace(job.formula, applies=job.formula.rule.lags_with_table))
 
 
@@ -113,13 +136,14 @@ def member_names(job: Job) -> list[str]:
     return sorted([*rule.slots, *([PARAM] if rule.lags_with_table else [])])
 
 
-def members_of(job: Job, param: Any, slots: dict[str, Any]) -> dict[str, Any]:
+def members_of(job: Job, param: Any, slots: dict[str, T]) -> dict[str, T]:
+    """Picks the arrays that lag. Under Adadelta, for example, the parameter does not."""
     arrays = slots | {PARAM: param}
     return {name: arrays[name] for name in member_names(job)}
 
 
 def blank_history(job: Job, tables: Sequence[Slots]) -> History:
-    """For tables with those members."""
+    """Returns a history with a capacity and a dtype that suit these tables' members."""
     arrays = [table_among(members) for members in tables]
     sizes = [math.prod(x.shape) for x in arrays]
     capacity = histories.capacity_for(sum(n for n in sizes if isinstance(n, int)))
@@ -132,7 +156,7 @@ def seen_at_shape(job: Job, table_shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def up_to_date(job: Job, members: Slots, clock: Array) -> Stored:
-    """A table of which no row lags."""
+    """Wraps plain arrays as a table all of whose rows were seen at `clock`."""
     table = table_among(members)
     shape = seen_at_shape(job, table.shape)
     seen_at = jnp.broadcast_to(clock, shape)
@@ -144,41 +168,43 @@ def up_to_date(job: Job, members: Slots, clock: Array) -> Stored:
 
 
 def rows_only(sharding: jax.NamedSharding, shape: tuple[int, ...]) -> jax.NamedSharding:
-    """A table's sharding, for an array of that shape with one number for each of its rows."""
+    """Adapts a table's sharding to an array of `shape`, which has one number for each row."""
     return sharding.update(spec=jax.P(*sharding.spec[: row_axes(shape)]))
 
 
 def on_listed_rows(job: Job) -> Job:
-    """From a step on every row, the job for `step`."""
+    """Turns the job of a dense step into the one that `step` takes."""
     return Job(replace(job.formula, rule=CatchUp(job.formula.rule)), True, job.implementation)
 
 
 def step(
-    job: Job, scalars: Scalars, history: History, leaves: list[Leaf], nan: Any
+    job: Job, scalars: Scalars, history: History, leaves: list[Leaf], nan: Array | float
 ) -> tuple[History, list[Result]]:
-    """Steps on the listed rows, and notes the step for the others. Slots include `SEEN_AT`.
+    """Updates the listed rows, and adds the step to the history for all other rows.
 
-    `nan` is the gradient of those others: 0, or NaN if one has reached them through a norm.
+    The slots of each leaf include `SEEN_AT`. `nan` is the gradient of the other rows. That is 0,
+    unless clipping by a norm has spread a NaN to all of them.
     """
-    rule: Any = job.formula.rule
+    rule = job.formula.rule
+    assert isinstance(rule, CatchUp)
     h = Hyperparameters(history.clock + np.uint32(1), scalars.rule)
     own = scalars._replace(rule=h, history=history.entries, longest_gap=None)
     results = primitive.step(job, own, leaves)
     readers = [result.slots[SEEN_AT] for result in results]
-    return histories.advanced(rule.inner, history, scalars.rule, nan, readers), results
+    return histories.add_step(rule.inner, history, scalars.rule, nan, readers), results
 
 
 def noise_for_settling(scalars: Scalars, leaf: Leaf) -> Array | None:
-    """The step itself draws from its key, with the salt of the leaf."""
+    """Returns a key for the next settling, whose noise differs from that of the step itself."""
     if scalars.noise_key is None or leaf.salt is None:
         return None
     return rounding.scramble(scalars.noise_key) ^ leaf.salt
 
 
 def settled(table: Stored, history: History, ids: Array | None = None) -> Stored:
-    """With the rows `ids` up to date, or else all rows. Those of a stack are counted flat."""
+    """Brings the rows `ids`, or else all rows, up to date. In a stack of tables, ids are flat."""
     formula = replace(table.job.formula, rule=Settle(table.rule))
-    # With no table to write, a kernel would store an update of zeros.
+    # If only the slots lag, a kernel would store an update of zeros, which XLA can leave out.
     implementation = table.job.implementation if formula.applies else backends.DEFINITION
     job = Job(formula, ids is not None, implementation)
     scalars = Scalars(
@@ -190,7 +216,7 @@ def settled(table: Stored, history: History, ids: Array | None = None) -> Stored
     leaf = Leaf(jnp.zeros_like(like), param, slots, salt, like.shape)
     if ids is not None or param is not None:
         listed = jnp.zeros(0, jnp.int32) if ids is None else ids
-        leaf = _listing(stacks.with_one_row_axis(job, leaf), listed)
+        leaf = _with_zero_gradient(stacks.with_one_row_axis(job, leaf), listed)
     (result,) = primitive.step(job, scalars, [leaf])
     slots = {name: x.reshape(slots[name].shape) for name, x in result.slots.items()}
     seen_at = slots.pop(SEEN_AT)
@@ -199,11 +225,11 @@ def settled(table: Stored, history: History, ids: Array | None = None) -> Stored
 
 
 def emptied_if_full(group: Group, longest_gap: Array | None) -> Group:
-    """With every row up to date and a blank history, if that has no room for another call."""
+    """Settles every row and restarts the history, if that has no room for another call."""
     job, history = group.tables[0].job, group.history
     rule = job.formula.rule
     capacity = histories.capacity_of(rule, history)
-    limit: Any = min(capacity - MOST_STEPS, job.longest_gap)
+    limit: Array | int = min(capacity - MOST_STEPS, job.longest_gap)
     if longest_gap is not None:
         limit = jnp.minimum(longest_gap, limit)
 
@@ -219,7 +245,7 @@ def emptied_if_full(group: Group, longest_gap: Array | None) -> Group:
 
 
 def like(group: Group, other: Group) -> Group:
-    """With the types of `other`, as the carry of a loop and the results of branches need."""
+    """Gives `group` the types of `other`, as a loop's carry and a branch's results need."""
     return jax.tree.map(lambda x, y: typed_like(x, jax.typeof(y)), group, other)
 
 
@@ -234,12 +260,12 @@ def warn_of_short_gaps(table: Stored) -> None:
 
 
 def table_among(members: Slots) -> Array:
-    """One that is shaped like the table, unless all are row slots."""
+    """Returns the parameter or, if that does not lag, the first slot, to stand for the table."""
     return members[PARAM] if PARAM in members else next(iter(members.values()))
 
 
-def _listing(leaf: Leaf, ids: Array) -> Leaf:
-    """For a rule that reads no gradient: all of `ids` share one row of zeros."""
+def _with_zero_gradient(leaf: Leaf, ids: Array) -> Leaf:
+    """Lists the rows `ids`. Settling reads no gradient, so they all share one row of zeros."""
     zeros = jnp.zeros((1, *leaf.shape[1:]), leaf.grad.dtype)
     ones = jnp.ones(ids.shape, at_least_float32(zeros.dtype))
     return replace(leaf, grad=WeightedRows(ids, zeros, jnp.zeros_like(ids), ones))

@@ -1,14 +1,20 @@
-"""The keywords that every optimizer takes, and the checks on all arguments."""
+"""The arguments of the optimizers: the keywords that all of them take, and the checks on each.
+
+A hyperparameter may be a Python number, an array, a schedule, or a tracer, as it is under
+`optax.inject_hyperparams`. Only the first two can be checked for their range.
+"""
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, ParamSpec, TypedDict, TypeVar
+from typing import ParamSpec, TypedDict, TypeVar
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_ext._kernels import backends
@@ -21,6 +27,8 @@ _STATIC_CURE = "Under optax.inject_hyperparams, name it in static_args."
 
 
 class Keywords(TypedDict, total=False):
+    """The fields of `Options`, for type checkers."""
+
     rescale_grad: ArrayLike | None
     clip_gradient: ArrayLike | None
     catch_up: bool
@@ -47,7 +55,7 @@ class Options:
         state_dtype: The dtype of the state, by default at least float32. 16-bit state is
             rounded stochastically, since a slow average would otherwise never move.
         stochastic_rounding: Whether 16-bit parameters are rounded without bias, as they are by
-            default. True also rounds so a `mu_dtype` or `accumulator_dtype` of 16 bits.
+            default. True extends that to a 16-bit `mu_dtype` or `accumulator_dtype`.
         seed: The seed of that rounding; 0 by default.
     """
 
@@ -78,33 +86,43 @@ class Options:
             raise TypeError(f"seed must be an integer, not {seed!r}.")
 
 
-def with_shared_keywords(constructor: Callable[P, T]) -> Callable[P, T]:
-    """Spells out `**keywords` in the signature, which `optax.inject_hyperparams` reads."""
-    own = inspect.signature(constructor)
-    shared = inspect.signature(Options).parameters.values()
-    signature = own.replace(parameters=[*list(own.parameters.values())[:-1], *shared])
+def constructor(make: Callable[P, T]) -> Callable[P, T]:
+    """Decorates the public function of an optimizer, whose last parameter is `**keywords`.
 
-    @functools.wraps(constructor)
+    The result checks each argument by its name, as `_CHECKS` says. It also lists the fields of
+    `Options` in its docstring and in its signature, which `optax.inject_hyperparams` reads.
+    """
+    *own, _ = inspect.signature(make).parameters.values()
+    shared = inspect.signature(Options).parameters.values()
+    signature = inspect.signature(make).replace(parameters=[*own, *shared])
+
+    @functools.wraps(make)
     def checked(*args: P.args, **kwargs: P.kwargs) -> T:
-        signature.bind(*args, **kwargs)
-        return constructor(*args, **kwargs)
+        given = signature.bind(*args, **kwargs).arguments
+        for parameter in own:
+            if parameter.name in given and parameter.name in _CHECKS:
+                argument = {parameter.name: given[parameter.name]}
+                _CHECKS[parameter.name](**argument)
+                if parameter.default is not None and parameter.name != "weight_decay":
+                    require_given(**argument)
+        return make(*args, **kwargs)
 
     checked.__signature__ = signature  # type: ignore[attr-defined]
-    own_docs, shared_docs = (inspect.getdoc(x) or "" for x in (constructor, Options))
+    own_docs, shared_docs = (inspect.getdoc(x) or "" for x in (make, Options))
     shared_args = shared_docs.partition("Args:")[2]
     checked.__doc__ = own_docs.replace("\n\nReturns:", f"{shared_args}\n\nReturns:")
     return checked
 
 
-def require_numbers(**arguments: Any) -> None:
+def require_numbers(**arguments: object) -> None:
     _require(arguments, lambda x: ~np.isnan(x), "must be a number.")
 
 
-def require_nonnegative(**arguments: Any) -> None:
+def require_nonnegative(**arguments: object) -> None:
     _require(arguments, lambda x: x >= 0, "must be 0 or more.")
 
 
-def require_fractions(**arguments: Any) -> None:
+def require_fractions(**arguments: object) -> None:
     _require(
         arguments,
         lambda x: (x >= 0) & (x < 1),
@@ -113,7 +131,9 @@ def require_fractions(**arguments: Any) -> None:
     )
 
 
-def _require(arguments: dict[str, Any], is_valid: Callable[[Any], Any], message: str) -> None:
+def _require(
+    arguments: Mapping[str, object], is_valid: Callable[[np.ndarray], np.ndarray], message: str
+) -> None:
     for name, value in arguments.items():
         if value is None or (callable(value) and name in _SCHEDULABLE):
             continue
@@ -124,25 +144,35 @@ def _require(arguments: dict[str, Any], is_valid: Callable[[Any], Any], message:
             raise ValueError(f"{name} is {value}, but {message}")
 
 
-def require_scalars(**arguments: Any) -> None:
+def require_scalars(**arguments: chex.Numeric) -> None:
     for name, value in arguments.items():
         if np.ndim(value) != 0:
             raise TypeError(f"{name} must be a real number, not {value!r}.")
 
 
-def require_given(**arguments: Any) -> None:
+def require_given(**arguments: object) -> None:
     for name, value in arguments.items():
         if value is None:
             raise TypeError(f"{name} is required, but is None. Pass a number.")
 
 
-def require_flags(**arguments: Any) -> None:
+def require_flags(**arguments: object) -> None:
     for name, value in arguments.items():
         if not isinstance(value, bool | np.bool_):
             raise TypeError(f"{name} must be True or False, not {value!r}.")
 
 
-def float_dtype(name: str, dtype: Any) -> jnp.dtype | None:
+# An argument means the same in every optimizer that has it.
+_CHECKS: dict[str, Callable[..., None]] = {
+    **dict.fromkeys(["learning_rate", "momentum", "weight_decay"], require_numbers),
+    **dict.fromkeys(["eps", "eps_root", "initial_accumulator_value"], require_nonnegative),
+    **dict.fromkeys(["rho", "beta", "l1", "l2"], require_nonnegative),
+    **dict.fromkeys(["b1", "b2"], require_fractions),
+    **dict.fromkeys(["nesterov", "lr_in_momentum", "warm_start"], require_flags),
+}
+
+
+def float_dtype(name: str, dtype: DTypeLike | None) -> jnp.dtype | None:
     if dtype is None:
         return None
     allowed = ("bfloat16", "float16", "float32", "float64")
@@ -151,25 +181,25 @@ def float_dtype(name: str, dtype: Any) -> jnp.dtype | None:
     return jax.dtypes.canonicalize_dtype(dtype)
 
 
-def static_integer(name: str, value: Any) -> int:
+def static_integer(name: str, value: int) -> int:
     if not is_concrete(value) or not _has_dtype(value, jnp.integer):
         raise TypeError(f"{name} must be a Python integer, not {value!r}. {_STATIC_CURE}")
     return int(value)
 
 
-def is_concrete(value: Any) -> bool:
+def _has_dtype(value: object, *kinds: type) -> bool:
+    dtype = value.dtype if hasattr(value, "dtype") else np.asarray(value).dtype
+    return any(jnp.issubdtype(dtype, kind) for kind in kinds)
+
+
+def is_concrete(value: object) -> bool:
     return not isinstance(value, jax.core.Tracer)
 
 
-def is_off(value: Any) -> bool:
-    """None or the Python number 0. An array is never off: the state must not depend on it."""
+def is_off(value: object) -> bool:
+    """True for None and the Python number 0. An array's value must not decide a state's fields."""
     return value is None or (isinstance(value, int | float) and value == 0)
 
 
-def unless_off(value: Any) -> Any:
+def unless_off(value: optax.ScalarOrSchedule | None) -> optax.ScalarOrSchedule | None:
     return None if is_off(value) else value
-
-
-def _has_dtype(value: Any, *kinds: Any) -> bool:
-    dtype = value.dtype if hasattr(value, "dtype") else np.asarray(value).dtype
-    return any(jnp.issubdtype(dtype, kind) for kind in kinds)

@@ -1,9 +1,9 @@
-"""The walk over the leaves: from trees to the primitive's operands, and back."""
+"""Walks over the leaves of a step: from the user's trees to the primitive's operands, and back."""
 
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import chex
 import jax
@@ -14,18 +14,20 @@ from jax import Array
 
 from jaxopt_ext._core.trees import PyTreeDef, called_if_function, spread
 from jaxopt_ext._core.weighted_rows import WeightedRows
-from jaxopt_ext._engine import checks, row_slots
+from jaxopt_ext._engine import checks
+from jaxopt_ext._engine.state import restructured
 from jaxopt_ext._kernels import primitive
-from jaxopt_ext._kernels.leaf import Job, Leaf, Result
+from jaxopt_ext._kernels.leaf import Job, Leaf
 from jaxopt_ext._row_sparse import flat_rows, is_row_sparse, shaped_like
 from jaxopt_ext._rules.formula import Scalars
+from jaxopt_ext._rules.rule import Slots
 
 # A prefix tree of flags, or a function from the parameters to one.
-Mask = Any | Callable[[optax.Params], Any]
+Mask: TypeAlias = chex.ArrayTree | Callable[[optax.Params], chex.ArrayTree]
 
 
 class Plan(NamedTuple):
-    """The step of some leaves."""
+    """A step, apart from the leaves that take it."""
 
     job: Job
     scalars: Scalars
@@ -35,94 +37,86 @@ def step(
     plans: dict[bool, Plan],
     grads: optax.Updates,
     params: optax.Params | None,
-    trees: dict[str, chex.ArrayTree],
+    fields: dict[str, chex.ArrayTree],
     decay_mask: Mask | None,
 ) -> tuple[chex.ArrayTree, dict[str, chex.ArrayTree]]:
-    """The updates or the new parameters, and the state's new `trees`.
+    """Returns the updates or the new parameters, and the new `fields`, which are the rule's slots.
 
-    There is a plan for the leaves that decay, and one for those that `decay_mask` leaves out.
-    A leaf whose gradient is None takes no step.
+    A leaf follows `plans[True]` if weight decay applies to it, and otherwise `plans[False]`. The
+    leaves of one plan share one call of the primitive. A leaf whose gradient is None takes no step.
     """
-    formula = plans[True].job.formula
     structure: PyTreeDef
-    entries, structure = jax.tree.flatten_with_path(grads, lambda x: x is None or is_row_sparse(x))
+    entries, structure = jax.tree.flatten_with_path(grads, _is_gradient)
     absent = [None] * len(entries)
     weights = absent if params is None else checks.leaves_like(structure, params, "params")
-    per_row = formula.rule.row_slots
-    alike = trees | {k: row_slots.restructured(trees[k], grads, is_row_sparse) for k in per_row}
-    slots = {k: checks.leaves_like(structure, tree, f"state.{k}") for k, tree in alike.items()}
-    decayed = _decayed(decay_mask, structure, params)
+    row_slots = plans[True].job.formula.rule.row_slots
+    alike = fields | {name: restructured(fields[name], grads, is_row_sparse) for name in row_slots}
+    slots = {name: checks.leaves_like(structure, x, f"state.{name}") for name, x in alike.items()}
+    decays, salts = _decay_flags(decay_mask, structure, params), _salts(grads)
 
-    salts, outputs = _salts(grads), list(absent)
-    groups: dict[bool, dict[int, Leaf]] = {}
+    outputs: list[chex.ArrayTree] = list(absent)
+    by_plan: dict[bool, dict[int, Leaf]] = {}
     for i, (path, grad) in enumerate(entries):
-        (job, scalars), name = plans[decayed[i]], jax.tree_util.keystr(path)
-        own = {field: leaves[i] for field, leaves in slots.items()}
+        (job, scalars), where = plans[decays[i]], jax.tree_util.keystr(path)
+        own = {name: leaves[i] for name, leaves in slots.items()}
         if grad is None:
             outputs[i] = _without_step(job, weights[i], own)
             continue
-        checks.check_leaf(name, job, grad, weights[i], own)
-        checks.check_hyperparameters(name, job.formula.rule, scalars.rule, np.shape(grad))
+        checks.check_leaf(where, job, scalars.rule, grad, weights[i], own)
         salt = None if scalars.noise_key is None else salts[i]
-        groups.setdefault(decayed[i], {})[i] = _leaf(name, job, grad, weights[i], own, salt)
+        leaf = Leaf(grad, weights[i], own, salt, np.shape(grad))
+        by_plan.setdefault(decays[i], {})[i] = _with_arrays(where, job, leaf, grad)
 
-    for decays, leaves in groups.items():
-        results = primitive.step(*plans[decays], list(leaves.values()))
-        for i, result in zip(leaves, results, strict=True):
-            outputs[i] = _output(entries[i][1], result)
-            for name, x in result.slots.items():
+    for flag, leaves in by_plan.items():
+        results = primitive.step(*plans[flag], list(leaves.values()))
+        for i, (out, ids, new) in zip(leaves, results, strict=True):
+            outputs[i] = out if ids is None else shaped_like(entries[i][1], ids, out, merged=True)
+            for name, x in new.items():
                 slots[name][i] = x
-    new = {k: structure.unflatten(x) for k, x in slots.items()}
-    new |= {k: row_slots.restructured(new[k], trees[k]) for k in per_row}
-    return structure.unflatten(outputs), new
+    new_fields = {name: structure.unflatten(leaves) for name, leaves in slots.items()}
+    new_fields |= {name: restructured(new_fields[name], fields[name]) for name in row_slots}
+    return structure.unflatten(outputs), new_fields
 
 
-def _without_step(job: Job, param: Any, slots: dict[str, Any]) -> Any:
-    """An optimizer whose every update is an array gives one here too, for `optax.apply_updates`."""
+def _is_gradient(x: object) -> bool:
+    return x is None or is_row_sparse(x)
+
+
+def _without_step(job: Job, param: Array | None, slots: Slots) -> Array | None:
     if job.formula.applies:
         return param
+    # An optimizer that catches up gives an array for every update, for `optax.apply_updates`.
     like = next(iter(slots.values()), None) if param is None else param
     return optax.tree.zeros_like(like) if job.catches_up and isinstance(like, Array) else None
 
 
-def _salts(grads: optax.Updates) -> list[np.uint32]:
-    """The number of each leaf. Masked ones count too, or partitions would draw the same noise."""
-
-    def is_leaf(x: Any) -> bool:
-        return x is None or is_row_sparse(x) or isinstance(x, optax.MaskedNode)
-
-    numbered = enumerate(jax.tree.leaves(grads, is_leaf))
-    return [np.uint32(i) for i, x in numbered if not isinstance(x, optax.MaskedNode)]
+def _salts(grads: optax.Updates) -> list[chex.Numeric]:
+    """Numbers the leaves for rounding. Masked ones count too, or partitions would share noise."""
+    leaves = jax.tree.leaves(grads, lambda x: _is_gradient(x) or isinstance(x, optax.MaskedNode))
+    return [np.uint32(i) for i, x in enumerate(leaves) if not isinstance(x, optax.MaskedNode)]
 
 
-def _leaf(name: str, job: Job, grad: Any, param: Any, slots: dict[str, Any], salt: Any) -> Leaf:
-    leaf = Leaf(grad, param, slots, salt, np.shape(grad))
+def _with_arrays(path: str, job: Job, leaf: Leaf, grad: optax.Updates) -> Leaf:
+    """Converts the user's numbers, NumPy arrays and `RowSparse` to what the primitive takes."""
     if is_row_sparse(grad):
         if job.why_dense:
-            message = f"grads{name} is a RowSparse. {dense_step(job.why_dense)}"
-            warnings.warn(message, stacklevel=2)
+            warnings.warn(f"grads{path} is a RowSparse. {dense_step(job.why_dense)}", stacklevel=2)
         takes_rows = job.lazy or job.tables(leaf)  # A dense update takes its shape from a table.
         leaf = replace(leaf, grad=WeightedRows(*flat_rows(grad)) if takes_rows else grad.todense())
     return jax.tree.map(lambda x: x if isinstance(x, Array) else jnp.asarray(x), leaf)
 
 
 def dense_step(reason: str) -> str:
+    """Words the warning for a step that cannot leave rows to catch up later."""
     return (
         f"{reason} To train as the dense optimizer does, each step passes over the whole table. "
         "For a step on the listed rows alone, which trains otherwise, pass catch_up=False."
     )
 
 
-def _output(grad: Any, result: Result) -> Any:
-    if result.ids is None:
-        return result.out
-    return shaped_like(grad, result.ids, result.out, merged=True)
-
-
-def _decayed(mask: Mask | None, structure: PyTreeDef, params: optax.Params | None) -> list[bool]:
-    """For each leaf, whether weight decay applies to it."""
+def _decay_flags(mask: Mask | None, grads: PyTreeDef, params: optax.Params | None) -> list[bool]:
     if mask is None:
-        return [True] * structure.num_leaves
-    indices = structure.unflatten(range(structure.num_leaves))
+        return [True] * grads.num_leaves
+    indices = grads.unflatten(range(grads.num_leaves))
     mask = called_if_function(mask, params)
     return [bool(flag) for flag in spread(mask, indices, "The decay mask")]

@@ -1,9 +1,9 @@
 """Adadelta (Zeiler, 2012)."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Unpack
+from typing import NamedTuple, Unpack
 
+import chex
 import jax.numpy as jnp
 import optax
 from jax import Array
@@ -11,8 +11,10 @@ from jax.typing import ArrayLike
 
 from jaxopt_ext._engine import options
 from jaxopt_ext._engine.optimizer import Optimizer
+from jaxopt_ext._engine.options import Keywords, Options, unless_off
+from jaxopt_ext._engine.walk import Mask
+from jaxopt_ext._rules.formula import as_fraction
 from jaxopt_ext._rules.rule import Rule, Setting, Slot, Slots, with_decay
-from jaxopt_ext._rules.scalars import as_fraction
 
 
 class AdadeltaState(NamedTuple):
@@ -23,7 +25,7 @@ class AdadeltaState(NamedTuple):
 
 
 class AdadeltaHistoryState(NamedTuple):
-    """With `catch_up`. One more field in `AdadeltaState` would keep saved ones from opening."""
+    """The state with `catch_up`. Adding a field to `AdadeltaState` would break saved states."""
 
     count: Array  # type: ignore[assignment]
     avg_squared_grad: optax.Params
@@ -33,17 +35,17 @@ class AdadeltaHistoryState(NamedTuple):
 
 
 class Hyperparameters(NamedTuple):
-    learning_rate: Array
-    rho: Array
-    one_minus_rho: Array
-    eps: Array
-    weight_decay: Array | None
+    learning_rate: chex.Numeric
+    rho: chex.Numeric
+    one_minus_rho: chex.Numeric
+    eps: chex.Numeric
+    weight_decay: chex.Numeric | None
 
 
 class Entry(NamedTuple):
-    """Steps without a gradient leave the weight alone, and keep this much of both averages."""
+    """Idle steps leave the weight alone, and multiply both averages by `kept`."""
 
-    kept: Any
+    kept: chex.Numeric
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ class Adadelta(Rule[Hyperparameters]):
         return -h.learning_rate * delta, averages
 
     @property
-    def blank_entry(self) -> Entry:
+    def empty_entry(self) -> Entry:
         return Entry(kept=1.0)
 
     def why_no_closed_form(self, h: Hyperparameters) -> str | None:
@@ -75,24 +77,24 @@ class Adadelta(Rule[Hyperparameters]):
             "a decay of 0 counts too, unless it is among the static_args."
         )
 
-    def coasted(self, h: Hyperparameters, scale: Any, entry: Entry) -> Entry:
+    def add_idle_step(self, h: Hyperparameters, scale: chex.Numeric, entry: Entry) -> Entry:
         return Entry(h.rho * entry.kept)
 
-    def followed_by(self, first: Entry, later: Entry) -> Entry:
+    def compose(self, first: Entry, later: Entry) -> Entry:
         return Entry(first.kept * later.kept)
 
-    def catch_up(self, entry: Entry, param: Array, slots: Slots) -> tuple[Any, Slots]:
+    def catch_up(self, entry: Entry, param: Array, slots: Slots) -> tuple[chex.Numeric, Slots]:
         return 0, {name: entry.kept * slots[name] for name in self.slots}
 
 
-@options.with_shared_keywords
+@options.constructor
 def adadelta(
     learning_rate: optax.ScalarOrSchedule | None = None,
     rho: ArrayLike = 0.9,
     eps: optax.ScalarOrSchedule = 1e-6,
     weight_decay: optax.ScalarOrSchedule = 0.0,
-    weight_decay_mask: Any | Callable[[optax.Params], Any] | None = None,
-    **keywords: Unpack[options.Keywords],
+    weight_decay_mask: Mask | None = None,
+    **keywords: Unpack[Keywords],
 ) -> optax.GradientTransformationExtraArgs:
     """Adadelta, as `optax.adadelta`.
 
@@ -121,18 +123,11 @@ def adadelta(
          [0.9 1.1]
          [1.  1. ]]
     """
-    options.require_given(rho=rho, eps=eps)
-    options.require_numbers(learning_rate=learning_rate, weight_decay=weight_decay)
-    options.require_nonnegative(rho=rho, eps=eps)
     rate = -1.0 if learning_rate is None else learning_rate
-    rho, decay = as_fraction(rho), options.unless_off(weight_decay)
-    values: tuple[Any, ...] = rate, rho, 1 - rho, eps, decay
-    shared = options.Options(**keywords)
+    decay = as_fraction(rho)
+    h = Hyperparameters(rate, decay, 1 - decay, eps, unless_off(weight_decay))
+    shared = Options(**keywords)
+    state_type = AdadeltaHistoryState if shared.catch_up and shared.lazy else AdadeltaState
     return Optimizer(
-        "adadelta",
-        Adadelta(),
-        AdadeltaHistoryState if shared.catch_up and shared.lazy else AdadeltaState,
-        lambda count: Hyperparameters(*values),
-        shared,
-        decay_mask=weight_decay_mask,
+        "adadelta", Adadelta(), state_type, lambda count: h, shared, decay_mask=weight_decay_mask
     ).transformation()

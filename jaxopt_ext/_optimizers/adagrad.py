@@ -1,15 +1,22 @@
 """Adagrad (Duchi, Hazan and Singer, 2011), by element or by row."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self, Unpack
+from typing import NamedTuple, Self, Unpack
 
+import chex
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxopt_ext._engine import options, row_slots
+from jaxopt_ext._engine import options
 from jaxopt_ext._engine.optimizer import Optimizer
+from jaxopt_ext._engine.options import (
+    Keywords,
+    Options,
+    unless_off,
+)
+from jaxopt_ext._engine.state import fit_shardings
 from jaxopt_ext._rules.rule import Rule, Setting, Slot, Slots, root, row_mean, with_decay
 
 
@@ -22,14 +29,14 @@ class AdagradState(NamedTuple):
 class RowwiseAdagradState(AdagradState):
     __slots__ = ()
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        return row_slots.fitted(super().__new__(cls, *args, **kwargs), "sum_of_squares")
+    def __new__(cls, *args: chex.ArrayTree, **kwargs: chex.ArrayTree) -> Self:
+        return fit_shardings(super().__new__(cls, *args, **kwargs), "sum_of_squares")
 
 
 class Hyperparameters(NamedTuple):
-    learning_rate: Array
-    eps: Array
-    weight_decay: Array | None
+    learning_rate: chex.Numeric
+    eps: chex.Numeric
+    weight_decay: chex.Numeric | None
 
 
 @dataclass(frozen=True)
@@ -72,14 +79,14 @@ class RowwiseAdagrad(Adagrad):
         return tuple(range(1, ndim))
 
 
-@options.with_shared_keywords
+@options.constructor
 def adagrad(
     learning_rate: optax.ScalarOrSchedule,
     initial_accumulator_value: ArrayLike = 0.1,
     eps: optax.ScalarOrSchedule = 1e-7,
     *,
     weight_decay: optax.ScalarOrSchedule | None = None,
-    **keywords: Unpack[options.Keywords],
+    **keywords: Unpack[Keywords],
 ) -> optax.GradientTransformationExtraArgs:
     """Adagrad, as `optax.adagrad`.
 
@@ -104,17 +111,20 @@ def adagrad(
          [0.52 1.49]
          [1.   1.  ]]
     """
-    values = learning_rate, initial_accumulator_value, eps, weight_decay
-    return _build("adagrad", Adagrad(), AdagradState, values, keywords)
+    h = Hyperparameters(learning_rate, eps, unless_off(weight_decay))
+    shared = Options(**keywords)
+    return Optimizer(
+        "adagrad", Adagrad(), AdagradState, lambda count: h, shared, initial_accumulator_value
+    ).transformation()
 
 
-@options.with_shared_keywords
+@options.constructor
 def rowwise_adagrad(
     learning_rate: optax.ScalarOrSchedule,
     eps: optax.ScalarOrSchedule = 1e-8,
     *,
     weight_decay: optax.ScalarOrSchedule | None = None,
-    **keywords: Unpack[options.Keywords],
+    **keywords: Unpack[Keywords],
 ) -> optax.GradientTransformationExtraArgs:
     """Adagrad with one accumulator a row, shaped `[rows, 1]`, as in Caffe2 and FBGEMM.
 
@@ -139,18 +149,8 @@ def rowwise_adagrad(
          [0.68 1.63]
          [1.   1.  ]]
     """
-    values = learning_rate, 0.0, eps, weight_decay
-    return _build("rowwise_adagrad", RowwiseAdagrad(), RowwiseAdagradState, values, keywords)
-
-
-def _build(
-    name: str, rule: Adagrad, state_type: type, values: tuple[Any, ...], keywords: options.Keywords
-) -> optax.GradientTransformationExtraArgs:
-    learning_rate, initial, eps, weight_decay = values
-    options.require_given(learning_rate=learning_rate, initial_accumulator_value=initial, eps=eps)
-    options.require_numbers(learning_rate=learning_rate, weight_decay=weight_decay)
-    options.require_nonnegative(eps=eps, initial_accumulator_value=initial)
-    h = Hyperparameters(learning_rate, eps, options.unless_off(weight_decay))
+    h = Hyperparameters(learning_rate, eps, unless_off(weight_decay))
+    shared = Options(**keywords)
     return Optimizer(
-        name, rule, state_type, lambda count: h, options.Options(**keywords), initial
+        "rowwise_adagrad", RowwiseAdagrad(), RowwiseAdagradState, lambda count: h, shared
     ).transformation()

@@ -2,24 +2,27 @@
 
 import functools
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Self, Unpack
 
+import chex
 import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxopt_ext._engine import options, row_slots
+from jaxopt_ext._engine import options
 from jaxopt_ext._engine.optimizer import Optimizer, with_decoupled_decay
+from jaxopt_ext._engine.options import Keywords, Options, is_concrete, is_off, unless_off
+from jaxopt_ext._engine.state import fit_shardings
+from jaxopt_ext._engine.walk import Mask
 from jaxopt_ext._rules import history, tails
+from jaxopt_ext._rules.formula import as_float, as_fraction
 from jaxopt_ext._rules.rule import Rule, Setting, Slot, Slots, root, row_mean, with_decay
-from jaxopt_ext._rules.scalars import as_eps, as_fraction
 
-_TAIL_LEFT = 1e-4  # The share of a tail that may be dropped.
-_LEAST_NU_KEPT = 1e-28  # With a `b2` of 0, nothing is kept.
+_TAIL_LEFT = 1e-4  # The share of a tail that may still be left when its record is frozen.
+_LEAST_NU_KEPT = 1e-28  # We divide by the share of `nu` that is kept, which is 0 if `b2` is.
 
 _ROUNDED_B2 = (
     "b2 is a bfloat16, which cannot tell 0.999 from 1; a 1 is taken as 0.999. If it comes from "
@@ -42,12 +45,12 @@ class AdamWState(AdamState):
 class RowwiseAdamState(AdamState):
     __slots__ = ()
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        return row_slots.fitted(super().__new__(cls, *args, **kwargs), "nu")
+    def __new__(cls, *args: chex.ArrayTree, **kwargs: chex.ArrayTree) -> Self:
+        return fit_shardings(super().__new__(cls, *args, **kwargs), "nu")
 
 
 class Corrections(NamedTuple):
-    """For the bias of the moments, which start at zero."""
+    """The factors that correct the bias of the moments, which start at zero."""
 
     mu: Array
     grad: Array  # Nesterov's share of the gradient.
@@ -55,24 +58,24 @@ class Corrections(NamedTuple):
 
 
 class Hyperparameters(NamedTuple):
-    learning_rate: Array
-    b1: Array
-    b2: Array
-    one_minus_b1: Array
-    one_minus_b2: Array
-    eps: Array
-    eps_root: Array
-    weight_decay: Array | None
+    learning_rate: chex.Numeric
+    b1: chex.Numeric
+    b2: chex.Numeric
+    one_minus_b1: chex.Numeric
+    one_minus_b2: chex.Numeric
+    eps: chex.Numeric
+    eps_root: chex.Numeric
+    weight_decay: chex.Numeric | None
     corrections: Corrections
 
 
 class Entry(NamedTuple):
-    """What some steps without a gradient do to a row."""
+    """What some idle steps do to a row. `_rules/tails.py` derives it."""
 
-    nu_kept: Any
-    mu_kept: Any = None
+    nu_kept: chex.Numeric  # The steps multiply `nu` by this.
+    mu_kept: chex.Numeric = None
     tail: tuple[tails.Part, ...] = ()
-    root_share: Any = None  # That share of `eps` is under the root.
+    root_share: chex.Numeric = None  # The share of `_whole_eps` that comes from `eps_root`.
 
 
 @dataclass(frozen=True)
@@ -103,7 +106,7 @@ class Adam(Rule[Hyperparameters]):
                 mu_hat += grad * h.corrections.grad
         if self.has_eps_root:
             size = root(moments["nu"] * h.corrections.nu + h.eps_root)
-        else:  # In this form catching up can share the root.
+        else:  # This form lets the compiler share a square root with catching up.
             size = root(moments["nu"]) * jnp.sqrt(h.corrections.nu)
         direction = mu_hat / (size + h.eps)
         return -h.learning_rate * direction, moments
@@ -112,47 +115,47 @@ class Adam(Rule[Hyperparameters]):
         return tuple(range(1, ndim)) if self.rowwise else ()
 
     @property
-    def blank_entry(self) -> Entry:
-        if not self.has_tail:
+    def empty_entry(self) -> Entry:
+        if self.mu is None:
             return Entry(nu_kept=1.0)
-        return Entry(
-            1.0, 1.0, (tails.Part(),) * self.tail_parts, 0.0 if self.has_eps_root else None
-        )
+        tail = (tails.Part(),) * self.tail_parts
+        return Entry(1.0, 1.0, tail, root_share=0.0 if self.has_eps_root else None)
 
     @property
-    def has_tail(self) -> bool:
+    def moves_idle_rows(self) -> bool:
         return self.mu is not None
 
     def decays_only_listed_rows(self, h: Hyperparameters) -> bool:
         return h.weight_decay is not None
 
-    def coasted(self, h: Hyperparameters, scale: Any, entry: Entry) -> Entry:
+    def add_idle_step(self, h: Hyperparameters, scale: chex.Numeric, entry: Entry) -> Entry:
         entry = entry._replace(nu_kept=h.b2 * entry.nu_kept)
-        if not self.has_tail:
+        if self.mu is None:
             return entry
         mu_kept = h.b1 * entry.mu_kept
-        size, eps = _idle_step(h, scale, mu_kept, entry.nu_kept)
+        per_root = lax.rsqrt(jnp.maximum(entry.nu_kept * h.corrections.nu, _LEAST_NU_KEPT))
+        size = -scale * h.learning_rate * h.corrections.mu * mu_kept * per_root
         return entry._replace(
             mu_kept=mu_kept,
-            tail=tails.with_step(entry.tail, size, eps),
+            tail=tails.add_step(entry.tail, size, _whole_eps(h) * per_root),
             root_share=root(h.eps_root) / _whole_eps(h) if self.has_eps_root else None,
         )
 
-    def followed_by(self, first: Entry, later: Entry) -> Entry:
-        mu_kept = first.mu_kept * later.mu_kept if self.has_tail else None
+    def compose(self, first: Entry, later: Entry) -> Entry:
+        mu_kept = None if self.mu is None else first.mu_kept * later.mu_kept
         return first._replace(nu_kept=first.nu_kept * later.nu_kept, mu_kept=mu_kept)
 
-    def catch_up(self, entry: Entry, param: Array, slots: Slots) -> tuple[Any, Slots]:
+    def catch_up(self, entry: Entry, param: Array, slots: Slots) -> tuple[chex.Numeric, Slots]:
         moments = {"nu": entry.nu_kept * slots["nu"]}
-        if not self.has_tail:
+        if self.mu is None:
             return 0, moments
         size = root(slots["nu"])
 
         def movement(part: tails.Part) -> Array:
-            eps = part.eps.beside(size)
+            eps = part.eps.effective_eps(size)
             divisor = size + eps
             if self.has_eps_root:
-                inside = entry.root_share**2 * part.eps.squared_under_root(slots["nu"])
+                inside = entry.root_share**2 * part.eps.effective_eps_squared(slots["nu"])
                 divisor = root(slots["nu"] + inside) + (1 - entry.root_share) * eps
             return part.moved * slots["mu"] / divisor
 
@@ -160,32 +163,30 @@ class Adam(Rule[Hyperparameters]):
         return moved, moments | {"mu": entry.mu_kept * slots["mu"]}
 
 
-def _idle_step(h: Hyperparameters, scale: Any, mu_kept: Any, nu_kept: Any) -> tuple[Array, Array]:
-    """Its `size` and `eps` in `size * mu / (sqrt(nu) + eps)`, for the moments that a row stores."""
-    per_root = lax.rsqrt(jnp.maximum(nu_kept * h.corrections.nu, _LEAST_NU_KEPT))
-    size = -scale * h.learning_rate * h.corrections.mu * mu_kept
-    return size * per_root, _whole_eps(h) * per_root
-
-
 def _whole_eps(h: Hyperparameters) -> Array:
+    """Returns what the step divides by where `nu` is 0."""
     return jnp.maximum(h.eps + root(h.eps_root), tails.TINY)
 
 
-def _tail_parts(b1: Any, b2: Any, *epsilons: Any) -> int:
-    """One is enough if `eps` is fixed, and `nu` and its bias change little before a tail ends."""
-    if any(map(callable, epsilons)) or not all(map(options.is_concrete, (b1, b2, *epsilons))):
+def _tail_parts(b1: ArrayLike, b2: ArrayLike, *epsilons: optax.ScalarOrSchedule) -> int:
+    """Chooses the number of parts of a tail.
+
+    One is enough if `eps` is fixed, and a tail ends before `nu` and its correction change much.
+    """
+    if any(map(callable, epsilons)) or not all(map(is_concrete, (b1, b2, *epsilons))):
         return 3
     is_short = np.all(np.asarray(b1, float) <= np.minimum(0.901, np.asarray(b2, float) ** 8))
     return 1 if is_short else 3
 
 
-def _longest_gap(b1: Any, b2: Any) -> int | Array:
-    """The most steps for which the closed form holds.
+def _longest_gap(b1: chex.Numeric, b2: chex.Numeric) -> int | Array:
+    """Returns the most idle steps for which the closed form holds. Then the table is settled.
 
-    A tail has to end before its record is frozen. And as `nu` fades, `eps` weighs more in each
-    step. That hardly matters if the tail ends sooner; otherwise it may grow by a factor of √e.
+    The steps of a tail shrink by `b1 / sqrt(b2)` each. If it has not died away within a block of
+    the history, its record must not be frozen. And as `nu` decays, the `eps_k` of `tails.py` grow.
+    With `b1 <= b2**2` the tail ends before that matters. Otherwise we let them grow by at most √e.
     """
-    is_static = options.is_concrete(b1) and options.is_concrete(b2)
+    is_static = is_concrete(b1) and is_concrete(b2)
     xp: Any = np if is_static else jnp
     b1, b2 = (np.asarray(x, float) if is_static else lax.stop_gradient(x) for x in (b1, b2))
     ends_in_time = b1 <= xp.sqrt(b2) * _TAIL_LEFT ** (1 / history.BLOCK)
@@ -195,7 +196,7 @@ def _longest_gap(b1: Any, b2: Any) -> int | Array:
     return int(gap) if is_static else gap.astype(jnp.uint32)
 
 
-@options.with_shared_keywords
+@options.constructor
 def adam(
     learning_rate: optax.ScalarOrSchedule,
     b1: ArrayLike = 0.9,
@@ -206,7 +207,7 @@ def adam(
     *,
     nesterov: bool = False,
     weight_decay: optax.ScalarOrSchedule | None = None,
-    **keywords: Unpack[options.Keywords],
+    **keywords: Unpack[Keywords],
 ) -> optax.GradientTransformationExtraArgs:
     """Adam, as `optax.adam`. At step t, counted for the whole table:
 
@@ -237,12 +238,11 @@ def adam(
          [0.9 1.1]
          [1.  1. ]]
     """
-    values = learning_rate, b1, b2, eps, eps_root, weight_decay
-    rule = _rule(b1, eps_root, mu_dtype, nesterov)
-    return _build("adam", rule, AdamState, values, keywords).transformation()
+    given = _Arguments(learning_rate, b1, b2, eps, eps_root, mu_dtype, nesterov, weight_decay)
+    return _adam("adam", AdamState, given, keywords).transformation()
 
 
-@options.with_shared_keywords
+@options.constructor
 def adamw(
     learning_rate: optax.ScalarOrSchedule,
     b1: ArrayLike = 0.9,
@@ -251,10 +251,10 @@ def adamw(
     eps_root: ArrayLike = 0.0,
     mu_dtype: DTypeLike | None = None,
     weight_decay: optax.ScalarOrSchedule = 1e-4,
-    mask: Any | Callable[[optax.Params], Any] | None = None,
+    mask: Mask | None = None,
     *,
     nesterov: bool = False,
-    **keywords: Unpack[options.Keywords],
+    **keywords: Unpack[Keywords],
 ) -> optax.GradientTransformationExtraArgs:
     """Adam with decoupled weight decay (Loshchilov and Hutter, 2019), as `optax.adamw`.
 
@@ -280,13 +280,12 @@ def adamw(
          [0.25 1.25]
          [0.75 0.75]]
     """
-    options.require_numbers(weight_decay=weight_decay)
-    values = learning_rate, b1, b2, eps, eps_root, None
-    plain = _build("adamw", _rule(b1, eps_root, mu_dtype, nesterov), AdamWState, values, keywords)
+    given = _Arguments(learning_rate, b1, b2, eps, eps_root, mu_dtype, nesterov, weight_decay=None)
+    plain = _adam("adamw", AdamWState, given, keywords)
     return with_decoupled_decay(plain, weight_decay, mask).transformation()
 
 
-@options.with_shared_keywords
+@options.constructor
 def rowwise_adam(
     learning_rate: optax.ScalarOrSchedule,
     b1: ArrayLike = 0.9,
@@ -297,7 +296,7 @@ def rowwise_adam(
     *,
     nesterov: bool = False,
     weight_decay: optax.ScalarOrSchedule | None = None,
-    **keywords: Unpack[options.Keywords],
+    **keywords: Unpack[Keywords],
 ) -> optax.GradientTransformationExtraArgs:
     """`adam` with one second moment a row: `nu`, shaped `[rows, 1]`, averages the row's `g**2`.
 
@@ -318,54 +317,41 @@ def rowwise_adam(
          [0.94 1.13]
          [1.   1.  ]]
     """
-    values = learning_rate, b1, b2, eps, eps_root, weight_decay
-    rule = _rule(b1, eps_root, mu_dtype, nesterov, rowwise=True)
-    return _build("rowwise_adam", rule, RowwiseAdamState, values, keywords).transformation()
+    given = _Arguments(learning_rate, b1, b2, eps, eps_root, mu_dtype, nesterov, weight_decay)
+    return _adam("rowwise_adam", RowwiseAdamState, given, keywords, rowwise=True).transformation()
 
 
-def _rule(
-    b1: ArrayLike,
-    eps_root: ArrayLike,
-    mu_dtype: DTypeLike | None,
-    nesterov: bool,
-    rowwise: bool = False,
-) -> Adam:
-    mu = Slot(dtype=options.float_dtype("mu_dtype", mu_dtype))
-    return Adam(None if options.is_off(b1) else mu, nesterov, not options.is_off(eps_root), rowwise)
+class _Arguments(NamedTuple):
+    learning_rate: optax.ScalarOrSchedule
+    b1: ArrayLike
+    b2: chex.Numeric
+    eps: optax.ScalarOrSchedule
+    eps_root: ArrayLike
+    mu_dtype: DTypeLike | None
+    nesterov: bool
+    weight_decay: optax.ScalarOrSchedule | None
 
 
-def _build(
-    name: str,
-    rule: Adam,
-    state_type: type,
-    values: tuple[Any, ...],
-    keywords: options.Keywords,
+def _adam(
+    name: str, state_type: type, given: _Arguments, keywords: Keywords, rowwise: bool = False
 ) -> Optimizer:
-    learning_rate, b1, b2, eps, eps_root, weight_decay = values
-    betas = {"b1": b1, "b2": b2}
-    options.require_given(learning_rate=learning_rate, eps=eps, eps_root=eps_root, **betas)
-    options.require_numbers(learning_rate=learning_rate, weight_decay=weight_decay)
-    options.require_nonnegative(eps=eps, eps_root=eps_root)
-    options.require_fractions(**betas)
-    options.require_flags(nesterov=rule.nesterov)
-    if not options.is_concrete(b2) and b2.dtype == jnp.bfloat16:
+    if not is_concrete(given.b2) and given.b2.dtype == jnp.bfloat16:
         warnings.warn(_ROUNDED_B2, stacklevel=2)
-    b1, b2, eps = as_fraction(b1), as_fraction(b2), as_eps(eps)
-    decay = options.unless_off(weight_decay)
+    b1, b2, eps, eps_root = as_fraction(given.b1), as_fraction(given.b2), given.eps, given.eps_root
+    if getattr(eps, "dtype", None) == jnp.float16:  # It rounds 1e-8 to 0, which would give 0 / 0.
+        eps = jnp.maximum(as_float(eps), 1e-8)
 
     def hyperparameters(count: Array) -> Hyperparameters:
-        corrections = _corrections(rule, b1, b2, count)
-        return Hyperparameters(
-            learning_rate, b1, b2, 1 - b1, 1 - b2, eps, eps_root, decay, corrections
-        )
+        t = count + 1.0
+        mu = b1 / (1 - b1 ** (t + 1)) if given.nesterov else 1 / (1 - b1**t)
+        corrections = Corrections(mu, grad=(1 - b1) / (1 - b1**t), nu=1 / (1 - b2**t))
+        rate, decay = given.learning_rate, unless_off(given.weight_decay)
+        return Hyperparameters(rate, b1, b2, 1 - b1, 1 - b2, eps, eps_root, decay, corrections)
 
-    shared = options.Options(**keywords)
-    gap = _longest_gap(b1, b2)
-    rule = replace(rule, tail_parts=_tail_parts(b1, b2, eps, eps_root))
+    mu = Slot(dtype=options.float_dtype("mu_dtype", given.mu_dtype))
+    parts = _tail_parts(b1, b2, eps, eps_root)
+    rule = Adam(
+        None if is_off(given.b1) else mu, given.nesterov, not is_off(eps_root), rowwise, parts
+    )
+    shared, gap = Options(**keywords), _longest_gap(b1, b2)
     return Optimizer(name, rule, state_type, hyperparameters, shared, longest_gap=gap)
-
-
-def _corrections(rule: Adam, b1: Array, b2: Array, count: Array) -> Corrections:
-    t = count + 1.0
-    mu = b1 / (1 - b1 ** (t + 1)) if rule.nesterov else 1 / (1 - b1**t)
-    return Corrections(mu, grad=(1 - b1) / (1 - b1**t), nu=1 / (1 - b2**t))

@@ -1,8 +1,9 @@
 """FTRL-Proximal (McMahan et al., 2013), with a lasso on elements or on groups."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Unpack
+from typing import NamedTuple, Unpack
 
+import chex
 import jax.numpy as jnp
 import optax
 from jax import Array
@@ -10,6 +11,10 @@ from jax.typing import ArrayLike
 
 from jaxopt_ext._engine import options
 from jaxopt_ext._engine.optimizer import Optimizer
+from jaxopt_ext._engine.options import (
+    Keywords,
+    Options,
+)
 from jaxopt_ext._rules.rule import Rule, Setting, Slot, Slots, root
 
 
@@ -25,10 +30,10 @@ class GroupFtrlState(FtrlState):
 
 
 class Hyperparameters(NamedTuple):
-    learning_rate: Array
-    beta: Array
-    l1: Array
-    l2: Array
+    learning_rate: chex.Numeric
+    beta: chex.Numeric
+    l1: chex.Numeric
+    l2: chex.Numeric
 
 
 @dataclass(frozen=True)
@@ -48,13 +53,14 @@ class Ftrl(Rule[Hyperparameters]):
         squares = slots["sum_of_squares"] + grad * grad
         size = root(squares)
         curvature = (h.beta + size) * per_rate + h.l2
-        flat = curvature == 0  # No gradient yet, and nothing else says where the weight belongs.
+        flat = curvature == 0  # With no gradient yet and no penalty, the weight stays where it is.
         divisor = jnp.where(flat, 1, curvature)
         if self.warm_start:
             pull = self.absorbed(h, slots["linear"], setting)[0] + grad
             linear = pull - param * curvature
             absorbed, pruned = self.absorbed(h, linear, setting)
-            # The same as below, but exact: `param * curvature` has cancelled on paper.
+            # This is the update of the other branch, with `param * curvature` cancelled by hand,
+            # since in floats it would not cancel exactly.
             update = (absorbed - pull) / divisor
         else:
             growth = (size - root(slots["sum_of_squares"])) * per_rate
@@ -66,7 +72,7 @@ class Ftrl(Rule[Hyperparameters]):
         return jnp.where(paused, 0, update), {k: jnp.where(paused, slots[k], new[k]) for k in new}
 
     def absorbed(self, h: Hyperparameters, linear: Array, setting: Setting) -> tuple[Array, Array]:
-        """The part of `linear` that the soft threshold removes, and whether that is all of it."""
+        """Returns the part of `linear` that the soft threshold removes, and whether that is all."""
         return jnp.minimum(jnp.maximum(linear, -h.l1), h.l1), jnp.abs(linear) <= h.l1
 
 
@@ -85,7 +91,7 @@ class GroupFtrl(Ftrl):
         return (self.axis + ndim if self.axis < 0 else self.axis,) if ndim else ()
 
 
-@options.with_shared_keywords
+@options.constructor
 def ftrl(
     learning_rate: optax.ScalarOrSchedule,
     beta: ArrayLike = 1.0,
@@ -94,15 +100,15 @@ def ftrl(
     initial_accumulator_value: ArrayLike = 0.0,
     *,
     warm_start: bool = True,
-    **keywords: Unpack[options.Keywords],
+    **keywords: Unpack[Keywords],
 ) -> optax.GradientTransformationExtraArgs:
     """Follow the regularized leader, which prunes weights to exact zeros.
 
         n += g**2;  d = (beta + sqrt(n)) / learning_rate + l2
         z += g - shrink(z, l1) - w * d;  w = -shrink(z, l1) / d
 
-    From zero weights at a constant rate this is the textbook's FTRL-Proximal. It acts on the
-    rows that are listed.
+    From zero weights at a constant rate this is FTRL-Proximal (McMahan et al., 2013). It acts on
+    the rows that are listed.
 
     Args:
         learning_rate: A number or a schedule. A step at rate 0 changes only the count.
@@ -127,11 +133,11 @@ def ftrl(
          [0.   1.17]
          [1.   1.  ]]
     """
-    values = learning_rate, beta, l1, l2, initial_accumulator_value
-    return _build("ftrl", Ftrl(warm_start), FtrlState, values, keywords)
+    h = Hyperparameters(learning_rate, beta, l1, l2)
+    return _ftrl("ftrl", Ftrl(warm_start), FtrlState, h, initial_accumulator_value, keywords)
 
 
-@options.with_shared_keywords
+@options.constructor
 def group_ftrl(
     learning_rate: optax.ScalarOrSchedule,
     beta: ArrayLike = 1.0,
@@ -141,7 +147,7 @@ def group_ftrl(
     *,
     warm_start: bool = True,
     axis: int | None = None,
-    **keywords: Unpack[options.Keywords],
+    **keywords: Unpack[Keywords],
 ) -> optax.GradientTransformationExtraArgs:
     """`ftrl` with a group lasso, which prunes whole rows of a table or inputs of a layer.
 
@@ -164,18 +170,13 @@ def group_ftrl(
          [1. 1.]]
     """
     rule = GroupFtrl(warm_start, -1 if axis is None else options.static_integer("axis", axis))
-    values = learning_rate, beta, l1, l2, initial_accumulator_value
-    return _build("group_ftrl", rule, GroupFtrlState, values, keywords)
+    h = Hyperparameters(learning_rate, beta, l1, l2)
+    return _ftrl("group_ftrl", rule, GroupFtrlState, h, initial_accumulator_value, keywords)
 
 
-def _build(
-    name: str, rule: Ftrl, state_type: type, values: tuple[Any, ...], keywords: options.Keywords
+def _ftrl(
+    name: str, rule: Ftrl, state: type, h: Hyperparameters, initial: ArrayLike, keywords: Keywords
 ) -> optax.GradientTransformationExtraArgs:
-    *sizes, initial = values
-    h = Hyperparameters(*sizes)
-    options.require_given(**h._asdict(), initial_accumulator_value=initial)
-    options.require_nonnegative(**h._asdict(), initial_accumulator_value=initial)
-    options.require_flags(warm_start=rule.warm_start)
-    return Optimizer(
-        name, rule, state_type, lambda count: h, options.Options(**keywords), initial
-    ).transformation()
+    options.require_nonnegative(learning_rate=h.learning_rate)  # Others take a negative rate.
+    shared = Options(**keywords)
+    return Optimizer(name, rule, state, lambda count: h, shared, initial).transformation()

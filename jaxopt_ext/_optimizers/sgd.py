@@ -1,16 +1,18 @@
 """Stochastic gradient descent."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Unpack
+from typing import NamedTuple, Unpack
 
+import chex
 import optax
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_ext._engine import options
 from jaxopt_ext._engine.optimizer import Optimizer
+from jaxopt_ext._engine.options import Keywords, Options, unless_off
+from jaxopt_ext._rules.formula import as_fraction
 from jaxopt_ext._rules.rule import Rule, Setting, Slot, Slots, decay_of, with_decay
-from jaxopt_ext._rules.scalars import as_fraction
 
 
 class SgdState(NamedTuple):
@@ -21,18 +23,23 @@ class SgdState(NamedTuple):
 
 
 class Hyperparameters(NamedTuple):
-    learning_rate: Array
-    momentum: Array | None
-    weight_decay: Array | None
+    learning_rate: chex.Numeric
+    momentum: chex.Numeric | None
+    weight_decay: chex.Numeric | None
 
 
 class Entry(NamedTuple):
-    """Steps without a gradient are linear in the weight and the trace. These are their factors."""
+    """Idle steps are a linear map of the weight and the trace, with these four factors:
 
-    growth: Any  # What the weight gains for each unit of itself,
-    moved: Any = None  # and of the trace.
-    trace_gained: Any = None  # What the trace becomes for each unit of the weight,
-    trace_kept: Any = None  # and of itself.
+        w, trace = w + growth * w + moved * trace, trace_gained * w + trace_kept * trace
+
+    Without momentum there is only `growth`. It omits the 1, or float32 would lose a small decay.
+    """
+
+    growth: chex.Numeric
+    moved: chex.Numeric = None
+    trace_gained: chex.Numeric = None
+    trace_kept: chex.Numeric = None
 
 
 @dataclass(frozen=True)
@@ -52,7 +59,9 @@ class Sgd(Rule[Hyperparameters]):
         update, trace = self._step(h, grad, param, slots.get("trace"))
         return update, {} if trace is None else {"trace": trace}
 
-    def _step(self, h: Hyperparameters, grad: Any, param: Any, trace: Any) -> tuple[Array, Any]:
+    def _step(
+        self, h: Hyperparameters, grad: chex.Numeric, param: chex.Numeric, trace: chex.Numeric
+    ) -> tuple[Array, Array | None]:
         grad = with_decay(grad, h.weight_decay, param)
         if h.momentum is None:
             return -h.learning_rate * grad, None
@@ -66,31 +75,28 @@ class Sgd(Rule[Hyperparameters]):
         return h.momentum is None and h.weight_decay is None
 
     @property
-    def blank_entry(self) -> Entry:
-        if self.has_tail:
+    def empty_entry(self) -> Entry:
+        if self.trace is not None:
             return Entry(growth=0.0, moved=0.0, trace_gained=0.0, trace_kept=1.0)
         return Entry(growth=0.0)
 
     @property
-    def has_tail(self) -> bool:
-        return self.trace is not None
-
-    @property
     def moves_idle_rows(self) -> bool:
-        return self.has_tail or self.decays
+        return self.trace is not None or self.decays
 
-    def coasted(self, h: Hyperparameters, scale: Any, entry: Entry) -> Entry:
+    def add_idle_step(self, h: Hyperparameters, scale: chex.Numeric, entry: Entry) -> Entry:
+        # The map is linear, so we can step on the image of a unit weight, and then of a unit trace.
         update, gained = self._step(h, 0.0, 1 + entry.growth, entry.trace_gained)
         entry = entry._replace(growth=entry.growth + scale * update, trace_gained=gained)
-        if not self.has_tail:
+        if self.trace is None:
             return entry
         update, kept = self._step(h, 0.0, entry.moved, entry.trace_kept)
         return entry._replace(moved=entry.moved + scale * update, trace_kept=kept)
 
-    def followed_by(self, first: Entry, later: Entry) -> Entry:
+    def compose(self, first: Entry, later: Entry) -> Entry:
         weight = 1 + first.growth
         growth = first.growth + later.growth * weight
-        if not self.has_tail:
+        if self.trace is None:
             return Entry(growth)
         return Entry(
             growth + later.moved * first.trace_gained,
@@ -100,14 +106,14 @@ class Sgd(Rule[Hyperparameters]):
         )
 
     def catch_up(self, entry: Entry, param: Array, slots: Slots) -> tuple[Array, Slots]:
-        if not self.has_tail:
+        if self.trace is None:
             return decay_of(param, entry.growth), {}
         moved = decay_of(param, entry.growth) + entry.moved * slots["trace"]
         trace = decay_of(param, entry.trace_gained) + entry.trace_kept * slots["trace"]
         return moved, {"trace": trace}
 
 
-@options.with_shared_keywords
+@options.constructor
 def sgd(
     learning_rate: optax.ScalarOrSchedule,
     momentum: ArrayLike | None = None,
@@ -116,7 +122,7 @@ def sgd(
     *,
     weight_decay: optax.ScalarOrSchedule | None = None,
     lr_in_momentum: bool = False,
-    **keywords: Unpack[options.Keywords],
+    **keywords: Unpack[Keywords],
 ) -> optax.GradientTransformationExtraArgs:
     """Gradient descent, with optional momentum, as `optax.sgd`.
 
@@ -144,15 +150,8 @@ def sgd(
          [0.5 2. ]
          [1.  1. ]]
     """
-    options.require_given(learning_rate=learning_rate)
-    options.require_numbers(
-        learning_rate=learning_rate, momentum=momentum, weight_decay=weight_decay
-    )
-    options.require_flags(nesterov=nesterov, lr_in_momentum=lr_in_momentum)
     trace = Slot(dtype=options.float_dtype("accumulator_dtype", accumulator_dtype))
-    decay = options.unless_off(weight_decay)
+    decay = unless_off(weight_decay)
     rule = Sgd(None if momentum is None else trace, nesterov, lr_in_momentum, decay is not None)
-    values: tuple[Any, ...] = learning_rate, as_fraction(momentum), decay
-    h = Hyperparameters(*values)
-    shared = options.Options(**keywords)
-    return Optimizer("sgd", rule, SgdState, lambda count: h, shared).transformation()
+    h = Hyperparameters(learning_rate, as_fraction(momentum), decay)
+    return Optimizer("sgd", rule, SgdState, lambda count: h, Options(**keywords)).transformation()

@@ -1,39 +1,76 @@
-"""A rule with all that surrounds it: casts, rescaling, clipping, applying and rounding."""
+"""All the arithmetic of a step: a rule, and the casts, clipping and rounding around it.
 
+Backends only move data. Each loads a `Block`, calls the `Formula` on it, and stores the results.
+That is why they agree with each other.
+"""
+
+import functools
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
-from jax.typing import DTypeLike
+from jax.interpreters import partial_eval
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_ext._core.dtypes import at_least_float32, is_16_bit
+from jaxopt_ext._core.trees import PyTreeDef
 from jaxopt_ext._rules import rounding
-from jaxopt_ext._rules.dependence import dependence
-from jaxopt_ext._rules.rule import Rule, Setting, Slots
+from jaxopt_ext._rules.rule import Rule, Setting, Slot, Slots
 
 
 class Scalars(NamedTuple):
-    """The numbers of one step. An option that is off is None."""
+    """The numbers that all leaves share in one step. An option that is off is None."""
 
-    rule: Any  # The rule's own tuple.
+    rule: chex.ArrayTree  # The rule's hyperparameters.
     rescale_grad: Array | None = None
     clip_gradient: Array | None = None
     noise_key: Array | None = None
-    history: Array | None = None  # The entries that the rule looks up: the only array for kernels.
-    longest_gap: Array | None = None  # As in `Job`, if it is traced. Backends are not given it.
+    history: Array | None = None  # The entries that `Setting.look_up` reads.
+    longest_gap: Array | None = None  # Replaces `Job.longest_gap` if that is traced.
 
     @property
     def has_arrays(self) -> bool:
-        """Whether a hyperparameter is an array, to be broadcast against each leaf."""
+        """Tells whether a hyperparameter is an array, to be broadcast against each leaf."""
         return any(x.shape for x in jax.tree.leaves(self.rule))
+
+
+def evaluate(given: chex.ArrayTree, count: Array) -> chex.ArrayTree:
+    """Turns a tree of numbers and schedules into arrays of at least float32, at step `count`."""
+    return jax.tree.map(lambda x: as_float(value_at(x, count)), given, is_leaf=callable)
+
+
+def value_at(value: optax.ScalarOrSchedule, count: Array) -> chex.Numeric:
+    return value(count) if callable(value) else value
+
+
+def as_float(x: ArrayLike) -> Array:
+    x = jnp.asarray(float(x) if isinstance(x, int) else x)
+    return x if x.dtype == at_least_float32(x.dtype) else x.astype(jnp.float32)
+
+
+def as_fraction(x: chex.Numeric) -> chex.Numeric:
+    """Widens a decay such as `b1`. A Python float stays one, so that `1 - x` is rounded once."""
+    if x is None or isinstance(x, float):
+        return x
+    # `optax.inject_hyperparams` casts every number to the parameters' dtype, which in 16 bits may
+    # round 0.999 up to 1. So a 1 is taken for a number just below it.
+    if has_16_bits(x):
+        return jnp.minimum(as_float(x), 1 - float(jnp.finfo(x.dtype).epsneg) / 4)
+    return as_float(x)
+
+
+def has_16_bits(value: object) -> bool:
+    return hasattr(value, "dtype") and is_16_bit(value.dtype)
 
 
 class FlatIndex(NamedTuple):
     """Flat indices in the whole leaf, modulo 2**32, so that every backend draws the same noise."""
 
-    row: Array  # Of each row's first element, shaped like a row slot.
+    row: Array  # The index of each row's first element, shaped like a row slot.
     element: Array
 
 
@@ -48,12 +85,10 @@ class Block(NamedTuple):
 
 @dataclass(frozen=True)
 class Formula:
-    """All the arithmetic of a step. Every backend calls it, and only moves the data."""
-
     rule: Rule
-    applies: bool  # Gives the new parameter, not the update.
-    rounds_param: bool = False  # Stochastically, as for the next field.
-    rounded_slots: tuple[str, ...] = ()
+    applies: bool  # Whether the output is the new parameter, and not the update.
+    rounds_param: bool = False  # Whether a 16-bit parameter is rounded stochastically.
+    rounded_slots: tuple[str, ...] = ()  # The slots that are rounded so, if they have 16 bits.
 
     @property
     def rounds(self) -> bool:
@@ -70,7 +105,7 @@ class Formula:
     def __call__(
         self, scalars: Scalars, block: Block, setting: Setting, dtype: DTypeLike
     ) -> tuple[Array, Slots]:
-        """The output in `dtype`, and the new slots."""
+        """Returns the output in `dtype`, and all the slots in the dtypes that they came in."""
         wide = at_least_float32(*(x.dtype for x in (block.grad, block.param) if x is not None))
 
         def widen(x: Array) -> Array:
@@ -110,7 +145,54 @@ class Formula:
 
 
 def _noise(scalars: Scalars, block: Block, stream: int, per_row: bool) -> Array:
+    """Returns random bits for each element. The parameter and each slot have their own `stream`."""
     assert scalars.noise_key is not None and block.position is not None
     key = rounding.scramble(rounding.advance(scalars.noise_key, stream))
     index = block.position.row if per_row else block.position.element
     return rounding.scramble(index ^ key)
+
+
+class Dependence(NamedTuple):
+    reads_param: bool
+    mixes_slots: bool  # Whether a slot's new value depends on another slot of the table's shape.
+
+
+def dependence(rule: Rule, h: chex.ArrayTree) -> Dependence:
+    """Finds what a rule reads by tracing it, so that no rule can declare that wrongly."""
+    scalars, structure = jax.tree.flatten(h)
+    return _traced_dependence(rule, structure, tuple(x.dtype for x in scalars))
+
+
+@functools.cache
+def _traced_dependence(
+    rule: Rule, structure: PyTreeDef, dtypes: tuple[jnp.dtype, ...]
+) -> Dependence:
+    h = structure.unflatten([jax.ShapeDtypeStruct((), dtype) for dtype in dtypes])
+    number = jax.ShapeDtypeStruct((), jnp.float32)
+    names = sorted(rule.slots)
+    setting = Setting(jnp.asarray, jnp.asarray, 1, lambda index: index.astype(jnp.float32))
+
+    # Input 0 is the parameter and output 0 the update. Each slot has the same number on both sides.
+    def step(param: Array, slots: Slots, grad: Array, h: chex.ArrayTree) -> list[Array]:
+        update, changed = rule(h, grad, param, slots, setting)
+        return [update, *((slots | changed)[name] for name in names)]
+
+    slots = {name: _one_element(rule.slots[name]) for name in names}
+    jaxpr = jax.make_jaxpr(step)(number, slots, number, h).jaxpr
+    numbers = range(len(jaxpr.outvars))
+
+    def inputs_of(output: int) -> set[int]:
+        _, used = partial_eval.dce_jaxpr(jaxpr, [i == output for i in numbers])
+        return {i for i in numbers if used[i]}
+
+    inputs = [inputs_of(output) for output in numbers]
+    large_slots = {i for i, name in enumerate(names, 1) if name not in rule.row_slots}
+    return Dependence(
+        reads_param=any(0 in own for own in inputs),
+        mixes_slots=any((inputs[i] & large_slots) - {i} for i in numbers[1:]),
+    )
+
+
+def _one_element(slot: Slot) -> jax.ShapeDtypeStruct:
+    is_float = slot.dtype is None or jnp.issubdtype(slot.dtype, jnp.floating)
+    return jax.ShapeDtypeStruct((), jnp.float32 if is_float else slot.dtype)

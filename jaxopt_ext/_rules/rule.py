@@ -1,46 +1,43 @@
-"""The contract between an optimizer and the engine: its slots, its scalars and its update."""
+"""The contract between an optimizer and the engine.
+
+An optimizer is written as a `Rule`: a few lines of `jnp` that take a gradient, a parameter and the
+optimizer's *slots* (such as Adam's two moments) to an update and new slots. A rule knows nothing of
+trees, ids or devices. Each backend calls it on whatever block of a leaf it has loaded, so the same
+lines serve a dense leaf in XLA and one row of a table in a kernel.
+
+Options that change the code are fields of the rule, which is hashable and so can key a cache of
+kernels. Numbers, which may differ from step to step, are passed to it as `h`.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
-import jax
+import chex
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from jaxopt_ext._core.markers import is_lowering
 from jaxopt_ext._core.shapes import longest, row_shape
 
-# A rule's scalars for one step: a `NamedTuple`, with None for each option that is off.
+# A rule's hyperparameters for one step: a `NamedTuple`, with None for each option that is off.
 H = TypeVar("H")
 
 Slots = dict[str, Array]
 
-# How far `Rule.catch_up` moves a row is linear in the fields of its entry that have these names.
-_MOVEMENT_FIELDS = "growth", "moved"
-
-
-def movements_of(entry: Any) -> list[Any]:
-    return [x for path, x in jax.tree.leaves_with_path(entry) if path[-1].name in _MOVEMENT_FIELDS]
-
-
-def map_movements(fn: Callable[[Any], Any], entry: Any) -> Any:
-    return jax.tree.map_with_path(
-        lambda path, x: fn(x) if path[-1].name in _MOVEMENT_FIELDS else x, entry
-    )
-
 
 class Slot(NamedTuple):
-    """A field of the state that is a tree like the parameters."""
+    """Describes a field of the optimizer's state that holds an array for each parameter."""
 
-    per_row: bool = False  # It holds one number a row, shaped [rows, 1, ...].
-    holds_squares: bool = False  # It divides the gradient, so must not underflow.
+    per_row: bool = False  # A "row slot" holds one number for each row, shaped [rows, 1, ...].
+    holds_squares: bool = False  # The gradient is divided by it, so it must not underflow.
     has_initial_value: bool = False  # It starts at `initial_accumulator_value`, not at 0.
     dtype: jnp.dtype | None = None  # Overrules `state_dtype`.
-    # Its rows run through the longest axis before the last, as in [tables, rows, width].
+    # For a parameter [tables, rows, width], such a row slot is [tables, rows, 1], and not
+    # [tables, 1, 1]. The longest axis before the last is taken for that of the rows.
     stacks: bool = False
 
     def shape(self, param: tuple[int, ...]) -> tuple[int, ...]:
+        """Returns the slot's shape for a parameter of the shape `param`."""
         if not self.per_row:
             return param
         last = longest(param, range(len(param) - 1)) if self.stacks and len(param) > 2 else 0
@@ -48,20 +45,25 @@ class Slot(NamedTuple):
 
 
 class Setting(NamedTuple):
-    """What a rule is told about the leaf that it is given a block of."""
+    """What a backend provides to a rule, beside the arrays of the block.
 
-    group_sum: Callable[[Array], Array]  # Sums over the rule's `group_axes`, and keeps them.
-    group_max: Callable[[Array], Array]  # Likewise. A NaN among them gives NaN.
+    A *group* is the elements that a rule reduces together, such as a row in row-wise Adagrad.
+    """
+
+    group_sum: Callable[[Array], Array]  # Sums over the rule's `group_axes`, keeping the axes.
+    group_max: Callable[[Array], Array]  # Takes the maximum likewise. Any NaN gives NaN.
     group_size: Array | int
-    look_up: Callable[[Array], Array]  # Reads the step's history, at flat uint32 indices.
-    listed: Array | None = None  # 0 in the rows that the gradient does not list, if any are here.
+    look_up: Callable[[Array], Array]  # Reads the history of catching up, at flat uint32 indices.
+    # 1 in the rows that the gradient lists and 0 in others. None if the block has no others.
+    listed: Array | None = None
 
 
 @dataclass(frozen=True)
 class Rule(Generic[H]):
-    """A formula on any block of a leaf. Its fields are the options that change the code."""
+    """The arithmetic of one optimizer. A subclass defines at least `slots` and `__call__`."""
 
-    is_optimizer: ClassVar[bool] = True  # Its step trains, and so should be given rows.
+    # False for helpers such as `Sum`. The rewrite reports only optimizers that get no rows.
+    is_optimizer: ClassVar[bool] = True
 
     @property
     def slots(self) -> dict[str, Slot]:
@@ -70,19 +72,19 @@ class Rule(Generic[H]):
     def __call__(
         self, h: H, grad: Array, param: Array, slots: Slots, setting: Setting
     ) -> tuple[Array, Slots]:
-        """The update, and the slots that changed. All floats arrive in at least float32."""
+        """Returns the update and the slots that changed. All floats arrive in at least float32."""
         raise NotImplementedError
 
     def group_axes(self, ndim: int) -> tuple[int, ...]:
-        """The neighbouring axes that `group_sum` reduces; none for an elementwise rule."""
+        """Returns the adjacent axes that `group_sum` reduces. An elementwise rule has none."""
         return ()
 
     def rests(self, h: H) -> bool:
-        """Whether a gradient of zero changes nothing."""
+        """Tells whether a gradient of zero leaves the weight and the slots as they are."""
         return False
 
     def without_decay(self, h: Any) -> H:
-        """The scalars for a leaf that the decay mask leaves out."""
+        """Returns the hyperparameters for a leaf that the mask of weight decay leaves out."""
         return h._replace(weight_decay=None)
 
     @property
@@ -91,91 +93,56 @@ class Rule(Generic[H]):
 
     @property
     def takes_stacks(self) -> bool:
-        """Whether `[tables, rows, width]` is to it one table with all those rows."""
+        """Tells whether the rule treats `[tables, rows, width]` as `[tables * rows, width]`."""
         return all(self.slots[name].stacks for name in self.row_slots) and not self.group_axes(3)
 
-    # The rest is for `catch_up`: what steps without a gradient do to a row, in closed form. An
-    # entry is a `NamedTuple` of the numbers that describe a run of them. Here they do nothing.
+    # The rest gives the closed form of idle steps, in which a row has no gradient. `catch_up.py`
+    # derives it. The defaults are for a rule that leaves such a row alone.
 
     @property
-    def blank_entry(self) -> Any:
-        """For no steps, in Python numbers, with None for each field that is not needed."""
+    def empty_entry(self) -> chex.ArrayTree:
+        """The entry for no idle steps, in Python numbers. Fields that are not needed are None."""
         return None
 
-    @property
-    def has_tail(self) -> bool:
-        """Whether a gradient goes on moving its row. The entry's `moved` then says how far."""
-        return False
+    def add_idle_step(self, h: H, scale: chex.Numeric, entry: chex.ArrayTree) -> chex.ArrayTree:
+        """Returns `entry` extended by one idle step, whose update is multiplied by `scale`."""
+        return entry
+
+    def compose(self, first: chex.ArrayTree, later: chex.ArrayTree) -> chex.ArrayTree:
+        """Returns the entry for the steps of `first` followed by those of `later`.
+
+        It may assume that the movement from momentum has died away by the end of `first`.
+        """
+        return first
+
+    def catch_up(
+        self, entry: chex.ArrayTree, param: Array, slots: Slots
+    ) -> tuple[chex.Numeric, Slots]:
+        """Returns how far the steps of `entry` move a row, and the row's slots after them."""
+        return 0, {name: slots[name] for name in self.slots}
 
     @property
     def moves_idle_rows(self) -> bool:
-        return self.has_tail
+        """Tells whether an idle step changes the weights, through momentum or decay."""
+        return False
 
     @property
     def lags_with_table(self) -> bool:
-        """Whether catching up needs the weights, and not only the slots."""
+        """Tells whether catching up needs the weights, and not only the slots."""
         return self.moves_idle_rows
 
     def decays_only_listed_rows(self, h: H) -> bool:
+        """Tells whether the rule has a weight decay that it does not apply in idle steps."""
         return False
 
     def why_no_closed_form(self, h: H) -> str | None:
+        """Returns a message for the user, if idle steps have no closed form with these options."""
         return None
-
-    def coasted(self, h: H, scale: Any, entry: Any) -> Any:
-        """`entry` after one more step, whose update is multiplied by `scale`."""
-        return entry
-
-    def followed_by(self, first: Any, later: Any) -> Any:
-        """The entry for both runs of steps. It need hold only if a tail ends within the first."""
-        return first
-
-    def catch_up(self, entry: Any, param: Any, slots: Slots) -> tuple[Any, Slots]:
-        """How far the steps of `entry` move a row, and its slots after them."""
-        return 0, {name: slots[name] for name in self.slots}
-
-
-@dataclass(frozen=True)
-class Wrapper(Rule[H]):
-    """Adds to a rule. Its scalars hold those of that rule as `inner`."""
-
-    inner: Rule
-
-    @property
-    def slots(self) -> dict[str, Slot]:
-        return self.inner.slots
-
-    def group_axes(self, ndim: int) -> tuple[int, ...]:
-        return self.inner.group_axes(ndim)
-
-    @property
-    def has_tail(self) -> bool:
-        return self.inner.has_tail
-
-    @property
-    def moves_idle_rows(self) -> bool:
-        return self.inner.moves_idle_rows
-
-    def decays_only_listed_rows(self, h: Any) -> bool:
-        return self.inner.decays_only_listed_rows(h.inner)
-
-    def why_no_closed_form(self, h: Any) -> str | None:
-        return self.inner.why_no_closed_form(h.inner)
-
-    @property
-    def blank_entry(self) -> Any:
-        return self.inner.blank_entry
-
-    def followed_by(self, first: Any, later: Any) -> Any:
-        return self.inner.followed_by(first, later)
-
-    def catch_up(self, entry: Any, param: Any, slots: Slots) -> tuple[Any, Slots]:
-        return self.inner.catch_up(entry, param, slots)
 
 
 @dataclass(frozen=True)
 class Sum(Rule[None]):
-    """The update is the gradient, so a step only sums repeats, or adds them to a table."""
+    """Passes the gradient on as the update, so a step only sums repeats or adds them to a table."""
 
     is_optimizer = False
 
@@ -186,11 +153,15 @@ class Sum(Rule[None]):
 
 
 def root(squares: Array) -> Array:
-    """A square root with slope 0 at 0, where an untouched row would put NaN into derivatives."""
-    if is_lowering.value:  # No derivative can follow, and each choice costs a kernel time.
-        return jnp.sqrt(squares)
-    untouched = squares == 0
-    return jnp.where(untouched, 0, jnp.sqrt(jnp.where(untouched, 1, squares)))
+    """Returns the square root, with a slope of 0 at 0.
+
+    The true slope is infinite there, so an unused row would put NaN into the derivative of a step.
+    """
+    # Both arms of each select hold the same number, so compilers remove them, and only derivatives
+    # see them. Reverse mode needs the first, and forward mode the second.
+    is_zero = squares == 0
+    roots = jnp.sqrt(jnp.where(is_zero, lax.stop_gradient(squares), squares))
+    return jnp.where(is_zero, lax.stop_gradient(roots), roots)
 
 
 def with_decay(x: Array, weight_decay: Array | None, param: Array) -> Array:
@@ -198,7 +169,7 @@ def with_decay(x: Array, weight_decay: Array | None, param: Array) -> Array:
 
 
 def decay_of(param: Array, growth: Array) -> Array:
-    """`growth * param`, but 0 with no growth: an infinite weight must not become NaN."""
+    """Returns `growth * param`, but 0 with no growth, so that an infinite weight gives no NaN."""
     return jnp.where(growth == 0, 0, growth * param)
 
 

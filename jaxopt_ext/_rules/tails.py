@@ -1,31 +1,49 @@
-"""Adam's tail: how far a row's momentum moves it in steps without a gradient.
+"""Adam's tail: how far a row's momentum moves it in idle steps. This is the one approximation.
 
-Each such step adds `size * mu / (sqrt(nu) + eps)` to the weight, for the moments that the row
-stores. All rows share `size` and `eps`, but both differ from step to step, and `eps` does not
-factor out of the sum. So a `Part` holds the sum of the sizes and the `Spread` of `eps`, from which
-a row finds the one `eps` that gives it the same sum. That is the only approximation in catching up.
-Its error grows with the spread, so a tail whose `eps` varies much is cut into several parts.
+Let `mu` and `nu` be the moments that a row stores. After `k` idle steps they have become
+`b1**k * mu` and `b2**k * nu`. With the bias corrections `c1` and `c2`, the k-th idle step adds
+
+    -rate * c1 * b1**k * mu / (sqrt(c2 * b2**k * nu) + eps)  =  size_k * mu / (sqrt(nu) + eps_k)
+
+to the weight, where `size_k` and `eps_k` are `-rate * c1 * b1**k` and `eps`, each divided by
+`sqrt(c2 * b2**k)`. All rows share these two. If `eps_k` were constant, the sum of the sizes would
+be all that an entry needs. But it changes from step to step, and does not factor out of the sum.
+
+So for `s = sqrt(nu)` we look for the one effective `eps(s)` that gives the same sum:
+
+    sum of size_k / (s + eps_k)  =  (sum of size_k) / (s + eps(s))
+
+Weigh each `eps_k` by its size. At `s = 0`, `eps(s)` is their harmonic mean. For a large `s` it
+tends to `mean - variance / s`. The simplest rational function with both limits (a Padé approximant)
+is
+
+    eps(s) = harmonic_mean + excess * s / (s + variance / excess),   excess = mean - harmonic_mean
+
+A `Spread` holds these three statistics, and a `Part` holds one with the sum of the sizes. The error
+grows with the spread, so a tail whose `eps_k` vary much is split into several parts.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 TINY = 1e-18  # It stands in for 0 in a divisor. Its square is still a normal float32.
-_ROUNDING = 1e-6
+_ROUNDING = 1e-6  # An excess below this share of the harmonic mean may be only rounding.
 _NEAR = 1.5  # The factor by which `eps` may differ from its mean in a part that is not the last.
 
 
 class Spread(NamedTuple):
-    """Of `eps` over some steps, each of which weighs as much as its size."""
+    """Statistics of `eps` over some steps, each of which is weighted by its size."""
 
-    harmonic_mean: Any = 1.0
-    mean: Any = 0.0
-    variance: Any = 0.0
+    harmonic_mean: chex.Numeric = 1.0
+    mean: chex.Numeric = 0.0
+    variance: chex.Numeric = 0.0
 
     def merged(self, weight: Array, other: "Spread", other_weight: Array) -> "Spread":
+        """Returns the statistics of both sets of steps, whose total sizes are the two weights."""
         total = jnp.abs(weight) + jnp.abs(other_weight)
         share = jnp.abs(other_weight) / jnp.where(total < TINY, 1, total)
         rest, deviation = 1 - share, other.mean - self.mean
@@ -35,19 +53,16 @@ class Spread(NamedTuple):
             rest * (self.variance + share * deviation * deviation) + share * other.variance,
         )
 
-    def beside(self, size: Array) -> Array:
-        """The one `eps` for which `1 / (size + eps)` is its mean over the steps.
-
-        This is a Padé approximant: exact at a size of 0, and to third order for a large one.
-        """
+    def effective_eps(self, root_nu: Array) -> Array:
+        """Returns the `eps` for which `1 / (root_nu + eps)` equals its mean over the steps."""
         least = self.harmonic_mean
         excess = jnp.maximum(self.mean - least, 0)
         halfway = self.variance / (excess + jnp.maximum(_ROUNDING * least, TINY))
         halfway = jnp.maximum(halfway, least)
-        return least + excess * (1 - halfway / (size + halfway))
+        return least + excess * (1 - halfway / (root_nu + halfway))
 
-    def squared_under_root(self, nu: Array) -> Array:
-        """Likewise, the one `eps**2` for which `1 / sqrt(nu + eps**2)` is its mean."""
+    def effective_eps_squared(self, nu: Array) -> Array:
+        """For `eps_root`, returns the `eps**2` at which `1 / sqrt(nu + eps**2)` has its mean."""
         least = self.harmonic_mean**2
         excess = jnp.maximum(self.mean**2 + self.variance - least, 0)
         halfway = (
@@ -58,15 +73,17 @@ class Spread(NamedTuple):
 
 
 class Part(NamedTuple):
-    moved: Any = 0.0
+    """Some steps of a tail: the sum of their sizes, and the statistics of their `eps`."""
+
+    moved: chex.Numeric = 0.0
     eps: Spread = Spread()
 
     def including(self, size: Array, eps: Array) -> "Part":
         return Part(self.moved + size, self.eps.merged(self.moved, Spread(eps, eps), size))
 
 
-def with_step(tail: tuple[Part, ...], size: Array, eps: Array) -> tuple[Part, ...]:
-    """The step joins the first part that is empty or has about its `eps`, or else the last."""
+def add_step(tail: tuple[Part, ...], size: Array, eps: Array) -> tuple[Part, ...]:
+    """Adds a step to the first part that is empty or has a similar `eps`, or else to the last."""
     parts = []
     for part in tail[:-1]:
         mean = part.eps.mean
@@ -76,17 +93,17 @@ def with_step(tail: tuple[Part, ...], size: Array, eps: Array) -> tuple[Part, ..
     return *parts, tail[-1].including(size, eps)
 
 
-def parts_of(entry: Any) -> list[Part]:
+def parts_of(entry: chex.ArrayTree) -> list[Part]:
     return [x for x in jax.tree.leaves(entry, _is_part) if _is_part(x)]
 
 
-def with_spreads(entry: Any, spreads: tuple[Spread, ...]) -> Any:
-    """One for each of its parts."""
+def with_spreads(entry: chex.ArrayTree, spreads: tuple[Spread, ...]) -> chex.ArrayTree:
+    """Returns `entry` with the statistics of its parts replaced by `spreads`, in order."""
     given = iter(spreads)
     return jax.tree.map(
         lambda x: x._replace(eps=next(given)) if _is_part(x) else x, entry, is_leaf=_is_part
     )
 
 
-def _is_part(x: Any) -> bool:
+def _is_part(x: object) -> bool:
     return isinstance(x, Part)

@@ -1,8 +1,13 @@
-"""A rule that replays what an Optax transformation was seen to do to each row."""
+"""A rule that replays what an Optax transformation does to each row of a table.
+
+`_sparsify/passes/row_rules.py` makes one from the operations inside `jx.lazy` or `jx.per_row`. It
+is a list of operations, each of which names its operands by their indices in that list. Unlike a
+jaxpr it holds no shapes or numbers and compares by value, so one kernel serves all tables.
+"""
 
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +15,11 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 
 from jaxopt_ext._core.jaxprs import bind
-from jaxopt_ext._core.markers import is_lowering
 from jaxopt_ext._rules.rule import Rule, Setting, Slot, Slots
 
 
 class Special(Enum):
-    """What a rule does beside the elementwise primitives."""
+    """The kinds of operation that are not an elementwise primitive."""
 
     GRAD = auto()
     PARAM = auto()
@@ -23,24 +27,22 @@ class Special(Enum):
     SCALAR = auto()
     ROW_SUM = auto()
     ROW_MAX = auto()
-    PRODUCT = auto()  # The parameters of the primitive differ between versions of JAX.
+    PRODUCT = auto()  # For a dot product. The parameters of `mul_p` differ between JAX's versions.
     CAST = auto()
     OWN_DERIVATIVE = auto()  # The result of a `custom_jvp` or a `custom_vjp`.
 
 
 class Operation(NamedTuple):
     kind: Primitive | Special
-    operands: tuple[int, ...] = ()  # The numbers of earlier operations.
-    # A primitive's parameters, a slot's name, a scalar's number or a dtype.
-    detail: Any = None
+    operands: tuple[int, ...] = ()  # The indices of earlier operations.
+    # A primitive's parameters, a slot's name, a scalar's index or a dtype.
+    detail: Any = ()
 
 
 @dataclass(frozen=True, repr=False)
 class Traced(Rule[tuple[Array, ...]]):
-    """It holds no shape and no number, so one kernel serves every table and every rate."""
-
     operations: tuple[Operation, ...]
-    update: int
+    update: int  # The index of the operation that gives the update.
     new_slots: tuple[tuple[str, Slot, int], ...]  # Each with the operation that gives its value.
 
     def __repr__(self) -> str:
@@ -77,7 +79,7 @@ class Traced(Rule[tuple[Array, ...]]):
                 case Special.CAST:
                     return _cast(operands[0], detail, grad.dtype)
                 case Special.OWN_DERIVATIVE:
-                    return operands[0] if is_lowering.value else _without_derivative(operands[0])
+                    return _without_derivative(operands[0])
             return bind(kind, jnp.broadcast_arrays(*operands), dict(detail))[0]
 
         values: list[Array] = []
@@ -88,18 +90,19 @@ class Traced(Rule[tuple[Array, ...]]):
 
 
 def _cast(x: Array, dtype: jnp.dtype, wide: jnp.dtype) -> Array:
-    """A narrow float is rounded, but all arithmetic stays wide."""
+    """Rounds to `dtype`, but converts a float back, since a rule computes in at least float32."""
     x = lax.convert_element_type(x, dtype)
     return x.astype(wide) if jnp.issubdtype(dtype, jnp.floating) else x
 
 
 @jax.custom_jvp
 def _without_derivative(x: Array) -> Array:
+    """Makes differentiation raise, since the rule has lost the function's custom derivative."""
     return x
 
 
 @_without_derivative.defjvp
-def _(primals: Any, tangents: Any) -> Any:
+def _(primals: tuple[Array], tangents: tuple[Array]) -> NoReturn:
     raise NotImplementedError(
         "An optimizer on rows calls a function with a derivative of its own, such as relu, and "
         "its step is differentiated. Take that derivative inside jx.jit."
