@@ -1,8 +1,10 @@
-"""`lazy`: a stock Optax optimizer on the listed rows."""
+"""`lazy`: a stock Optax optimizer on the listed rows.
+
+It runs the optimizer on whole arrays, and marks the update and the state of each parameter. The
+rewrite then computes only the listed rows: see `_sparsify/passes/row_rules.py`.
+"""
 
 from collections import defaultdict
-from collections.abc import Container
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +14,8 @@ from jax import Array
 from jaxopt_ext._chain import RowsUpdate
 from jaxopt_ext._core.dtypes import with_dtype
 from jaxopt_ext._core.markers import is_on_listed_rows
-from jaxopt_ext._core.row_state import RowState
 from jaxopt_ext._core.shapes import row_axes
-from jaxopt_ext._core.trees import Path, PyTreeDef, nodes_of_type, owner
+from jaxopt_ext._core.trees import Path, PyTreeDef, RowState, nodes_of_type
 from jaxopt_ext._sparsify.primitives.listed import Operands, on_listed_rows
 
 
@@ -48,8 +49,11 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
             return tx.init(params)
 
     def update(
-        grads: optax.Updates, state: optax.OptState, params: optax.Params = None, **extra_args: Any
-    ) -> tuple[Any, Any]:
+        grads: optax.Updates,
+        state: optax.OptState,
+        params: optax.Params = None,
+        **extra_args: object,
+    ) -> tuple[optax.Updates, optax.OptState]:
         with is_on_listed_rows(True):
             updates, new_state = inner.update(grads, state, params, **extra_args)
         structure: PyTreeDef
@@ -59,9 +63,8 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
         weights = dict(jax.tree.leaves_with_path(params))
         new_entries, state_structure = jax.tree.flatten_with_path(new_state)
         old, new = dict(jax.tree.leaves_with_path(state)), dict(new_entries)
-        slots = _slots_by_table(RowState(init, grads), old, new)
+        slots, others = _by_parameter(RowState(init, grads), old, new)
         is_schedule_free = bool(nodes_of_type(state, optax.contrib.ScheduleFreeState))
-        others = _by_owner({slot: new[slot] for slot in slots[None]}, dict(entries))
 
         for i, (path, grad) in enumerate(entries):
             if jnp.ndim(grad):
@@ -80,27 +83,27 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
     return optax.GradientTransformationExtraArgs(init, RowsUpdate(update))
 
 
-def _slots_by_table(
-    rows: RowState, old: dict[Path, Any], new: dict[Path, Any]
-) -> dict[Path | None, list[Path]]:
-    slots = defaultdict(list)
+def _by_parameter(
+    rows: RowState, old: dict[Path, Array], new: dict[Path, Array]
+) -> tuple[dict[Path, list[Path]], dict[Path | None, list[Array]]]:
+    """Returns the paths of each parameter's slots, and the other arrays of the new state.
+
+    Those others stand under the parameter that they are kept for, or under None, as a count does.
+    """
+    slots, others = defaultdict(list), defaultdict(list)
     for path, x in new.items():
-        if path in old and jnp.shape(old[path]) == jnp.shape(x):
-            slots[rows.table_of(path, jnp.shape(x))].append(path)
-    return slots
-
-
-def _by_owner(state: dict[Path, Any], params: Container[Path]) -> dict[Path | None, list[Array]]:
-    """The arrays that are no parameter's rows, by the parameter that they are for, if any."""
-    found = defaultdict(list)
-    for path, x in state.items():
-        if isinstance(x, Array):
-            found[owner(path, params)].append(x)
-    return found
+        if path not in old or jnp.shape(old[path]) != jnp.shape(x):
+            continue
+        table = rows.table_of(path, jnp.shape(x))
+        if table is not None:
+            slots[table].append(path)
+        elif isinstance(x, Array):
+            others[rows.parameter_of(path)].append(x)
+    return slots, others
 
 
 def _row_axes(table: tuple[int, ...], slots: list[tuple[int, ...]]) -> int | None:
-    """More than one in a stack of tables, with slots such as `[tables, rows, 1]`."""
+    """Returns how many axes number the rows: 1 for a slot `[rows]`, 2 for `[tables, rows, 1]`."""
 
     def shared_axes(slot: tuple[int, ...]) -> int:
         return max(n for n in range(1, row_axes(slot) + 1) if slot[:n] == table[:n])

@@ -1,9 +1,12 @@
-"""`per_row`: an Optax optimizer of its own for each row."""
+"""`per_row`: an Optax optimizer of its own for each row.
+
+It runs `jax.vmap` of the optimizer over whole arrays, and marks the results, as `_lazy.py` does.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -49,32 +52,35 @@ def per_row(tx: optax.GradientTransformation) -> optax.GradientTransformationExt
     def init(params: optax.Params) -> optax.OptState:
         structure: PyTreeDef
         entries, structure = jax.tree.flatten_with_path(params)
-        of_a_row, by_leaf = _state_structure(tx, entries), []
+        row_structure, by_leaf = _state_structure(tx, entries), []
         for path, param in entries:
             with _on_a_row(path, param):
                 state = _over_rows(tx.init, param)(param)
-            if jax.tree.structure(state) != of_a_row:
+            if jax.tree.structure(state) != row_structure:
                 raise ValueError(
                     f"tx keeps another kind of state for the rows of params{_name(path)} than for "
                     f"those of params{_name(entries[0][0])}. Give each a jx.per_row of its own, "
                     "with optax.partition."
                 )
             by_leaf.append(jax.tree.leaves(state))
-        return _joined(of_a_row, structure, by_leaf)
+        return _joined(row_structure, structure, by_leaf)
 
     def update(
-        grads: optax.Updates, state: optax.OptState, params: optax.Params = None, **extra_args: Any
-    ) -> tuple[Any, Any]:
+        grads: optax.Updates,
+        state: optax.OptState,
+        params: optax.Params = None,
+        **extra_args: object,
+    ) -> tuple[optax.Updates, optax.OptState]:
         structure: PyTreeDef
         entries, structure = jax.tree.flatten_with_path(grads, lambda x: x is None)
-        of_a_row = _state_structure(tx, jax.tree.leaves_with_path(grads))
-        fields = [leaves_like(structure, x, "state") for x in _fields(of_a_row, state)]
+        row_structure = _state_structure(tx, jax.tree.leaves_with_path(grads))
+        fields = [leaves_like(structure, x, "state") for x in _fields(row_structure, state)]
         absent = [None] * len(entries)
         weights = absent if params is None else leaves_like(structure, params, "params")
 
         def row_step(grad: Array, old: list[Array], param: Array | None) -> list[Array]:
-            update, new = inner.update(grad, of_a_row.unflatten(old), param, **extra_args)
-            return [jnp.asarray(x) for x in (update, *of_a_row.flatten_up_to(new))]
+            update, new = inner.update(grad, row_structure.unflatten(old), param, **extra_args)
+            return [jnp.asarray(x) for x in (update, *row_structure.flatten_up_to(new))]
 
         updates, by_leaf = [], []
         for i, (path, grad) in enumerate(entries):
@@ -84,7 +90,7 @@ def per_row(tx: optax.GradientTransformation) -> optax.GradientTransformationExt
                 update, *slots = _on_listed_rows(path, row_step, grad, slots, weights[i])
             updates.append(update)
             by_leaf.append(slots)
-        return structure.unflatten(updates), _joined(of_a_row, structure, by_leaf)
+        return structure.unflatten(updates), _joined(row_structure, structure, by_leaf)
 
     return optax.GradientTransformationExtraArgs(init, RowsUpdate(update))
 
@@ -96,9 +102,11 @@ def _on_listed_rows(
     old: list[Array],
     param: Array | None,
 ) -> Sequence[Array]:
+    """Takes the step on every row, and marks the results with that step for a single row."""
     traced = []
 
-    def trace_and_run(*row: Any) -> Any:
+    # The step is traced inside the `vmap`, where its operands have the types of one row.
+    def trace_and_run(*row: chex.ArrayTree) -> list[Array]:
         step, shared = closure_converted(row_step, *row)
         traced.append((step, shared))
         return step(shared, *row)
@@ -113,32 +121,37 @@ def _on_listed_rows(
     return on_listed_rows(operands, row_axes=1, row_step=step)
 
 
-def _over_rows(fn: Callable[..., Any], leaf: Array) -> Callable[..., Any]:
-    """A scalar is one row."""
-    return jax.vmap(fn) if np.ndim(leaf) else fn
+def _over_rows(fn: Callable, leaf: Array) -> Callable:
+    return jax.vmap(fn) if np.ndim(leaf) else fn  # A scalar counts as one row.
 
 
-def _state_structure(tx: optax.GradientTransformation, entries: list[tuple[Path, Any]]) -> Any:
-    """That of one row. With no parameters, as under `optax.tree.map_params`, any row will do."""
+def _state_structure(
+    tx: optax.GradientTransformation, entries: list[tuple[Path, Array]]
+) -> PyTreeDef:
+    """Returns the structure of the state of one row."""
+    # `optax.tree.map_params` calls `init` with no parameters, and then any row will do.
     path, leaf = entries[0] if entries else ((), np.zeros((1, 1), np.float32))
     row = jax.ShapeDtypeStruct(np.shape(leaf)[1:], jnp.result_type(leaf))
     with _on_a_row(path, leaf):
         return jax.tree.structure(jax.eval_shape(tx.init, row))
 
 
-def _fields(of_a_row: PyTreeDef, state: optax.OptState) -> list[Any]:
+def _fields(row_structure: PyTreeDef, state: optax.OptState) -> list[chex.ArrayTree]:
     try:
-        return of_a_row.flatten_up_to(state)
+        return row_structure.flatten_up_to(state)
     except ValueError as error:
         raise ValueError(f"state was not made by the init of this jx.per_row. {error}") from error
 
 
-def _joined(of_a_row: PyTreeDef, params: PyTreeDef, by_leaf: list[list[Any]]) -> optax.OptState:
-    fields = ([own[k] for own in by_leaf] for k in range(of_a_row.num_leaves))
-    return of_a_row.unflatten(map(params.unflatten, fields))
+def _joined(
+    row_structure: PyTreeDef, params: PyTreeDef, by_leaf: list[list[Array]]
+) -> optax.OptState:
+    """Builds the state from the slots of each leaf, with a tree like `params` in each field."""
+    fields = ([own[k] for own in by_leaf] for k in range(row_structure.num_leaves))
+    return row_structure.unflatten(map(params.unflatten, fields))
 
 
-def _check_rows(path: Path, grad: Array, others: list[Any]) -> None:
+def _check_rows(path: Path, grad: Array, others: list[Array | None]) -> None:
     rows = np.shape(grad)[:1]
     for x in others:
         if x is not None and np.shape(x)[: len(rows)] != rows:
@@ -150,6 +163,7 @@ def _check_rows(path: Path, grad: Array, others: list[Any]) -> None:
 
 @contextlib.contextmanager
 def _on_a_row(path: Path, leaf: ArrayLike) -> Iterator[None]:
+    """The context for tracing `tx` on one row, whose errors would not mention `jx.per_row`."""
     try:
         with is_on_listed_rows(True):
             yield

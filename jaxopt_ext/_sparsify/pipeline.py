@@ -30,6 +30,7 @@ from jaxopt_ext._kernels import sums
 from jaxopt_ext._kernels.primitive import step_p
 from jaxopt_ext._row_sparse import RowSparse, is_row_sparse
 from jaxopt_ext._sparsify.analysis.lag import LagPlan, Reach, Refusal, StepLeaf
+from jaxopt_ext._sparsify.analysis.laziness import Verdict
 from jaxopt_ext._sparsify.analysis.survey import Survey
 from jaxopt_ext._sparsify.analysis.survey.tables import Table
 from jaxopt_ext._sparsify.interpret import interpreter, members
@@ -114,7 +115,7 @@ class Rewrite:
 
         self._program = program = to_graph(jaxpr)
         self._rows = [v for v, x in zip(program.inputs, inputs, strict=True) if is_row_sparse(x)]
-        self._without_rule: dict[Node, str] = {}
+        self._without_rule: dict[Node, Verdict] = {}
         by_variable = dict(zip(program.inputs, names, strict=True))
         analyze = partial(Survey, program, by_variable, self._rows, options.accepts)
         with usual_promotion():
@@ -135,7 +136,6 @@ class Rewrite:
         guards.move_sums_into_branches(program)
         if row_rules.has_markers(program):
             self._without_rule = row_rules.make_steps(program, analyze())
-            program._built = None  # TRANSITION
         fusion.fuse_updates(program)
         survey = analyze()
 
@@ -203,8 +203,8 @@ class Rewrite:
         if not (findings.changed_anything or options.tags_tables or unchanged.notices):
             return unchanged
         without_kernel = {
-            table: reason
-            for marker, reason in findings.without_rule.items()
+            table: verdict.reason
+            for marker, verdict in findings.without_rule.items()
             for table in survey.tables_of(marker.inputs[0])
         }
         return unchanged._replace(

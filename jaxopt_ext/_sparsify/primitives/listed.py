@@ -1,6 +1,8 @@
-"""The markers that `jx.lazy` and `jx.per_row` leave for `sparsify`.
+"""The markers that `jx.lazy` and `jx.per_row` leave on the results for each parameter.
 
-Without it, every row counts as listed. Each takes `Operands`, flat, and a `Listing`.
+A row is *listed* if the gradient, held as rows, has its id. Only the rewrite knows which rows those
+are. Without it the gradient is dense, every row is listed, and a marker passes its results through.
+Each marker takes its `Operands`, flattened, and a `Listing` as its parameter.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,27 +20,29 @@ from jaxopt_ext._core.graph import Node
 from jaxopt_ext._core.indexing import along_rows
 from jaxopt_ext._core.markers import is_on_listed_rows
 from jaxopt_ext._core.sharding import vary_alike
+from jaxopt_ext._core.trees import PyTreeDef
 
-# Gives (update, *new state), but where the gradient lists no row, (zeros, *old state).
+# Gives (update, *new state) in the listed rows, and (zeros, *old state) in all others.
 on_listed_rows_p = Primitive("on_listed_rows")
 on_listed_rows_p.multiple_results = True
 
-# Gives, for each element of the gradient, whether its row is listed.
+# Gives, for each element of the gradient, whether its row is listed. Derivatives need it.
 is_listed_p = Primitive("is_listed")
 
-# As the first, but its handler has to call `row_step`. It is never bound.
+# Like `on_listed_rows_p`, but it is not given the results, and its handler calls `row_step` for
+# them. Only the rewrite makes such a node, and it is never bound.
 per_row_p = Primitive("per_row")
 
 
 class Operands(NamedTuple):
-    """Arrays or variables, for one parameter."""
+    """A marker's operands: arrays while tracing, and variables in a graph."""
 
     gradient: Any
     update: Any
-    new: Sequence[Any]
+    new: Sequence[Any]  # The slots: the arrays of the state that have an entry for each row.
     old: Sequence[Any]
     param: Any = None
-    # Under `jx.lazy`, the new state that has no rows. Otherwise what `row_step` takes whole.
+    # Under `jx.lazy`, the rest of the new state. Under `jx.per_row`, what `row_step` closes over.
     shared: Sequence[Any] = ()
 
     @classmethod
@@ -48,17 +52,17 @@ class Operands(NamedTuple):
 
 @dataclass(frozen=True)
 class Listing:
-    structure: Any  # Of the `Operands`.
-    # So many axes number the rows of its state. None if all of that is shaped like the gradient.
+    structure: PyTreeDef  # That of the `Operands`.
+    # How many leading axes number the rows of the slots. None if all are shaped like the gradient.
     row_axes: int | None = None
-    # From `shared` and one row each of (gradient, *old, param), to those of (update, *new).
+    # Takes `shared` and one row each of (gradient, old, param) to that row of (update, *new).
     row_step: Callable[..., Sequence[Array]] | None = None
     is_schedule_free: bool = False
-    hides_rows: bool = False  # In state of another shape, as `optax.flatten` does.
+    hides_rows: bool = False  # The state holds the rows in another shape, as in `optax.flatten`.
 
 
 def on_listed_rows(operands: Operands, **facts: Any) -> Sequence[Array]:
-    if is_on_listed_rows.value:  # The marker around this one does its work.
+    if is_on_listed_rows.value:  # In nested wrappers, the outermost leaves the marker.
         return [operands.update, *operands.new]
     flat, structure = jax.tree.flatten(operands)
     return on_listed_rows_p.bind(*flat, listing=Listing(structure, **facts))
@@ -73,7 +77,8 @@ def _everywhere(gradient: Array, *others: Array, listing: Listing) -> Array:
     return jnp.ones_like(gradient, bool)
 
 
-def _jvp(primals: Sequence[Array], tangents: Sequence[Any], listing: Listing) -> Any:
+def _jvp(primals: Sequence[Array], tangents: Sequence[Array], listing: Listing) -> tuple:
+    """Chooses between the new and the old tangents in the same rows as for the values."""
     moving = listing.structure.unflatten(map(ad.instantiate_zeros, tangents))
     listed = is_listed_p.bind(*primals, listing=listing)
 
@@ -89,7 +94,7 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], listing: Listing) ->
     return on_listed_rows_p.bind(*primals, listing=listing), list(moved)
 
 
-def _is_listed_jvp(primals: Sequence[Array], tangents: Sequence[Any], listing: Listing) -> Any:
+def _is_listed_jvp(primals: Sequence[Array], tangents: Sequence[Array], listing: Listing) -> tuple:
     listed = is_listed_p.bind(*primals, listing=listing)
     return listed, ad.Zero(jax.typeof(listed).to_tangent_aval())
 
@@ -108,9 +113,13 @@ ad.primitive_jvps[is_listed_p] = _is_listed_jvp
 
 
 def _batch(
-    primitive: Primitive, axis: Any, operands: Sequence[Array], dims: Any, listing: Listing
-) -> Any:
-    """The batch becomes a stack of tables."""
+    primitive: Primitive,
+    axis: Any,
+    operands: Sequence[Array],
+    dims: Sequence[int | None],
+    listing: Listing,
+) -> tuple:
+    """Treats the batch as a stack of tables, whose first axis also numbers rows."""
     dim = None
     if any(own is not None for own in dims):
         pairs = zip(operands, dims, strict=True)

@@ -15,7 +15,6 @@ from jaxopt_ext._core import jaxprs
 from jaxopt_ext._core.graph import Node, Variable
 from jaxopt_ext._core.markers import mark_p
 from jaxopt_ext._core.shapes import exceeds
-from jaxopt_ext._sparsify.analysis import laziness
 from jaxopt_ext._sparsify.analysis.flow import Axis, Edge, axes_of, reach
 from jaxopt_ext._sparsify.analysis.lag import PARTED, LagPlan, Reach, Refusal, StepLeaf
 from jaxopt_ext._sparsify.analysis.survey.tables import Table
@@ -155,8 +154,8 @@ class Audit:
                     yield self._slowdown(table, WholeUse(change, node))
 
     def mixed_rows(self) -> Iterator[Slowdown]:
-        for marker in self.findings.without_rule:
-            mixer = laziness.mixer_of_rows(self.survey, marker)
+        for marker, verdict in self.findings.without_rule.items():
+            mixer = verdict.mixer
             for table in self.survey.tables_of(marker.inputs[0]) if mixer else ():
                 yield Slowdown(
                     table, WholeUse(marker.inputs[0], mixer), None, cause=Cause.MIXED_ROWS

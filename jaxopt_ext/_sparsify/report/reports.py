@@ -7,7 +7,7 @@ from typing import NamedTuple
 from jaxopt_ext._core.graph import Node, Variable
 from jaxopt_ext._core.markers import Note
 from jaxopt_ext._engine.walk import dense_step
-from jaxopt_ext._sparsify.analysis import facts, laziness
+from jaxopt_ext._sparsify.analysis import facts
 from jaxopt_ext._sparsify.analysis.flow import axes_of
 from jaxopt_ext._sparsify.analysis.survey import Survey
 from jaxopt_ext._sparsify.interpret.findings import Findings, Obstacle
@@ -221,7 +221,7 @@ class Reporter(NamedTuple):
             if role(x.node) == Role.LISTED_ROWS and self._got_rows(x)
         ]
         if markers:
-            mixes = any(laziness.mixer_of_rows(self.survey, marker) for marker in markers)
+            mixes = any(self.findings.without_rule[marker].mixer for marker in markers)
             return _MIXES_ROWS if mixes else _INSIDE_LAZY
         if role(node) == Role.BRANCHES:
             return _OTHER_BRANCH

@@ -1,4 +1,9 @@
-"""Handlers for the markers of `jx.lazy` and `jx.per_row` that have not become steps."""
+"""Runs the markers of `jx.lazy` and `jx.per_row` that `passes/row_rules.py` has left, in XLA.
+
+The listed rows of the update and of the new state are computed, and written into the old state.
+Under `jx.per_row` they come from its `row_step`, which may hold any operation. Under `jx.lazy` they
+come from recipes, which fall back on whole arrays where an operation needs those.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -8,18 +13,15 @@ from jax import Array
 
 from jaxopt_ext._core import indexing
 from jaxopt_ext._core.graph import Node, Variable
-from jaxopt_ext._sparsify.analysis import laziness
 from jaxopt_ext._sparsify.interpret import recipes
 from jaxopt_ext._sparsify.interpret.findings import Obstacle
-from jaxopt_ext._sparsify.interpret.flat import Flat, in_rows_of
-from jaxopt_ext._sparsify.interpret.rows import Rows, Value, is_sparse
+from jaxopt_ext._sparsify.interpret.rows import Flat, Rows, Value, in_rows_of, is_sparse
 from jaxopt_ext._sparsify.interpret.scope import Scope
 from jaxopt_ext._sparsify.primitives.layout import Layout, Refinement
 from jaxopt_ext._sparsify.primitives.listed import Operands, per_row_p
 
 
 def on_listed_rows(scope: Scope, node: Node) -> list[Value] | None:
-    """Computes only the listed rows of the update and of the new state."""
     given, gradient = Operands.of(node), _gradient(scope, node)
     is_per_row = node.primitive is per_row_p
     if gradient is None:
@@ -31,10 +33,10 @@ def on_listed_rows(scope: Scope, node: Node) -> list[Value] | None:
         own = Layout(variable.shape, layout.axes)
         return recipes.read(recipes.Request(scope, variable, own, ids, node))
 
-    # Rows may have been added to a slot in place, as by Adagrad.
+    # A slot to which rows were already added in place, as by Adagrad, needs no second write.
     pairs = list(zip(given.new, given.old, strict=True))
     unwritten = [i for i, (new, old) in enumerate(pairs) if scope.written.get(new) is not old]
-    # The old rows first, so that no later sum with the old state is written to it.
+    # Reading the old rows first lets the recipes use them, and not a sum that is written in place.
     before = {i: read(given.old[i]) for i in unwritten}
     if is_per_row:
         update, *after = _row_steps(scope, node, read)
@@ -58,11 +60,12 @@ def _row_steps(scope: Scope, node: Node, read: Callable[[Variable], Array]) -> S
 def _written(
     scope: Scope, node: Node, old: Variable, layout: Layout, ids: Array, rows: Array, before: Array
 ) -> Array:
+    """Returns the slot `old` with `rows` written at `ids`. `before` is what those rows held."""
     flat = Flat(layout.leading)
     cuts = Refinement(layout, flat.layout)
-    table = flat.flattened(jnp.asarray(scope.whole(old, node)))
+    table = flat.flattened(scope.array(old, node))
     targets = cuts.ids(scope.after_reads(old, ids))
-    first_row = cuts.cut(before)[:1]  # Needed if all is padding, which reads row 0.
+    first_row = cuts.cut(before)[:1]  # If all ids are padding, row 0 gets this value back.
     return flat.restored(indexing.put_in_bounds(table, targets, cuts.cut(rows), first_row))
 
 
@@ -76,21 +79,17 @@ def is_listed(scope: Scope, node: Node) -> list[Value]:
 
 
 def _gradient(scope: Scope, node: Node) -> Rows | None:
-    gradient, listing = node.inputs[0], node.params["listing"]
-    rows = scope[gradient]
+    """Returns the gradient as the rows that the state has, or None if the step must be dense."""
+    gradient, row_axes = node.inputs[0], node.params["listing"].row_axes
+    rows = scope.rows(gradient)
     if not is_sparse(rows):
         return None
-    if listing.row_axes:
-        rows = in_rows_of(Layout.of(gradient.shape, range(listing.row_axes)), rows)
+    if row_axes:
+        rows = in_rows_of(Layout.of(gradient.shape, range(row_axes)), rows)
     if rows is None or Flat.of(rows) is None:
-        obstacle = Obstacle.NOT_FLAT
-    elif listing.is_schedule_free:
-        obstacle = Obstacle.SCHEDULE_FREE
-    elif listing.hides_rows:
-        obstacle = Obstacle.HIDDEN_ROWS
-    elif laziness.accumulates(scope.survey.flow, node):
-        obstacle = Obstacle.ACCUMULATOR
-    else:
-        return rows
-    scope.findings.obstacles[node, gradient] = obstacle
-    return None
+        scope.findings.obstacles[node, gradient] = Obstacle.NOT_FLAT
+        return None
+    if obstacle := scope.findings.without_rule[node].obstacle:
+        scope.findings.obstacles[node, gradient] = Obstacle[obstacle]
+        return None
+    return rows
