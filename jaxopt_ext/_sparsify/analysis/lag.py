@@ -50,6 +50,8 @@ class Reach(Enum):
 
 
 class StepLeaf(NamedTuple):
+    """One of the leaves that a step trains."""
+
     node: Node
     number: int
 
@@ -70,28 +72,30 @@ class Wanted(NamedTuple):
 
 class LagPlan:
     def __init__(self, survey: Survey, reach: Reach, refusals: Mapping[StepLeaf, Refusal]) -> None:
-        self.survey, self.reach, self._program = survey, reach, survey.program
-        nodes = survey.flow.nodes
+        self.survey, self.reach = survey, reach
+        self.refusals = dict(refusals)  # It starts with those that earlier attempts have found.
+        self.short: set[StepLeaf] = set()  # A pass over one of these costs no more than its ids.
+        self.lagging: set[StepLeaf] = set()
+
+        program, nodes = survey.program, survey.flow.nodes
         self._steps = {node: Step.of(node) for node in nodes if role(node) == Role.OPTIMIZER}
         self._overwritten = dict(x for step in self._steps.values() for x in _overwrites(step))
-        self.refusals = dict(refusals)  # Earlier attempts have found these.
-        self.short: set[StepLeaf] = set()  # A pass over one of these costs no more than its ids.
-        self._candidates: dict[Node, list[StepLeaf]] = {}
-        for node in filter(may_lag, nodes) if reach != Reach.NOWHERE else ():
-            self._candidates[node] = list(self._candidates_in(node))
+        may_choose = [] if reach == Reach.NOWHERE else filter(may_lag, nodes)
+        self._candidates = {node: list(self._candidates_in(node)) for node in may_choose}
 
-        self.lagging: set[StepLeaf] = set()
         loops = [node for node in nodes if role(node) in (Role.SCAN, Role.WHILE)]
         self.for_loops = {node: self._wanted(node.bodies[-1], _carry_of(node)) for node in loops}
+        lags_in_a_loop = bool(self.lagging)
+        self.for_program: list[Wanted] = []
+        if reach == Reach.CALLS:
+            self.for_program = self._wanted(program, program.inputs)
+            parted = [key for key in self.candidates() if key not in self.lagging]
+            self.refusals |= {key: self._why_parted(key) for key in parted}
+
         # Whether the program itself settles a history that is full. If the caller can count the
         # steps, it does that instead, which spares the program a branch.
-        self.empties_history = bool(self.lagging) or any(map(self._limits_gap, self._candidates))
-        program = self._program
-        self.for_program = self._wanted(program, program.inputs) if reach == Reach.CALLS else []
-        self.empties_history |= self.steps > lag.MOST_STEPS
-        for leaf in self.candidates() if reach == Reach.CALLS else ():
-            if leaf not in self.lagging:
-                self.refusals[leaf] = self._why_parted(leaf)
+        limits_gap = any(map(self._limits_gap, self._candidates))
+        self.empties_history = lags_in_a_loop or limits_gap or self.steps > lag.MOST_STEPS
 
     def candidates(self) -> list[StepLeaf]:
         """Returns the leaves that would gain from lagging."""
@@ -99,6 +103,7 @@ class LagPlan:
 
     @property
     def steps(self) -> int:
+        """The number of steps in the program that have a lagging leaf."""
         return len({leaf.node for leaf in self.lagging})
 
     def leaf(self, key: StepLeaf) -> Any:
@@ -109,7 +114,7 @@ class LagPlan:
     def kept(self) -> set[Variable]:
         """The variables that reach an optimizer's step or a result of the function."""
         stepped = (x for key in self.candidates() for x in self._members(key).values())
-        return set(reachable([*self._program.outputs, *stepped], self._earlier))
+        return set(reachable([*self.survey.program.outputs, *stepped], self._earlier))
 
     def _candidates_in(self, node: Node) -> Iterator[StepLeaf]:
         """Yields the long tables of a step, and with them the short ones, to share one kernel."""
@@ -150,9 +155,10 @@ class LagPlan:
         return exceeds(leaf.grad.size, picked)
 
     def _obstacle(self, key: StepLeaf) -> Refusal | None:
+        """Returns why the leaf cannot lag wherever its table comes from, if there is a reason."""
         node, leaf, job = key.node, self.leaf(key), _job(key.node)
         if job.formula.rule.lags_with_table and not applies(node):
-            users = self._program.users(self._steps[node].results[key.number].out)
+            users = self.survey.program.users(self._steps[node].results[key.number].out)
             culprit = next((x for x in users if role(x) != Role.SUM), users[0] if users else node)
             is_averaged = any(map(only_averages, self.survey.flow.nodes))
             advice = f" {_AVERAGED_OUTSIDE}" if is_averaged else ""
@@ -206,7 +212,7 @@ class LagPlan:
 
     def _why_parted(self, key: StepLeaf) -> Refusal:
         """Explains why a candidate does not come in with the arguments."""
-        positions = dict.fromkeys(self._program.inputs, 0)
+        positions = dict.fromkeys(self.survey.program.inputs, 0)
         members = self._members(key)
         made = {name: x for name, x in members.items() if self._place(x, positions) is None}
         slots = members.keys() - {PARAM}
@@ -217,7 +223,7 @@ class LagPlan:
 
     def _earlier(self, variable: Variable) -> list[Variable]:
         """Returns what the array may have been before the last step, or write to its rows."""
-        node = self._program.origin(variable)
+        node = self.survey.program.origin(variable)
         if node is None:
             return []
         if node.bodies:
