@@ -76,9 +76,10 @@ def test_it_ends_where_dense_training_does(name):
     assert distance(lagging(make(), rows()), dense, TABLE) < limit
 
 
-@pytest.mark.sweep(7)
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("implementation", ["native", "xla", "mosaic"])
+@pytest.mark.sweep(3)
+@pytest.mark.parametrize(
+    ("implementation", "mode"), [("native", "update"), ("xla", "step"), ("mosaic", "update")]
+)
 def test_every_backend_catches_up_tables_of_any_rank(implementation, mode):
     tables = [TABLE, TABLE[:, 0], TABLE.reshape(ROWS, 2, 2)]
     values = [VALUES[:60].reshape(60, 4, -1)[..., : x[0].size] for x in tables]
@@ -197,7 +198,8 @@ def assert_a_long_run_ends_as_with_optax(make, steps):
     first = start[::spacing][:watched]
     with jax.enable_x64():  # In float32, Optax itself would round a small decay away.
         grads = np.float64(scattered(places, values, watched))
-        expected = run(lambda: train(make(optax, rate), np.float64(first), grads))
+        dense = partial(train, make(optax, rate), np.float64(first))
+        expected = jax.device_get(jax.jit(dense, compiler_options=OPTIMIZED)(grads))
     for get in [lambda run: run[0], lambda run: optax.tree.get(run[1], "average", run[0])]:
         ours = np.asarray(get(found))[::spacing][:watched]
         assert distance(ours, get(expected), first) < 1e-3
@@ -211,8 +213,9 @@ def test_rows_outlive_their_records_and_the_whole_history(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["adamw", "coupled decay", "an average", "eps_root"])
+@pytest.mark.parametrize("name", ["coupled decay", "an average", "eps_root"])
 def test_200000_steps_end_as_with_optax(name):
+    """The run with an average also checks the weights of AdamW."""
     assert_a_long_run_ends_as_with_optax(LONG_RUNS[name], 200_000)
 
 

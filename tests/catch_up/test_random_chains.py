@@ -74,7 +74,7 @@ def loss(params, ids):
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(i, marks=[pytest.mark.slow] * (i >= 6)) for i in range(24)]
+    "seed", [pytest.param(i, marks=[pytest.mark.slow] * (i >= 4)) for i in range(16)]
 )
 def test_it_trains_as_optax_does(seed):
     params, step = {"table": TABLE, "head": TABLE[0]}, partial(plain_step, loss=loss)

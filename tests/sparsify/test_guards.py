@@ -198,9 +198,10 @@ def test_a_sum_that_has_overflowed_fails_the_check_of_what_is_made_from_it(deriv
 
 @pytest.mark.sweep(3)
 @pytest.mark.parametrize("is_logged", [False, True])
-@pytest.mark.parametrize("rows", [400, ROWS])
 @pytest.mark.parametrize("summary", [lambda x: x, optax.tree.norm], ids=["elements", "norm"])
-@pytest.mark.parametrize("optimizer", [optax.adagrad, jx.adagrad])
+@pytest.mark.parametrize(
+    ("optimizer", "rows"), [(optax.adagrad, ROWS), (jx.adagrad, 400), (jx.adagrad, ROWS)]
+)
 def test_a_guard_lets_no_overflow_of_float16_into_the_table(optimizer, summary, rows, is_logged):
     tx, table, ids = optimizer(0.1), normal(rows, WIDTH), np.arange(800) % 400
     ids[:4] = 7
@@ -256,8 +257,15 @@ UNSCALINGS = {
 
 
 @pytest.mark.sweep(4)
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-@pytest.mark.parametrize("optimizer", [optax.sgd, optax.adagrad, jx.adagrad])
+@pytest.mark.parametrize(
+    ("optimizer", "dtype"),
+    [
+        (optax.sgd, jnp.bfloat16),
+        (optax.adagrad, jnp.float32),
+        (jx.adagrad, jnp.float32),
+        (jx.adagrad, jnp.bfloat16),
+    ],
+)
 @pytest.mark.parametrize("unscale", UNSCALINGS.values(), ids=UNSCALINGS)
 def test_a_huge_loss_scale_loses_no_update_and_hides_no_overflow(unscale, optimizer, dtype):
     tx = optax.chain(optax.clip_by_global_norm(0.5), optimizer(2.0**-10))

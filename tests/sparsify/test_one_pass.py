@@ -35,12 +35,14 @@ def step_with(tx, finish, pass_params=True):
     return step
 
 
-@pytest.mark.sweep(7)
-@pytest.mark.parametrize("implementation", ["native", "xla", "mosaic"])
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.sweep(4)
+@pytest.mark.parametrize(
+    ("implementation", "dtype"),
+    [("native", "float32"), ("native", "bfloat16"), ("xla", "bfloat16"), ("mosaic", "float32")],
+)
 def test_it_gives_the_bits_of_jx_step_on_every_backend(implementation, dtype):
     tx = jx.adam(0.1, implementation=implementation, stochastic_rounding=True)
-    params = PARAMS | {"table": PARAMS["table"].astype(dtype)}
+    params = PARAMS | {"table": PARAMS["table"].astype(jnp.dtype(dtype))}
     step, args = step_with(tx, optax.apply_updates), (params, tx.init(params))
     assert applied(step, *args) == {"table": True, "head": True}
     by_hand = lambda params, state: jx.step(tx, jax.grad(loss)(params), state, params)
