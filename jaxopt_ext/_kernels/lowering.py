@@ -12,7 +12,6 @@ from jax.sharding import AbstractMesh, PartitionSpec
 
 from jaxopt_ext._core.dtypes import usual_promotion
 from jaxopt_ext._core.jax_internals import sharded_arguments
-from jaxopt_ext._core.markers import is_lowering
 
 T = TypeVar("T")
 
@@ -114,7 +113,6 @@ def settings(card: Card | None) -> Iterator[None]:
     """Sets the options of JAX under which a backend is traced and lowered."""
     with (
         usual_promotion(),
-        is_lowering(True),
         # Mosaic GPU picks its instructions for the default device, and otherwise for an H100.
         contextlib.nullcontext() if card is None else jax.default_device(card),
     ):
