@@ -121,13 +121,6 @@ class Body:
             for body in node.bodies:
                 yield from body.walk()
 
-    def users(self, *_: Any) -> Any:  # TRANSITION
-        users = defaultdict(list)
-        for position, used in enumerate([*(node.inputs for node in self.nodes), self.outputs]):
-            for variable in used:
-                users[variable].append(position)
-        return users
-
 
 class Use(NamedTuple):
     """A variable is an operand of `node`, in `body`. With no node, it is a result of `body`."""
@@ -175,7 +168,7 @@ class Graph(Body):
         """Returns every place, at any depth, where it is an operand or a result."""
         return self._index.uses.get(variable, [])
 
-    def users(self, variable: Variable) -> list[Node]:  # type: ignore[override]
+    def users(self, variable: Variable) -> list[Node]:
         """Returns the nodes that compute with it, or put it on a wire.
 
         A loop or a branch that only hands it to its body is left out.

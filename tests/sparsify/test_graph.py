@@ -68,3 +68,12 @@ def test_facts_are_found_through_any_number_of_operations():
     assert is_uniform(zeros, [0]) and not is_uniform(first, [0])
     numbers = ValueNumbers()
     assert numbers.of(first) == numbers.of(second) != numbers.of(other)
+
+
+def test_a_comparison_says_nothing_of_the_elements_at_other_places():
+    def program(x):
+        return jnp.where(x > 0, lax.rsqrt(x), 0), jnp.where(x > 0, lax.rsqrt(x.T), 0)
+
+    aligned, transposed = graph_of(program, jnp.ones((2, 2))).outputs
+    assert ranges.bounds(aligned).is_finite
+    assert ranges.bounds(transposed) is None

@@ -49,7 +49,6 @@ class Flow:
         self._into: dict[Axis, list[Edge]] = defaultdict(list)
         self._out_of: dict[Axis, list[Edge]] = defaultdict(list)
         self.users: Any = program._index.users  # TRANSITION
-        self.origin = program.origin  # TRANSITION
 
     def into(self, axis: Axis) -> list[Edge]:
         if node := self.program.origin(axis.variable):

@@ -24,7 +24,7 @@ from jax import lax
 
 from jaxopt_ext._core.graph import Node, Variable, fold
 from jaxopt_ext._sparsify.analysis import aliases, patterns
-from jaxopt_ext._sparsify.primitives import MOVES, Role, known, role
+from jaxopt_ext._sparsify.primitives import MOVES, POINTWISE, Role, known, role
 from jaxopt_ext._sparsify.primitives.values import Bounds, hull
 
 
@@ -79,7 +79,11 @@ class _Ranges:
         """Returns the range of those elements of `case` at which `value` is positive."""
 
         def operands(variable: Variable) -> list[Variable]:
-            return [] if variable.made_by(lax.select_n_p) else _operands(variable)
+            # A transpose or a slice would bring in elements of `value` that were not compared.
+            is_aligned = role(variable.maker) in POINTWISE or not value.shape
+            # To go on through earlier choices would take time exponential in their number.
+            is_choice = variable.made_by(lax.select_n_p)
+            return _operands(variable) if is_aligned and not is_choice else []
 
         def compute(variable: Variable, found: list[Bounds | None]) -> Bounds | None:
             return self._compute(variable, found) if found else self.of(variable)

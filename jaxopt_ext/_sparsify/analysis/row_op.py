@@ -29,9 +29,6 @@ def free_axis_maps(node: Node) -> list[AxisMap]:
     return [x for x in axis_maps if x.kind == Coupling.FREE and len(x.outputs) == len(node.outputs)]
 
 
-free_threads = free_axis_maps  # TRANSITION
-
-
 def is_uniform(variable: Variable, axes: Iterable[int]) -> bool:
     """Returns whether nothing in it changes along those axes, as in a broadcast."""
     seen, waiting = set(), [(variable, tuple(axes))]

@@ -88,7 +88,6 @@ class Known:
     pieces: Callable[[Node], list[Piece]] | None = None
     picks: Callable[[Node], Picks] | None = None
     accepts: Callable[[Node], bool] = lambda node: True  # A further condition on the node.
-    resize = staticmethod(axes.for_one_row)  # TRANSITION
 
 
 _KEEPS_ZERO = zero_where()

@@ -1,1 +1,0 @@
-from jaxopt_ext._sparsify.passes.fusion import factor_of  # noqa: F401 FORWARD
