@@ -37,7 +37,7 @@ V = TypeVar("V")
 class Variable:
     aval: Any  # A `ShapedArray`, except for tokens and references.
     maker: Node | None = field(default=None, repr=False)  # None for an input or a constant.
-    constant: ArrayLike | None = None
+    constant: Any = None  # The value of a literal, or of what the function closes over.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -57,7 +57,7 @@ class Variable:
 
     def made_by(self, *primitives: Primitive | str) -> Node | None:
         """Returns its maker, if that binds one of the primitives."""
-        if self.maker and self.maker.name in primitives:
+        if self.maker and self.maker.name in primitives:  # TRANSITION
             return self.maker
         return self.maker if self.maker and self.maker.primitive in primitives else None
 

@@ -24,7 +24,7 @@ from jaxopt_ext._engine import lag
 from jaxopt_ext._engine.lag import Grouping, Places
 from jaxopt_ext._kernels.leaf import Job
 from jaxopt_ext._rules import history
-from jaxopt_ext._rules.position import PARAM
+from jaxopt_ext._rules.catch_up import PARAM
 from jaxopt_ext._sparsify.analysis import ranges
 from jaxopt_ext._sparsify.analysis.survey import Survey
 from jaxopt_ext._sparsify.analysis.survey.tables import Table

@@ -25,10 +25,9 @@ from jax import Array, lax
 
 from jaxopt_ext._core.graph import Graph, Node, Variable, upstream
 from jaxopt_ext._core.graph_builder import insert_before
-from jaxopt_ext._rules.averaged import Averaged
+from jaxopt_ext._rules.formula import as_float
 from jaxopt_ext._rules.rule import Rule
-from jaxopt_ext._rules.scalars import as_float
-from jaxopt_ext._rules.wrappers import Scaled, ScaledScalars
+from jaxopt_ext._rules.wrappers import Averaged, Scaled, ScaledScalars
 from jaxopt_ext._sparsify.analysis import aliases
 from jaxopt_ext._sparsify.passes.value_numbers import ValueNumbers
 from jaxopt_ext._sparsify.primitives import Role, Trait, has, role, steps

@@ -9,7 +9,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
 from jaxopt_ext._core import jaxprs
 from jaxopt_ext._core.jaxprs import AnyJaxpr
-from jaxopt_ext._kernels.pooling import norms_p
+from jaxopt_ext._kernels.shortcuts import norms_p
 
 
 def with_shared_norms(program: AnyJaxpr) -> AnyJaxpr:

@@ -12,9 +12,9 @@ from jaxopt_ext._core.sites import Site
 from jaxopt_ext._kernels.backends import DEFINITION
 from jaxopt_ext._kernels.leaf import Job, Result
 from jaxopt_ext._kernels.primitive import Call, step_p
-from jaxopt_ext._rules.averaged import Averaged
 from jaxopt_ext._rules.formula import Scalars
 from jaxopt_ext._rules.rule import Sum
+from jaxopt_ext._rules.wrappers import Averaged
 from jaxopt_ext._sparsify.primitives import Role, role
 
 # A `Leaf` that holds variables in place of its arrays, and its results.
