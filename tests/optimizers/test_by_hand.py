@@ -48,7 +48,7 @@ def test_decay_reaches_a_row_only_when_listed_unless_it_catches_up():
         assert table[0, 0] == pytest.approx(expected, abs=1e-6)
 
 
-def test_an_unused_row_coasts_on_its_momentum():
+def test_an_unused_row_keeps_moving_on_its_momentum():
     """Each idle step moves it half as far as the last."""
     for gap, expected in [(0, 0.9), (2, 0.9 - 0.05 - 0.025), (30, 0.8)]:
         table, _ = steps(jx.sgd(0.1, 0.5, catch_up=True), [[0]] + [[-1]] * gap, [1] + [0] * gap)

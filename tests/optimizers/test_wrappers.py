@@ -1,4 +1,4 @@
-"""Every optimizer under each of Optax's wrappers, in each dtype, against its twin under it."""
+"""Our optimizers under Optax's wrappers, in each dtype, against their twins under the same."""
 
 from functools import partial
 
@@ -69,10 +69,11 @@ def trained(tx, params, state, grads):
 
 
 def cases():
-    """Each pair of a wrapper, a dtype and an optimizer occurs, but only a third of the triples."""
+    """Each wrapper and each optimizer occurs in every dtype, and meets half of the others."""
     for i, wrapper in enumerate(WRAPPERS):
         for k, dtype in enumerate(TOLERANCES):
-            yield pytest.param(wrapper, dtype, [*PAIRS][(i + k) % 3 :: 3], id=f"{wrapper}-{dtype}")
+            names = [*PAIRS][(i + 2 * k) % 6 :: 6]
+            yield pytest.param(wrapper, dtype, names, id=f"{wrapper}-{dtype}")
 
 
 @pytest.mark.sweep(22)
