@@ -17,9 +17,9 @@ from jaxopt_ext._core.markers import is_on_listed_rows
 from jaxopt_ext._engine import checks, options
 from jaxopt_ext._engine.catch_up import History
 from jaxopt_ext._engine.optimizer import Optimizer
-from jaxopt_ext._rules.averaged import Averaged, Hyperparameters
+from jaxopt_ext._rules.formula import as_fraction, value_at
 from jaxopt_ext._rules.rule import Sum
-from jaxopt_ext._rules.scalars import as_fraction, at
+from jaxopt_ext._rules.wrappers import Averaged, AveragedScalars
 
 
 class AverageState(NamedTuple):
@@ -110,9 +110,9 @@ def averaged(
 
 
 def _averaging(tx: optax.GradientTransformation, decay: optax.ScalarOrSchedule) -> Optimizer:
-    def hyperparameters(count: Array) -> Hyperparameters:
+    def hyperparameters(count: Array) -> AveragedScalars:
         # The first step restarts the average, in case the weights were set after `init`.
-        return Hyperparameters((), 1 - as_fraction(at(decay, count)), restarts=count == 0)
+        return AveragedScalars((), 1 - as_fraction(value_at(decay, count)), restarts=count == 0)
 
     state_dtype = tx.update.options.state_dtype if isinstance(tx.update, Optimizer) else None
     own = options.Options(state_dtype=state_dtype, stochastic_rounding=False)

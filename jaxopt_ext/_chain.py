@@ -8,8 +8,7 @@ import optax
 
 from jaxopt_ext._core.indexing import PADDING
 from jaxopt_ext._core.shapes import exceeds
-from jaxopt_ext._engine.optimizer import FusedUpdate
-from jaxopt_ext._engine.step import step
+from jaxopt_ext._engine.optimizer import FusedUpdate, step
 from jaxopt_ext._row_sparse import RowSparse, flat_rows, is_row_sparse, shaped_like
 from jaxopt_ext._sparsify.api import accepting_rows
 

@@ -1,7 +1,7 @@
 """Helpers for the pytrees of parameters and optimizer states."""
 
 import itertools
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol, TypeVar
@@ -101,7 +101,10 @@ class RowState:
     def parameter_of(self, path: Path, shape: tuple[int, ...] = ()) -> Path | None:
         """Returns the parameter that this leaf is kept for, whether or not it follows its rows."""
         table = self.table_of(path, shape)
-        return owner(path, self._shapes) if table is None else table
+        if table is not None:
+            return table
+        endings = (path[start:] for start in range(len(path) + 1))  # The longest comes first.
+        return next((ending for ending in endings if ending in self._shapes), None)
 
     @cached_property
     def _tables_by_lengthening(self) -> dict[Path, Path | None]:
@@ -118,11 +121,6 @@ class RowState:
 
         state = jax.eval_shape(self._init, jax.tree.map_with_path(lengthened, self._params))
         return {path: tables.get(len(x)) for path, x in jax.tree.leaves_with_path(state) if x.ndim}
-
-
-def owner(path: Path, parameters: Container[Path]) -> Path | None:
-    """Returns the longest of the parameters' paths that `path` ends with."""
-    return next((path[i:] for i in range(len(path) + 1) if path[i:] in parameters), None)
 
 
 @jax.tree_util.register_dataclass

@@ -21,8 +21,8 @@ from jaxopt_ext._engine.optimizer import Optimizer
 from jaxopt_ext._optimizers.adadelta import Adadelta
 from jaxopt_ext._optimizers.adam import Adam
 from jaxopt_ext._optimizers.sgd import Sgd
-from jaxopt_ext._rules.decoupled import Decoupled
 from jaxopt_ext._rules.rule import Rule, Slots
+from jaxopt_ext._rules.wrappers import Decoupled
 from jaxopt_ext._upkeep.arguments import Saved
 
 _LENGTH = 4096

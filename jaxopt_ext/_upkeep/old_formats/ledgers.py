@@ -25,9 +25,9 @@ from jax import Array, lax
 
 from jaxopt_ext._engine.optimizer import Optimizer
 from jaxopt_ext._optimizers import adam, sgd
-from jaxopt_ext._rules.decoupled import Decoupled
+from jaxopt_ext._rules.formula import evaluate
 from jaxopt_ext._rules.rule import Slots
-from jaxopt_ext._rules.scalars import evaluate
+from jaxopt_ext._rules.wrappers import Decoupled
 from jaxopt_ext._upkeep.arguments import Saved
 
 _HORIZON = 128  # The steps of a tail that were summed one by one. The rest was a geometric series.

@@ -9,6 +9,7 @@ marked instead, and are then computed from the traced graph.
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +18,7 @@ from jax import Array
 
 from jaxopt_ext._core.graph import Node, Variable
 from jaxopt_ext._core.graph_builder import to_graph
-from jaxopt_ext._core.markers import instead_of_step, mark
+from jaxopt_ext._core.markers import mark
 from jaxopt_ext._core.trees import Path, StateProbe, called_if_function, spread
 from jaxopt_ext._engine.optimizer import Optimizer
 from jaxopt_ext._rules.rule import Slots
@@ -69,10 +70,7 @@ class ProbedUpdate:
         state = jax.tree.map_with_path(
             probed, state, is_leaf=lambda path, _: path in visits, is_leaf_takes_path=True
         )
-        with instead_of_step(
-            lambda tx, g, s, p: s.visit(tx, g, s.state, p) if isinstance(s, StateProbe) else g
-        ):
-            self._program = to_graph(jax.make_jaxpr(updates)(params, state))
+        self._program = to_graph(jax.make_jaxpr(updates)(params, state))
         inputs = self._program.inputs
         self._values = dict(zip(inputs, jax.tree.leaves((params, state)), strict=True))
         self._params = dict(zip(dict(jax.tree.leaves_with_path(params)), inputs, strict=False))
@@ -123,7 +121,7 @@ class ProbedUpdate:
                     return self._outside(wire.target)
         return variable
 
-    def _value(self, variable: Variable) -> Array:
+    def _value(self, variable: Variable) -> Any:
         """Computes a variable from the parameters and the state, even if it is inside a branch."""
         if variable.constant is not None:
             return variable.constant
