@@ -89,7 +89,7 @@ def nan_passes_through_every_maximum():
         expected = one_step(make(implementation="xla"), table, [1], grad)
         assert np.isnan(found[0][1, 0])
         for pair in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
-            assert_allclose(*pair, rtol=1e-3)
+            assert_allclose(*pair, rtol=1e-3, equal_nan=True)
 
 
 def zipf_ids_make_a_short_chain_of_loads():
