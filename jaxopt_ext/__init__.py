@@ -4,7 +4,7 @@ from jaxopt_ext._aggregate.collective import aggregate, all_mean
 from jaxopt_ext._aggregate.host import HostAggregator
 from jaxopt_ext._averaged import averaged
 from jaxopt_ext._chain import chain
-from jaxopt_ext._engine.step import step
+from jaxopt_ext._engine.optimizer import step
 from jaxopt_ext._lazy import lazy
 from jaxopt_ext._multi_steps import multi_steps
 from jaxopt_ext._optimizers.adadelta import adadelta
@@ -18,8 +18,7 @@ from jaxopt_ext._sparsify.api import grad, sparsify, value_and_grad
 from jaxopt_ext._sparsify.deferred.jit import jit
 from jaxopt_ext._sparsify.explain import explain
 from jaxopt_ext._upkeep.migrate import migrate
-from jaxopt_ext._upkeep.renew import renew_rows
-from jaxopt_ext._upkeep.rows import reset_rows, resize
+from jaxopt_ext._upkeep.rows import renew_rows, reset_rows, resize
 from jaxopt_ext._upkeep.settle import settle
 from jaxopt_ext._vocabulary.keys import split_keys
 from jaxopt_ext._vocabulary.vocabulary import vocabulary

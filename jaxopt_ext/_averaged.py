@@ -13,12 +13,13 @@ import optax
 from jax import Array
 
 from jaxopt_ext._chain import RowsUpdate
-from jaxopt_ext._core.markers import is_on_listed_rows
+from jaxopt_ext._core.trees import StateProbe
 from jaxopt_ext._engine import checks, options
 from jaxopt_ext._engine.catch_up import History
 from jaxopt_ext._engine.optimizer import Optimizer
 from jaxopt_ext._rules.formula import as_fraction, value_at
 from jaxopt_ext._rules.rule import Sum
+from jaxopt_ext._rules.traced import is_on_listed_rows
 from jaxopt_ext._rules.wrappers import Averaged, AveragedScalars
 
 
@@ -99,6 +100,8 @@ def averaged(
     ) -> tuple[optax.Updates, AverageState]:
         if params is None:
             raise ValueError("jx.averaged needs the parameters. Call update(grads, state, params).")
+        if isinstance(state, StateProbe):  # `jx.migrate` checks which parameters get here.
+            return state.visit(None, grads, state.state, params), state
         checks.check_state_type("jx.averaged", state, AverageState)
         updates, inner_state = inner.update(grads, state.inner_state, params, **extra_args)
         out, state = advance(updates, state._replace(inner_state=None), params)

@@ -13,9 +13,9 @@ from jax import Array
 
 from jaxopt_ext._chain import RowsUpdate
 from jaxopt_ext._core.dtypes import with_dtype
-from jaxopt_ext._core.markers import is_on_listed_rows
 from jaxopt_ext._core.shapes import row_axes
 from jaxopt_ext._core.trees import Path, PyTreeDef, RowState, nodes_of_type
+from jaxopt_ext._rules.traced import is_on_listed_rows
 from jaxopt_ext._sparsify.primitives.listed import Operands, on_listed_rows
 
 

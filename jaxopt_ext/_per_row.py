@@ -17,9 +17,9 @@ from jax.typing import ArrayLike
 from jaxopt_ext._chain import RowsUpdate
 from jaxopt_ext._core.dtypes import with_dtype
 from jaxopt_ext._core.jaxprs import closure_converted
-from jaxopt_ext._core.markers import is_on_listed_rows
 from jaxopt_ext._core.trees import Path, PyTreeDef
 from jaxopt_ext._engine.checks import cure_for_shapes, leaves_like
+from jaxopt_ext._rules.traced import is_on_listed_rows
 from jaxopt_ext._sparsify.primitives.listed import Operands, on_listed_rows
 
 

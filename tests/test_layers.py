@@ -67,6 +67,16 @@ def test_no_module_imports_from_a_later_layer():
     assert {module: names for module, names in found.items() if names} == {}
 
 
+def test_only_migrate_imports_the_converters_of_old_formats():
+    importers = {
+        path.relative_to(PACKAGE).as_posix()
+        for path in PACKAGE.rglob("*.py")
+        if path.parent.name != "old_formats"
+        and any("old_formats" in name for name in imports_in(path.read_text()))
+    }
+    assert importers == {"_upkeep/migrate.py"}
+
+
 @pytest.mark.parametrize(
     "source", ["from jaxopt_ext._engine import walk", "def f():\n import jaxopt_ext._engine.walk"]
 )

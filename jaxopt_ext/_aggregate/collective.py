@@ -11,7 +11,6 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_ext._aggregate import buckets, checks
 from jaxopt_ext._aggregate.buckets import Exchange
-from jaxopt_ext._core.markers import instead_of_step
 from jaxopt_ext._core.row_aware import call_row_aware
 from jaxopt_ext._core.sharding import vary_alike
 from jaxopt_ext._core.trees import PyTree
@@ -98,7 +97,7 @@ def aggregate(
         **extra_args: object,
     ) -> tuple[optax.Updates, optax.OptState]:
         # `jx.migrate` traces the chain with no workers around it.
-        if "is_probing" in extra_args or instead_of_step.value is not None:
+        if "is_probing" in extra_args:
             return updates, state
         return all_mean(updates, axis_name, num_samples=num_samples, **options._asdict()), state
 

@@ -55,10 +55,8 @@ class Variable:
     def is_inexact(self) -> bool:
         return hasattr(self.aval, "dtype") and jnp.issubdtype(self.aval.dtype, jnp.inexact)
 
-    def made_by(self, *primitives: Primitive | str) -> Node | None:
+    def made_by(self, *primitives: Primitive) -> Node | None:
         """Returns its maker, if that binds one of the primitives."""
-        if self.maker and self.maker.name in primitives:  # TRANSITION
-            return self.maker
         return self.maker if self.maker and self.maker.primitive in primitives else None
 
 

@@ -7,12 +7,11 @@ from typing import Any
 
 import jax
 from jax import lax
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import JaxprEqn, Primitive, Var
 
 from jaxopt_ext._core.graph import Body, Graph, Node, Variable, Wire
 from jaxopt_ext._core.jax_internals import scan_sizes
 from jaxopt_ext._core.jaxprs import AnyJaxpr, evaluate, opened
-from jaxopt_ext._core.markers import Shortcut
 from jaxopt_ext._core.row_aware import row_aware_function
 from jaxopt_ext._core.sites import Site
 
@@ -24,6 +23,10 @@ _CALLS = {
     "jit": "jaxpr",
     "remat2": "jaxpr",
 }
+
+
+class Shortcut(Primitive):
+    """A primitive that returns its first operands, unless a backend has a faster way to them."""
 
 
 def to_graph(closed: AnyJaxpr) -> Graph:

@@ -35,8 +35,8 @@ from jaxopt_ext._core.markers import Note, mark
 from jaxopt_ext._core.shapes import exceeds, row_axes
 from jaxopt_ext._core.sharding import spec_of, typed_like, vary_alike
 from jaxopt_ext._core.weighted_rows import WeightedRows
-from jaxopt_ext._kernels import backends, primitive, stacks
-from jaxopt_ext._kernels.leaf import Job, Leaf, Result
+from jaxopt_ext._kernels import backends, primitive
+from jaxopt_ext._kernels.leaf import Job, Leaf, Result, with_one_row_axis
 from jaxopt_ext._rules import history as histories
 from jaxopt_ext._rules import rounding
 from jaxopt_ext._rules.catch_up import (
@@ -216,7 +216,7 @@ def settled(table: Stored, history: History, ids: Array | None = None) -> Stored
     leaf = Leaf(jnp.zeros_like(like), param, slots, salt, like.shape)
     if ids is not None or param is not None:
         listed = jnp.zeros(0, jnp.int32) if ids is None else ids
-        leaf = _with_zero_gradient(stacks.with_one_row_axis(job, leaf), listed)
+        leaf = _with_zero_gradient(with_one_row_axis(job, leaf), listed)
     (result,) = primitive.step(job, scalars, [leaf])
     slots = {name: x.reshape(slots[name].shape) for name, x in result.slots.items()}
     seen_at = slots.pop(SEEN_AT)

@@ -20,7 +20,6 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxopt_ext._core.markers import is_on_listed_rows
 from jaxopt_ext._core.trees import StateProbe
 from jaxopt_ext._engine import walk
 from jaxopt_ext._engine.options import Options, unless_off
@@ -30,6 +29,7 @@ from jaxopt_ext._row_sparse import is_row_sparse
 from jaxopt_ext._rules import history, rounding
 from jaxopt_ext._rules.formula import Formula, Scalars, dependence, evaluate, has_16_bits
 from jaxopt_ext._rules.rule import Rule
+from jaxopt_ext._rules.traced import is_on_listed_rows
 from jaxopt_ext._rules.wrappers import Decoupled, DecoupledScalars
 
 _ARRAYS = "A hyperparameter is an array, so each element has a history of its own."

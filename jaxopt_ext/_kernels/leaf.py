@@ -15,9 +15,9 @@ from jaxopt_ext._core.dtypes import at_least_float32
 from jaxopt_ext._core.shapes import row_axes
 from jaxopt_ext._core.weighted_rows import WeightedRows
 from jaxopt_ext._rules import rounding
+from jaxopt_ext._rules.catch_up import PositionState
 from jaxopt_ext._rules.formula import Block, Formula, Scalars
 from jaxopt_ext._rules.history import LONGEST
-from jaxopt_ext._rules.position import PositionState
 from jaxopt_ext._rules.rule import Setting, Slots
 
 T = TypeVar("T")

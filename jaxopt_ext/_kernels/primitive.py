@@ -21,7 +21,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxopt_ext._core import indexing, jaxprs
 from jaxopt_ext._core.jax_internals import first_time_in_program, program_signature
-from jaxopt_ext._core.markers import Note, is_on_listed_rows, mark
+from jaxopt_ext._core.markers import Note, mark
 from jaxopt_ext._core.shapes import exceeds, row_shape
 from jaxopt_ext._core.sharding import vary_alike
 from jaxopt_ext._core.trees import PyTreeDef
@@ -31,6 +31,7 @@ from jaxopt_ext._kernels.lowering import Target
 from jaxopt_ext._kernels.xla import whole
 from jaxopt_ext._rules.formula import Scalars
 from jaxopt_ext._rules.rule import Sum
+from jaxopt_ext._rules.traced import is_on_listed_rows
 from jaxopt_ext._rules.wrappers import WithListedRows
 
 _BYTES_WORTH_A_WARNING = 2**23  # Copying less takes under a millisecond.

@@ -23,13 +23,13 @@ from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
 from jaxopt_ext._core import indexing
-from jaxopt_ext._core.markers import Shortcut
+from jaxopt_ext._core.graph_builder import Shortcut
 from jaxopt_ext._core.sharding import axis_names, is_spread, mesh_of, replicate, spec_of
 from jaxopt_ext._core.trees import PyTreeDef
 from jaxopt_ext._kernels import cpu, gpu, lowering, shards, xla
 from jaxopt_ext._kernels.leaf import Bags
 from jaxopt_ext._kernels.lowering import Target
-from jaxopt_ext._rules.position import PositionState
+from jaxopt_ext._rules.catch_up import PositionState
 
 T = TypeVar("T")
 

@@ -17,6 +17,10 @@ from jax.extend.core import Primitive
 from jaxopt_ext._core.jaxprs import bind
 from jaxopt_ext._rules.rule import Rule, Setting, Slot, Slots
 
+# True inside `jx.lazy` and `jx.per_row`, where our optimizers are plain arithmetic and do not
+# catch up. It cannot be an argument, since it has to cross the user's own Optax chain.
+is_on_listed_rows = jax.make_user_context(False)
+
 
 class Special(Enum):
     """The kinds of operation that are not an elementwise primitive."""

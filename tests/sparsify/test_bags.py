@@ -13,8 +13,8 @@ from jax.sharding import PartitionSpec as P
 
 import jaxopt_ext as jx
 from jaxopt_ext._core import jaxprs
+from jaxopt_ext._kernels import xla
 from jaxopt_ext._kernels.primitive import step_p
-from jaxopt_ext._kernels.xla import pool as xla_pool
 from tests.compare import assert_array_equal
 from tests.native.bags import expected_sums, random_bags
 from tests.native.common import native_calls
@@ -257,7 +257,7 @@ def test_the_form_for_a_gpu_sums_as_numpy_does():
     ids, weights = bags.rows.factors()
     padded = np.where((ids < 0) | (ids >= len(bags.rows.source)), -1, ids)
     bags = replace(bags, rows=bags.rows.with_factors(padded, weights))
-    found = jax.jit(xla_pool.sums, static_argnums=1)(bags, jnp.float32)
+    found = jax.jit(xla.window_sums, static_argnums=1)(bags, jnp.float32)
     assert_array_equal(found, expected_sums(bags))
 
 

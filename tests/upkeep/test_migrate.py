@@ -186,6 +186,18 @@ def test_a_wrapper_that_changes_the_parameters_is_refused(released):
         jx.migrate(*without_keywords(old, partial(optax.tree.scale, 2.0)), params)
 
 
+@pytest.mark.parametrize("released", [3], indirect=True)
+def test_so_is_one_around_an_average_that_kept_its_own_ledger(released):
+    params, old = released[0]["averaged adagrad"]
+    tx = jx.averaged(jx.adagrad(0.1), 0.9)
+
+    def update(grads, state, params):
+        return tx.update(grads, state, optax.tree.scale(2.0, params))
+
+    with pytest.raises(ValueError, match="inside that wrapper"):
+        jx.migrate(optax.GradientTransformation(tx.init, update), old, params)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("released", [2, 3], indirect=True)
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])

@@ -29,8 +29,7 @@ from jaxopt_ext._kernels.cpu.expressions import Unprintable
 from jaxopt_ext._kernels.cpu.program import program_for
 from jaxopt_ext._kernels.leaf import Bags, Job, Leaf, Result, group_by, run_in_groups
 from jaxopt_ext._kernels.lowering import Target
-from jaxopt_ext._rules.dependence import dependence
-from jaxopt_ext._rules.formula import Scalars
+from jaxopt_ext._rules.formula import Scalars, dependence
 
 LEAVES_PER_CALL = 32  # XLA's compile time grows with the square of their number.
 

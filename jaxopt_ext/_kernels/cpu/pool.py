@@ -19,7 +19,7 @@ from jaxopt_ext._kernels.cpu.loops import row_function
 from jaxopt_ext._kernels.cpu.program import Operand
 from jaxopt_ext._kernels.elementwise import flat_jaxpr, look_up_p, scalar
 from jaxopt_ext._kernels.leaf import Bags
-from jaxopt_ext._rules.position import PARAM, position
+from jaxopt_ext._rules.catch_up import PARAM, position
 from jaxopt_ext._rules.rule import Rule
 
 _TEMPLATE = """\

@@ -17,8 +17,7 @@ from jaxopt_ext._kernels.leaf import Job, Leaf, Result
 from jaxopt_ext._kernels.lowering import Target
 from jaxopt_ext._kernels.xla import whole
 from jaxopt_ext._rules.catch_up import Settle
-from jaxopt_ext._rules.dependence import dependence
-from jaxopt_ext._rules.formula import Scalars
+from jaxopt_ext._rules.formula import Scalars, dependence
 from jaxopt_ext._rules.rule import Slots
 
 BLOCK = 2**13  # Elements.

@@ -9,10 +9,9 @@ branches.
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jaxopt_ext._core.graph import Graph, Node, Variable, reachable
-from jaxopt_ext._core.graph import reachable as reach  # noqa: F401 FORWARD
 from jaxopt_ext._sparsify.primitives import known
 from jaxopt_ext._sparsify.primitives.axes import Coupling
 
@@ -48,7 +47,6 @@ class Flow:
         self._connected: set[Node] = set()
         self._into: dict[Axis, list[Edge]] = defaultdict(list)
         self._out_of: dict[Axis, list[Edge]] = defaultdict(list)
-        self.users: Any = program._index.users  # TRANSITION
 
     def into(self, axis: Axis) -> list[Edge]:
         if node := self.program.origin(axis.variable):

@@ -19,6 +19,7 @@ from jaxopt_ext._sparsify.deferred.jit import Jitted, Stop
 from jaxopt_ext._sparsify.explain import operations
 from jaxopt_ext._sparsify.explain.extent import Extent
 from jaxopt_ext._sparsify.pipeline import Rewritten
+from jaxopt_ext._sparsify.primitives import Role, role
 from jaxopt_ext._sparsify.report import reports
 from jaxopt_ext._sparsify.rewriter import Rewriter, explaining
 from jaxopt_ext._sparsify.tracing import Traced, arrays_in, call_with_state, trace_call
@@ -62,7 +63,7 @@ class _Listener:
             elif table.lookups:
                 self.untrained.append(table)
         for optimizer_input in survey.updates.optimizer_inputs:
-            if optimizer_input.node.name == "optimizer_step":
+            if role(optimizer_input.node) == Role.OPTIMIZER:
                 self.stepped.update(survey.tables_of(optimizer_input.gradient))
         if is_decorator:
             self.named_by_user.update(survey.tables)

@@ -8,10 +8,10 @@ reaches is attributed to that table.
 from collections.abc import Collection, Iterator, Sequence
 
 from jaxopt_ext._core import jaxprs
-from jaxopt_ext._core.graph import Variable
+from jaxopt_ext._core.graph import Variable, reachable
 from jaxopt_ext._core.graph_builder import to_graph
 from jaxopt_ext._core.shapes import exceeds
-from jaxopt_ext._sparsify.analysis.flow import Axis, Edge, Flow, axes_of, reach
+from jaxopt_ext._sparsify.analysis.flow import Axis, Edge, Flow, axes_of
 from jaxopt_ext._sparsify.analysis.survey.tables import Table, stored_behind
 from jaxopt_ext._sparsify.primitives import Role, known, role
 from jaxopt_ext._sparsify.primitives.axes import Coupling
@@ -70,7 +70,7 @@ class Extent:
             ends = (end for x in edges if x.kind != Coupling.PICKED for end in (x.source, x.target))
             return filter(is_large, ends)
 
-        for axis in reach(starts, neighbours):
+        for axis in reachable(starts, neighbours):
             self.owners.setdefault(axis.variable, name)
 
     def _claim_what_is_stepped_by_rows(self) -> None:

@@ -4,16 +4,17 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 import jax
+from jax import lax
 from jax.extend.core import jaxpr_as_fun
 
-from jaxopt_ext._core.graph import Body, Node, Variable
+from jaxopt_ext._core.graph import Body, Node, Variable, reachable
 from jaxopt_ext._core.markers import Note
 from jaxopt_ext._kernels import backends, primitive
 from jaxopt_ext._kernels.leaf import Summary
-from jaxopt_ext._sparsify.analysis import facts
+from jaxopt_ext._sparsify.analysis import aliases, ranges
 from jaxopt_ext._sparsify.analysis.survey.tables import Table
 from jaxopt_ext._sparsify.explain.extent import Extent
-from jaxopt_ext._sparsify.primitives import POINTWISE, Role, known, role
+from jaxopt_ext._sparsify.primitives import POINTWISE, Role, Trait, has, known, role
 from jaxopt_ext._sparsify.primitives.steps import Step, applies
 from jaxopt_ext._sparsify.tracing import Traced
 
@@ -89,7 +90,7 @@ def _costs(body: Body, extent: Extent) -> Iterator[tuple[Node, str, list[Variabl
         if not (node.bodies or _adds_zeros(node, extent) or _is_gathered_constant(node, extent)):
             name = "a read of every row" if node.site.operation == "position" else node.name
             yield node, name, _touched_whole(node)
-        writers |= dict.fromkeys(map(facts.storage, _written_in_place(node)), node)
+        writers |= dict.fromkeys(map(aliases.storage, _written_in_place(node)), node)
     yield from _copies(body.outputs, writers)
 
 
@@ -97,7 +98,7 @@ def _copies(
     results: list[Variable], writers: dict[Variable, Node]
 ) -> Iterator[tuple[Node, str, list[Variable]]]:
     """Yields a copy for each table that is updated in place, but is also returned unchanged."""
-    for table in map(facts.storage, results):
+    for table in map(aliases.storage, results):
         if table in writers:
             yield writers[table], "copy", [table]
 
@@ -112,29 +113,35 @@ def _written_in_place(node: Node) -> list[Variable]:
 
 def _adds_zeros(node: Node, extent: Extent) -> bool:
     """Whether it adds zeros, as for a frozen leaf, or makes zeros only for that. XLA drops both."""
-    makes_zeros = len(node.outputs) == 1 and facts.is_zero(node.outputs[0])
-    users = extent.flow.users[node.outputs[0]] if makes_zeros else [node]
-    return bool(users) and all(x.name == "add" and any(map(facts.is_zero, x.inputs)) for x in users)
+    makes_zeros = len(node.outputs) == 1 and ranges.is_zero(node.outputs[0])
+    users = extent.flow.program.users(node.outputs[0]) if makes_zeros else [node]
+    return bool(users) and all(
+        x.primitive is lax.add_p and any(map(ranges.is_zero, x.inputs)) for x in users
+    )
 
 
 def _is_gathered_constant(node: Node, extent: Extent) -> bool:
     """Whether it makes a constant array that is only gathered from, which XLA never stores."""
     if not _makes_constant(node) or node.outputs[0] in extent.flow.program.outputs:
         return False
-    users = extent.flow.users[node.outputs[0]]
+    users = extent.flow.program.users(node.outputs[0])
     if node.note is Note.BOOKKEEPING:  # `explain` made it up. A real call gets it as an operand.
         return True
     return all(role(user) == Role.GATHER or _is_gathered_constant(user, extent) for user in users)
 
 
-def _makes_constant(node: Node | None, depth: int = 4) -> bool:
-    if not (node and depth and (node.name == "broadcast_in_dim" or role(node) in POINTWISE)):
-        return False
-    return all(not x.shape or _makes_constant(x.maker, depth - 1) for x in node.inputs)
+def _makes_constant(node: Node | None) -> bool:
+    """Whether `node` makes its result from scalars alone, by broadcasts and elementwise steps."""
+
+    def arrays_used_by(node: Node | None) -> list[Node | None]:
+        return [x.maker for x in node.inputs if x.shape] if node else []
+
+    makers = reachable([node], arrays_used_by)
+    return all(has(x, Trait.BROADCAST) or role(x) in POINTWISE for x in makers)
 
 
 def _touched_whole(node: Node) -> list[Variable]:
-    if facts.is_free(node) or node.name == "optimization_barrier":
+    if aliases.is_free(node) or node.primitive is lax.optimization_barrier_p:
         return []
     if role(node) == Role.OPTIMIZER:
         job, step = node.params["call"].job, Step.of(node)

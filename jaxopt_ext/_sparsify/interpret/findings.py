@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from jaxopt_ext._core.graph import Node, Variable
 from jaxopt_ext._sparsify.analysis.lag import Refusal, StepLeaf
+from jaxopt_ext._sparsify.analysis.laziness import Verdict
 
 
 class Obstacle(Enum):
@@ -58,7 +59,7 @@ class Findings:
     dense_steps: list[StepLeaf] = field(default_factory=list)
     has_lag: bool = False
     # The markers of `jx.lazy` that could not be translated into a rule, each with the reason.
-    without_rule: dict[Node, str] = field(default_factory=dict)
+    without_rule: dict[Node, Verdict] = field(default_factory=dict)
 
     @property
     def changed_anything(self) -> bool:

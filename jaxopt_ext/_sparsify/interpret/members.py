@@ -27,8 +27,8 @@ from jaxopt_ext._core.sharding import mesh_of
 from jaxopt_ext._engine import lag
 from jaxopt_ext._engine.lag import Group, Grouping, Places, Stored
 from jaxopt_ext._kernels.leaf import Job
+from jaxopt_ext._rules.catch_up import PositionState
 from jaxopt_ext._rules.history import History
-from jaxopt_ext._rules.position import PositionState
 
 
 @dataclass(eq=False, frozen=True)

@@ -23,7 +23,7 @@ from jax import Array, lax
 from jaxopt_ext._core.graph import Body, Node, Variable
 from jaxopt_ext._core.shapes import exceeds
 from jaxopt_ext._core.sharding import typed_like
-from jaxopt_ext._kernels.owners import read_by_owners
+from jaxopt_ext._kernels.shortcuts import read_by_owners
 from jaxopt_ext._sparsify.analysis import aliases
 from jaxopt_ext._sparsify.analysis.lag import Reach, changes_mesh
 from jaxopt_ext._sparsify.analysis.row_op import OneRow, RowOp

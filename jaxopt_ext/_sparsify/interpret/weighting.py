@@ -34,8 +34,8 @@ from jaxopt_ext._core.graph import Node, Variable
 from jaxopt_ext._core.shapes import exceeds
 from jaxopt_ext._core.sharding import mesh_of, replicate, vary_alike
 from jaxopt_ext._core.weighted_rows import WeightedRows
-from jaxopt_ext._kernels import pooling, sums
-from jaxopt_ext._kernels.bags import Bags
+from jaxopt_ext._kernels import shortcuts, sums
+from jaxopt_ext._kernels.leaf import Bags
 from jaxopt_ext._sparsify.analysis import aliases, patterns, ranges
 from jaxopt_ext._sparsify.analysis.bags import stages
 from jaxopt_ext._sparsify.interpret.rows import Drift, Order, Rows
@@ -200,7 +200,7 @@ def offer_norm(scope: Scope, reduction: Node, plain: Array) -> Array:
     def offer(plain: Array, form: WeightedRows) -> Array:
         if sums.without_kernels.value:
             return plain
-        return pooling.squared_norm(plain, Bags(form, num_rows, width=math.prod(form.shape[1:])))
+        return shortcuts.squared_norm(plain, Bags(form, num_rows, width=math.prod(form.shape[1:])))
 
     def from_own_rows(part: WeightedRows) -> Array:
         own = part.as_local()

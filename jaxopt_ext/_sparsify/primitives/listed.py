@@ -18,9 +18,9 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxopt_ext._core.graph import Node
 from jaxopt_ext._core.indexing import along_rows
-from jaxopt_ext._core.markers import is_on_listed_rows
 from jaxopt_ext._core.sharding import vary_alike
 from jaxopt_ext._core.trees import PyTreeDef
+from jaxopt_ext._rules.traced import is_on_listed_rows
 
 # Gives (update, *new state) in the listed rows, and (zeros, *old state) in all others.
 on_listed_rows_p = Primitive("on_listed_rows")

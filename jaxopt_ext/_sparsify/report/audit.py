@@ -12,10 +12,10 @@ from itertools import chain
 from typing import NamedTuple
 
 from jaxopt_ext._core import jaxprs
-from jaxopt_ext._core.graph import Node, Variable
+from jaxopt_ext._core.graph import Node, Variable, reachable
 from jaxopt_ext._core.markers import mark_p
 from jaxopt_ext._core.shapes import exceeds
-from jaxopt_ext._sparsify.analysis.flow import Axis, Edge, axes_of, reach
+from jaxopt_ext._sparsify.analysis.flow import Axis, Edge, axes_of
 from jaxopt_ext._sparsify.analysis.lag import PARTED, LagPlan, Reach, Refusal, StepLeaf
 from jaxopt_ext._sparsify.analysis.survey.tables import Table
 from jaxopt_ext._sparsify.interpret.findings import Findings, WholeUse
@@ -166,7 +166,7 @@ class Audit:
         for node in self.survey.flow.nodes:
             table = self._reduced_table(node)
             changes = [use.change for use in self.survey.updates.uses if use.table is table]
-            if table and node.outputs[0] in reach(changes, _operands_after_backward_pass):
+            if table and node.outputs[0] in reachable(changes, _operands_after_backward_pass):
                 yield Slowdown(table, WholeUse(node.inputs[0], node), None, cause=Cause.TABLE_NORM)
 
     def _reduced_table(self, node: Node) -> Table | None:

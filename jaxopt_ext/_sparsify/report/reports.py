@@ -4,10 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from jax import lax
+
 from jaxopt_ext._core.graph import Node, Variable
 from jaxopt_ext._core.markers import Note
 from jaxopt_ext._engine.walk import dense_step
-from jaxopt_ext._sparsify.analysis import facts
+from jaxopt_ext._sparsify.analysis import ranges
 from jaxopt_ext._sparsify.analysis.flow import axes_of
 from jaxopt_ext._sparsify.analysis.survey import Survey
 from jaxopt_ext._sparsify.interpret.findings import Findings, Obstacle
@@ -229,13 +231,13 @@ class Reporter(NamedTuple):
             return _DENSE_CARRY
         if role(node) == Role.SUM and any(self._is_scaled_table(x, slowdown) for x in others):
             return _DECAY
-        if node.name == "mul" and others:
+        if node.primitive is lax.mul_p and others:
             return _DENSE_FACTOR
         is_stock = all(only_averages(x.node) for x in optimizer_inputs)
         return _STOCK_OPTIMIZER if role(node) == Role.SUM and is_stock else _NEEDS_WHOLE
 
     def _dense_operands(self, node: Node) -> list[Variable]:
-        arrays = (x for x in node.inputs if x.shape and not facts.is_zero(x))
+        arrays = (x for x in node.inputs if x.shape and not ranges.is_zero(x))
         return [x for x in arrays if x not in self.findings.sparse]
 
     def _comes_from_rows(self, gradient: Variable) -> bool:
@@ -251,10 +253,10 @@ class Reporter(NamedTuple):
     def _is_carry(self, variable: Variable) -> bool:
         """Whether it is a loop's carry that starts as zeros, as an accumulator does."""
         edges = self.survey.flow.into(axes_of(variable)[0]) if variable.maker is None else []
-        return any(facts.is_zero(edge.source.variable) for edge in edges)
+        return any(ranges.is_zero(edge.source.variable) for edge in edges)
 
     def _is_scaled_table(self, variable: Variable, slowdown: Slowdown) -> bool:
-        product = variable.made_by("mul")
+        product = variable.made_by(lax.mul_p)
         factors = product.inputs if product else [variable]
         return any(self.survey.tables.held_in(x) is slowdown.table for x in factors)
 
@@ -262,7 +264,7 @@ class Reporter(NamedTuple):
 def _source_of(gradient: Variable) -> Node | None:
     """Returns the operation that made a dense gradient, skipping moves, casts and sums."""
     node = gradient.maker
-    while node and node.name not in ("broadcast_in_dim", "pad"):
+    while node and node.primitive not in (lax.broadcast_in_dim_p, lax.pad_p):
         if role(node) not in {*MOVES, Role.CAST, Role.SUM} or not node.inputs[0].maker:
             break
         node = node.inputs[0].maker

@@ -119,25 +119,24 @@ def _up_to_date(
     weights, leaves = (dict(jax.tree.leaves_with_path(x)) for x in (params, state))
     rows = RowState(tx.init, params)
     visits = {x.path: partial(_converter, x, leaves) for x in records if x.has_optimizer}
-    update = ProbedUpdate(tx, state, params, visits)
+    of_optimizers = ProbedUpdate(tx, state, params, visits)
 
     # An optimizer's record comes before that of an average around it, which needs its weights.
     for record in records:
-        if record.has_optimizer:
-            own = update.leaves_of(record.path)
-        else:
-            (average,) = record.slots
-            own = [path[len(average) :] for path in leaves if path[: len(average)] == average]
-        for leaf in own:
+        update = of_optimizers
+        if not record.has_optimizer:
+            update = ProbedUpdate(
+                tx, state, params, {record.path: partial(_converter, record, leaves)}
+            )
+        for leaf in update.leaves_of(record.path):
             places = record.places(leaf)
             place = next(iter(places.values()), leaf)  # Plain SGD has no slots.
             table = rows.parameter_of(place, leaves[place].shape if places else ())
             if table is None:
                 raise ValueError(HIDDEN)
             param = weights[table]
-            if record.has_optimizer:
-                shift, slots = update.result(record.path, leaf, table)
-            else:
+            shift, slots = update.result(record.path, leaf, table)
+            if not record.has_optimizer:  # Convert it again, from the weights that are up to date.
                 shift, slots = _converter(record, leaves, None)(leaf, param, True)
             if ("entries",) not in record.fields:  # Format 3 has the scale in its entries.
                 shift *= update.scale_after(record.path, leaf)

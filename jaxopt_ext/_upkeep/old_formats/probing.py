@@ -53,7 +53,7 @@ class ProbedUpdate:
         tx: optax.GradientTransformation,
         state: optax.OptState,
         params: optax.Params,
-        visits: Mapping[Path, Callable[[Optimizer], Convert]],
+        visits: Mapping[Path, Callable[[Optimizer | None], Convert]],
     ) -> None:
         if isinstance(params, optax.LookaheadParams):
             raise ValueError(HIDDEN)
@@ -77,9 +77,8 @@ class ProbedUpdate:
         self._marks: dict[Path, dict[Path, dict[str, Node]]] = {}
         for node in self._program.walk():
             if isinstance(label := node.note, _Label):
-                self._marks.setdefault(label.state, {}).setdefault(label.leaf, {})[label.name] = (
-                    node
-                )
+                by_leaf = self._marks.setdefault(label.state, {})
+                by_leaf.setdefault(label.leaf, {})[label.name] = node
         if visits.keys() - self._marks.keys():
             raise ValueError(HIDDEN)
 
@@ -136,8 +135,8 @@ class ProbedUpdate:
 
 def _visit(
     path: Path,
-    make_converter: Callable[[Optimizer], Convert],
-    optimizer: Optimizer,
+    make_converter: Callable[[Optimizer | None], Convert],
+    optimizer: Optimizer | None,  # None for `jx.averaged`.
     grads: optax.Updates,
     state: optax.OptState,
     params: optax.Params,
@@ -145,9 +144,9 @@ def _visit(
     if params is None:
         raise ValueError(HIDDEN)
     convert = make_converter(optimizer)
-    mask = (
-        True if optimizer.decay_mask is None else called_if_function(optimizer.decay_mask, params)
-    )
+    mask = True
+    if optimizer is not None and optimizer.decay_mask is not None:
+        mask = called_if_function(optimizer.decay_mask, params)
     flags = iter(spread(mask, params, "The decay mask"))
 
     def update(leaf: Path, grad: Array, param: Array) -> Array:

@@ -12,8 +12,8 @@ from jax import Array, lax
 from jaxopt_ext._core.graph import Graph, Node, Variable
 from jaxopt_ext._core.sharding import replicate
 from jaxopt_ext._core.weighted_rows import WeightedRows
-from jaxopt_ext._kernels.bags import Bags
-from jaxopt_ext._rules.position import PositionState
+from jaxopt_ext._kernels.leaf import Bags
+from jaxopt_ext._rules.catch_up import PositionState
 from jaxopt_ext._sparsify.analysis import aliases, ranges
 from jaxopt_ext._sparsify.analysis.bags import stages
 from jaxopt_ext._sparsify.analysis.bags.chains import Chain, Gathered, WholeRows

@@ -27,7 +27,7 @@ from jaxopt_ext._core.sharding import (
     with_automatic_sharding,
 )
 from jaxopt_ext._core.weighted_rows import WeightedRows
-from jaxopt_ext._kernels import pooling, sums
+from jaxopt_ext._kernels import shortcuts, sums
 from jaxopt_ext._sparsify.analysis.bags.chains import Chain, WholeRows
 from jaxopt_ext._sparsify.analysis.bags.pools import Pool
 from jaxopt_ext._sparsify.analysis.bags.stages import is_ordinary
@@ -137,7 +137,7 @@ def _offer(scope: Scope, pool: Pool, plain: Array) -> Results:
     sizes = table.size, table.size // pool.rows.length
     if reading is None or all(x.size in sizes for x in reading.others.values()):
         scope.findings.pooled.add(pool.node)
-        plain = pooling.pool(plain, pool.bags(scope.array, table, reading), pool.width)
+        plain = shortcuts.pool(plain, pool.bags(scope.array, table, reading), pool.width)
     return [scope.record_read(pool.table, plain)]
 
 

@@ -28,9 +28,8 @@ from jaxopt_ext._engine.lag import Group, Grouping, Stored
 from jaxopt_ext._kernels import primitive
 from jaxopt_ext._kernels.leaf import Job, Leaf, Result
 from jaxopt_ext._row_sparse import flat_rows
-from jaxopt_ext._rules.catch_up import SEEN_AT, CatchUp
+from jaxopt_ext._rules.catch_up import PARAM, SEEN_AT, CatchUp
 from jaxopt_ext._rules.formula import Scalars
-from jaxopt_ext._rules.position import PARAM
 from jaxopt_ext._rules.rule import Slots
 from jaxopt_ext._sparsify.analysis.lag import Reach, Refusal, StepLeaf
 from jaxopt_ext._sparsify.interpret import members

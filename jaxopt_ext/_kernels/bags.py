@@ -1,1 +1,0 @@
-from jaxopt_ext._kernels.leaf import Bags  # noqa: F401 FORWARD
