@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.tree_util import GetAttrKey
 
 T = TypeVar("T")
 
@@ -17,7 +18,7 @@ PyTree = Any  # Containers that JAX can flatten, with any leaves.
 Path = tuple[Any, ...]  # The keys that lead to a leaf, as in `jax.tree.leaves_with_path`.
 
 # The key in a path that leads from an object of Flax NNX to the state that was split from it.
-NNX_STATE = jax.tree_util.GetAttrKey("<state>")
+NNX_STATE = GetAttrKey("<state>")
 
 
 class PyTreeDef(Protocol):
@@ -103,7 +104,9 @@ class RowState:
         table = self.table_of(path, shape)
         if table is not None:
             return table
-        endings = (path[start:] for start in range(len(path) + 1))  # The longest comes first.
+        # The optimizer inside `optax.lookahead` sees only the fast weights.
+        root = (GetAttrKey("fast"),) if isinstance(self._params, optax.LookaheadParams) else ()
+        endings = (root + path[start:] for start in range(len(path) + 1))  # The longest is first.
         return next((ending for ending in endings if ending in self._shapes), None)
 
     @cached_property

@@ -98,6 +98,22 @@ def test_under_jx_jit_a_reset_of_a_table_that_lags_costs_only_its_rows():
     assert state.inner_state.mu[7].all() and not state.inner_state.mu[8].any()
 
 
+def test_a_reset_inside_a_step_leaves_the_other_rows_lagging():
+    tx, ids = jx.adamw(0.1, weight_decay=0.1), np.int32([3, 7])
+
+    def step(table, state, ids):
+        state = jx.reset_rows(tx, state, table, ids[:1])
+        return jx.step(tx, jax.grad(lambda t: jnp.sin(t[ids]).sum())(table), state, table)
+
+    def two_steps(step):
+        table = normal(0, 1000, 4)
+        return step(*step(table, tx.init(table), ids), ids[::-1])
+
+    table, state = two_steps(jx.jit(step, strict=True))
+    assert lags(table) and lags(state.mu)
+    assert_close((table, state), two_steps(jax.jit(step)), atol=1e-5)
+
+
 def test_a_table_that_grows_trains_as_one_that_was_large_all_along():
     tx, (ids, values) = jx.adam(0.1, catch_up=True), random_rows(0, 20, 3, (8, 4))
     small, large = params_of(8)["table"], params_of(12)["table"]
@@ -195,6 +211,56 @@ def test_the_rows_of_lookahead_are_found_under_its_fast_weights():
     _, state = tx.update(jnp.ones(3), tx.init(both), both)
     state = jx.reset_rows(tx, state, both, np.array([1]))
     assert state.fast_state.mu == pytest.approx([0.1, 0, 0.1])
+
+
+def test_held_ids_that_belong_to_no_parameter_are_refused():
+    vocab, tx = jx.vocabulary(4), optax.flatten(jx.multi_steps(jx.sgd(1.0), 2, max_ids=2))
+    params = {"table": jnp.zeros((vocab.num_rows, 2))}
+    state = tx.init(params)
+    for call in (
+        lambda: jx.resize(tx, state, params),
+        lambda: jx.reset_rows(tx, state, params, np.array([1])),
+        lambda: vocab.grow(16, tx, state, params),
+    ):
+        with pytest.raises(ValueError, match="not those of any parameter"):
+            call()
+
+
+def test_held_ids_under_lookahead_go_with_the_fast_weights():
+    vocab, (row,), _ = jx.vocabulary(4).assign(jx.split_keys([77]))
+    inner = jx.multi_steps(jx.sgd(1.0), 2, {"table": 1, "head": None})
+    tx, params = optax.lookahead(inner, 2, 0.5), params_of(vocab.num_rows)
+    both = optax.LookaheadParams.init_synced(params)
+    grads = {"table": jx.RowSparse([row], np.ones((1, 4)), vocab.num_rows), "head": np.ones(8)}
+    state = tx.init(both)._replace(fast_state=inner.update(grads, inner.init(params))[1])
+
+    def held(state):
+        return state.fast_state.ids[1][0, 0]
+
+    for name, expected in ("table", -1), ("head", row):
+        ids = dict.fromkeys(params) | {name: row[None]}
+        assert held(jx.reset_rows(tx, state, both, optax.LookaheadParams(ids, ids))) == expected
+    larger, _, state = vocab.grow(64, tx, state, both, optax.LookaheadParams(*[TABLE_ONLY] * 2))
+    assert held(state) == larger.lookup(jx.split_keys(77)) != row
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda tx: optax.chain(optax.identity(), tx),
+        lambda tx: optax.masked(tx, TABLE_ONLY),
+        lambda tx: optax.partition({True: tx, False: jx.adam(0.1)}, TABLE_ONLY),
+        lambda tx: jx.averaged(tx, 0.9),
+    ],
+    ids=["chain", "masked", "partition", "averaged"],
+)
+def test_held_ids_are_found_inside_a_wrapper(wrap):
+    tx, params = wrap(jx.multi_steps(jx.sgd(1.0), 2, {"table": 3, "head": None})), params_of(8)
+    held = np.int32([[1, 2, 7], [-1] * 3])
+    state = jax.tree.map(lambda x: held if x.shape == held.shape else x, tx.init(params))
+    state = jx.reset_rows(tx, state, params, {"table": np.array([1]), "head": None})
+    (ids,) = jax.tree.leaves(optax.tree.get(jx.resize(tx, state, params_of(5)), "ids"))
+    assert ids[0].tolist() == [-1, 2, -1]
 
 
 def test_an_equinox_embedding_grows():
