@@ -314,13 +314,28 @@ def test_a_gradient_that_is_returned_comes_from_jx_grad():
     assert_close(run(jx.grad(lookup), TABLE, IDS).todense(), run(jax.grad(lookup), TABLE, IDS))
 
 
-def test_the_decorator_goes_inside_a_vmap():
+@pytest.mark.parametrize("decorate", [jx.jit, jx.sparsify])
+def test_the_decorator_goes_inside_a_vmap(decorate):
     tx = jx.adagrad(0.1)
     fn = lambda table, ids: training_step(lookup, tx)(table, tx.init(table), ids)[0]
     args = np.stack([TABLE, -TABLE]), np.stack([IDS, IDS + 1])
-    with advised("Put jx.sparsify inside it"):
-        jax.eval_shape(jx.sparsify(jax.vmap(fn)), *args)
-    assert_close(run(jax.vmap(jx.sparsify(fn)), *args), run(jax.vmap(fn), *args))
+    with advised("Put jx.jit or jx.sparsify inside it"):
+        jax.eval_shape(decorate(jax.vmap(fn)), *args)
+    assert_close(run(jax.vmap(decorate(fn)), *args), run(jax.vmap(fn), *args))
+
+
+def test_the_derivative_of_a_step_is_taken_outside_jx_jit():
+    tx = jx.sgd(0.1, 0.9, catch_up=False)
+    loss = lambda table: lookup(training_step(lookup, tx)(table, tx.init(table), IDS)[0], IDS)
+    with advised("outside jx.jit"):
+        jax.eval_shape(jx.jit(lambda table: jax.grad(loss)(table)[IDS]), TABLE)
+    assert_close(run(jax.grad(jx.jit(loss)), TABLE), run(jax.grad(loss), TABLE))
+
+
+def test_jx_per_row_is_not_blamed_for_what_comes_after_it():
+    tx = optax.chain(jx.per_row(optax.noisy_sgd(0.1, key=0)), optax.ema(0.5))
+    with advised("Leave the table out of it"):
+        jx.jit(training_step(lookup, tx)).trace(TABLE, jax.eval_shape(tx.init, TABLE), IDS)
 
 
 def test_gradients_are_added_in_a_scan():

@@ -183,6 +183,6 @@ def _check_name_stacks() -> None:
     found = [_read_name_stack(eqn.source_info.name_stack) for eqn in products]
     if list(dict.fromkeys(found)) != [(False, False), (True, False), (True, True)]:
         raise RuntimeError(
-            f"jx.sparsify cannot recognise the backward pass under jax {jax.__version__}. "
+            f"jaxopt_ext cannot recognise the backward pass under jax {jax.__version__}. "
             "Upgrade jaxopt_ext, or install an earlier JAX."
         )

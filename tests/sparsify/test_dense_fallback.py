@@ -202,7 +202,7 @@ def test_the_derivative_of_a_lazy_step_of_ours_is_reported():
         return training_step(lookup, tx)(PARAMS, tx.init(PARAMS), IDS)[0]["emb"].sum()
 
     _, (message,) = warnings_of(jax.grad(trained), jnp.float32(0.1))
-    assert CHANGES in message and "outside jx.sparsify" in message
+    assert CHANGES in message and "outside jx.jit or jx.sparsify" in message
 
 
 def test_the_last_defence_holds_if_a_handler_drops_the_rows_in_silence(monkeypatch):
@@ -246,5 +246,5 @@ def test_an_optimizer_batched_inside_the_decorator_warns():
     ensemble = jax.vmap(lambda p, i: training_step(lookup, ADAM)(p, ADAM.init(p), i))
     args = {"emb": normal(2, 8, 2)}, np.stack([IDS, IDS + 1])
     result, (message,) = warnings_of(ensemble, *args)
-    assert "Put jx.sparsify inside it" in message
+    assert "Put jx.jit or jx.sparsify inside it" in message
     assert_close(result, jax.jit(ensemble)(*args))

@@ -14,6 +14,7 @@ from jaxopt_ext._sparsify.analysis.flow import axes_of
 from jaxopt_ext._sparsify.analysis.survey import Survey
 from jaxopt_ext._sparsify.interpret.findings import Findings, Obstacle
 from jaxopt_ext._sparsify.primitives import MOVES, Role, role
+from jaxopt_ext._sparsify.primitives.listed import per_row_p
 from jaxopt_ext._sparsify.primitives.steps import OptimizerInput, only_averages
 from jaxopt_ext._sparsify.report.audit import Cause, Slowdown
 
@@ -33,7 +34,7 @@ _FOR_OBSTACLES = {
         "jx.lazy is around a schedule-free optimizer, whose average of a rare row would hardly "
         "move. Use jx.per_row, under which each row averages its own steps."
     ),
-    Obstacle.BATCHED_STEP: "The optimizer is under a vmap. Put jx.sparsify inside it.",
+    Obstacle.BATCHED_STEP: "The optimizer is under a vmap. Put jx.jit or jx.sparsify inside it.",
     Obstacle.GROUPS_ACROSS_ROWS: "Its groups run across the rows. Group along another axis.",
     Obstacle.NOT_FLAT: (
         "It needs the rows along the first axis, as row-wise state, a RowSparse and a sharded "
@@ -54,7 +55,9 @@ _UNRECOGNISED = (
     "lookup out of any custom derivative, or write its gradient with segment_sum."
 )
 _RETURNED = "A result is a dense array. Use jx.grad, or apply the optimizer inside the function."
-_DIFFERENTIATED = "The step itself is differentiated. Take that derivative outside jx.sparsify."
+_DIFFERENTIATED = (
+    "The step itself is differentiated. Take that derivative outside jx.jit or jx.sparsify."
+)
 _MULTI_STEPS = "optax.MultiSteps keeps a dense sum. Use jx.multi_steps, which holds rows."
 _NO_MAX_IDS = "jx.multi_steps keeps a dense sum of it. Give the table a number in max_ids."
 _DENSE_CARRY = (
@@ -217,11 +220,9 @@ class Reporter(NamedTuple):
             return _MULTI_STEPS
         if any(x.maker and x.maker.note is Note.DENSE_SUM for x in node.inputs):
             return _NO_MAX_IDS
-        markers = [
-            x.node
-            for x in optimizer_inputs
-            if role(x.node) == Role.LISTED_ROWS and self._got_rows(x)
-        ]
+        # Only `jx.lazy` can be the cause. Inside `jx.per_row`, every operation runs on rows.
+        steps = [x.node for x in optimizer_inputs if self._got_rows(x)]
+        markers = [x for x in steps if role(x) == Role.LISTED_ROWS and x.primitive is not per_row_p]
         if markers:
             mixes = any(self.findings.without_rule[marker].mixer for marker in markers)
             return _MIXES_ROWS if mixes else _INSIDE_LAZY
