@@ -13,8 +13,8 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 
 import jaxopt_ext as jx
-from tests.catch_up.common import IDS, TABLE, lags
-from tests.jit.common import OPTIMIZERS, assert_as_optax, assert_near, start, step_of, trained
+from tests.catch_up.common import IDS, TABLE, lags, pair_loss, plain_step
+from tests.jit.common import JITS, OPTIMIZERS, assert_as_optax, assert_near, start, step_of, trained
 
 STEP = step_of(jx)
 
@@ -82,6 +82,8 @@ def test_shardings_may_be_given_for_arguments_and_results():
     params, state = trained(jx, carry=jax.device_get(start()), step=jx.jit(STEP, **options))
     assert lags(params["table"])
     assert params["table"].sharding == state.nu["table"].sharding == shardings[0]["table"]
+    compiled = jx.jit(STEP, **options).lower(params, state, IDS[0]).compile()
+    assert compiled.input_shardings[0][0] == compiled.output_shardings[0] == shardings[0]
     assert_as_optax(params)
 
 
@@ -220,3 +222,43 @@ def test_a_host_callback_may_read_the_table_that_the_step_was_given():
         return seen
 
     assert_near(logged(jx, jx.jit), logged(optax, jax.jit))
+
+
+def test_a_step_may_close_over_the_table_that_it_is_given():
+    def run(library):
+        params, state = trained(library)
+        step = lambda new, state, ids: (step_of(library)(new, state, ids), params["table"] + 1)
+        return JITS[library](step)(params, state, IDS[12])
+
+    (found, _), read = run(jx)
+    (expected, _), expected_read = run(optax)
+    assert_near((found, read), (expected, expected_read))
+
+
+def test_a_table_that_is_left_out_of_a_call_keeps_its_history():
+    def run(library):
+        tx, params = OPTIMIZERS[library], {name: jnp.array(TABLE) for name in "ab"}
+        loss = lambda params, ids: sum(pair_loss(x, ids) for x in params.values())
+        step = JITS[library](partial(plain_step, tx, loss=loss), donate_argnums=(0, 1))
+        both = trained(batches=IDS[:6], carry=(params, tx.init(params)), step=step)
+        only_a = jax.tree.map(
+            lambda x: {"a": x["a"]} if isinstance(x, dict) else x,
+            both,
+            is_leaf=lambda x: isinstance(x, dict),
+        )
+        return trained(batches=IDS[6:9], carry=only_a, step=step)[0]["a"], both[0]["b"]
+
+    assert_near(run(jx), run(optax))
+
+
+def test_nnx_objects_may_come_after_a_call_without_any():
+    nnx = pytest.importorskip("flax.nnx")
+
+    @jx.jit(out_shardings=split_by_rows(AxisType.Auto)[0]["scale"])
+    def count(counter):
+        if counter is not None:
+            counter[...] += 1
+        return jnp.ones(())
+
+    counter = nnx.Variable(jnp.zeros(()))
+    assert count(None) == count(counter) == count(counter) == 1 and counter[...] == 2
