@@ -100,7 +100,7 @@ def averaged(
     ) -> tuple[optax.Updates, AverageState]:
         if params is None:
             raise ValueError("jx.averaged needs the parameters. Call update(grads, state, params).")
-        if isinstance(state, StateProbe):  # `jx.migrate` checks which parameters get here.
+        if isinstance(state, StateProbe):  # `jx.migrate` is searching the chain for this average.
             return state.visit(None, grads, state.state, params), state
         checks.check_state_type("jx.averaged", state, AverageState)
         updates, inner_state = inner.update(grads, state.inner_state, params, **extra_args)

@@ -12,7 +12,7 @@ from jaxopt_ext._engine.optimizer import FusedUpdate, step
 from jaxopt_ext._row_sparse import RowSparse, flat_rows, is_row_sparse, shaped_like
 from jaxopt_ext._sparsify.api import accepting_rows
 
-Result = tuple[optax.Updates, optax.OptState]  # From a step, the first are the new parameters.
+Result = tuple[optax.Updates, optax.OptState]  # `step` gives the new parameters, not updates.
 
 
 def chain(*transformations: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
@@ -107,7 +107,7 @@ def _accepting_row_sparse(fn: Callable[..., Result]) -> Callable[..., Result]:
 
 
 def _like_gradient(grad: object, update: object) -> object:
-    """Gives a sparse update the shape of its gradient's ids, where they are enough for its rows."""
+    """Reshapes the flat ids of a sparse update as its gradient's, unless it has more of them."""
     if not (isinstance(grad, RowSparse) and isinstance(update, RowSparse)):
         return update
     ids, rows = flat_rows(update)

@@ -123,8 +123,8 @@ def multi_steps(
         # Each counter is an array of its own, since one array cannot be donated twice.
         mini_step, gradient_step = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32)
         if not entries:
-            # `optax.tree.map_params` is asking. One leaf here tells it that `ids` is not a tree
-            # like the parameters.
+            # `optax.tree.map_params` calls `init` on an empty tree to find the fields that mirror
+            # the parameters. `ids` does not, so it must have a leaf here.
             one_leaf: PyTree = jnp.zeros((), jnp.int32)
             return MultiStepsState(mini_step, gradient_step, inner.init(params), params, one_leaf)
         limits = spread(called_if_function(max_ids, params), params, "max_ids")

@@ -36,7 +36,7 @@ _CURE = (
 
 
 class Stats(NamedTuple):
-    """Totals over finished exchanges. Each stage's time is how long the other two waited for it."""
+    """Totals over finished exchanges. A stage's time leaves out what overlapped with the others."""
 
     exchanges: int = 0
     bytes_sent: int = 0

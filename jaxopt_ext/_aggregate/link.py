@@ -40,7 +40,7 @@ class Link:
         self._memory: dict[Hashable, np.ndarray] = {}
 
     def first_gather(self, x: np.ndarray) -> np.ndarray:
-        """The `gather` with which an exchange begins. It raises if a worker has ended."""
+        """Gathers `x` to begin an exchange. Unlike `gather`, it raises if a worker has ended."""
         out = self._buffer("first gather", (self.workers, *x.shape), x.dtype)
         shutdown.wait_for_peers(self.comm, self.comm.Iallgather(self._counted(x), out))
         return out

@@ -26,7 +26,10 @@ _CALLS = {
 
 
 class Shortcut(Primitive):
-    """A primitive that returns its first operands, unless a backend has a faster way to them."""
+    """A primitive that returns its first operands, unless a backend computes them from the others.
+
+    `_kernels/shortcuts.py` defines these primitives, and explains them.
+    """
 
 
 def to_graph(closed: AnyJaxpr) -> Graph:

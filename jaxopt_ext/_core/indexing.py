@@ -103,7 +103,10 @@ def _scatter(method: str, table: Array, ids: Array, rows: Array) -> Array:
 
 
 def after(ids: Array, reads: Iterable[Array]) -> Array:
-    """Makes `ids` depend on `reads`. XLA copies a table unless its write follows every read."""
+    """Returns `ids` unchanged, but computed from `reads`, so that a write at them comes later.
+
+    XLA copies a table unless it can prove that its write follows every read of it.
+    """
     for x in reads:
         if x.size and jax.typeof(x).mat.varying <= jax.typeof(ids).mat.varying:
             is_key = jnp.issubdtype(x.dtype, jax.dtypes.prng_key)

@@ -17,7 +17,7 @@ from jaxopt_ext._core.markers import mark, mark_p
 
 @dataclass(frozen=True)
 class RowAware:
-    """The note of that mark: the function and its static arguments."""
+    """The note that marks the `jit` of such a function. It holds it with its static arguments."""
 
     fn: Callable[..., list]
     static: tuple[Hashable, ...]

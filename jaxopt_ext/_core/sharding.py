@@ -52,7 +52,10 @@ def with_automatic_sharding(fn: Callable[..., PyTree], out_specs: PyTree, *args:
 
 
 def on_current_mesh(x: Array) -> Array:
-    """Replicates `x` if it comes from across `auto_axes`, where other mesh axes are explicit."""
+    """Replicates `x` on the current mesh, if its own mesh has other explicit axes.
+
+    That happens to an array that is made outside `auto_axes` and used inside, or the reverse.
+    """
     mesh, own = jax.sharding.get_abstract_mesh(), jax.typeof(x).sharding.mesh
     if mesh.empty or own.empty or mesh.explicit_axes == own.explicit_axes:
         return x

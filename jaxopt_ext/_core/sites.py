@@ -27,7 +27,7 @@ from jaxopt_ext._core.jaxprs import AnyJaxpr
 
 _FRAMEWORKS = ("jax", "jaxlib", "optax", "chex", "flax", "equinox", "jaxopt_ext")
 
-# Files of ours that jit a wrapper of the user's function. Such a `jit` is not a library's.
+# Files of ours that jit the user's function. The equations in such a `jit` have the user's lines.
 PROXIES: set[str] = set()
 
 
@@ -35,7 +35,7 @@ PROXIES: set[str] = set()
 class Site:
     eqn: Any = None  # A `JaxprEqn`. Only the site of the whole program has none.
     users_eqn: JaxprEqn | None = None  # The innermost equation that has the user's traceback.
-    names: source_info_util.NameStack | None = None  # From the start of the enclosing body.
+    names: source_info_util.NameStack | None = None  # Scopes inside the enclosing loop or branch.
     in_library: bool = False  # It is inside a `jit` of an installed package.
     differentiated: bool = False  # It is in the forward or the backward pass of a derivative.
     backward: bool = False

@@ -182,7 +182,7 @@ class _Runner:
         return replace(self._traces[key], inputs=inputs)
 
     def _programs(self, traced: Traced, eqn: JaxprEqn) -> Programs:
-        """Returns the programs for `sparsify(jit(f))`: `f`, with the options of its `jit`."""
+        """Turns `sparsify(jit(f))` into `jx.jit(f)`, with the options of the `jit` in `eqn`."""
         inner = eqn.params["jaxpr"]
         # A program that is made for `explain` has extra markers, so it must not be kept.
         known = {} if explaining.value else self._jits

@@ -30,7 +30,7 @@ class Skeleton:
 
     structure: PyTreeDef
     leaves: list[object]
-    chosen: list[int]
+    chosen: list[int]  # The positions of the traced leaves, at which `leaves` has None.
 
     @classmethod
     def of(cls, structure: PyTreeDef, leaves: Sequence[object], chosen: list[int]) -> "Skeleton":

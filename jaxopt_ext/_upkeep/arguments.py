@@ -16,7 +16,7 @@ from jaxopt_ext._row_sparse import checked_ids
 
 T = TypeVar("T")
 
-Names = tuple[str, ...]  # A path, in the form that survives any kind of saving.
+Names = tuple[str, ...]  # The keys of a leaf's path as strings, which is all that checkpoints keep.
 Saved = dict[Names, ArrayLike]  # Leaves of a saved state.
 
 SAME_CHAIN = "Pass the tx that corresponds to the one that made it, and the same parameters."
@@ -37,7 +37,10 @@ def plain(tree: PyTree) -> PyTree:
 
 
 def as_given(result: PyTree, given: T) -> T:
-    """Undoes `plain`. It copies arrays that were given, or donating either would delete both."""
+    """Returns `result` inside the NNX variables that `plain` took off `given`.
+
+    An array that is in both trees is copied, so that donating one tree does not delete the other.
+    """
     given_arrays = {id(x) for x in jax.tree.leaves(given) if _is_on_a_device(x)}
     result = jax.tree.map(lambda x: jnp.copy(x) if id(x) in given_arrays else x, result)
     if not _has_nnx_variables(given):
@@ -54,7 +57,10 @@ def _is_on_a_device(x: object) -> bool:
 
 
 def ids_by_table(ids: PyTree, params: optax.Params) -> dict[Path, Array]:
-    """Returns the flat ids for each table. In `ids`, a dict may stand for any container."""
+    """Returns the flat ids for the path of each table that has any.
+
+    `ids` is a prefix of `params`. Keys are compared by name, so a dict matches a named tuple too.
+    """
     tables = dict(jax.tree.leaves_with_path(params))
     chosen, covered = dict[Path, Array](), set[Path]()
     for prefix, own in jax.tree.leaves_with_path(plain(ids), lambda x: x is None):

@@ -26,7 +26,7 @@ from jaxopt_ext._upkeep.arguments import SAME_CHAIN, Names, Saved, saved_names, 
 from jaxopt_ext._upkeep.old_formats import OldLedgers, keras_variables
 
 _FROM_OPTAX = {"e_g": "avg_squared_grad", "e_x": "avg_squared_update"}
-# Optax keeps no format number and no key, and counts only where it needs to.
+# The fields that a state of Optax's may lack. Today `ledger` holds only the number of the format.
 _ONLY_OURS = "count", "noise_key", "ledger"
 _TO_OURS_FIRST = (
     "old_state is of an earlier format, in which rows lag. Migrate it to this package's optimizer "
@@ -119,7 +119,7 @@ class _Source:
                 fields.pop((field,), None)
             else:
                 fields.setdefault((field,), default)
-        # Back under the names that our state has, where any that are left over will be noticed.
+        # Put the fields back under their new names, so that `check_is_used_up` sees unused ones.
         self._saved |= {prefix + names: x for names, x in fields.items()}
         return self._take_tree(path, fresh)
 
@@ -160,7 +160,7 @@ class _Source:
     def _take(self, names: Names, fresh: ArrayLike) -> ArrayLike:
         if names in self._saved:
             return _converted(names, self._saved.pop(names), fresh)
-        if "hyperparams" in names:  # It is injected, and the old optimizer had no such argument.
+        if "hyperparams" in names:  # From `inject_hyperparams`, for an argument that is new.
             return fresh
         raise arguments.missing(names)
 
@@ -180,7 +180,10 @@ def _converted(names: Names, old: ArrayLike, fresh: ArrayLike) -> ArrayLike:
 
 
 def _names_in_our_state(names: Names) -> Iterator[Names]:
-    """Yields `names` without some run of positions in a chain, the innermost and shortest first."""
+    """Yields the names that a leaf of Optax's may have in our flat state, the likeliest first.
+
+    For `("1", "0", "mu")` those are `("1", "mu")` and then `("mu",)`.
+    """
     for end in reversed(range(1, len(names))):
         field = _FROM_OPTAX.get(names[end], names[end])
         for start in reversed(range(end)):

@@ -28,7 +28,7 @@ from jaxopt_ext._upkeep import arguments
 
 ParamsAndState = tuple[optax.Params, optax.OptState]
 
-# For each live `fresh` that a vocabulary has returned, by its `id`, the rows that its tables need.
+# Maps the `id` of each `fresh` array from `vocab.assign`, while it lives, to `vocab.num_rows`.
 _expected_rows: dict[int, int] = {}
 
 
@@ -158,7 +158,8 @@ def _written(state: optax.OptState) -> optax.OptState:
     writes = [x for x in jax.tree.leaves(state) if isinstance(x, _Write)]
     rows = {id(x): lax.optimization_barrier(x.rows) for x in writes}
 
-    # One array of ids for each table shows the rewrite that its slots are reset in the same rows.
+    # All writes of a table use one array of ids, so that the rewrite sees that they hit the same
+    # rows, and can let the other rows go on lagging.
     ids = {x.table: x.ids for x in writes}
     for x in writes:
         ids[x.table] = indexing.after(ids[x.table], [rows[id(x)]])
@@ -284,8 +285,8 @@ def move_rows(
 ) -> ParamsAndState:
     """Rebuilds the flagged `tables` and their state, so that row `i` is the old row `sources[i]`.
 
-    A vocabulary's old shared row is the source of many rows. Any gradients that `multi_steps` holds
-    for it go only to the new `shared_row`.
+    The row that a vocabulary's unknown keys share is copied to every row that has no key. Any
+    gradients that `multi_steps` holds for it go to only one of those copies, the new `shared_row`.
     """
     given = params, state
     params, state = arguments.plain(given)
@@ -364,7 +365,10 @@ def _map_state(
 
 
 def _in_structure_of(initial: optax.OptState, state: optax.OptState) -> optax.OptState:
-    """Updates static fields, such as the table's length in Equinox's `Embedding`."""
+    """Returns the leaves of `state` in the structure of `initial`, which must have the same paths.
+
+    The two may differ in static fields, such as the table's length in Equinox's `Embedding`.
+    """
     structure: PyTreeDef
     expected, structure = jax.tree.flatten_with_path(initial)
     found = dict(jax.tree.leaves_with_path(state))

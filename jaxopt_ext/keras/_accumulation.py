@@ -104,7 +104,7 @@ class Accumulator:
         if room is None:
             no_ids, zeros = self._empty(weight, None)
             return no_ids, indexing.add_in_bounds(zeros, ids, rows)
-        # Only the sum over the calls counts, so the rows are packed into those that are past.
+        # Only the sum over all calls matters, so these rows may go into any of the past calls.
         room = max(room, math.ceil(len(ids) / max(calls, 1)))
         padding, zeros = self._empty(weight, room)
         all_ids = padding.reshape(-1).at[: len(ids)].set(ids)

@@ -186,7 +186,7 @@ class Optimizer(keras.optimizers.Optimizer):
     def _check_takes_a_step(
         self, variables: Sequence[keras.Variable], stepped: Sequence[keras.Variable]
     ) -> None:
-        """An average or an accumulator counts calls for all variables, so none may skip one."""
+        """Raises if a variable is not `stepped`, though averaging or accumulation needs all."""
         if self._built_with != (self.use_ema, self.gradient_accumulation_steps):
             raise ValueError(
                 "use_ema or gradient_accumulation_steps was changed after the optimizer was "

@@ -97,7 +97,10 @@ def _load(
 
 
 def _average_of_format_3(average: Average, params: list[Array], saved: list[Array]) -> list[Array]:
-    """Undoes the calls that the saved average had taken in advance, up to the next step."""
+    """Returns the average as of the last call.
+
+    With accumulation, format 3 saved the average as it would be just before the next step.
+    """
     calls, per_step = int(average.calls), average.calls_per_step
     left = 0 if calls < per_step else average.momentum ** (per_step - 1 - calls % per_step)
     pairs = zip(params, saved, strict=True)

@@ -24,7 +24,8 @@ from jaxopt_ext._engine.lag import Stored
 from jaxopt_ext._kernels.leaf import Job
 from jaxopt_ext._rules.history import History, capacity_of
 
-_SETTLINGS_WORTH_A_WARNING = 10  # In a row, each within two calls of the one before.
+# The monitor warns after this many settlings, if at most two calls separate each from the last.
+_SETTLINGS_WORTH_A_WARNING = 10
 
 
 class SettlingMonitor:
@@ -77,7 +78,7 @@ class DeferredGroup:
 
 
 class DeferredTable:
-    """One lagging table with its slots.
+    """One lagging table, with its slots: the optimizer's arrays for it, such as Adam's moments.
 
     It refers to its deferred arrays weakly. So after settling, a user who keeps the weights and
     drops the state does not keep the moments in memory.
@@ -208,7 +209,8 @@ class DeferredArray(jax.Array):
 
     def __init__(self, table: DeferredTable | None, member: str, stored: Array) -> None:
         self.table = table  # None once it is settled.
-        self.member, self.stored = member, stored
+        self.member = member  # The name of this array in its table: the weights' or a slot's.
+        self.stored = stored
 
     def become(self, settled: Array) -> None:
         self.stored, self.table = settled, None

@@ -26,7 +26,7 @@ from jaxopt_ext._sparsify.deferred.arrays import DeferredGroup, DeferredTable
 
 # The traced leaves of a call: arrays of any kind, their shapes, numbers and `RowSparse`.
 Leaves = Sequence[PyTree]
-# Tables by the positions of their arrays among the leaves.
+# Tables by their `Places`: the name of each array that was passed, with its position in the leaves.
 Tables = dict[Places, DeferredTable]
 
 Bookkeeping = TypeVar("Bookkeeping", histories.History, Stored)

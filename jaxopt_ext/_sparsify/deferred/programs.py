@@ -72,7 +72,7 @@ class Program(NamedTuple):
 
 
 class _Call(threading.local):
-    """What a call shares with the function that `jax.jit` traces for it, which is cached."""
+    """Data of the current call for `_rewrite_and_run`, which `jax.jit` cannot pass to it."""
 
     given: GivenTables | None = None
     traced: tuple[Rewrite, Traced] | None = None  # Kept, so that a second try need not repeat it.
@@ -94,7 +94,7 @@ class Programs:
         self._trace, self._rewriter, self._name = trace, rewriter, name
         self._donated, self._in_shardings, self._options = donated, in_shardings, options
         self._programs: dict[Groupings, Program] = {}
-        # For groups that the rewrite turned down: the ones it needed, by the shapes of the leaves.
+        # The answers of `_NeedsGroups`, by the groups that were offered and the leaves' shapes.
         self._needed: dict[Groupings, dict[object, Groupings]] = {}
         self._call = _Call()
         self._monitor = SettlingMonitor()
@@ -207,9 +207,8 @@ class Programs:
             assert types
             history = operands.blank(job, types.history)
         elif donates_history and len(group.tables()) > len(match):
-            history = jax.tree.map(
-                jnp.copy, group.history
-            )  # Tables outside the call still need it.
+            # The group has tables outside this call, which still need the history.
+            history = jax.tree.map(jnp.copy, group.history)
         else:
             history = group.history
         tables = []

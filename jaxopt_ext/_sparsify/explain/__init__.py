@@ -34,12 +34,13 @@ class _Listener:
     passed_on: list[Table] = field(default_factory=list)  # Given to `jx.chain` as a `RowSparse`.
     stepped: set[Table] = field(default_factory=set)  # Updated by an optimizer of ours.
     without_kernel: dict[Table, str] = field(default_factory=dict)
-    named_by_user: set[Table] = field(default_factory=set)
-    all_rejected: Sequence[str] = ()
-    is_decorated: bool = False
+    named_by_user: set[Table] = field(default_factory=set)  # Named after the user's arguments.
+    all_rejected: Sequence[str] = ()  # The names offered to `tables`, if it accepted none.
+    is_decorated: bool = False  # Whether the function has a `jx.jit` or `jx.sparsify` of its own.
     caller: object = None  # The trace in which the function itself is called.
 
     def is_calling(self) -> bool:
+        """Whether the only trace around the current call is that of `explain`."""
         return self.caller == trace_state()
 
     def hear(self, rewritten: Rewritten, is_decorator: bool) -> None:

@@ -10,17 +10,18 @@ from collections.abc import Collection, Iterator, Sequence
 from jaxopt_ext._core import jaxprs
 from jaxopt_ext._core.graph import Variable, reachable
 from jaxopt_ext._core.graph_builder import to_graph
-from jaxopt_ext._core.shapes import exceeds
+from jaxopt_ext._core.shapes import exceeds, longest
 from jaxopt_ext._sparsify.analysis.flow import Axis, Edge, Flow, axes_of
 from jaxopt_ext._sparsify.analysis.survey.tables import Table, stored_behind
 from jaxopt_ext._sparsify.primitives import Role, known, role
 from jaxopt_ext._sparsify.primitives.axes import Coupling
-from jaxopt_ext._sparsify.primitives.layout import longest
 from jaxopt_ext._sparsify.primitives.steps import Step
 from jaxopt_ext._sparsify.tracing import Traced
 
 
 class Extent:
+    """The result is `owners`. `names` has each table's name, and `titles` adds its shape."""
+
     def __init__(
         self, traced: Traced, tables: Sequence[Table], named_by_user: Collection[Table]
     ) -> None:
@@ -74,7 +75,7 @@ class Extent:
             self.owners.setdefault(axis.variable, name)
 
     def _claim_what_is_stepped_by_rows(self) -> None:
-        """Attributes each table's optimizer state, and tables with a hand-built `RowSparse`."""
+        """Claims what an optimizer updates by rows: its state, and tables that have no lookup."""
         for node in self.flow.nodes:
             for leaf in Step.of(node).leaves if role(node) == Role.OPTIMIZER else ():
                 arrays = [x for x in (leaf.param, *leaf.slots.values()) if x]
@@ -84,7 +85,7 @@ class Extent:
                     self._claim(rows, name)
 
     def _claim_dense_leaves(self, tables: Sequence[Table], largest: int) -> None:
-        """Attributes updated dense leaves that are larger than any table, or shaped like one."""
+        """Treats a dense leaf as a table too, if it is updated and as large as one."""
         shapes = {x.variable.shape for x in tables if self.names[x] not in self.short}
         results = [x for x in self.flow.program.outputs if x.maker]
         for leaf, name in self._leaves.items():

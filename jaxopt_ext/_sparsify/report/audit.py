@@ -53,7 +53,7 @@ class Audit:
         self._passes = [x for note, x in findings.passes.items() if note in self._notes]
 
     def wasted_lag(self) -> dict[Hashable, Refusal]:
-        """Returns the tables that every step would settle anyway, which so should not lag."""
+        """Returns the tables that gain nothing by lagging, since every step would settle them."""
         wasted: dict[Hashable, Refusal] = {}
         for origin, _, settles, is_rare in self._passes:
             if isinstance(origin, StepLeaf) and settles and not is_rare:
@@ -76,7 +76,7 @@ class Audit:
         return [worst[x] for x in self.survey.tables if x in worst and not x.is_rejected]
 
     def settled_tables(self) -> list[Table]:
-        """Returns the tables that cost a pass only because the results must be plain arrays."""
+        """Returns the tables that would lag under an outermost `jx.jit`, but here cost a pass."""
         if self.plan.reach != Reach.LOOPS:
             return []
         leaves = [
@@ -116,7 +116,7 @@ class Audit:
                     yield Slowdown(table, use, None, cause=Cause.WHOLE_READ)
 
     def _tables_of(self, key: StepLeaf) -> list[Table]:
-        """Returns the tables of a leaf of an optimizer step, unless they are short."""
+        """Returns the tables that `key` updates, unless they are too short for a pass to matter."""
         if key in self.plan.short:
             return []
         leaf, tables = self.plan.leaf(key), self.survey.tables

@@ -56,7 +56,8 @@ class _Record:
     fields: Saved  # Those of the ledger, and the `pending` of an average that goes by it.
     path: Path = field(metadata={"static": True})
     slots: tuple[Path, ...] = field(metadata={"static": True})
-    has_optimizer: bool = field(default=True, metadata={"static": True})  # Not for an average's.
+    # False for the ledger that `jx.averaged` kept for itself.
+    has_optimizer: bool = field(default=True, metadata={"static": True})
 
     def places(self, leaf: Path) -> dict[str, Path]:
         """Returns where each slot of one parameter is in the state."""

@@ -26,7 +26,10 @@ Fields = dict[str, optax.OptState]
 
 
 def by_position(saved: Sequence[np.ndarray], like: optax.OptState, count: int) -> Fields | None:
-    """Returns None if they are no state of the optimizer that made `like` for `count` weights."""
+    """Reads the leaves of a `.keras` file, or returns None if they are another optimizer's.
+
+    `like` is today's state of the optimizer, and `count` is the number of its weights.
+    """
     if not isinstance(like, AverageState):
         return _optimizer(saved, like, count)
     average, rest = saved[:count], saved[count:]
