@@ -9,7 +9,6 @@ import numpy as np
 import optax
 from jax import Array
 
-from jaxopt_ext._core.shapes import row_axes, row_shape
 from jaxopt_ext._core.trees import PyTreeDef
 from jaxopt_ext._kernels.leaf import Job
 from jaxopt_ext._row_sparse import RowSparse
@@ -64,8 +63,6 @@ def check_leaf(
 
     for name, slot in slots.items():
         expected, found = rule.slots[name].shape(shape), getattr(slot, "shape", None)
-        if found and rule.slots[name].stacks:  # A shard's longest axis need not be the table's.
-            expected = row_shape(shape, row_axes(found))
         if found != expected:
             raise ValueError(
                 f"state.{name}{path} has shape {found}, but grads{path}, of shape {shape}, "

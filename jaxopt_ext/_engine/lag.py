@@ -52,7 +52,7 @@ from jaxopt_ext._rules.history import History
 from jaxopt_ext._rules.rule import Rule, Slots
 
 MOST_STEPS = 64  # Whenever a program is called, each history has room for this many more steps.
-_ROWS_WORTH_A_WARNING = 2**16  # The number of rows that are settled for each step, on average.
+_ROWS_WORTH_A_WARNING = 2**16  # Rows settled per step, averaged over a run.
 
 T = TypeVar("T")
 
@@ -64,7 +64,7 @@ class Stored:
 
     members: Slots
     seen_at: Array
-    noise_key: Array | None  # For the next settling, if that rounds stochastically.
+    noise_key: Array | None  # It seeds the stochastic rounding of `settled`, if there is any.
     job: Job = field(metadata={"static": True})  # As `job_for_lag` gives it.
 
     @property
@@ -127,7 +127,7 @@ class Grouping(NamedTuple):
 
 
 def job_for_lag(job: Job) -> Job:
-    """Returns `job` in a normal form. Steps with equal forms can share lagging tables."""
+    """Returns the job to store with a table, which is the same for `jx.step` and `tx.update`."""
     return replace(job, formula=replace(job.formula, applies=job.formula.rule.lags_with_table))
 
 

@@ -132,7 +132,7 @@ class Optimizer(FusedUpdate):
 
     @property
     def catches_up(self) -> bool:
-        """Tells whether idle steps change a row or its slots, and the options let them wait."""
+        """Tells whether idle steps change a row or its slots, and the options ask to defer them."""
         rule = self.rule
         changes_idle_rows = rule.empty_entry is not None and (rule.moves_idle_rows or rule.slots)
         return bool(changes_idle_rows and self.options.catch_up and self.options.lazy)
@@ -166,7 +166,7 @@ class Optimizer(FusedUpdate):
     def _plans(
         self, state: optax.OptState, grads: optax.Updates, params: optax.Params, applies: bool
     ) -> dict[bool, walk.Plan]:
-        """Plans the next step: under True for leaves that decay, and under False for others."""
+        """Returns the plans for the next step, keyed by whether the decay mask selects a leaf."""
         count, options = state.count, self.options
         given: chex.ArrayTree = (
             self.hyperparameters(count),

@@ -197,7 +197,10 @@ def is_concrete(value: object) -> bool:
 
 
 def is_off(value: object) -> bool:
-    """True for None and the Python number 0. An array's value must not decide a state's fields."""
+    """Tells whether `value` is None or the Python number 0.
+
+    An array of 0 does not count: `optax.inject_hyperparams` may change it, but not a state's fields.
+    """
     return value is None or (isinstance(value, int | float) and value == 0)
 
 

@@ -8,10 +8,9 @@ on this layout, so it must not change.
 format, so that an old checkpoint, whose rows are out of date, cannot pass for a new one.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import chex
@@ -34,6 +33,12 @@ from jaxopt_ext._rules.rule import Rule, Slot
 
 FORMAT = 4
 
+# Inside `with sampled():`, `init` gives constant slots, for `reset_rows` to read a few rows of.
+# The usual slots depend on the table, for their sharding, so the rewrite would settle it in every
+# step. This cannot be an argument, because Optax's wrappers pass `init` only the parameters.
+_is_sampled = jax.make_user_context(False)
+sampled = partial(_is_sampled, True)
+
 State = TypeVar("State", bound=tuple)
 
 
@@ -49,7 +54,7 @@ class StateFields:
 
     @property
     def rounded_slots(self) -> tuple[str, ...]:
-        """The slots to round stochastically. Optax's own dtype arguments round as in Optax."""
+        """The slots to round stochastically. By default `mu_dtype` rounds to nearest, as Optax."""
         if self.options.stochastic_rounding:
             return tuple(self.rule.slots)
         state_dtype = self.options.state_dtype
@@ -150,7 +155,7 @@ def _new_slot(
         if isinstance(param, jax.ShapeDtypeStruct):
             sharding = _rows_only(param.sharding) if slot.per_row else param.sharding
             return jnp.full_like(jax.ShapeDtypeStruct(shape, own, sharding=sharding), value)
-        if _is_sampled.get() and isinstance(param, jax.core.Tracer):
+        if _is_sampled.value and isinstance(param, jax.core.Tracer):
             return jnp.full(shape, value, own)
         return _full_like(param, value, own, row_axes(shape) if slot.per_row else None)
 
@@ -164,23 +169,6 @@ def _full_like(param: Array, value: ArrayLike, dtype: jnp.dtype, kept_axes: int 
         param = param.max(tuple(range(kept_axes, param.ndim)), keepdims=True, initial=0)
     # Unlike `jnp.full_like`, a select keeps the sharding of the parameter under `jit`.
     return jnp.where(True, jnp.asarray(value).astype(dtype), param.astype(dtype))
-
-
-_is_sampled = ContextVar("is_sampled", default=False)
-
-
-@contextlib.contextmanager
-def sampled() -> Iterator[None]:
-    """Makes `init` give constant slots, for `reset_rows`, which reads only a few of their rows.
-
-    Slots from `_full_like` depend on the table, so the rewrite would settle it in every step. This
-    cannot be an argument, because Optax's wrappers pass `init` nothing but the parameters.
-    """
-    token = _is_sampled.set(True)
-    try:
-        yield
-    finally:
-        _is_sampled.reset(token)
 
 
 # The rest is for row slots of a table that is sharded by columns. Flax and Optax give every slot
@@ -218,7 +206,7 @@ def fit_shardings(state: State, row_slot: str) -> State:
 
 
 def _fit_metadata(x: Any) -> Any:
-    """Does the same for a variable of Flax NNX, which is sharded as its metadata says."""
+    """Makes the sharding in a Flax NNX variable's metadata fit `[rows, 1]`."""
     given = x.get_metadata() if is_nnx_variable(x) else {}
     keys = [key for key in ("out_sharding", "optimizer_sharding") if key in given]
     fitted = {key: _rows_only(given[key]) for key in keys}
@@ -228,7 +216,10 @@ def _fit_metadata(x: Any) -> Any:
 def restructured(
     slots: chex.ArrayTree, like: chex.ArrayTree, is_leaf: Callable[[object], bool] | None = None
 ) -> chex.ArrayTree:
-    """Returns `slots` in the structure of `like`, if the two differ only in such metadata."""
+    """Returns `slots` in the structure of `like` if their paths agree, and otherwise unchanged.
+
+    NNX metadata is part of a tree's structure, so `_fit_metadata` makes a row slot's differ.
+    """
     structure: PyTreeDef
     entries, structure = jax.tree.flatten_with_path(like, is_leaf)
     own = dict(jax.tree.leaves_with_path(slots))

@@ -85,13 +85,16 @@ def _is_gradient(x: object) -> bool:
 def _without_step(job: Job, param: Array | None, slots: Slots) -> Array | None:
     if job.formula.applies:
         return param
-    # An optimizer that catches up gives an array for every update, for `optax.apply_updates`.
+    # `optax.apply_updates` refuses None for an array, so an optimizer that catches up gives zeros.
     like = next(iter(slots.values()), None) if param is None else param
     return optax.tree.zeros_like(like) if job.catches_up and isinstance(like, Array) else None
 
 
 def _salts(grads: optax.Updates) -> list[chex.Numeric]:
-    """Numbers the leaves for rounding. Masked ones count too, or partitions would share noise."""
+    """Returns a number for each leaf, so that its rounding noise differs from that of the others.
+
+    Masked leaves are counted too, or each optimizer of an `optax.partition` would start from 0.
+    """
     leaves = jax.tree.leaves(grads, lambda x: _is_gradient(x) or isinstance(x, optax.MaskedNode))
     return [np.uint32(i) for i, x in enumerate(leaves) if not isinstance(x, optax.MaskedNode)]
 

@@ -11,11 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxopt_ext._engine import options
 from jaxopt_ext._engine.optimizer import Optimizer
-from jaxopt_ext._engine.options import (
-    Keywords,
-    Options,
-    unless_off,
-)
+from jaxopt_ext._engine.options import Keywords, Options, unless_off
 from jaxopt_ext._engine.state import fit_shardings
 from jaxopt_ext._rules.rule import Rule, Setting, Slot, Slots, root, row_mean, with_decay
 

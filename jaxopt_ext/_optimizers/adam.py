@@ -106,7 +106,7 @@ class Adam(Rule[Hyperparameters]):
                 mu_hat += grad * h.corrections.grad
         if self.has_eps_root:
             size = root(moments["nu"] * h.corrections.nu + h.eps_root)
-        else:  # This form lets the compiler share a square root with catching up.
+        else:
             size = root(moments["nu"]) * jnp.sqrt(h.corrections.nu)
         direction = mu_hat / (size + h.eps)
         return -h.learning_rate * direction, moments

@@ -11,10 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxopt_ext._engine import options
 from jaxopt_ext._engine.optimizer import Optimizer
-from jaxopt_ext._engine.options import (
-    Keywords,
-    Options,
-)
+from jaxopt_ext._engine.options import Keywords, Options
 from jaxopt_ext._rules.rule import Rule, Setting, Slot, Slots, root
 
 

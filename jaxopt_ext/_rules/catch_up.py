@@ -60,7 +60,9 @@ class Settle(Rule[Hyperparameters]):
 
     @property
     def slots(self) -> dict[str, Slot]:
-        stacks = self.inner.takes_stacks  # All row slots of a leaf must have one shape.
+        # Each row of a stack of tables gets its own clock only if the rule is elementwise. Row
+        # slots and groups would tie the rows together.
+        stacks = not (self.inner.row_slots or self.inner.group_axes(3))
         seen_at = Slot(per_row=True, stacks=stacks, dtype=jnp.dtype(jnp.uint32))
         return self.inner.slots | {SEEN_AT: seen_at}
 
@@ -103,10 +105,10 @@ def position(rule: Rule, look_up: history.LookUp, stored: Slots, name: str) -> A
 class PositionState:
     """What a lookup needs, beside the rows that it has read, to bring those rows up to date."""
 
-    entries: Array  # Those of the history.
+    entries: Array  # `History.entries`.
     others: Slots  # The table's other arrays and `SEEN_AT`. The caller cuts them to the same rows.
     rule: Rule = field(metadata={"static": True})
-    name: str = field(default=PARAM, metadata={"static": True})  # Of the array that is read.
+    name: str = field(default=PARAM, metadata={"static": True})  # The array that is being read.
 
     @jax.jit
     def position(self, rows: Array) -> Array:

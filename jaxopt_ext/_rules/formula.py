@@ -30,7 +30,7 @@ class Scalars(NamedTuple):
     clip_gradient: Array | None = None
     noise_key: Array | None = None
     history: Array | None = None  # The entries that `Setting.look_up` reads.
-    longest_gap: Array | None = None  # Replaces `Job.longest_gap` if that is traced.
+    longest_gap: Array | None = None  # Stands in for `Job.longest_gap` if `b1` or `b2` is traced.
 
     @property
     def has_arrays(self) -> bool:
@@ -88,7 +88,7 @@ class Formula:
     rule: Rule
     applies: bool  # Whether the output is the new parameter, and not the update.
     rounds_param: bool = False  # Whether a 16-bit parameter is rounded stochastically.
-    rounded_slots: tuple[str, ...] = ()  # The slots that are rounded so, if they have 16 bits.
+    rounded_slots: tuple[str, ...] = ()  # The slots that are rounded likewise, if they have 16 bits.
 
     @property
     def rounds(self) -> bool:
@@ -125,7 +125,8 @@ class Formula:
         if self.rounds_param and block.param is not None and is_16_bit(block.param.dtype):
             noise = _noise(scalars, block, stream=0, per_row=False)
             rounded = rounding.round_stochastically(param + out, block.param.dtype, noise)
-            # The difference is exact in 16 bits too, unless it is over half of the weight.
+            # Adding this update to the weight gives `rounded` exactly, even in 16 bits, unless the
+            # update is larger than half of the weight.
             out = rounded if self.applies else rounded - param
         elif self.applies:
             out = param + out
@@ -177,7 +178,11 @@ def _traced_dependence(
         update, changed = rule(h, grad, param, slots, setting)
         return [update, *((slots | changed)[name] for name in names)]
 
-    slots = {name: _one_element(rule.slots[name]) for name in names}
+    def one_element(slot: Slot) -> jax.ShapeDtypeStruct:
+        is_float = slot.dtype is None or jnp.issubdtype(slot.dtype, jnp.floating)
+        return number if is_float else jax.ShapeDtypeStruct((), slot.dtype)
+
+    slots = {name: one_element(rule.slots[name]) for name in names}
     jaxpr = jax.make_jaxpr(step)(number, slots, number, h).jaxpr
     numbers = range(len(jaxpr.outvars))
 
@@ -191,8 +196,3 @@ def _traced_dependence(
         reads_param=any(0 in own for own in inputs),
         mixes_slots=any((inputs[i] & large_slots) - {i} for i in numbers[1:]),
     )
-
-
-def _one_element(slot: Slot) -> jax.ShapeDtypeStruct:
-    is_float = slot.dtype is None or jnp.issubdtype(slot.dtype, jnp.floating)
-    return jax.ShapeDtypeStruct((), jnp.float32 if is_float else slot.dtype)

@@ -32,8 +32,8 @@ class Slot(NamedTuple):
     holds_squares: bool = False  # The gradient is divided by it, so it must not underflow.
     has_initial_value: bool = False  # It starts at `initial_accumulator_value`, not at 0.
     dtype: jnp.dtype | None = None  # Overrules `state_dtype`.
-    # For a parameter [tables, rows, width], such a row slot is [tables, rows, 1], and not
-    # [tables, 1, 1]. The longest axis before the last is taken for that of the rows.
+    # Only for a row slot. If true, a parameter [tables, rows, width] gets [tables, rows, 1], and
+    # not [tables, 1, 1]. The longest axis before the last is assumed to be the axis of the rows.
     stacks: bool = False
 
     def shape(self, param: tuple[int, ...]) -> tuple[int, ...]:
@@ -62,7 +62,7 @@ class Setting(NamedTuple):
 class Rule(Generic[H]):
     """The arithmetic of one optimizer. A subclass defines at least `slots` and `__call__`."""
 
-    # False for helpers such as `Sum`. The rewrite reports only optimizers that get no rows.
+    # A dense gradient is reported only if it reaches an optimizer, and not a helper such as `Sum`.
     is_optimizer: ClassVar[bool] = True
 
     @property
@@ -90,11 +90,6 @@ class Rule(Generic[H]):
     @property
     def row_slots(self) -> tuple[str, ...]:
         return tuple(name for name, slot in self.slots.items() if slot.per_row)
-
-    @property
-    def takes_stacks(self) -> bool:
-        """Tells whether the rule treats `[tables, rows, width]` as `[tables * rows, width]`."""
-        return all(self.slots[name].stacks for name in self.row_slots) and not self.group_axes(3)
 
     # The rest gives the closed form of idle steps, in which a row has no gradient. `catch_up.py`
     # derives it. The defaults are for a rule that leaves such a row alone.
@@ -158,7 +153,8 @@ def root(squares: Array) -> Array:
     The true slope is infinite there, so an unused row would put NaN into the derivative of a step.
     """
     # Both arms of each select hold the same number, so compilers remove them, and only derivatives
-    # see them. Reverse mode needs the first, and forward mode the second.
+    # see them. There they discard the NaN of `0 * inf`: the first in reverse mode, and the second
+    # in forward mode. `checkify.nan_checks` still reports that NaN.
     is_zero = squares == 0
     roots = jnp.sqrt(jnp.where(is_zero, lax.stop_gradient(squares), squares))
     return jnp.where(is_zero, lax.stop_gradient(roots), roots)

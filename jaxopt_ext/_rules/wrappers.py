@@ -115,7 +115,10 @@ class Pausable(Wrapper[PausableScalars]):
 
 @dataclass(frozen=True)
 class WithListedRows(Wrapper[chex.ArrayTree]):
-    """In a step over every row, tells the inner rule which rows the gradient lists."""
+    """Tells the inner rule which rows the gradient lists, in a step that visits every row.
+
+    Adam's `weight_decay` applies only to those rows, and a gradient of zero does not identify them.
+    """
 
     @property
     def slots(self) -> dict[str, Slot]:
@@ -194,7 +197,7 @@ class AveragedEntry(NamedTuple):
     inner: chex.ArrayTree
     forgotten: chex.Numeric  # The share of the stored average that the steps have replaced.
     movements: tuple[chex.Numeric, ...]  # The running average of each movement of `inner`.
-    spreads: tuple[Spread, ...]  # For each part of Adam's tail, with the weights of that average.
+    spreads: tuple[Spread, ...]  # The statistics of each part of Adam's tail, averaged likewise.
 
     def averaged_inner(self) -> chex.ArrayTree:
         """Returns an inner entry that moves a row by the running average of its movement."""
