@@ -88,7 +88,7 @@ def _by_parameter(
 ) -> tuple[dict[Path, list[Path]], dict[Path | None, list[Array]]]:
     """Returns the paths of each parameter's slots, and the other arrays of the new state.
 
-    Both are keyed by a parameter's path. An array of no parameter, such as a count, has the key None.
+    Both are keyed by a parameter's path. Arrays that all share, such as a count, have the key None.
     """
     slots, others = defaultdict(list), defaultdict(list)
     for path, x in new.items():

@@ -104,7 +104,10 @@ def _choose(task: Array, values: Sequence[int]) -> Array:
 def _batchable(
     call: Callable[..., list[Array]], batch: tuple[int, ...] = ()
 ) -> Callable[..., list[Array]]:
-    """Returns `call(batch, ...)`, where `vmap` extends `batch`. Mosaic cannot batch in place."""
+    """Wraps `call` so that each enclosing `vmap` adds its size to the argument `batch`.
+
+    Mosaic's own rule for `vmap` cannot update arrays in place.
+    """
 
     @jax.custom_batching.custom_vmap
     def batchable(*operands: list[Array]) -> list[Array]:

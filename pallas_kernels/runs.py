@@ -1,7 +1,8 @@
 """Sorts ids into runs of equal ones. Only integers move here; the rows stay where they are.
 
-The ids [7, 2, 7] give the runs `ids = [2, 7, -1]`, with `order = [1, 0, 2]` and `starts` from
-[0, 1, 3] on. Several tables share one sort: the ids of each are offset by the rows before it.
+The ids [7, 2, 7] give the runs `ids = [2, 7, -1]`, with `order = [1, 0, 2]` and
+`starts = [0, 1, 3, 3]`. Several tables share one sort: the ids of each are offset by the number of
+rows in the tables before it.
 """
 
 import itertools
@@ -25,7 +26,7 @@ class Runs(NamedTuple):
     ids: Array  # They are distinct within a table, apart from padding.
     starts: Array | None = None
     order: Array | None = None
-    sorted_ids: Array | None = None  # A key for each entry of `order`: one a run, -1 for padding.
+    sorted_ids: Array | None = None  # The sort's key for each entry of `order`, or -1 for padding.
     # The factor of each entry of `order`. If it is given, -1 in `order` stands for a row of zeros.
     weights: Array | None = None
 

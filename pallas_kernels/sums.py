@@ -46,7 +46,10 @@ class Tree(NamedTuple, Generic[A]):
 
 
 class Edges(NamedTuple):
-    """The entries of one level that belong to a run, less those that the next level covers."""
+    """The entries of one level that a run must add: those on both sides of a gap.
+
+    There are `length` of them, from `start` on. The gap is what the next level's sums cover.
+    """
 
     length: Array
     start: Array

@@ -199,7 +199,7 @@ def is_concrete(value: object) -> bool:
 def is_off(value: object) -> bool:
     """Tells whether `value` is None or the Python number 0.
 
-    An array of 0 does not count: `optax.inject_hyperparams` may change it, but not a state's fields.
+    An array of 0 does not count, since its value can change and a state's fields cannot.
     """
     return value is None or (isinstance(value, int | float) and value == 0)
 

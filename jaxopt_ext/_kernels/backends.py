@@ -1,45 +1,36 @@
 """Chooses a backend for each leaf, and runs it. docs/backends.md tabulates the choices."""
 
-from collections.abc import Hashable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import jax
 
 from jaxopt_ext._core.sharding import spec_of
-from jaxopt_ext._kernels import shards
-from jaxopt_ext._kernels.cpu import NATIVE
-from jaxopt_ext._kernels.gpu import MOSAIC
+from jaxopt_ext._kernels import cpu, gpu, shards, xla
 from jaxopt_ext._kernels.leaf import Job, Leaf, Result, Summary, group_by, with_one_row_axis
 from jaxopt_ext._kernels.lowering import Target
-from jaxopt_ext._kernels.xla import XLA
 from jaxopt_ext._rules.formula import Scalars
 
 
-class Backend(Hashable, Protocol):
-    @property
-    def name(self) -> str:
-        """The value of `implementation=` that asks for this backend."""
-
-    @property
-    def platform(self) -> str | None:
-        """The platform on which it is tried by default. None stands for all."""
-
-    def refusals(
-        self, job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]
-    ) -> list[str | None]:
-        """Returns for each leaf why this backend will not run it, or None if it will.
-
-        Unless `job` asks for it by name, it also refuses leaves on which it would be slow. It may
-        read only the shapes, dtypes and shardings of the arrays.
-        """
-
-    def run(self, job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]) -> list[Result]:
-        """Takes the step on leaves that it has not refused."""
+class Backend(NamedTuple):
+    name: str  # The value of `implementation=` that asks for it.
+    platform: str | None  # Where it is tried by default. None stands for everywhere.
+    # Returns for each leaf why the backend will not run it, or None if it will. Unless the job asks
+    # for it by name, it also refuses leaves on which it would be slow. It may read only the shapes,
+    # dtypes and shardings of the arrays.
+    refusals: Callable[[Job, Target, Scalars, list[Leaf]], list[str | None]]
+    # Takes the step on leaves that it has not refused.
+    run: Callable[[Job, Target, Scalars, list[Leaf]], list[Result]]
 
 
-BACKENDS: tuple[Backend, ...] = (NATIVE, MOSAIC, XLA)  # They are tried in this order.
+XLA = Backend("xla", None, xla.refusals, xla.run)
+BACKENDS = (  # They are tried in this order.
+    Backend("native", "cpu", cpu.refusals, cpu.run),
+    Backend("mosaic", "cuda", gpu.refusals, gpu.run),
+    XLA,
+)
 NAMES = tuple(backend.name for backend in BACKENDS)
 DEFINITION = XLA.name  # It serves every leaf on every platform, and has derivatives.
 

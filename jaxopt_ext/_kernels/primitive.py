@@ -182,6 +182,7 @@ def _warn_of_copies(ctx: mlir.LoweringRuleContext, call: Call) -> None:
 
 
 def _written_in_part(call: Call, ctx: mlir.LoweringRuleContext) -> Iterator[ShapedArray]:
+    """Yields the tables and slots of which the step writes only the listed rows."""
     scalars, leaves = call.tree.unflatten(ctx.avals_in)
     job, rule = call.job, call.job.formula.rule
     if rule.is_optimizer or isinstance(rule, Sum):

@@ -37,42 +37,27 @@ class Hyperparameters(NamedTuple):
 
 @dataclass(frozen=True)
 class Adagrad(Rule[Hyperparameters]):
+    rowwise: bool = False
+
     @property
     def slots(self) -> dict[str, Slot]:
-        return {"sum_of_squares": Slot(holds_squares=True, has_initial_value=True)}
+        return {"sum_of_squares": Slot(self.rowwise, holds_squares=True, has_initial_value=True)}
 
     def __call__(
         self, h: Hyperparameters, grad: Array, param: Array, slots: Slots, setting: Setting
     ) -> tuple[Array, Slots]:
         grad = with_decay(grad, h.weight_decay, param)
-        sum_of_squares = slots["sum_of_squares"] + self.square(grad, setting)
-        scale = jnp.where(sum_of_squares > 0, self.inverse_root(h, sum_of_squares), 0)
-        return -h.learning_rate * scale * grad, {"sum_of_squares": sum_of_squares}
+        square = row_mean(grad * grad, setting) if self.rowwise else grad * grad
+        total = slots["sum_of_squares"] + square
+        inverse_root = 1 / (root(total) + h.eps) if self.rowwise else lax.rsqrt(total + h.eps)
+        scale = jnp.where(total > 0, inverse_root, 0)
+        return -h.learning_rate * scale * grad, {"sum_of_squares": total}
 
-    def square(self, grad: Array, setting: Setting) -> Array:
-        return grad * grad
-
-    def inverse_root(self, h: Hyperparameters, sum_of_squares: Array) -> Array:
-        return lax.rsqrt(sum_of_squares + h.eps)
+    def group_axes(self, ndim: int) -> tuple[int, ...]:
+        return tuple(range(1, ndim)) if self.rowwise else ()
 
     def rests(self, h: Hyperparameters) -> bool:
         return h.weight_decay is None
-
-
-@dataclass(frozen=True)
-class RowwiseAdagrad(Adagrad):
-    @property
-    def slots(self) -> dict[str, Slot]:
-        return {"sum_of_squares": Slot(per_row=True, holds_squares=True)}
-
-    def square(self, grad: Array, setting: Setting) -> Array:
-        return row_mean(grad * grad, setting)
-
-    def inverse_root(self, h: Hyperparameters, sum_of_squares: Array) -> Array:
-        return 1 / (root(sum_of_squares) + h.eps)
-
-    def group_axes(self, ndim: int) -> tuple[int, ...]:
-        return tuple(range(1, ndim))
 
 
 @options.constructor
@@ -148,5 +133,5 @@ def rowwise_adagrad(
     h = Hyperparameters(learning_rate, eps, unless_off(weight_decay))
     shared = Options(**keywords)
     return Optimizer(
-        "rowwise_adagrad", RowwiseAdagrad(), RowwiseAdagradState, lambda count: h, shared
+        "rowwise_adagrad", Adagrad(rowwise=True), RowwiseAdagradState, lambda count: h, shared
     ).transformation()

@@ -88,7 +88,9 @@ class Formula:
     rule: Rule
     applies: bool  # Whether the output is the new parameter, and not the update.
     rounds_param: bool = False  # Whether a 16-bit parameter is rounded stochastically.
-    rounded_slots: tuple[str, ...] = ()  # The slots that are rounded likewise, if they have 16 bits.
+    rounded_slots: tuple[
+        str, ...
+    ] = ()  # The slots that are rounded likewise, if they have 16 bits.
 
     @property
     def rounds(self) -> bool:

@@ -36,40 +36,30 @@ LEAVES_PER_CALL = 32  # XLA's compile time grows with the square of their number
 _warned: set[compiler.Command] = set()
 
 
-class Native:
-    name = "native"
-    platform = "cpu"
-
-    def refusals(
-        self, job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]
-    ) -> list[str | None]:
-        return [
-            _why_slower(job, target, scalars, leaf)
-            or _why_unable(job, target, scalars, leaf)
-            or _why_not_compiled(job, scalars, leaf)
-            for leaf in leaves
-        ]
-
-    def run(self, job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]) -> list[Result]:
-        command = compiler.find()
-        assert command is not None
-
-        def one_call(group: list[Leaf]) -> list[Result]:
-            program = program_for(job, scalars, group[0])
-            step = partial(call.step, job, program, compiler.target_name(command, program.source))
-            return shards.step(job, step, scalars, group)
-
-        calls = [
-            group[start : start + LEAVES_PER_CALL]
-            for group in group_by(
-                lambda i: program_for(job, scalars, leaves[i]), range(len(leaves))
-            )
-            for start in range(0, len(group), LEAVES_PER_CALL)
-        ]
-        return list(run_in_groups(one_call, leaves, calls).values())
+def refusals(job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]) -> list[str | None]:
+    return [
+        _why_slower(job, target, scalars, leaf)
+        or _why_unable(job, target, scalars, leaf)
+        or _why_not_compiled(job, scalars, leaf)
+        for leaf in leaves
+    ]
 
 
-NATIVE = Native()
+def run(job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]) -> list[Result]:
+    command = compiler.find()
+    assert command is not None
+
+    def one_call(group: list[Leaf]) -> list[Result]:
+        program = program_for(job, scalars, group[0])
+        step = partial(call.step, job, program, compiler.target_name(command, program.source))
+        return shards.step(job, step, scalars, group)
+
+    calls = [
+        group[start : start + LEAVES_PER_CALL]
+        for group in group_by(lambda i: program_for(job, scalars, leaves[i]), range(len(leaves)))
+        for start in range(0, len(group), LEAVES_PER_CALL)
+    ]
+    return list(run_in_groups(one_call, leaves, calls).values())
 
 
 def bag_sums(bags: Bags, dtype: DTypeLike, squared: bool) -> Array | None:

@@ -104,6 +104,7 @@ def _as_stored(leaf: Leaf, table: Array) -> Array:
 
 
 def _as_given(leaf: Leaf, result: Array) -> Array:
+    """Flattens a result again that `_as_stored` gave the shape of a stack."""
     if leaf.stored_shape is None or result.ndim != len(leaf.stored_shape):
         return result
     return result.reshape(leaf.shape[0], *result.shape[len(_stack_axes(leaf)) :])

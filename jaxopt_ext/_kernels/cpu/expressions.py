@@ -147,6 +147,10 @@ class Translator:
         if eqn.primitive is lax.integer_pow_p and operands[0].type in _ARITHMETIC:
             return [_integer_power(operands[0], eqn.params["y"])]
         result = self._once(_operation(eqn, operands))
+        if eqn.primitive.name in _IDENTITIES:
+            return operands
+        if eqn.primitive is lax.select_n_p and operands[1] is operands[2]:  # As in `rule.root`.
+            return [operands[1]]
         if result.level == Level.STEP and eqn.primitive.name in _SLOW:
             text = f"({result.type})tile->prepared[{len(self.prepared)}]"
             self.prepared.append(result)

@@ -40,26 +40,16 @@ LEAVES_PER_LAUNCH = 32  # Their addresses must fit in the 4 KiB of a kernel's pa
 RESULTS_VARIABLE = "JAXOPT_EXT_GPU_RESULTS"  # Users may set it to a file from `make gpu-check`.
 
 
-class Mosaic:
-    name = "mosaic"
-    platform = "cuda"
-
-    def refusals(
-        self, job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]
-    ) -> list[str | None]:
-        if job.implementation is not None:
-            return [_why_unable(job, target, scalars, leaf) for leaf in leaves]
-        return _refusals_by_default(tasks.step, job, target, scalars, leaves)
-
-    def run(self, job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]) -> list[Result]:
-        step = partial(tasks.step, job, target.platform == "cpu")
-        groups = _launches(job, scalars, leaves, among=range(len(leaves)))
-        return list(
-            run_in_groups(partial(shards.step, job, step, scalars), leaves, groups).values()
-        )
+def refusals(job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]) -> list[str | None]:
+    if job.implementation is not None:
+        return [_why_unable(job, target, scalars, leaf) for leaf in leaves]
+    return _refusals_by_default(tasks.step, job, target, scalars, leaves)
 
 
-MOSAIC = Mosaic()
+def run(job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]) -> list[Result]:
+    step = partial(tasks.step, job, target.platform == "cpu")
+    groups = _launches(job, scalars, leaves, among=range(len(leaves)))
+    return list(run_in_groups(partial(shards.step, job, step, scalars), leaves, groups).values())
 
 
 def squared_norms(target: Target, all_bags: Sequence[Bags]) -> list[Array | None]:
@@ -140,10 +130,10 @@ def _why_slower(job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> str |
     ranking = _measured_ranking(target.card, "small" if _is_small(leaf) else plan.kind)
     if not ranking:
         return None
-    if Mosaic.name not in ranking:
+    if "mosaic" not in ranking:
         return "make gpu-check did not find it right on this card"
     # A sum keeps its kernel even if XLA is faster, because XLA's sums differ from run to run.
-    if not is_sum and "xla" in ranking[: ranking.index(Mosaic.name)]:
+    if not is_sum and "xla" in ranking[: ranking.index("mosaic")]:
         return "xla was measured to be faster on this card"
     return None
 
@@ -171,6 +161,7 @@ def _launches(
     job: Job, scalars: Scalars, leaves: list[Leaf], among: Iterable[int]
 ) -> Iterator[list[int]]:
     """Yields the indices of the leaves of each launch, for the indices `among`."""
+    # A leaf with no key is grouped by its own index, and so stays alone.
     for alike in group_by(lambda i: _launch_key(job, scalars, leaves[i]) or i, among):
         group: list[int] = []
         keys = 0  # How many keys the group takes in its sort.

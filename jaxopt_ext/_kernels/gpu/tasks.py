@@ -37,7 +37,8 @@ def plan(job: Job, scalars: Scalars, leaf: Leaf, shape: tuple[int, ...]) -> Plan
     """Returns how a kernel sees a shard of `shape`. It is flattened if its rows play no part."""
     rule = job.formula.rule
     group_axes = rule.group_axes(len(shape))
-    if scalars.history is not None and len(shape) < 2:  # A thread looks up one entry at a time.
+    # A thread reads the history for only one row, so in a vector it must get only one element.
+    if scalars.history is not None and len(shape) < 2:
         shape = (math.prod(shape), 1)
     row_slots = rule.row_slots if len(shape) > 1 else ()  # In a vector they are ordinary slots.
     noise_skips_columns = leaf.salt is not None and shape[1:] != leaf.shape[1:]
@@ -58,7 +59,7 @@ def formula_refusal(job: Job, scalars: Scalars, leaf: Leaf) -> str | None:
     return operations.refusal(elementwise.trace(job, scalars, leaf, job.group_size(leaf)).jaxpr)
 
 
-# Because of the `jit`, equal launches are traced once, and so compiled once. So is their trial.
+# The `jit` lets equal launches, and their trial, share one trace and so one compiled kernel.
 @partial(jax.jit, static_argnums=(0, 1))
 def step(
     job: Job, interpret: bool, scalars: Scalars, leaves: Sequence[Leaf], shards: Sequence[Shard]

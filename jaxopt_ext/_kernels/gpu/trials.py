@@ -46,7 +46,8 @@ def failure(
     shapes = tuple(shards.shard_shape(job, leaf) for leaf in leaves)
     local = list(map(_local, leaves, shapes))
     if isinstance(job.formula.rule, Sum) and len(leaves) == 1:
-        # A step has such a sum for each table, and most are dead code, so they share a trial.
+        # The rewrite emits a sum of repeats for each table, and most end up as dead code. To save
+        # compile time, all sums of one width are tried at one length, and so share a trial.
         local = [_of_usual_length(local[0], shapes[0])]
         shapes = (local[0].shape,)
     types, structure = jax.tree.flatten((_types(scalars), local))

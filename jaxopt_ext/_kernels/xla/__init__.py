@@ -30,20 +30,12 @@ from jaxopt_ext._rules.formula import Scalars
 _WINDOW_LENGTHS = range(32, 1025)
 
 
-class Xla:
-    name = "xla"
-    platform = None
-
-    def refusals(
-        self, job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]
-    ) -> list[str | None]:
-        return [None] * len(leaves)
-
-    def run(self, job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]) -> list[Result]:
-        return [_step(job, target, scalars, leaf) for leaf in leaves]
+def refusals(job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]) -> list[str | None]:
+    return [None] * len(leaves)
 
 
-XLA = Xla()
+def run(job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]) -> list[Result]:
+    return [_step(job, target, scalars, leaf) for leaf in leaves]
 
 
 @partial(jax.jit, static_argnums=(0, 1))  # Leaves of one shape are traced once.
