@@ -33,10 +33,10 @@ from jax import Array, lax
 from jaxopt_ext._core.dtypes import at_least_float32
 from jaxopt_ext._core.markers import Note, mark
 from jaxopt_ext._core.shapes import exceeds, row_axes
-from jaxopt_ext._core.sharding import spec_of, typed_like, vary_alike
+from jaxopt_ext._core.sharding import is_spread, spec_of, typed_like, vary_alike
 from jaxopt_ext._core.weighted_rows import WeightedRows
 from jaxopt_ext._kernels import backends, primitive
-from jaxopt_ext._kernels.leaf import Job, Leaf, Result, with_one_row_axis
+from jaxopt_ext._kernels.leaf import Job, Leaf, Result
 from jaxopt_ext._rules import history as histories
 from jaxopt_ext._rules import rounding
 from jaxopt_ext._rules.catch_up import (
@@ -216,7 +216,9 @@ def settled(table: Stored, history: History, ids: Array | None = None) -> Stored
     leaf = Leaf(jnp.zeros_like(like), param, slots, salt, like.shape)
     if ids is not None or param is not None:
         listed = jnp.zeros(0, jnp.int32) if ids is None else ids
-        leaf = _with_zero_gradient(with_one_row_axis(job, leaf), listed)
+        leaf = _with_zero_gradient(_with_one_row_axis(job, leaf), listed)
+    elif not is_spread(leaf):  # Flattening a sharded stack could move it between devices.
+        leaf = _with_one_row_axis(job, leaf)
     (result,) = primitive.step(job, scalars, [leaf])
     slots = {name: x.reshape(slots[name].shape) for name, x in result.slots.items()}
     seen_at = slots.pop(SEEN_AT)
@@ -262,6 +264,20 @@ def warn_of_short_gaps(table: Stored) -> None:
 def table_among(members: Slots) -> Array:
     """Returns the parameter or, if that does not lag, the first slot, to stand for the table."""
     return members[PARAM] if PARAM in members else next(iter(members.values()))
+
+
+def _with_one_row_axis(job: Job, leaf: Leaf) -> Leaf:
+    """Flattens a dense stack of tables into one, since kernels index row slots by one axis."""
+    axes = job.row_axes(leaf)
+    if axes == 1:
+        return leaf
+
+    def flat(shape: tuple[int, ...]) -> tuple[int, ...]:
+        return math.prod(shape[:axes]), *shape[axes:]
+
+    arrays = leaf.grad, leaf.param, leaf.slots
+    grad, param, slots = jax.tree.map(lambda x: x.reshape(flat(x.shape)), arrays)
+    return Leaf(grad, param, slots, leaf.salt, flat(leaf.shape), stored_shape=leaf.shape)
 
 
 def _with_zero_gradient(leaf: Leaf, ids: Array) -> Leaf:

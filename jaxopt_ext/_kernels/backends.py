@@ -5,11 +5,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
-import jax
-
-from jaxopt_ext._core.sharding import spec_of
 from jaxopt_ext._kernels import cpu, gpu, shards, xla
-from jaxopt_ext._kernels.leaf import Job, Leaf, Result, Summary, group_by, with_one_row_axis
+from jaxopt_ext._kernels.leaf import Job, Leaf, Result, Summary, group_by
 from jaxopt_ext._kernels.lowering import Target
 from jaxopt_ext._rules.formula import Scalars
 
@@ -96,32 +93,15 @@ def run(
 
 
 def _run(
-    job: Job, target: Target, record: Record | None, scalars: Scalars, given: list[Leaf]
+    job: Job, target: Target, record: Record | None, scalars: Scalars, leaves: list[Leaf]
 ) -> list[Result]:
     """Hands each backend all of its leaves at once, so that they can share calls."""
-    leaves = [_flattened(job, target, scalars, leaf) for leaf in given]
     choices = choose(job, target, scalars, leaves)
     if record is not None:
-        for leaf, choice in zip(given, choices, strict=True):
+        for leaf, choice in zip(leaves, choices, strict=True):
             record.choices.setdefault(job.summary(leaf), []).append(choice)
     results: dict[int, Result] = {}
     for group in group_by(lambda i: choices[i].backend, range(len(leaves))):
         found = choices[group[0]].backend.run(job, target, scalars, [leaves[i] for i in group])
         results.update(zip(group, found, strict=True))
-    return [
-        results[i] if leaves[i] is leaf else _unflattened(results[i], leaf)
-        for i, leaf in enumerate(given)
-    ]
-
-
-def _flattened(job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> Leaf:
-    """Flattens a dense stack of tables for the kernels, unless that could move data."""
-    is_split = target.partitioned or any(any(spec_of(x)) for x in jax.tree.leaves(leaf))
-    if leaf.ids is not None or is_split or scalars.has_arrays:
-        return leaf
-    return with_one_row_axis(job, leaf)
-
-
-def _unflattened(result: Result, stack: Leaf) -> Result:
-    slots = {name: x.reshape(stack.slots[name].shape) for name, x in result.slots.items()}
-    return Result(result.out.reshape(stack.shape), None, slots)
+    return [results[i] for i in range(len(leaves))]

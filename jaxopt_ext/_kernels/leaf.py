@@ -168,20 +168,6 @@ class Bags:
         return at_least_float32((self.rows.dtype, *self.casts)[-1], result)
 
 
-def with_one_row_axis(job: Job, leaf: Leaf) -> Leaf:
-    """Flattens a dense stack of tables into one, since kernels index row slots by one axis."""
-    axes = job.row_axes(leaf)
-    if axes == 1:
-        return leaf
-
-    def flat(shape: tuple[int, ...]) -> tuple[int, ...]:
-        return math.prod(shape[:axes]), *shape[axes:]
-
-    arrays = leaf.grad, leaf.param, leaf.slots
-    grad, param, slots = jax.tree.map(lambda x: x.reshape(flat(x.shape)), arrays)
-    return Leaf(grad, param, slots, leaf.salt, flat(leaf.shape), stored_shape=leaf.shape)
-
-
 def group_by(key: Callable[[int], Hashable], indices: Iterable[int]) -> list[list[int]]:
     """Returns the indices in groups that each have one key."""
     groups: dict[Hashable, list[int]] = {}

@@ -43,7 +43,7 @@ def refusal(job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> str | Non
     if scalars.has_arrays:
         return "a hyperparameter is an array"
     if job.row_axes(leaf) > 1:
-        return "it is a stack of tables, which is split over devices or not listed by rows"
+        return "it is a stack of tables that is not listed by rows"
     mesh = mesh_of(leaf)
     hidden = any(mesh.shape[name] > 1 for name in mesh.auto_axes)
     if target.partitioned and (hidden or not mesh.explicit_axes):

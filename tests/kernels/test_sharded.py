@@ -8,6 +8,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxopt_ext as jx
+from tests.compare import assert_array_equal
 from tests.kernels.edges import as_gradient, assert_agree, make_leaf
 from tests.kernels.programs import OPTIMIZERS, largest_collective
 
@@ -118,3 +119,17 @@ def test_sharded_tables_under_vmap(spec):
         if spec[0]:
             with pytest.raises(ValueError, match="vmap runs over a mesh axis"):
                 stepped("mosaic", *given)
+
+
+def test_the_gpu_draws_the_same_noise_on_a_leaf_that_is_split_along_its_third_axis():
+    whole = jnp.ones((4, 3, 16), jnp.bfloat16)
+    mesh = jax.make_mesh((2,), ("x",))
+    split = jax.device_put(whole, NamedSharding(mesh, PartitionSpec(None, None, "x")))
+
+    def stepped(implementation, x):
+        tx = jx.sgd(0.013, implementation=implementation)
+        return jax.jit(lambda x: jx.step(tx, x, tx.init(x), x)[0])(x)
+
+    expected = stepped("xla", whole)
+    assert expected.min() < expected.max()
+    assert_array_equal(stepped("mosaic", split), expected)
