@@ -67,6 +67,9 @@ CORNERS = {
     )(t, jnp.eye(3))[1],
     "the largest 8-bit float": lambda t, s: gradient(t).astype(jnp.float8_e4m3fn).max(),
     "bits in common": lambda t, s: lax.reduce_and(gradient(t).astype(int) * 8 + 6, (0, 1)),
+    "a minimum when every row is listed": lambda t, s: gradient(t, np.arange(8)).min(0),
+    "a minimum when ids repeat": lambda t, s: gradient(t, np.arange(9) % 8).min(0),
+    "a sum when every row is listed": lambda t, s: (1 / gradient(t, np.arange(8))).sum(),
     "the sign of zero": lambda t, s: (1 / -jnp.abs(gradient(t))).max(),
     "large integers": lambda t, s: (
         (gradient(t) * 2**24).astype(int) + gradient(t, IDS[:1]).astype(int)
@@ -168,7 +171,8 @@ def test_decorating_twice_changes_nothing():
 )
 def test_a_padded_table_under_other_settings(setting):
     tx, table = jx.adagrad(0.1), normal(100, 3)
-    step = training_step(lambda t, i: jnp.sin(jnp.pad(t, ((1, 0), (2, 0)))[i]).sum(), tx)
+    padded = lambda t: jnp.pad(jnp.pad(t, ((1, 0), (0, 0))), ((0, 0), (2, 0)))
+    step = training_step(lambda t, i: jnp.sin(padded(t)[i]).sum(), tx)
     with setting():
         args = table, tx.init(table), np.array([1, 5, 1], np.int32)
         assert_close(jx.jit(step, strict=True)(*args), jax.jit(step)(*args))

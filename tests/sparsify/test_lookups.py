@@ -94,6 +94,14 @@ def test_a_loss_that_is_linear_in_the_table_does_not_copy_it():
     assert_sparse_and_equal(step, table, tx.init(table), IDS)
 
 
+def test_logging_one_element_of_the_table_does_not_copy_it():
+    tx, table = jx.adagrad(0.1), normal(ROWS, WIDTH)
+    step = training_step(lambda t, i: jnp.sin(t[i]).sum(), tx)
+    logged = lambda table, state, ids: (*step(table, state, ids), table[3, 1])
+    in_place = jax.__version_info__ >= (0, 11)  # A limit in the docs.
+    assert_sparse_and_equal(logged, table, tx.init(table), IDS, in_place=in_place)
+
+
 def test_a_cast_moves_past_the_lookup():
     tx, table = optax.sgd(0.1), normal(ROWS, WIDTH)
     step = training_step(lambda t, i: t.astype(jnp.bfloat16)[i].astype(float).sum(), tx)

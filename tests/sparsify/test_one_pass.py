@@ -111,6 +111,20 @@ def test_the_optimizer_need_not_be_given_the_parameters():
     assert_close(jx.jit(step)(*args), jax.jit(step)(*args))
 
 
+@pytest.mark.parametrize(
+    ("stored", "gradient"), [(jnp.bfloat16, jnp.float32), (jnp.float32, jnp.bfloat16)]
+)
+def test_the_casts_of_mixed_precision_are_fused_too(stored, gradient):
+    def step(params, state):
+        updates, state = tx.update(optax.tree.cast(jax.grad(loss)(params), gradient), state)
+        return optax.apply_updates(params, updates), state
+
+    tx, params = jx.adagrad(0.1), optax.tree.cast(PARAMS, stored)
+    args = params, tx.init(params)
+    assert applied(step, *args) == {"table": True, "head": True}
+    assert_close(jx.jit(step)(*args), jax.jit(step)(*args), 2e-2)
+
+
 def test_a_step_with_clipping_sums_repeats_natively_and_sorts_nothing_in_xla():
     tx = optax.chain(optax.clip_by_global_norm(1.0), jx.adam(0.1, catch_up=False))
     lowered = jx.jit(step_with(tx, optax.apply_updates)).lower(PARAMS, tx.init(PARAMS))

@@ -15,6 +15,7 @@ from tests.sparsify.common import (
     assert_sparse_and_equal,
     normal,
     training_step,
+    warnings_of,
 )
 
 PARAMS = {"table": normal(ROWS, WIDTH), "head": normal(WIDTH)}
@@ -94,6 +95,27 @@ def test_adagrad_is_recognised_however_it_is_spelled(scale):
         return table - 0.1 * scale(grad, total), total
 
     assert_sparse_and_equal(step, PARAMS["table"], np.zeros_like(PARAMS["table"]), IDS)
+
+
+@pytest.mark.parametrize(
+    "inverse_root",
+    [
+        lambda total: jnp.where(lax.lt(0.0, total), lax.rsqrt(total), 0),
+        lambda total: jnp.where(total <= 0, 0, lax.rsqrt(total)),
+        lambda total: jnp.where(total != 0, lax.rsqrt(total), 0),
+    ],
+    ids=["0 < total", "total <= 0", "total != 0"],
+)
+def test_adagrad_with_another_check_for_zero_is_right_and_is_reported(inverse_root):
+    def step(table, total, ids):
+        grad = jax.grad(lambda t: jnp.sin(t[ids]).sum())(table)
+        total = grad * grad + total
+        return table - 0.1 * inverse_root(total) * grad, total
+
+    args = PARAMS["table"], np.maximum(PARAMS["table"], 0), IDS
+    found, (message,) = warnings_of(step, *args)
+    assert "Only the cost changes" in message
+    assert_close(found, jax.jit(step)(*args))
 
 
 def test_logging_and_masking_the_gradient_stay_sparse():

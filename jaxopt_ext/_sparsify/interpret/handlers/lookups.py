@@ -103,10 +103,12 @@ def read_fixed_rows(scope: Scope, node: Node) -> Results | None:
     if node not in scope.survey.tables.lookups or not part.size:
         return None
     axes = [axis for axis, length in enumerate(part.shape) if length != table.shape[axis]]
-    layout = Layout.of(part.shape, axes[:1])
+    layout = Layout.of(part.shape, axes)
     ids = jnp.arange(layout.count, dtype=jnp.int32)
     rows = recipes.by_recipe(recipes.Request(scope, part, layout, ids, node))
-    return None if rows is None else [layout.unflattened(rows)]
+    if rows is None:
+        return [scope.record_read(table, *node.bind([scope.whole(x, node) for x in node.inputs]))]
+    return [layout.unflattened(rows)]
 
 
 def _read_for_bags(scope: Scope, node: Node) -> Results | None:
