@@ -6,8 +6,10 @@
 4. `interpret/` traces the graph again, with rows in place of each gradient.
 5. `report/` checks the new program, and says what stayed dense and why.
 
-If stage 5 finds that a lagging table is settled in every step, lagging only costs time. Stages 4
-and 5 are then repeated with a dense step for that table.
+A table *lags* if its unused rows put off their optimizer steps until they are next read, and to
+*settle* it is to bring all its rows up to date. Tables that lag by one history of steps are a
+*group* (see `_engine/lag.py`). If stage 5 finds that a table is settled in every step, lagging only
+costs time. Stages 4 and 5 are then repeated with a dense step for that table.
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -53,9 +55,9 @@ class RewriteOptions(NamedTuple):
 
 
 class Rewritten(NamedTuple):
-    # It takes the leaves of the inputs and of the groups. It is the original if nothing changed.
+    # The new program, or the original if nothing changed. It takes the leaves of (inputs, groups).
     jaxpr: AnyJaxpr
-    # The tree of (results, the rest of their groups). A result may be a `RowSparse`.
+    # The tree of its results: (the function's results, the bookkeeping of their groups).
     structure: PyTreeDef
     deferral: Deferral = Deferral()
     survey: Survey | None = None
@@ -63,7 +65,8 @@ class Rewritten(NamedTuple):
     all_rejected: Sequence[str] = ()  # The names that `accepts` was offered, if it took no table.
     # For each table whose rows are stepped by XLA and not by a kernel, the reason.
     without_kernel: Mapping[Table, str] = MappingProxyType({})
-    settled: Sequence[Table] = ()  # They would lag from call to call, if this were outermost.
+    # The tables that are settled in each call, only because this is not the outermost `jx.jit`.
+    settled: Sequence[Table] = ()
     notices: Sequence[str] = ()
     # The original, if a `grad` around this function should differentiate that instead. Such a
     # derivative costs whole tables anyway, and the original's treats ids out of range as JAX does.
@@ -146,12 +149,15 @@ class Rewrite:
 
         if not (survey.tables.by_variable and guards.branch_on_choices(program, is_table)):
             return survey
-        guards.move_sums_into_branches(program)  # A guard may have been around the update alone.
+        guards.move_sums_into_branches(program)  # The choice may be `where(ok, update, 0)`.
         fusion.fuse_updates(program)
         return analyze()
 
     def takes(self, given: Sequence[Grouping]) -> tuple[Grouping, ...]:
-        """Returns the groups that it steps on, and the `given` ones that it never reads whole."""
+        """Returns the groups that the program wants as arguments, given those that the caller has.
+
+        It wants those that its optimizers train, and any other whose tables it never reads whole.
+        """
         if self._plan is None:
             return ()
         wanted = [x.grouping for x in self._plan.for_program]
@@ -217,11 +223,11 @@ class Rewrite:
         )
 
     def _stands_for_original(self, survey: Survey) -> bool:
-        """Returns whether a `grad` may be around it, and the original gives the same results."""
+        """Returns whether an outer `grad` may differentiate the original program in its place."""
         options, original = self._options, self._unchanged
         if options.reach != Reach.LOOPS or options.tags_tables or original.jaxpr.effects:
             return False
-        # A lazy optimizer trains otherwise on rows than on the original's dense gradient.
+        # In the original, a lazy optimizer has a dense gradient, and so moves other rows.
         is_lazy = any(x.needs_rows for x in survey.updates.optimizer_inputs)
         return not (is_lazy or self._rows or original.notices)
 

@@ -84,8 +84,8 @@ def _edges_of_primitive(node: Node) -> Iterator[Edge]:
 
 
 def _edges_of_wires(node: Node) -> Iterator[Edge]:
-    # The axis that a scan runs along is absent from its body. Take it for the first axis of each
-    # result of the same shape, or a table would be lost in `lax.map(f, table)`.
+    # The axis that a scan runs along is absent from its body, so no wire carries it. Link it to
+    # the first axis of each result of the same shape, or `lax.map(f, table)[ids]` has no table.
     stacks = [wire.source for wire in node.entries if wire.shift]
     for result in (wire.target for wire in node.exits if wire.shift):
         alike = (stack for stack in stacks if stack.shape == result.shape)

@@ -74,7 +74,7 @@ class LagPlan:
     def __init__(self, survey: Survey, reach: Reach, refusals: Mapping[StepLeaf, Refusal]) -> None:
         self.survey, self.reach = survey, reach
         self.refusals = dict(refusals)  # It starts with those that earlier attempts have found.
-        self.short: set[StepLeaf] = set()  # A pass over one of these costs no more than its ids.
+        self.short: set[StepLeaf] = set()  # They have no more rows than the step has ids.
         self.lagging: set[StepLeaf] = set()
 
         program, nodes = survey.program, survey.flow.nodes
@@ -92,8 +92,8 @@ class LagPlan:
             parted = [key for key in self.candidates() if key not in self.lagging]
             self.refusals |= {key: self._why_parted(key) for key in parted}
 
-        # Whether the program itself settles a history that is full. If the caller can count the
-        # steps, it does that instead, which spares the program a branch.
+        # A full history has to be emptied, by settling its tables. Usually the caller counts the
+        # steps and does that between calls. If it cannot, the program gets a branch to do it.
         limits_gap = any(map(self._limits_gap, self._candidates))
         self.empties_history = lags_in_a_loop or limits_gap or self.steps > lag.MOST_STEPS
 
@@ -117,7 +117,10 @@ class LagPlan:
         return set(reachable([*self.survey.program.outputs, *stepped], self._earlier))
 
     def _candidates_in(self, node: Node) -> Iterator[StepLeaf]:
-        """Yields the long tables of a step, and with them the short ones, to share one kernel."""
+        """Yields the leaves of a step that are long tables.
+
+        If there are any, the short tables lag too, so that one kernel call can update them all.
+        """
         keys = [StepLeaf(node, number) for number in range(len(self._steps[node].leaves))]
         long = [key for key in keys if self._is_long_table(node, self.leaf(key))]
         short = [key for key in keys if long and key not in long and self._has_rows(self.leaf(key))]
@@ -169,7 +172,7 @@ class LagPlan:
         return Refusal(_VARYING, node) if any(x.aval.mat.varying for x in scalars) else None
 
     def _limits_gap(self, node: Node) -> bool:
-        """Returns whether its rows have to catch up sooner than a history fills."""
+        """Returns whether the step's rule lets a row miss fewer steps than a history holds."""
         is_traced = self._steps[node].scalars.longest_gap is not None
         return is_traced or _job(node).longest_gap < history.LONGEST
 

@@ -120,12 +120,12 @@ def _scalar_operands(scalar: Variable) -> list[Variable]:
     node = scalar.maker
     if node is None or role(node) not in POINTWISE or node.note is Note.HYPERPARAMETER:
         return []
-    # A choice between two scalars, as in a piecewise schedule, does not switch the state.
+    # The flag of a piecewise schedule only chooses a rate, and so is not followed.
     return node.inputs[1:] if node.primitive is lax.select_n_p else node.inputs
 
 
 def _is_a_setting(flag: Variable) -> bool:
-    """Tells whether it follows from constants and our hyperparameters, as FTRL's pause does."""
+    """Tells whether it depends only on constants and our hyperparameters, as `rate == 0` does."""
     node = flag.maker
     if node is None:
         return ranges.is_constant(flag)

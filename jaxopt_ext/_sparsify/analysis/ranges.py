@@ -81,7 +81,7 @@ class _Ranges:
         def operands(variable: Variable) -> list[Variable]:
             # A transpose or a slice would bring in elements of `value` that were not compared.
             is_aligned = role(variable.maker) in POINTWISE or not value.shape
-            # To go on through earlier choices would take time exponential in their number.
+            # Stop at an earlier `where`: nested assumptions would take exponential time.
             is_choice = variable.made_by(lax.select_n_p)
             return _operands(variable) if is_aligned and not is_choice else []
 

@@ -88,7 +88,7 @@ class Member:
 
 
 class TrackedGroup(NamedTuple):
-    """A group, with what the versions of its members need."""
+    """A group, with the ids from which a `Version` of each of its tables is made."""
 
     group: Group
     history_id: object

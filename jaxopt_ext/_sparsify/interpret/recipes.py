@@ -37,7 +37,7 @@ from jaxopt_ext._sparsify.primitives import Role, known, role
 from jaxopt_ext._sparsify.primitives.axes import reshape_groups
 from jaxopt_ext._sparsify.primitives.layout import Layout, Refinement
 
-# Recipes call each other, so Python's stack limits the walk. What lies further back is whole.
+# Recipes recurse, so the walk stops at this depth, and gathers from the whole array there.
 _MAX_DEPTH = 64
 
 
@@ -99,7 +99,8 @@ def _may_be_computed(request: Request) -> bool:
         return False
     stored = aliases.storage(request.variable)
     if stored in scope.written:
-        # If the old rows are at hand, as under `jx.lazy`, the write can be left as dead code.
+        # This is a sum that was written in place. If the rows before the write have been read, as
+        # under `jx.lazy`, compute the sum from those, so that the write may become dead code.
         return (scope.written[stored], request.layout, id(request.ids)) in scope.row_cache
     is_in_memory = role(stored.maker) in (None, Role.OPTIMIZER, Role.OPAQUE)
     lags = stored.maker is not request.user and scope.member(stored) is not None
@@ -153,7 +154,7 @@ def _row_by_row(request: Request) -> Array | None:
 
 
 def _along(request: Request) -> Array | None:
-    """Also computes an `arange` over the rows, as a mask of the padding row has."""
+    """Also computes rows of an `iota`, as in the padding mask `arange(len(table)) != 0`."""
     node, layout = request.node, request.layout
     if (rows := _row_by_row(request)) is not None:
         return rows

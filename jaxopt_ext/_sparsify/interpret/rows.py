@@ -45,9 +45,9 @@ class Order(Enum):
 class Drift(IntEnum):
     """How far the weighted form of `Rows` may be from their values. weighting.py explains it."""
 
-    NONE = 0  # Summing the weighted rows gives the values, and overflows where they do.
-    SMALL = 1  # If a value has overflowed, then so does the squared norm of the weighted rows.
-    LARGE = 2  # The weighted rows may be of any size where a value has overflowed.
+    NONE = 0
+    SMALL = 1
+    LARGE = 2
 
 
 class Parts(NamedTuple):
@@ -72,7 +72,7 @@ class Rows:
     fill: Array
     zero: Zero = Zero.EXACT  # What is known of `fill`.
     order: Order = Order.ANY
-    # The same array as unsummed terms, which a backend reads without storing a row for each id.
+    # The same array as weighted copies of a few rows, as in a bag's gradient. See weighting.py.
     # `dataclasses.replace` drops these two fields, so a handler cannot leave them out of date.
     weighted: WeightedRows | None = field(default=None, init=False)
     drift: Drift = field(default=Drift.NONE, init=False)

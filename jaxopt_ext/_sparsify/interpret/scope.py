@@ -61,7 +61,9 @@ class Scope:
     # Writing to one member of a table changes how the others are stored. This has their new form.
     successors: MutableMapping[tuple[Version, str], Member] = field(default_factory=dict)
     settled_tables: dict[Version, Stored] = field(default_factory=dict)
-    branch: object = None  # Identifies the innermost branch around this body.
+    # Identifies the innermost branch around this body. A pass over a table that was made outside
+    # that branch is not paid in every step.
+    branch: object = None
 
     def nested(self) -> Scope:
         """Returns a scope for a body that is traced on its own, and closes over these values."""
@@ -210,7 +212,11 @@ class Scope:
         return result
 
     def record_reads_inside(self, node: Node, inner: Sequence[Scope], results: Results) -> None:
-        """Records the reads in the bodies of `node`, by letting a small result stand for them."""
+        """Records the reads in the bodies of `node`.
+
+        What a body read is out of reach here. A write that waits for any result of `node` waits for
+        those reads too, so a small result is recorded in their place.
+        """
         arrays = [
             x.values if isinstance(x, Rows) else x for x in results if not isinstance(x, Member)
         ]

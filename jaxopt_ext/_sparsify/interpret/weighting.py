@@ -46,7 +46,8 @@ from jaxopt_ext._sparsify.primitives.values import Zero
 T = TypeVar("T")
 R = TypeVar("R")
 
-# An overflowed sum that shrinks by three such factors still has a square that overflows float32.
+# A constant up to this is of ordinary size. Even if three of them divide a sum that has overflowed,
+# its square still overflows float32, so a norm of the weighted form is infinite when it should be.
 _ORDINARY_SCALE = 2.0**20
 _ROOM_FOR_ROUNDING = 4  # A rounded sum is less than twice the sum of the sizes of its terms.
 
@@ -147,7 +148,7 @@ def _is_ordinary_scale(factor: Variable) -> bool:
 
 
 def _is_square_root(scalar: Variable) -> bool:
-    """A root, such as the norm that clipping divides by, spans only half the range of its type."""
+    """A square root, such as the norm in clipping, has half the exponent, and so is not extreme."""
     while (node := scalar.maker) and role(node) in (Role.CAST, Role.IDENTITY):
         (scalar,) = node.inputs
     return node is not None and node.primitive is lax.sqrt_p

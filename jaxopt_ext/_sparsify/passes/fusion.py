@@ -113,7 +113,7 @@ def _may_write(graph: Graph, step: Node, param: Variable | None, found: Applicat
 
 
 def _is_lagging_update(node: Node) -> bool:
-    """Returns whether it is a step whose rows could lag, but only if it were fused."""
+    """Returns whether it is a step whose rows could lag once it writes the parameter itself."""
     return steps.may_lag(node) and steps.gives_updates(node)
 
 
@@ -149,7 +149,7 @@ def fold_scales(graph: Graph, is_chosen: Callable[[Node], bool]) -> None:
 
 
 def _fold_scales(graph: Graph, step: Step) -> None:
-    """Gives a step of their own to each set of leaves that are scaled alike."""
+    """Splits the step into one for each set of leaves that are scaled alike."""
     chains = {result.out: _factors(graph, result.out, step.node) for result in step.results}
     if not any(chains.values()):
         return

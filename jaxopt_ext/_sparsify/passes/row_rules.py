@@ -84,7 +84,10 @@ def _step(program: Graph, marker: Node) -> Node:
 
 
 def _without_whole_arrays(program: Graph, marker: Node) -> Node:
-    """Cuts a marker of `jx.per_row` off from the results on whole arrays: it has `row_step`."""
+    """Drops the results on whole arrays from a marker of `jx.per_row`, so that they become dead.
+
+    Its handler does not need them, since it calls `row_step` on the listed rows.
+    """
     if not marker.params["listing"].row_step or marker.site.differentiated:
         return marker
     given = Operands.of(marker)

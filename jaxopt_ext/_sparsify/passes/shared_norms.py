@@ -59,7 +59,7 @@ def _joined(eqns: list[JaxprEqn]) -> list[JaxprEqn]:
 
 
 def _as_one(norms: list[JaxprEqn]) -> JaxprEqn:
-    """Joins independent norms. Each takes its results as XLA computes them, and then the rows."""
+    """Joins independent norms. The operands of each are XLA's norms, followed by the rows."""
     plains = [x for eqn in norms for x in eqn.invars[: len(eqn.outvars)]]
     rows = [x for eqn in norms for x in eqn.invars[len(eqn.outvars) :]]
     trees = tuple(tree for eqn in norms for tree in eqn.params["trees"])

@@ -33,11 +33,11 @@ class Role(Enum):
     ELEMENTWISE = auto()
     SUM = auto()
     CAST = auto()
-    IDENTITY = auto()  # It changes only the type or the place of an array.
+    IDENTITY = auto()  # It keeps every value, and may change the sharding or the derivative.
     ARRANGEMENT = auto()  # It reorders, adds or removes axes.
     RESHAPE = auto()
-    CUT = auto()  # Its results are pieces of its first operand.
-    JOIN = auto()  # Its operands are pieces of its result.
+    CUT = auto()  # Its results are slices of its first operand.
+    JOIN = auto()  # Its operands are slices of its result.
     ALONG = auto()  # It computes along some axes, and leaves the others alone.
     REDUCTION = auto()
     PRODUCT = auto()
@@ -64,7 +64,7 @@ POINTWISE = {Role.ELEMENTWISE, Role.SUM, Role.CAST, Role.IDENTITY}
 
 
 class Trait(Enum):
-    """A family of primitives that is smaller than a role, or that spans several."""
+    """A family of primitives that cuts across the roles. Its value lists their names."""
 
     ADD = "add add_any"
     SCALE = "mul div"
@@ -75,7 +75,7 @@ class Trait(Enum):
     ANNOTATION = "copy mark name pvary"  # It changes no value and no derivative.
     RESHARD = "reshard"
     INVARIANT = "psum_invariant"  # Its result is typed as the same on all devices.
-    NEVER_BOUND = "guard per_row"  # A pass makes it, and the interpreter has to replace it.
+    NEVER_BOUND = "guard per_row"  # Only a pass makes it. JAX cannot run it, so a handler must.
 
 
 @dataclass(frozen=True)
@@ -280,7 +280,7 @@ TABLE: dict[str, Known] = {
     "while": Known(
         Role.WHILE,
         "cond_jaxpr cond_nconsts body_jaxpr body_nconsts",
-        # A test for each member of a batch comes from `vmap`; only JAX can build such a loop.
+        # Under `vmap` the condition may be an array, which `lax.while_loop` would not take.
         accepts=lambda node: not node.bodies[0].outputs[0].shape,
     ),
     "shard_map": Known(Role.SHARD_MAP, "jaxpr mesh in_specs out_specs check_vma newly_manual_axes"),

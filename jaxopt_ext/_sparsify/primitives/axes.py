@@ -19,7 +19,7 @@ from jaxopt_ext._sparsify.primitives.picks import Picks
 class Coupling(Enum):
     FREE = "each index is computed from that index alone"
     ALONG = "the operation moves or combines elements along it"
-    PICKED = "indices lead from one to the other"
+    PICKED = "one is gathered from the other, or scattered into it"
 
 
 class AxisMap(NamedTuple):
@@ -34,7 +34,7 @@ AxisRule = Callable[[Node], list[AxisMap]]
 
 
 def for_one_row(node: Node, axis_maps: list[AxisMap]) -> dict[str, tuple[int, ...]]:
-    """Returns the changes to its parameters with which those free axes have length 1."""
+    """Returns the parameters to change so that `node` runs with length 1 along those axes."""
     changes = {}
     for name in node.params.keys() & {"shape", "new_sizes", "limit_indices", "slice_sizes"}:
         # The sizes of a slice are by the axes of the operand, and the others by the result's.
@@ -219,7 +219,7 @@ def optimizer_step(node: Node) -> list[AxisMap]:
 
 
 def unknown(node: Node) -> list[AxisMap]:
-    """Guesses from the lengths, and errs towards too many maps, so that no table is missed."""
+    """Pairs the axes of an unknown operation by length. A spare map is safer than a lost table."""
     axis_maps = []
     for i, operand in enumerate(node.inputs):
         for o, result in enumerate(node.outputs):

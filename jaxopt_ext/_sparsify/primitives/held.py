@@ -1,8 +1,10 @@
 """The primitive by which `multi_steps` keeps a gradient's rows from one call to the next.
 
-It takes (gradient, held ids `[turns, room]`, held rows `[turns * room, ...]`, turn), and gives
-(the sum of all turns, held ids, held rows). Only the rewrite knows which rows a gradient lists, so
-its handler does the real work. The definition here lists every row, and that seldom fits.
+A *turn* is one of the calls whose gradients are summed, and `room` is the user's `max_ids`. The
+primitive takes (gradient, held ids `[turns, room]`, held rows `[turns * room, ...]`, turn), and
+gives (the sum of all turns, held ids, held rows). Only the rewrite knows which rows of a gradient
+were looked up, so its handler does the real work. Without it every row has to be held, which is an
+error unless the table is no longer than `room`.
 """
 
 from collections.abc import Sequence

@@ -23,14 +23,17 @@ from jaxopt_ext._row_sparse import MAX_ROWS
 
 
 class Layout(NamedTuple):
-    """An id counts through `axes` in C order."""
+    """The id of a row is its flat index along `axes`, in C order."""
 
     shape: tuple[int, ...]
     axes: tuple[int, ...]
 
     @classmethod
     def of(cls, shape: tuple[int, ...], axes: Iterable[int]) -> Layout:
-        """Normalizes `axes`: one of length 1 is included just if a longer one follows it."""
+        """Normalizes the axes of length 1, so that layouts with the same rows compare equal.
+
+        Such an axis is included if it comes before a longer row axis, and is left out otherwise.
+        """
         axes = sorted(axes)
         long = [a for a in axes if shape[a] != 1] or axes[:1]
         units = [a for a in range(long[-1]) if shape[a] == 1]
@@ -38,6 +41,7 @@ class Layout(NamedTuple):
 
     @property
     def long_axes(self) -> tuple[int, ...]:
+        """The row axes whose length is not 1, or the last one if there are none."""
         return tuple(a for a in self.axes if self.shape[a] != 1) or self.axes[-1:]
 
     @property
@@ -54,6 +58,7 @@ class Layout(NamedTuple):
 
     @property
     def has_room_for_ids(self) -> bool:
+        """Whether every id fits in int32."""
         return not exceeds(self.count, MAX_ROWS)
 
     def is_filled_by(self, count: int) -> bool:

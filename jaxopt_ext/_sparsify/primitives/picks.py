@@ -24,7 +24,7 @@ from jaxopt_ext._sparsify.primitives.layout import Layout
 
 Mode = lax.GatherScatterMode
 
-# To pick a part of a row lists the whole row, if that is at most this many times as large.
+# The gradient of `table[ids, 2:5]` is held as whole rows, unless those are so many times larger.
 MOST_WASTE = 16
 
 
@@ -35,8 +35,8 @@ class Picks(NamedTuple):
     sizes: tuple[int, ...]
     batch_shape: tuple[int, ...]
     columns: tuple[int, ...]  # The axis of the array that each column of the indices is for.
-    batching: dict[int, int]  # Axes of the array that run along with an axis of the batch.
-    window_dims: dict[int, int]  # Where an axis of the array is among the picked values.
+    batching: dict[int, int]  # From `vmap`: the axis of the batch that indexes an array's axis.
+    window_dims: dict[int, int]  # For each axis of a window, its axis in the picked values.
     clips: bool  # A window that is out of range is moved inside, not dropped.
 
     @classmethod
@@ -88,13 +88,17 @@ class Picks(NamedTuple):
 
     @property
     def batch_dims(self) -> list[int]:
-        """Where each axis of the batch is among the picked values."""
+        """For each axis of the batch, its axis in the picked values."""
         rank = len(self.batch_shape) + len(self.window_dims)
         return [dim for dim in range(rank) if dim not in self.window_dims.values()]
 
     @property
     def layout(self) -> Layout:
-        """The rows that it lists. Their axes are the indexed ones, up to the longest of those."""
+        """The rows in which its gradient is held.
+
+        Indexed axes number the rows, up to the longest one. So `stack[k, ids]` has a row for each
+        (k, id), but `table[ids, column]` has whole rows of the table.
+        """
         single = [a for a in self.indexed if self.sizes[a] == 1] or self.indexed[:1]
         axes = sorted({*single, *self.batching})
         layout = Layout.of(self.shape, [a for a in axes if a <= longest(self.shape, single)])

@@ -43,7 +43,7 @@ class Step(NamedTuple):
         return list(zip(self.leaves, self.results, strict=True))
 
     def on(self, pairs: list[Pair], rule_scalars: object = None, **changes: Any) -> list[Node]:
-        """Returns a step like this on other leaves, if there are any, with a changed formula."""
+        """Returns this step for only `pairs`, with `changes` to its formula. No pairs give none."""
         job = replace(self.job, formula=replace(self.job.formula, **changes))
         scalars = self.scalars if rule_scalars is None else self.scalars._replace(rule=rule_scalars)
         return [new_step(self.node.site, job, scalars, pairs)] if pairs else []
@@ -56,7 +56,6 @@ def new_step(site: Site, job: Job, scalars: Scalars, pairs: list[Pair]) -> Node:
 
 
 def job_of(node: Node | None) -> Job | None:
-    """Returns None unless `node` is a step."""
     return node.params["call"].job if node and node.primitive is step_p else None
 
 
@@ -94,12 +93,12 @@ def only_averages(node: Node) -> bool:
 
 
 class OptimizerInput(NamedTuple):
-    """A gradient that an optimizer of ours is given as an ordinary array in the traced program."""
+    """A gradient that the traced program passes to an optimizer of ours as a dense array."""
 
     node: Node
     gradient: Variable
     param: Variable | None
-    needs_rows: bool  # A dense gradient would change training, since a zero row would be stepped.
+    needs_rows: bool  # If it stayed dense, unused rows would move that should have stayed put.
 
 
 def optimizer_inputs(node: Node) -> Iterator[OptimizerInput]:

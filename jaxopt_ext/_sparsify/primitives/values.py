@@ -33,11 +33,11 @@ class Bounds(NamedTuple):
 
 
 class Zero(IntEnum):
-    """What is known of the rows that a gradient does not list, from most to least."""
+    """Whether the rows that a gradient does not list are zero. A smaller value says more."""
 
-    EXACT = 0
+    EXACT = 0  # They are.
     EXPECTED = 1  # They are zero or NaN, as after a product with what may be infinite.
-    NO = 2
+    NO = 2  # They may hold anything.
 
 
 class OperandFacts(NamedTuple):

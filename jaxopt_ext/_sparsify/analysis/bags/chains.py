@@ -146,7 +146,7 @@ class Chain(NamedTuple):
 
     @property
     def can_cast_first(self) -> bool:
-        """Whether a row may go through all casts before its weight, with no other overflow."""
+        """Whether a kernel, which casts a row before it weights it, gets the same overflows."""
         is_weighted = False
         for stage in self.stages:
             is_weighted |= stage.effect == Effect.SCALE

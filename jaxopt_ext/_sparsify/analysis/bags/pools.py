@@ -26,7 +26,7 @@ from jaxopt_ext._sparsify.primitives.picks import Picks
 # in the lookup, and in a lookup that has to bring its rows up to date.
 LARGE_TABLE, LARGE_LOOKUP, LARGE_LAGGING_LOOKUP = 2**20, 2**15, 2**12
 
-# Outside the model, an operation with one of these roles returns a table that is in memory.
+# Outside `grad`, such an operation is a write or an earlier step, whose table is in memory.
 _RETURN_TABLES = Role.SCATTER, Role.BRANCHES, Role.SCAN, Role.WHILE, Role.SHARD_MAP
 
 
@@ -34,8 +34,8 @@ class Pool(NamedTuple):
     """A lookup whose rows `node` sums. An unpooled one is its own `node`, with bags of one."""
 
     node: Node
-    table: Variable  # The array in memory that the lookup reads,
-    casts: tuple[jnp.dtype, ...]  # after casts to these dtypes.
+    table: Variable  # The array in memory that the lookup reads.
+    casts: tuple[jnp.dtype, ...]  # The dtypes that it is cast to before the lookup.
     gathered: Gathered
     chain: Chain
     rows: Axis  # The array that `node` sums, with its width.

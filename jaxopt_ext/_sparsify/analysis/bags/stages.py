@@ -157,7 +157,7 @@ def _effect(node: Node, operand: int, width: AxisMap) -> Effect | None:
 
 
 def _is_outer_product(node: Node) -> bool:
-    """The gradient of `einsum("bl,bld->bd")` has one."""
+    """Returns whether it sums over nothing, as in the gradient of `einsum("bl,bld->bd")`."""
     if role(node) != Role.PRODUCT:
         return False
     (summed, _), _ = node.params["dimension_numbers"]
@@ -165,7 +165,7 @@ def _is_outer_product(node: Node) -> bool:
 
 
 def _may_overflow_float16(node: Node, factor: Variable) -> bool:
-    """Weights are applied in float32, which would hide such an overflow."""
+    """Returns whether a float16 product may overflow. A kernel's float32 would hide that."""
     if node.outputs[0].aval.dtype != jnp.float16:
         return False
     bounds = ranges.bounds(factor)

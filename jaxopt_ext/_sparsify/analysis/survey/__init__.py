@@ -92,7 +92,7 @@ class Survey:
         return not steps.applies(edge.node) and edge.kind != Coupling.PICKED
 
     def _find_gradients_of_updates(self) -> None:
-        """Assigns each gradient to the first table that it updates."""
+        """Assigns each gradient to the first table that it updates, and notes those of zeros."""
         for table, node, change in self.updates.uses:
             computed, zeros = self.updates.sources(node, change, table.is_declared)
             if computed and (table.expects_rows or table.is_rejected):
@@ -102,7 +102,7 @@ class Survey:
                 self.empty.update(zeros)
 
     def _find_unused_leaves(self) -> None:
-        """Lets a leaf that the loss does not use list no rows: it may be another task's table."""
+        """Treats a gradient of zeros as one with no rows, as for the table of another task."""
         for node, gradient, _, _ in self.updates.optimizer_inputs:
             job = steps.job_of(node)
             if gradient.shape and job and (job.lazy or job.catches_up):
@@ -127,7 +127,7 @@ class Survey:
         return ends
 
     def _find_slice_beginnings(self, looked_up: set[Axis]) -> None:
-        """Lists a few fixed rows too, such as `table[-1]`, if other rows are looked up."""
+        """Finds the transposes of slices such as `table[-1]`, in tables that are also looked up."""
         for node in self.flow.nodes:
             if node.site.backward and node not in self.beginnings:
                 axes = [a for a in _sliced_axes(node) if looked_up & set(self._ends(node, [a]))]
@@ -144,7 +144,7 @@ class Survey:
                 yield trail.axis
 
     def _guess_table(self, beginning: Node, gradient: Variable) -> Table | None:
-        """Picks the table with the most similar lookup, for a gradient that updates nothing."""
+        """Guesses the table of a gradient that is only returned, from its shape and its ids."""
         indices, taken = lookups.index_operands(beginning), set(self.gradients.values())
         arguments = lookups.id_arguments(self.program, beginning)
 

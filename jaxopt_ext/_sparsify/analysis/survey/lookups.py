@@ -46,6 +46,7 @@ def looked_up_axes(node: Node) -> list[int]:
             return False
         if axis == 0:
             return not one_from_each_row  # As in a loss: `logits[arange(n), labels]`.
+        # Fixed indices into a later and shorter axis choose columns, as in `x[:, [0, 2]]`.
         is_along_a_row = any(exceeds(earlier, length) for earlier in picks.shape[:axis])
         return not is_along_a_row or _depends_on_input(indices[0])
 
@@ -135,7 +136,9 @@ class _Walk(NamedTuple):
                 yield Trail(edge.source, node, is_computed, is_frozen)
 
     def _edges(self, axis: Axis) -> list[Edge]:
-        """Returns edges that lead away from the lookup. Their sources are on the table's side."""
+        """Returns the next edges to follow. In the backward pass they are reversed, so that in both
+        directions an edge's source is the end nearer to the table, or to its gradient.
+        """
         if self.is_transposed:
             onward = (edge for edge in self.flow.out_of(axis) if edge.node.site.backward)
             return [edge._replace(source=edge.target, target=edge.source) for edge in onward]
@@ -156,7 +159,10 @@ class _Walk(NamedTuple):
         return bool(lengths) and not is_window
 
     def _adds_a_batch(self, edge: Edge) -> bool:
-        """Returns whether axes from elsewhere come first, as when a weight meets its input."""
+        """Returns whether another operand adds axes in front, as the batch `x` does in `x @ w`.
+
+        The array that was followed is then a layer's weight, and no table.
+        """
         for number in range(edge.target.number):
             others = self._edges(Axis(edge.target.variable, number))
             if all(other.source.variable is not edge.source.variable for other in others):

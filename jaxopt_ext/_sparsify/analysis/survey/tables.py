@@ -123,7 +123,7 @@ class Tables:
             return False
         whole, part = node.inputs[0], node.outputs[0]
         cut = [x for x in axes_of(whole) if not exceeds(2 * part.shape[x.number], x.length)]
-        if node in self._on_the_way:  # It is looked up in turn, so a long one is never computed.
+        if node in self._on_the_way:  # As in `table[:n][ids]`: only a short slice is computed.
             rows = longest(whole.shape, range(len(whole.shape)))
             cut = [x for x in cut if x.number == rows and not exceeds(part.shape[rows], _FEW_ROWS)]
         ends = filter(None, map(self._stored_at_end, lookups.towards_tables(self.flow, cut)))
@@ -183,8 +183,8 @@ class Updates:
             self.received[node].add(gradient)
             if param and (table := tables.held_in(param)):
                 uses.append(Update(table, node, gradient))
-        # The first update names a gradient. Go backwards, because a loose `tables=` also accepts
-        # the optimizer's state, and the gradient is added to that before it reaches the table.
+        # A gradient is assigned to the table of its first entry here. The last sum goes first,
+        # because `tables=` may also accept a momentum, to which the gradient is added earlier.
         for node in reversed(flow.nodes if tables.by_variable else []):
             if role(node) == Role.SUM and not node.site.differentiated:
                 uses += _sum_into_table(node, tables)
@@ -213,7 +213,7 @@ class Updates:
         alike = [x for x in found if x.shape == change.shape]
         zeros = [x for x in alike if x.maker and ranges.is_zero(x)]
         computed = [x for x in alike if x not in zeros and self.flow.program.is_backward(x)]
-        # To a stock optimizer a frozen table is an ordinary leaf, unless the user says otherwise.
+        # Under a stock optimizer a gradient of zeros stays dense, unless `tables=` names its leaf.
         is_ours = any(node in self.received for node in (user, *(x.node for x in edges)))
         return computed, zeros if is_ours or is_declared else []
 

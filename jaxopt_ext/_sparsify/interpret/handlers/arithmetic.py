@@ -218,7 +218,7 @@ def change_one_row(scope: Scope, node: Node) -> Results | None:
 
 
 def _finite_check(scope: Scope, node: Node) -> Results | None:
-    """Handles `isfinite(gradient)` whose only use is `.all()`, by giving every flag that answer."""
+    """Handles `isfinite(gradient).all()` without merging. Every flag is set to the final answer."""
     rows = scope.rows(node.inputs[0]) if node.primitive is lax.is_finite_p else None
     if rows is None:
         return None

@@ -50,7 +50,11 @@ class Forms(NamedTuple):
 
 
 class TracedBody(NamedTuple):
-    """A body as a function. Its `sparse` and `members` describe the results, with stale tracers."""
+    """A body as a function, `call`.
+
+    `sparse` and `members` tell how each result is held. Their arrays belong to a finished trace, so
+    only their shapes may be used.
+    """
 
     scope: Scope
     sparse: list[Rows | None]

@@ -38,7 +38,7 @@ def write_rows(scope: Scope, node: Node) -> Results | None:
 
     indices = index_operands(node)
     written = picks, [aliases.storage(x) for x in indices]
-    if written != member.version.written_rows:  # They are the same if each slot is reset in turn.
+    if written != member.version.written_rows:  # Else a sibling's write has caught them up.
         starts = picks.starts(replicate([scope.array(x, node) for x in indices]))
         ids = scope.after_reads(array, picks.ids(rows, *starts))
         table = lag.settled(table, member.history, ids)

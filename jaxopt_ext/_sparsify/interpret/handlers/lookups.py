@@ -42,7 +42,8 @@ from jaxopt_ext._sparsify.primitives import known
 from jaxopt_ext._sparsify.primitives.layout import Layout
 from jaxopt_ext._sparsify.primitives.picks import Picks
 
-# Up to so many ids for each of its rows, a short table shares the long tables' sort and kernel.
+# A short table with at most this many ids for each row also keeps its unsummed rows, so that it can
+# be updated in the same sort and kernel call as the long tables.
 IDS_WORTH_SORTING = 64
 
 
@@ -89,7 +90,10 @@ def read(scope: Scope, node: Node) -> list[Array] | None:
 
 
 def _sharded_like_ids(picks: Picks, windows: Array, indices: list[Array]) -> Array:
-    """Ties `windows` to the original ids, from which XLA infers how the batch is split."""
+    """Selects `windows` by a condition on the original ids that is always true.
+
+    The rows were read at replicated ids. From this, XLA infers that they are split as the batch is.
+    """
     if mesh_of(indices).explicit_axes:
         return windows
     always = next(iter(picks.starts(indices)[0].values())) >= 0
@@ -130,12 +134,12 @@ def sum_bags(scope: Scope, node: Node) -> Results | None:
 
 
 def _offer(scope: Scope, pool: Pool, plain: Array) -> Results:
-    """Returns `plain` together with what a kernel needs to compute it straight from the table."""
+    """Returns `plain`, the sums as written. A kernel may compute them from the table instead."""
     if scope.holds_rows(pool.chain.operands):
         return [plain]
     member = scope.member(pool.table)
     table, reading = (member.stored, member.reading) if member else (scope.array(pool.table), None)
-    # To bring a row up to date, a kernel can read a whole row or one number from each other array.
+    # A kernel can bring a row up to date only if each slot has a whole row, or one number, for it.
     sizes = table.size, table.size // pool.rows.length
     if reading is None or all(x.size in sizes for x in reading.others.values()):
         scope.findings.pooled.add(pool.node)

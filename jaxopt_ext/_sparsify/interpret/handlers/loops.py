@@ -110,7 +110,8 @@ class _Carry:
         for (grouping, tracked), group in zip(self._groups.items(), groups, strict=True):
             tracked, branch = tracked._replace(group=group), self._scope.branch
             if grouping in self._stepped:
-                # A pass after the loop is paid once for all its steps. A new branch marks that.
+                # A pass after the loop is not paid in every step. As if the tables came from
+                # another branch, it then counts as rare.
                 tracked, branch = tracked._replace(history_id=object()), object()
             results |= tracked.members(grouping, branch)
         return results
@@ -232,7 +233,7 @@ class _DenseSum(_Collector):
 class _SumOfFewRows(_Collector):
     """Stacks the ids and rows of all iterations, which then stand for their sum."""
 
-    term: Rows  # The result of one iteration, with stale tracers.
+    term: Rows  # Tells how one iteration's result is held. Its arrays must not be used.
 
     def collect(self, total: None, result: Forms) -> tuple[None, Parts | None]:
         return None, result.rows
