@@ -74,18 +74,17 @@ def _branching(table, batch):
 
 
 @pytest.mark.parametrize("flag", [True, False])
-def test_a_bag_in_a_cond_stores_a_row_for_each_id_but_no_table(flag):
+def test_it_stays_pooled_through_a_cond(flag):
     batch = BATCH._replace(mask=BATCH.mask.copy())
     batch.mask[0, 0] = flag
-    allowed = POOLED + 2 * ROW_FOR_EACH_ID
+    allowed = POOLED + ROW_FOR_EACH_ID // 4  # JAX hands the mask on as a byte for each element.
     check_training(loss_of(_branching), jx.sgd(0.1), batch=batch, temporaries=allowed)
 
 
-@pytest.mark.parametrize("first", [lambda grad: grad + grad, jnp.zeros_like])
-def test_a_branch_may_have_more_terms_than_another(first):
+def test_a_branch_may_have_more_terms_than_rows():
     def step(table, scale):
         grad = jax.grad(loss_of(POOLINGS["sum"]))(table, BATCH)
-        return table - jax.lax.cond(scale > 1, lambda: first(grad), lambda: grad * scale)
+        return table - jax.lax.cond(scale > 1, lambda: grad + grad, lambda: grad * scale)
 
     sparse = jx.jit(step, strict=True)
     for scale in (0.5, 2.0):
@@ -97,6 +96,7 @@ AFTERWARDS = {
     "or zeros": lambda grad, s: jnp.where(s > 1, grad, 0),
     "or zeros, not taken": lambda grad, s: jnp.where(s < 1, grad, 0),
     "added": lambda grad, s: grad + grad,
+    "skipped": lambda grad, s: jax.lax.cond(s < 1, lambda: grad, lambda: jnp.zeros_like(grad)),
 }
 
 

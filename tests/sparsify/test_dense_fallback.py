@@ -96,19 +96,6 @@ DENSE = {
         CHANGES,
     ),
     "sorted rows": (on_loss(lambda t, i: jnp.sort(t, 0)[i]), ADAM, CHANGES, "after the lookup"),
-    "reversed rows": (on_loss(lambda t, i: t[::-1][i]), ADAM, CHANGES, "after the lookup"),
-    "rows and columns cut": (on_loss(lambda t, i: t[1:, :1][i]), ADAM, CHANGES),
-    "one fixed element": (on_loss(lambda t, i: t[i] * t[3, 1]), ADAM, CHANGES),
-    "overwritten": (
-        on_loss(lambda t, i: lax.dynamic_update_slice(t, jnp.ones((2, 2)), (i[0], 0))[i]),
-        ADAM,
-        CHANGES,
-    ),
-    "stacked tables mixed": (
-        on_loss(lambda t, i: jnp.cumsum(t.reshape(2, 4, 2), 0)[i % 2, i // 2]),
-        ADAM,
-        CHANGES,
-    ),
     "mapped rows": (on_loss(lambda t, i: lax.map(jnp.sin, t)[i]), ADAM, "scan at", CHANGES),
     "complex": (on_loss(lambda t, i: jnp.exp(1j * t)[i].real), ADAM, CHANGES),
     "sparse matrix": (
@@ -207,18 +194,6 @@ def test_a_sum_in_a_while_loop_is_reported():
 
     _, (message,) = warnings_of(step, PARAMS["emb"], jnp.int32(2))
     assert "in a scan" in message
-
-
-def test_a_sum_in_nested_scans_is_right_and_is_reported():
-    def step(table, batches):
-        add = lambda total, ids: (total + jax.grad(lambda t: jnp.sin(t[ids]).sum())(table), None)
-        add_all = lambda total, batch: lax.scan(add, total, batch)
-        return table - 0.1 * lax.scan(add_all, jnp.zeros_like(table), batches)[0]
-
-    args = PARAMS["emb"], np.array([[[1], [5]], [[1], [2]]])
-    found, (message,) = warnings_of(step, *args)
-    assert COSTS in message
-    assert_close(found, jax.jit(step)(*args))
 
 
 def test_the_derivative_of_a_lazy_step_of_ours_is_reported():

@@ -171,7 +171,7 @@ def test_decorating_twice_changes_nothing():
 )
 def test_a_padded_table_under_other_settings(setting):
     tx, table = jx.adagrad(0.1), normal(100, 3)
-    padded = lambda t: jnp.pad(jnp.pad(t, ((1, 0), (0, 0))), ((0, 0), (2, 0)))
+    padded = lambda t: jnp.pad(t, ((1, 0), (2, 0)))
     step = training_step(lambda t, i: jnp.sin(padded(t)[i]).sum(), tx)
     with setting():
         args = table, tx.init(table), np.array([1, 5, 1], np.int32)

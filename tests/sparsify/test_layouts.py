@@ -49,6 +49,11 @@ READS = {
     "zero row": (FLAT, lambda t, i: jnp.concatenate([jnp.zeros((1, WIDTH)), t])[i], [0, 6, 2998]),
     "slice of rows": (FLAT, lambda t, i: t[10:][i[0]] * t[:10][i[0]], [1, 7, 11, 17]),
     "rolled": (FLAT, lambda t, i: jnp.roll(t, i[0, 0], 0)[i[0]], [0, 6]),
+    "overwritten": (
+        FLAT,
+        lambda t, i: lax.dynamic_update_slice(t, jnp.ones((2, WIDTH)), (i[0, 0], 0))[i[1]],
+        [0, 1, 2999],
+    ),
     "batched cond": (
         FLAT,
         lambda t, i: jax.vmap(lambda i: lax.cond(i > 3, lambda: t[i], lambda: -t[i]))(i[0]),

@@ -16,6 +16,9 @@ def squared(variable: Variable) -> Variable | None:
 
 def clipped_around_zero(node: Node) -> Variable | None:
     """Returns `x`, if `node` is the last operation of `clip(x, -limit, limit)`."""
+    if node.primitive is lax.clamp_p:
+        low, clipped, high = node.inputs
+        return clipped if _is_negation(low, high) else None
     if node.primitive not in (lax.min_p, lax.max_p):
         return None
     is_upper = node.primitive is lax.min_p

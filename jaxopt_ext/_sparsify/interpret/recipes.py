@@ -20,7 +20,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxopt_ext._core import indexing
 from jaxopt_ext._core.graph import Body, Node, Variable
 from jaxopt_ext._core.shapes import exceeds
 from jaxopt_ext._core.sharding import typed_like
@@ -177,7 +176,7 @@ def _reshape(request: Request) -> Array | None:
     cuts = Refinement(request.layout, fine)
     ids = cuts.ids(request.ids)
     rows = request.rows_of(source, source_layout, ids)
-    return cuts.joined(fine.as_rows(rows))
+    return cuts.joined(rows.reshape(ids.shape[0], *fine.row_shape))
 
 
 def _cut(request: Request) -> Array | None:
@@ -187,27 +186,27 @@ def _cut(request: Request) -> Array | None:
     place = PlacedPiece.of(piece, layout, request.whole)
     if place is None:
         return _row_by_row(request)
-    rows = request.rows_of(whole, layout, place.ids_in_whole(request.ids))
-    return request.layout.as_rows(rows)
+    return place.cut(request.rows_of(whole, layout, place.ids_in_whole(request.ids)))
 
 
 def _join(request: Request) -> Array | None:
     """Reads every id from every piece, and keeps the row from the piece that has it."""
-    node, layout = request.node, request.layout
+    node = request.node
     pieces = [piece for piece in views.pieces_of(node) if piece.part.size]
-    if node.primitive is lax.dynamic_update_slice_p or not 0 < len(pieces) <= views.MOST_PIECES:
+    if not 0 < len(pieces) <= views.MOST_PIECES:
         return _row_by_row(request)
-    places = [PlacedPiece.of(piece, layout, request.whole) for piece in pieces]
+    places = [PlacedPiece.of(piece, request.layout, request.whole) for piece in pieces]
     if not all(place and place.part for place in places):
         return _row_by_row(request)
     rows = jnp.zeros((), request.variable.aval.dtype)
     if node.primitive is lax.pad_p:
         rows = request.whole(node.inputs[1])
+    elif node.primitive is lax.dynamic_update_slice_p:
+        rows = request.rows_of(node.inputs[0], request.layout, request.ids)
     for place in places:
         assert place and place.part
         ids = place.ids_in_part(request.ids)
-        own = layout.as_rows(request.rows_of(place.piece.part, place.part, ids))
-        rows = jnp.where(indexing.along_rows(ids >= 0, own), own, rows)
+        rows = place.pasted(request.rows_of(place.piece.part, place.part, ids), ids >= 0, rows)
     return rows
 
 

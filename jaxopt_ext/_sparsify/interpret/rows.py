@@ -185,6 +185,8 @@ class Rows:
 
     def full(self) -> Rows:
         """Sums repeats into a slot for every row, which needs no sort. The fill must be zero."""
+        if self.order == Order.FULL:
+            return self
         return replace(Rows.from_totals(self.aval, self.layout, *totals([self])), fill=self.fill)
 
     def at(self, ids: Array) -> Array:

@@ -29,7 +29,10 @@ def pieces_of(node: Node) -> list[Piece]:
 
 
 class PlacedPiece(NamedTuple):
-    """A piece that consists of whole rows, at its position in the whole array."""
+    """A piece at its position in the whole array.
+
+    Each row of the piece lies in one row of the whole, and is narrower if columns are cut too.
+    """
 
     piece: Piece
     whole: Layout
@@ -39,8 +42,8 @@ class PlacedPiece(NamedTuple):
     def of(
         cls, piece: Piece, whole: Layout, read: Callable[[Variable], Array]
     ) -> PlacedPiece | None:
-        """Returns None unless rows are cut off, and no columns."""
-        if not (piece.places and set(piece.places) <= set(whole.axes) and whole.has_room_for_ids):
+        """Returns None if only columns are cut, since the rows then keep their ids."""
+        if set(whole.axes).isdisjoint(piece.places) or not whole.has_room_for_ids:
             return None
         shape = _shape_in_whole(piece)
 
@@ -73,19 +76,50 @@ class PlacedPiece(NamedTuple):
     def ids_in_whole(self, ids: Array) -> Array:
         own, valid = self.inner.coordinates(ids), ids >= 0
         coordinates = {axis: own.get(axis, jnp.zeros_like(ids)) for axis in self.whole.axes}
-        for axis, place in self.piece.places.items():
-            index = coordinates[axis] = self.starts[axis] + place.stride * coordinates[axis]
-            valid &= (index >= 0) & (index < self.whole.shape[axis])  # A padding may be negative.
+        for axis in coordinates.keys() & self.starts.keys():
+            coordinates[axis] = self._outward(axis, coordinates[axis])
+            valid &= (coordinates[axis] >= 0) & (coordinates[axis] < self.whole.shape[axis])
         return self.whole.ids(coordinates, valid)
 
     def ids_in_part(self, ids: Array) -> Array:
         """Translates ids of the whole. Those outside the piece become padding."""
         coordinates, valid = self.whole.coordinates(ids), ids >= 0
-        for axis, place in self.piece.places.items():
-            index, rest = jnp.divmod(coordinates[axis] - self.starts[axis], place.stride)
-            coordinates[axis] = index
-            valid &= (rest == 0) & (index >= 0) & (index < self.inner.shape[axis])
+        for axis in coordinates.keys() & self.starts.keys():
+            coordinates[axis], is_inside = self._inward(axis, coordinates[axis])
+            valid &= is_inside
         return self.inner.ids(coordinates, valid)
+
+    def cut(self, rows: Array) -> Array:
+        """Cuts rows of the whole down to the columns of the piece."""
+        rows = rows.reshape(rows.shape[0], *self.whole.unit_shape)
+        for axis in self._column_axes:
+            index = self._outward(axis, jnp.arange(self.inner.shape[axis]))
+            rows = jnp.take(rows, index, 1 + axis, mode="clip")
+        return rows.reshape(rows.shape[0], *(self.part or self.inner).row_shape)
+
+    def pasted(self, rows: Array, is_in_piece: Array, background: Array) -> Array:
+        """Pastes rows of the piece over rows of the whole, in the rows where `is_in_piece`."""
+        count = rows.shape[0]
+        rows = rows.reshape(count, *self.inner.unit_shape)
+        covered = jnp.expand_dims(is_in_piece, range(1, rows.ndim))
+        for axis in self._column_axes:
+            index, is_inside = self._inward(axis, jnp.arange(self.whole.shape[axis]))
+            rows = jnp.take(rows, jnp.where(is_inside, index, 0), 1 + axis, mode="clip")
+            covered &= is_inside.reshape(-1, *[1] * (rows.ndim - 2 - axis))
+        shape = (count, *self.whole.row_shape)
+        covered = jnp.broadcast_to(covered, rows.shape).reshape(shape)
+        return jnp.where(covered, rows.reshape(shape), background)
+
+    @property
+    def _column_axes(self) -> list[int]:
+        return [axis for axis in self.starts if axis not in self.whole.axes]
+
+    def _outward(self, axis: int, index: Array) -> Array:
+        return self.starts[axis] + self.piece.places[axis].stride * index
+
+    def _inward(self, axis: int, index: Array) -> tuple[Array, Array]:
+        own, rest = jnp.divmod(index - self.starts[axis], self.piece.places[axis].stride)
+        return own, (rest == 0) & (own >= 0) & (own < self.inner.shape[axis])
 
 
 def _shape_in_whole(piece: Piece) -> tuple[int, ...]:

@@ -94,7 +94,8 @@ def _moved(form: WeightedRows, operand: Rows, result: Rows) -> WeightedRows | No
     keeps_ids = old == new or (old.count == new.count and (old, new) == (old.leading, new.leading))
     if not keeps_ids:
         return None
-    return replace(form, source=new.as_rows(form.source)).typed_like(result.aval)
+    source = form.source.reshape(form.source.shape[0], *new.row_shape)
+    return replace(form, source=source).typed_like(result.aval)
 
 
 def _sum(operands: list[Rows]) -> WeightedRows | None:

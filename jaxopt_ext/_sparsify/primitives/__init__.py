@@ -134,6 +134,7 @@ def _starts_are_scalars(node: Node) -> bool:
 
 
 _INDEXING = "dimension_numbers indices_are_sorted unique_indices mode out_sharding"
+_WINDOWS = "window_dimensions window_strides padding base_dilation window_dilation"
 _REDUCTION = Known(Role.REDUCTION, "axes out_sharding", axes.without("axes"))
 _SCATTER = Known(
     Role.SCATTER,
@@ -207,6 +208,7 @@ TABLE: dict[str, Known] = {
         picks=Picks.of_slice,
         accepts=_starts_are_scalars,
     ),
+    "rev": _move(Role.CUT, "dimensions", axes.along("dimensions"), pieces=picks.pieces_of_reversal),
     "split": _move(Role.CUT, "sizes axis", axes.along("axis"), pieces=picks.pieces_of_split),
     "unstack": _move(
         Role.CUT, "axis", axes.without("axis"), pieces=picks.pieces_of_stack, accepts=_has_results
@@ -228,8 +230,10 @@ TABLE: dict[str, Known] = {
     **_along("cummax cummin cumprod cumsum", "axis reverse", axes.along("axis"), zero=_KEEPS_ZERO),
     **_along("cumlogsumexp", "axis reverse", axes.along("axis")),
     **_along("argmax argmin", "axes index_dtype", axes.without("axes")),
+    **_along("fft", "fft_type fft_lengths", axes.fft, zero=_KEEPS_ZERO),
     **_along("iota", "dtype shape dimension sharding", axes.iota),
-    **_along("rev", "dimensions", axes.along("dimensions"), zero=_KEEPS_ZERO),
+    **_along("reduce_window_max reduce_window_min", _WINDOWS, axes.reduce_window),
+    **_along("reduce_window_sum", _WINDOWS, axes.reduce_window, zero=_KEEPS_ZERO),
     **_along("sort", "dimension is_stable num_keys", axes.along("dimension"), zero=_KEEPS_ZERO),
     **_along("top_k", "k axis is_stable", axes.along("axis")),
     **_each("reduce_max reduce_min reduce_or reduce_sum", replace(_REDUCTION, zero=_KEEPS_ZERO)),

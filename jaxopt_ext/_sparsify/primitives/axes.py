@@ -82,6 +82,17 @@ def iota(node: Node) -> list[AxisMap]:
     return _in_place(node, [node.params["dimension"]])
 
 
+def fft(node: Node) -> list[AxisMap]:
+    rank = len(node.outputs[0].shape)
+    return _in_place(node, range(rank - len(node.params["fft_lengths"]), rank))
+
+
+def reduce_window(node: Node) -> list[AxisMap]:
+    keys = "window_dimensions", "window_strides", "base_dilation", "padding"
+    settings = zip(*(node.params[key] for key in keys), strict=True)
+    return _in_place(node, (a for a, x in enumerate(settings) if x != (1, 1, 1, (0, 0))))
+
+
 def without(parameter: str) -> AxisRule:
     """Returns the rule for an operation that removes the axis, or axes, in that parameter."""
 

@@ -83,6 +83,9 @@ class Layout(NamedTuple):
         """The layout that also has all earlier axes, so that its rows are contiguous."""
         return Layout.of(self.shape, range(self.axes[-1] + 1))
 
+    def union(self, other: Layout) -> Layout:
+        return Layout.of(self.shape, {*self.axes, *other.axes})
+
     def coordinates(self, ids: Array) -> dict[int, Array]:
         """Returns the index of each id along each axis. Padding is taken for row 0."""
         rest, found = jnp.maximum(ids, 0), {}
@@ -118,10 +121,6 @@ class Layout(NamedTuple):
             return lax.gather(array, starts, numbers, self.unit_shape, mode="clip")
 
         return with_automatic_sharding(read, jax.P(), array, starts)
-
-    def as_rows(self, rows: Array) -> Array:
-        """Reshapes each of `rows` to the shape that a row has in this layout."""
-        return rows.reshape(rows.shape[0], *self.row_shape)
 
     def flattened(self, array: Array) -> Array:
         """Returns all the rows of `array`, as `[count, *row_shape]`."""

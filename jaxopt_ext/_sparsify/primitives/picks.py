@@ -195,6 +195,11 @@ def pieces_of_dynamic_update(node: Node) -> list[Piece]:
     return _where_lengths_differ(part, whole, list(map(Place, starts)))
 
 
+def pieces_of_reversal(node: Node) -> list[Piece]:
+    (part,) = node.outputs
+    return [Piece(part, {a: Place(part.shape[a] - 1, -1) for a in node.params["dimensions"]})]
+
+
 def pieces_of_padding(node: Node) -> list[Piece]:
     config = enumerate(node.params["padding_config"])
     places = {a: Place(low, gap + 1) for a, (low, high, gap) in config if any((low, high, gap))}

@@ -108,8 +108,11 @@ class Stage(NamedTuple):
         return factors._replace(weights=scaled(self.node, factors.weights, factor))
 
     def _moved(self, x: Array) -> Array:
-        params = unsharded(self.node) | for_one_row(self.node, [self.width])
-        return self.node.bind([x], **params)[self.result]
+        node = self.node
+        if node.primitive is lax.reduce_sum_p:  # It only sums over axes of length 1.
+            return x.reshape(narrow_shape(self.after))
+        params = unsharded(node) | for_one_row(node, [self.width])
+        return node.bind([x], **params)[self.result]
 
     def _narrow_operand(self, position: int, read: Read) -> Array:
         """Returns one number for each row of the result, from a mask or a factor."""
@@ -135,7 +138,8 @@ def _effect(node: Node, operand: int, width: AxisMap) -> Effect | None:
         return None
     if role(node) in (Role.CAST, Role.IDENTITY):
         return None if must_be_kept(node) else Effect.KEEP
-    if has(node, Trait.RELABEL) or node.primitive in _MOVES:
+    sums_nothing = node.primitive is lax.reduce_sum_p and rows.size == result.size
+    if has(node, Trait.RELABEL) or node.primitive in _MOVES or sums_nothing:
         return Effect.MOVE
 
     def is_same_along_width(position: int) -> bool:

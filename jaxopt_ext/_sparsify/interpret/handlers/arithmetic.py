@@ -37,6 +37,7 @@ from jaxopt_ext._sparsify.interpret.rows import (
 )
 from jaxopt_ext._sparsify.interpret.scope import Scope
 from jaxopt_ext._sparsify.primitives import MOVES, POINTWISE, Role, Trait, has, known, role
+from jaxopt_ext._sparsify.primitives.layout import Layout
 from jaxopt_ext._sparsify.primitives.values import OperandFacts, Zero
 
 
@@ -92,13 +93,20 @@ def by_rows(scope: Scope, node: Node) -> Results | None:
 
 
 def _aligned(scope: Scope, node: Node) -> tuple[RowOp, dict[int, Rows]] | None:
-    """Finds rows that `node` treats alone. Returns its sparse operands, cut into those rows."""
+    """Finds rows that `node` treats alone. Returns its sparse operands, padded or cut to those."""
     sparse, axis_maps, axes = scope.row_operands(node), free_axis_maps(node), set()
     for i, rows in sparse.items():
         onward = {x.inputs[i]: x.outputs[0] for x in axis_maps if i in x.inputs}
-        if not all(axis in onward for axis in rows.layout.long_axes):
+        kept = [axis for axis in rows.layout.long_axes if axis in onward]
+        if rows.layout.longest_axis not in kept:
             return None
-        axes |= {onward[axis] for axis in rows.layout.long_axes}
+        axes |= {onward[axis] for axis in kept}
+        if len(kept) < len(rows.layout.long_axes):
+            fine = scope.rows_among_zeros(node.inputs[i], node)
+            coarse = fine and fine.coarsened(Layout.of(rows.layout.shape, kept))
+            if coarse is None:
+                return None
+            sparse[i] = coarse
     op = RowOp.making(node.outputs[0], axes)
     if op is None or not op.result_layout().has_room_for_ids:
         return None

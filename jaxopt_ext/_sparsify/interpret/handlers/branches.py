@@ -21,6 +21,7 @@ from jaxopt_ext._core import jaxprs
 from jaxopt_ext._core.graph import Body, Node, Variable
 from jaxopt_ext._core.indexing import PADDING
 from jaxopt_ext._core.sharding import typed_like
+from jaxopt_ext._core.weighted_rows import WeightedRows
 from jaxopt_ext._engine import lag
 from jaxopt_ext._engine.lag import Group, Grouping
 from jaxopt_ext._rules import history as histories
@@ -28,6 +29,7 @@ from jaxopt_ext._rules.history import History
 from jaxopt_ext._sparsify.interpret import members
 from jaxopt_ext._sparsify.interpret.members import Member, TrackedGroup
 from jaxopt_ext._sparsify.interpret.rows import (
+    Drift,
     Order,
     Parts,
     Results,
@@ -37,6 +39,7 @@ from jaxopt_ext._sparsify.interpret.rows import (
     is_sparse,
 )
 from jaxopt_ext._sparsify.interpret.scope import Scope
+from jaxopt_ext._sparsify.primitives.layout import Layout
 from jaxopt_ext._sparsify.primitives.values import Zero
 
 
@@ -46,6 +49,7 @@ class Forms(NamedTuple):
     dense: Array
     rows: Parts | None = None
     merged: Parts | None = None
+    weighted: WeightedRows | None = None
     member: Member | None = None
 
 
@@ -94,7 +98,8 @@ def _forms(scope: Scope, node: Node, variable: Variable, value: Value) -> Forms:
     dense = scope.dense(value, variable, node)
     if not is_sparse(value):
         return Forms(dense)
-    return Forms(dense, value.parts, value.copy().merge().parts)
+    weighted = value.as_weighted().typed_like(value.aval) if value.is_float else None
+    return Forms(dense, value.parts, value.copy().merge().parts, weighted)
 
 
 def group_among(
@@ -136,16 +141,18 @@ def cond(scope: Scope, node: Node) -> Results:
         index, branches = (index < 1).astype(jnp.int32), branches[::-1]
     outputs, packed = lax.switch(index, [partial(run, branch) for branch in branches])
     outputs |= groups.unpack(packed)
-    results = [x.unpack(outputs[i]) if x else outputs[i] for i, x in enumerate(paddings)]
+    results = [x.unpack(*outputs[i]) if x else outputs[i] for i, x in enumerate(paddings)]
     scope.record_reads_inside(node, [branch.scope for branch in branches], results)
     return results
 
 
 class _Padding(NamedTuple):
-    """The layout and the number of ids to which each branch pads a result that stays rows."""
+    """The layout and the sizes to which each branch pads a result that stays rows."""
 
     blank: Rows  # It lists no rows, and has the result's layout, `zero` and `order`.
     size: int
+    weighted_sizes: tuple[int, int] | None  # The numbers of ids and of source rows.
+    drift: Drift
 
     @classmethod
     def of(
@@ -164,20 +171,37 @@ class _Padding(NamedTuple):
             zero=max(x.zero for x in sparse),
             order=Order.MERGED if is_merged else Order.ANY,
         )
-        sizes = [x.size * (layout.count // x.layout.count) for x in sparse]
-        return cls(blank, reduce(jax.core.max_dim, sizes))  # The sizes may be symbolic.
+        size = _longest([x.size * (layout.count // x.layout.count) for x in sparse])
+        return cls(blank, size, _weighted_sizes(sparse, layout), max(x.drift for x in sparse))
 
-    def pad(self, result: Forms, own: Rows | None) -> Parts:
+    def pad(self, result: Forms, own: Rows | None) -> tuple[Parts, WeightedRows | None]:
         rows = blank = self.blank
         # Ids may repeat only if the fill is exactly zero in every branch.
         parts = result.rows if blank.zero == Zero.EXACT else result.merged
         if own and parts:
             rows = own.with_parts(parts, blank.aval).refined(blank.layout)
         ids, values = _grown(rows.ids, self.size, PADDING), _grown(rows.values, self.size)
-        return replace(rows, ids=ids, values=values).parts
+        parts = replace(rows, ids=ids, values=values).parts
+        if self.weighted_sizes is None:
+            return parts, None
+        (num_ids, num_sources), form = self.weighted_sizes, result.weighted or blank.as_weighted()
+        ids, source = _grown(form.ids, num_ids, PADDING), _grown(form.source, num_sources)
+        source_ids, weights = (_grown(x, num_ids) for x in form.factors())
+        return parts, WeightedRows(ids, source, source_ids, weights).typed_like(blank.aval)
 
-    def unpack(self, parts: Parts) -> Rows:
-        return self.blank.with_parts(parts, self.blank.aval)
+    def unpack(self, parts: Parts, weighted: WeightedRows | None) -> Rows:
+        return self.blank.with_parts(parts, self.blank.aval).with_weighted(weighted, self.drift)
+
+
+def _weighted_sizes(sparse: list[Rows], layout: Layout) -> tuple[int, int] | None:
+    if any(x.layout != layout for x in sparse) or not any(x.weighted for x in sparse):
+        return None
+    forms = [x.as_weighted() for x in sparse]
+    return _longest([x.ids.shape[0] for x in forms]), _longest([x.source.shape[0] for x in forms])
+
+
+def _longest(lengths: list[int]) -> int:
+    return reduce(jax.core.max_dim, lengths)  # They may be symbolic.
 
 
 def _grown(x: Array, length: int, fill: int = 0) -> Array:

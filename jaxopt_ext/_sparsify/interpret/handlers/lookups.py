@@ -107,12 +107,10 @@ def read_fixed_rows(scope: Scope, node: Node) -> Results | None:
     if node not in scope.survey.tables.lookups or not part.size:
         return None
     axes = [axis for axis, length in enumerate(part.shape) if length != table.shape[axis]]
-    layout = Layout.of(part.shape, axes)
+    layout = Layout.of(part.shape, axes[:1])
     ids = jnp.arange(layout.count, dtype=jnp.int32)
     rows = recipes.by_recipe(recipes.Request(scope, part, layout, ids, node))
-    if rows is None:
-        return [scope.record_read(table, *node.bind([scope.whole(x, node) for x in node.inputs]))]
-    return [layout.unflattened(rows)]
+    return None if rows is None else [layout.unflattened(rows)]
 
 
 def _read_for_bags(scope: Scope, node: Node) -> Results | None:

@@ -42,7 +42,7 @@ from jaxopt_ext._sparsify.interpret.rows import (
     totals,
 )
 from jaxopt_ext._sparsify.interpret.scope import Scope
-from jaxopt_ext._sparsify.primitives import Trait, has
+from jaxopt_ext._sparsify.primitives import Role, Trait, has, role
 from jaxopt_ext._sparsify.primitives.layout import Layout
 from jaxopt_ext._sparsify.primitives.values import Zero
 
@@ -142,8 +142,8 @@ def scan(scope: Scope, node: Node) -> Results:
 
     def is_sum(i: int) -> bool:
         is_gradient = is_sparse(scope.rows(starts[i])) or scope.is_zero(starts[i])
-        is_added_to = _is_only_added_to(scope.survey.program, carried[i], body.outputs[i])
-        return bool(starts[i].shape) and is_gradient and is_added_to
+        is_array = bool(starts[i].shape)
+        return is_array and is_gradient and _is_only_added_to(scope.survey.program, node, i)
 
     inner, carry = scope.nested(), _Carry(scope, node, starts, carried)
     sums = list(filter(is_sum, carry.plain))
@@ -191,13 +191,22 @@ def _zeros(aval: ShapedArray) -> Array:
     return typed_like(jnp.zeros(aval.shape, aval.dtype), aval)
 
 
-def _is_only_added_to(program: Graph, carry: Variable, result: Variable) -> bool:
-    """Returns whether a scan's body only adds to `carry`, and returns that sum as `result`."""
-    while (user := program.only_user(carry)) and has(user, Trait.ADD):
-        if user.outputs[0].shape != carry.shape:
+def _is_only_added_to(program: Graph, node: Node, index: int) -> bool:
+    """Returns whether a scan's body does nothing with a carry but add to it."""
+    (body,) = node.bodies
+    variable = body.inputs[scan_sizes(node.params)[0] + index]
+    while user := program.only_user(variable):
+        if role(user) == Role.SCAN:
+            num_consts, num_carry = scan_sizes(user.params)
+            inner = user.inputs.index(variable) - num_consts
+            if not (0 <= inner < num_carry and _is_only_added_to(program, user, inner)):
+                return False
+            variable = user.outputs[inner]
+        elif has(user, Trait.ADD) and user.outputs[0].shape == variable.shape:
+            variable = user.outputs[0]
+        else:
             return False
-        (carry,) = user.outputs
-    return carry is result and len(program.uses(carry)) == 1
+    return body.outputs[index] is variable and len(program.uses(variable)) == 1
 
 
 @dataclass

@@ -1,8 +1,7 @@
 """Handlers for the operations that move rows to other ids: reshapes, slices and concatenations.
 
 The values of a gradient stay as they are, and its ids are translated. A row that falls outside a
-slice becomes padding. If only columns move, `arithmetic.by_rows` applies. An operation that moves
-both rows and columns, such as `table[10:, :4]`, gets a dense gradient.
+slice becomes padding. If only columns move, `arithmetic.by_rows` applies.
 """
 
 from functools import partial
@@ -34,7 +33,7 @@ def reshape(scope: Scope, node: Node) -> Results | None:
         return by_rows(scope, node)
     fine, layout = layouts
     rows = rows.refined(fine)
-    values, fill = layout.as_rows(rows.values), layout.as_rows(rows.fill)
+    values, fill = (x.reshape(x.shape[0], *layout.row_shape) for x in (rows.values, rows.fill))
     reshaped = Rows(result.aval, layout, rows.ids, values, fill, rows.zero, rows.order)
     return [weighting.carry(scope, node, reshaped)]
 
@@ -56,7 +55,7 @@ def _cut_gradient(scope: Scope, node: Node, rows: Rows) -> Results | None:
         if place is None or place.part is None or not piece.part.size:
             return None
         ids = place.ids_in_part(rows.ids)
-        values, fill = place.part.as_rows(rows.values), place.part.as_rows(rows.fill)
+        values, fill = place.cut(rows.values), place.cut(rows.fill)
         results.append(Rows(piece.part.aval, place.part, ids, values, fill, rows.zero))
     return results
 
@@ -79,9 +78,9 @@ def _join_gradients(scope: Scope, node: Node) -> Results | None:
         return None
     if node.primitive is lax.pad_p and not scope.is_zero(node.inputs[1]):
         return None
-    if node.primitive is lax.dynamic_update_slice_p and not scope.is_zero(node.inputs[0]):
-        return None
     terms = [_among_zeros(scope, node, x) for x in pieces if not scope.is_zero(x.part)]
+    if node.primitive is lax.dynamic_update_slice_p and not scope.is_zero(node.inputs[0]):
+        terms.append(_with_hole(scope, node, pieces[0]))
     sparse = [x for x in terms if x]
     total = sparse and len(sparse) == len(terms) and sum_of(node.outputs[0].aval, sparse)
     return [total] if total else None
@@ -111,4 +110,16 @@ def _among_zeros(scope: Scope, node: Node, piece: Piece) -> Rows | None:
     else:
         ids = jnp.arange(place.inner.count, dtype=jnp.int32)
         values = place.inner.flattened(scope.array(piece.part, node).reshape(place.inner.shape))
-    return Rows.of(result.aval, place.whole, place.ids_in_whole(ids), place.whole.as_rows(values))
+    values = place.pasted(values, ids >= 0, jnp.zeros((), values.dtype))
+    return Rows.of(result.aval, place.whole, place.ids_in_whole(ids), values)
+
+
+def _with_hole(scope: Scope, node: Node, piece: Piece) -> Rows | None:
+    """Returns the first operand with zeros where `piece` overwrites it."""
+    rows = scope.rows_among_zeros(node.inputs[0], node)
+    place = rows and _placed(scope, node, piece, rows.layout)
+    if not (rows and place):
+        return None
+    zeros = jnp.zeros((rows.size, *place.inner.row_shape), rows.values.dtype)
+    values = place.pasted(zeros, place.ids_in_part(rows.ids) >= 0, rows.values)
+    return Rows.of(rows.aval, rows.layout, rows.ids, values, rows.order)

@@ -12,8 +12,9 @@ from collections.abc import Iterable
 from functools import partial
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_ext._core import indexing
 from jaxopt_ext._core.dtypes import at_least_float32
@@ -36,12 +37,11 @@ def reduce(scope: Scope, node: Node) -> Results | None:
     if not result.shape and scope.holds_rows(_flattened_into(operand)):
         return [_reduce_each_array(scope, node)]
     rows = scope.rows(operand)
-    if rows is None or not operand.size:
+    if rows is None:
         return lookups.sum_bags(scope, node)
     kept = [axis for axis in rows.layout.long_axes if axis not in node.params["axes"]]
     if not kept:
-        plain = _reduce_all_rows(node, rows).reshape(result.shape)
-        return [weighting.offer_norm(scope, node, plain)]
+        return [weighting.offer_norm(scope, node, _reduce_all_rows(node, rows))]
     sums_a_stack = len(kept) < len(rows.layout.long_axes) and node.primitive is lax.reduce_sum_p
     if not (sums_a_stack and (stack := scope.rows_among_zeros(operand, node))):
         return by_rows(scope, node)
@@ -60,23 +60,40 @@ def _in_values(layout: Layout, axes: Iterable[int]) -> tuple[int, ...]:
     return tuple(1 + within.index(axis) for axis in axes if axis in within)
 
 
+def _neutral(node: Node, dtype: DTypeLike) -> ArrayLike:
+    """Returns the value that does not change the reduction's result."""
+    if node.primitive in (lax.reduce_sum_p, lax.reduce_or_p):
+        return 0
+    if node.primitive is lax.reduce_and_p:
+        return ~np.zeros((), dtype)
+    is_max = node.primitive is lax.reduce_max_p
+    if dtype == jnp.bool_:
+        return not is_max
+    if jnp.issubdtype(dtype, jnp.integer):
+        return jnp.iinfo(dtype).min if is_max else jnp.iinfo(dtype).max
+    if np.isinf(np.array(np.inf).astype(dtype)):
+        return -np.inf if is_max else np.inf
+    return jnp.finfo(dtype).min if is_max else jnp.finfo(dtype).max  # An 8-bit float may lack it.
+
+
 def _reduce_all_rows(node: Node, rows: Rows) -> Array:
+    dtype, is_sum = rows.aval.dtype, node.primitive is lax.reduce_sum_p
     axes = [0, *_in_values(rows.layout, sorted(node.params["axes"]))]
+
+    def reduce_where(keep: Array, block: Array) -> Array:
+        neutral = jnp.asarray(_neutral(node, dtype), dtype)
+        return _reduce(node, jnp.where(indexing.along_rows(keep, block), block, neutral), axes)
+
     listed = rows.merge().ids >= 0
-    num_unlisted = rows.layout.count - listed.sum()
-    if node.primitive is not lax.reduce_sum_p:
-        # A repeated row does not change a maximum, a minimum, `any` or `all`. So any row of the
-        # array can replace the padding: the fill, or the first row if all rows are listed.
-        values, fill = vary_alike((rows.values, rows.fill))
-        spare = jnp.where(num_unlisted > 0, fill, jnp.concatenate([values, fill])[:1])
-        values = jnp.where(indexing.along_rows(listed, values), values, spare)
-        return _reduce(node, jnp.concatenate([values, spare]), axes)
-    total = _reduce(node, indexing.without_padding(rows.ids, rows.values), axes)
-    if rows.zero == Zero.EXACT:
-        return total
-    wide = at_least_float32(total.dtype) if rows.is_float else total.dtype
-    rest = _reduce(node, rows.fill, axes).astype(wide) * num_unlisted.astype(wide)
-    return total + jnp.where(num_unlisted > 0, rest, 0).astype(total.dtype)
+    result = reduce_where(listed, rows.values)
+    if not (is_sum and rows.zero == Zero.EXACT):
+        num_unlisted = rows.layout.count - listed.sum(keepdims=True)
+        rest = reduce_where(num_unlisted > 0, rows.fill)
+        if is_sum:
+            wide = at_least_float32(dtype) if rows.is_float else dtype
+            rest = (rest.astype(wide) * num_unlisted[0].astype(wide)).astype(dtype)
+        result = _reduce(node, jnp.stack(vary_alike((result, rest))), [0])
+    return result.reshape(node.outputs[0].shape)
 
 
 def _sum_along(node: Node, rows: Rows, kept: list[int]) -> Rows:
@@ -87,7 +104,7 @@ def _sum_along(node: Node, rows: Rows, kept: list[int]) -> Rows:
     layout = Layout.of(result.shape, sources)
     values = _reduce(node, rows.values, _in_values(rows.layout, axes))
     ids = rows.layout.moved_ids(rows.ids, layout, sources)
-    return Rows.of(result.aval, layout, ids, layout.as_rows(values))
+    return Rows.of(result.aval, layout, ids, values.reshape(rows.size, *layout.row_shape))
 
 
 def product(scope: Scope, node: Node) -> Results | None:
@@ -98,7 +115,7 @@ def product(scope: Scope, node: Node) -> Results | None:
         return scope.expand(node, partial(_dot, dtype=result.aval.dtype), *node.inputs)
     if not scope.holds_rows(node.inputs):
         return lookups.sum_bags(scope, node)
-    return _contract_rows(scope, node) or by_rows(scope, node)
+    return _contract_rows(scope, node, 0) or _contract_rows(scope, node, 1) or by_rows(scope, node)
 
 
 def _dot(x: Array, y: Array, dtype: DTypeLike) -> Array:
@@ -106,19 +123,16 @@ def _dot(x: Array, y: Array, dtype: DTypeLike) -> Array:
     return lax.reduce_sum(x.astype(wide) * y.astype(wide), (0,)).astype(dtype)
 
 
-def _contract_rows(scope: Scope, node: Node) -> Results | None:
-    """Computes `gradient.T @ table` from the listed rows.
-
-    That is the gradient of `matrix` in `(table @ matrix)[ids]`. JAX puts the cotangent first.
-    """
+def _contract_rows(scope: Scope, node: Node, side: int) -> Results | None:
+    """Sums over the listed rows of operand `side`, as for `matrix` in `(table @ matrix)[ids]`."""
     summed, batch = node.params["dimension_numbers"]
-    gradient, table = scope.rows_among_zeros(node.inputs[0], node), node.inputs[1]
-    if gradient is None or not set(gradient.layout.axes) <= set(summed[0]):
+    gradient, table = scope.rows_among_zeros(node.inputs[side], node), node.inputs[1 - side]
+    if gradient is None or not set(gradient.layout.axes) <= set(summed[side]):
         return None
     bounds = ranges.bounds(table)
     if not (node.site.backward or (bounds and bounds.is_finite)):  # Zero times infinity is NaN.
         return None
-    pairs = zip(summed[1], summed[0], strict=True)
+    pairs = zip(summed[1 - side], summed[side], strict=True)
     partners = {theirs: own for theirs, own in pairs if own in gradient.layout.axes}
     layout = Layout.of(table.shape, partners)
     if set(layout.axes) != set(partners):
@@ -128,6 +142,8 @@ def _contract_rows(scope: Scope, node: Node) -> Results | None:
     # The values are taken first, because the read may merge this very gradient.
     blocks = [gradient.values, recipes.read(recipes.Request(scope, table, layout, ids, node))]
     layouts = [gradient.layout, layout]
+    if side == 1:
+        blocks, layouts = blocks[::-1], layouts[::-1]
     summed = tuple((0, *axes) for axes in map(_in_values, layouts, summed))
     batch = tuple(map(_in_values, layouts, batch))
     operands = vary_alike([indexing.without_padding(ids, x) for x in blocks])
