@@ -32,7 +32,8 @@ TESTED: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(["group_sum", "group_max"], _FLOATS),
     **dict.fromkeys(["exp", "exp2", "expm1", "log", "log1p", "logistic"], _FLOATS),
     **dict.fromkeys(["tanh", "sinh", "cosh", "acosh", "atanh"], _FLOATS),
-    # In float64 these have calls and tables, which the tests cannot run.
+    # In float64 these compile to function calls and lookup tables, which the tests' emulator of the
+    # GPU cannot run.
     **dict.fromkeys(["sin", "cos", "pow"], ("float32",)),
     **dict.fromkeys(["and", "or", "xor", "not"], _BITS),
     **dict.fromkeys(["shift_right_logical", "look_up"], ("uint32",)),
@@ -56,8 +57,9 @@ def refusal(formula: ClosedJaxpr) -> str | None:
 def apply(eqn: JaxprEqn, operands: list[Array], threads: Threads) -> Array:
     """Applies an equation that was traced on scalars to the values of all threads.
 
-    The result has the smallest shape that it can. So a value that depends only on scalars and row
-    slots is computed once for a thread, and not for each of its elements.
+    The result has the smallest shape that it can. So a value that depends only on scalars, and on
+    state that has one number for each row, is computed once for a thread, and not for each of its
+    elements.
     """
     name, shape = eqn.primitive.name, max((jnp.shape(x) for x in operands), key=len)
     operands = [jnp.broadcast_to(x, shape) if jnp.ndim(x) else x for x in operands]

@@ -54,7 +54,8 @@ def run(job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]) -> list[
 
 def squared_norms(target: Target, all_bags: Sequence[Bags]) -> list[Array | None]:
     """Returns the squared norm of each array of bags, or None where XLA has to compute it."""
-    # Each is treated as a gradient, and gets a kernel if a step that merges its rows would.
+    # Each array is described as a sparse gradient whose ids are the numbers of the bags. Its norm
+    # gets a kernel by the same checks as a step that only sums that gradient's repeated ids.
     job, scalars = Job(Formula(Sum(), False), lazy=True, implementation=None), Scalars(None)
 
     def as_gradient(bags: Bags) -> Leaf:
@@ -164,8 +165,10 @@ def _launches(
     # A leaf with no key is grouped by its own index, and so stays alone.
     for alike in group_by(lambda i: _launch_key(job, scalars, leaves[i]) or i, among):
         group: list[int] = []
-        keys = 0  # How many keys the group takes in its sort.
-        # They are sorted so that a deep model's launches come out alike, and are compiled once.
+        # The leaves of a group share one sort, so each needs its own range of 32-bit sort keys.
+        keys = 0  # The total length of those ranges.
+        # Taking the leaves in order of shape puts the equal layers of a deep model together. Many
+        # launches then have the same shapes, and share one compiled kernel.
         for i in sorted(alike, key=lambda i: leaves[i].shape):
             ids = leaves[i].ids
             own_keys = 0 if ids is None else max(leaves[i].shape[0], ids.size) + 1
@@ -186,10 +189,14 @@ def _launch_key(job: Job, scalars: Scalars, leaf: Leaf) -> Hashable:
     arrays, structure = jax.tree.flatten((leaf.stored_grad, leaf.param, leaf.slots, leaf.salt))
     return (
         plan._replace(shape=plan.shape[1:]),
-        leaf.shape[1:] if len(plan.shape) > 1 else None,  # Rounding noise depends on these axes.
+        # Stochastic rounding hashes each element's index in the unsharded leaf. A launch computes
+        # that index from one shape of row, unless its leaves are flattened.
+        leaf.shape[1:] if len(plan.shape) > 1 else None,
         plan.kind == "rows" and shape[0] != leaf.shape[0],
         leaf.is_merged,
-        leaf.is_merged and leaf.is_weighted,  # Such rows are expanded first, in a wider dtype.
+        # If the ids are already distinct, rows are multiplied by their weights before the launch.
+        # The kernel then gets them in the dtype of the weights, which may be wider than their own.
+        leaf.is_merged and leaf.is_weighted,
         structure,
         tuple(x.dtype for x in arrays),
     )

@@ -3,6 +3,9 @@
 A program takes the stored arrays in the places of the deferred ones. After the user's arguments it
 takes the *bookkeeping* of each group: a `Group` with the history, the clocks of each table's rows,
 and any slots that the user did not pass. Callers hold the locks of the groups.
+
+A `Grouping` says where a group is among the flattened arguments or results: it has the position of
+each array of each of the group's tables.
 """
 
 import functools
@@ -56,7 +59,7 @@ class GivenTables(NamedTuple):
         return cls(tables, tuple(groupings), list(by_group.values()))
 
     def matching(self, grouping: Grouping, types: Group | None) -> Tables:
-        """Returns the tables that a program can take, unsettled, as part of `grouping`.
+        """Returns the tables that need no settling for a program that expects `grouping`.
 
         They must be at its positions, come from the same optimizer and share one history. If the
         program was compiled ahead of time, that history must also have the size in `types`.

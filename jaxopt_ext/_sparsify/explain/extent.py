@@ -40,7 +40,11 @@ class Extent:
         self._claim_dense_leaves(tables, largest.variable.size)
 
     def _name(self, table: Table, keeps_name: bool, is_largest: bool) -> list[Axis]:
-        """Names `table`, and returns the row axes of the arrays that the rewrite marked as it."""
+        """Records the name of `table`, and returns the row axes from which to follow it.
+
+        For `jx.explain`, the rewrite leaves a mark (`_core/markers.py`) on the table, and on its
+        gradient wherever that is made dense. The axes are those of the marked arrays.
+        """
         shape = table.variable.shape
         number = longest(shape, sorted(table.axes) or range(len(shape)))
         tagged = [x.outputs[0] for x in self.flow.nodes if x.note is table]
@@ -59,7 +63,11 @@ class Extent:
         return stored and self._leaves.get(stored.variable)
 
     def _claim(self, starts: Sequence[Axis], name: str, least_size: int = 0) -> None:
-        """Attributes to `name` each array that those axes reach with at least half their length."""
+        """Follows the axes `starts`, and attributes the arrays on the way to the table `name`.
+
+        It stops at an axis that is less than half as long as the first of `starts`, at an array of
+        another table, and at an array with fewer than `least_size` elements.
+        """
 
         def is_large(axis: Axis) -> bool:
             variable, is_long = axis.variable, not exceeds(starts[0].length, 2 * axis.length)
