@@ -3,8 +3,8 @@
 To know which array is a table, it is not enough that a lookup depends on it. The axis that is
 looked up has to come from it. In `(table @ projection)[ids]`, axis 0 of the product comes from
 `table`, and so `projection` is no table. A `Flow` is the graph whose vertices are the axes of all
-variables. Its edges come from each primitive's `axis_maps`, and from the wires of loops and
-branches.
+variables. Its edges come from each primitive's `axis_maps`, and from the wires that carry
+values into and out of loops and branches (`_core/graph.py`).
 """
 
 from collections import defaultdict

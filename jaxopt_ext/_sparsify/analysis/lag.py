@@ -1,13 +1,15 @@
 """Chooses the tables whose unused rows will lag, before anything is rewritten.
 
-Lagging pays only if a table goes on from step to step together with its slots: as arguments and
-results of the function, or in the carry of a loop. So each long leaf of a step is a candidate, and
-its parameter and slots are followed back through earlier steps and writes to rows. If all of them
-are inputs of a loop's body, or of the program, those inputs are wanted as a group.
+A row *lags* if it puts off its optimizer steps until it is next read. That pays only if a table
+goes on from step to step together with its slots: as arguments and results of the function, or in
+the carry of a loop. So each leaf with more rows than its step has ids is a candidate. Its
+*members*, the parameter and the slots, are followed back through earlier steps and writes to rows.
+If all of them are inputs of a loop's body, or of the program, the plan asks for those inputs as a
+*group*: lagging tables that share one history of steps (`_engine/lag.py`).
 
-This proves nothing, and need not. The interpreter settles a table for any operation that it does
-not recognize, so it is right for any choice. Where a choice did not pay, the audit says so, and the
-plan is made again with a `Refusal` for that leaf.
+The choice affects only speed, because the interpreter brings all rows up to date for any operation
+that it does not recognize. Where lagging did not pay, `report/audit.py` says so, and the plan is
+made again with a `Refusal` for that leaf.
 """
 
 import math
@@ -92,8 +94,8 @@ class LagPlan:
             parted = [key for key in self.candidates() if key not in self.lagging]
             self.refusals |= {key: self._why_parted(key) for key in parted}
 
-        # A full history has to be emptied, by settling its tables. Usually the caller counts the
-        # steps and does that between calls. If it cannot, the program gets a branch to do it.
+        # A full history has to be emptied, by bringing all rows up to date. Usually the caller
+        # counts the steps and does that between calls. If it cannot, the program gets a branch.
         limits_gap = any(map(self._limits_gap, self._candidates))
         self.empties_history = lags_in_a_loop or limits_gap or self.steps > lag.MOST_STEPS
 

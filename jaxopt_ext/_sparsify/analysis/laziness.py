@@ -1,6 +1,8 @@
 """Judges whether the transformation inside `jx.lazy` can do without the rows that are not listed.
 
-Two kinds cannot, and are found from their operations:
+The *listed* rows are those that the gradient has ids for, and a *marker* is the node that `jx.lazy`
+leaves on the transformation's results (`primitives/listed.py`). Two kinds of transformation need
+the other rows too, and are found from their operations:
 
 - One that *mixes rows*, as LAMB does with the norm of the table. The listed rows still get their
   results, but each step reads the whole table. Mixing gradients is fine, since the listed rows hold

@@ -1,7 +1,7 @@
 """Interval arithmetic: the range in which a variable's elements lie, whatever the arguments are.
 
 A gradient can stay rows only while its other rows stay zero, and `0 * x` is zero only if `x` is
-finite. So ranges are computed forwards from the constants, by each primitive's rule in the table.
+finite. So ranges are computed forwards from the constants, by the rules in `primitives.TABLE`.
 A float argument has no range, since it may be NaN.
 
 That alone would make stock Adagrad dense. It multiplies the gradient by

@@ -49,7 +49,7 @@ def is_uniform(variable: Variable, axes: Iterable[int]) -> bool:
 
 class RowOp(NamedTuple):
     node: Node
-    axis_maps: list[AxisMap]  # One for each long axis of the rows.
+    axis_maps: list[AxisMap]  # One for each of the `Layout.long_axes`, which number the rows.
 
     @classmethod
     def making(cls, result: Variable, axes: Iterable[int]) -> RowOp | None:

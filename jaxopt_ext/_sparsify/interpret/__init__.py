@@ -18,9 +18,10 @@ that costs as much as the table, although nearly all of it computes on zeros:
 
 - An ordinary array.
 - `Rows` (rows.py), for a gradient and whatever is computed from it. They hold the ids that were
-  looked up, a row for each, and one fill row that stands for all other rows.
-- A `Member` (members.py), for a table or an optimizer's slot whose unused rows have not yet taken
-  their steps. It stands for the array that dense training would give.
+  looked up, a row for each (the *listed* rows), and one *fill* row that stands for all other rows.
+- A `Member` (members.py), for a table or an optimizer's slot that *lags*: its unused rows have not
+  yet taken their steps. It stands for the array that dense training would give. To *settle* a table
+  is to bring all its rows up to date in place. Tables that share a history of steps are a *group*.
 
 Each primitive has a role, and `HANDLERS` in interpreter.py has one function for each role. To see
 what happens to an operation, read that function. It returns the results as any of the three
@@ -31,6 +32,7 @@ The interpreter is free to trace more than is needed, because dead code is remov
 handlers lean on that all the time. Above, `2 * table` is still traced whole, and disappears
 because the lookup computes its own rows (recipes.py). Likewise a gradient is traced both with a
 row for each id and as the few rows of pooled bags (weighting.py), and each consumer takes the form
-that suits it. Wherever `Rows` or a `Member` become a whole array, the array gets a mark. The report
-names only the marks that survive.
+that suits it. Wherever `Rows` or a `Member` become a whole array, the array goes through a
+*mark*, an identity that carries a note (`_core/markers.py`). The report names only the marks that
+are not removed as dead code.
 """

@@ -23,7 +23,7 @@ class Deferral(NamedTuple):
     groupings: Sequence[Grouping] = ()
     # For each of them, the index of the argument group whose history it still has, if any.
     kept_histories: Sequence[int | None] = ()
-    # The most steps that one call adds to a history. None if the program makes room itself.
+    # The most steps that one call adds to a history. None if the program itself empties full ones.
     steps: int | None = 0
 
 
@@ -52,7 +52,8 @@ class Boundary:
     ) -> tuple[list[Array | RowSparse], list[Group]]:
         """Returns the results of the program, and the groups that lag among them.
 
-        The members of a group are among the `inputs`, or the results. The `Group` holds the rest.
+        The stored tables and slots of a group are passed among the `inputs`, and returned among the
+        results. The `Group` beside them holds only their bookkeeping, such as the history.
         """
         program, history_ids = self._program, [object() for _ in groups]
         values = list(map(_as_value, program.inputs, inputs))

@@ -45,7 +45,7 @@ class Findings:
     sparse: set[Variable] = field(default_factory=set)
     # The arrays of which only some rows were computed.
     read_by_rows: set[Variable] = field(default_factory=set)
-    # The lookups, and the sums of lookups, that were offered to a kernel.
+    # The lookups, and the sums of lookups, that a kernel may take over (`_kernels/shortcuts.py`).
     pooled: set[Node] = field(default_factory=set)
     # Each optimizer's operation, with a gradient that it received as rows.
     received: set[tuple[Node, Variable]] = field(default_factory=set)

@@ -56,7 +56,8 @@ HANDLERS: dict[Role, Callable[[Scope, Node], Results | None]] = {
 
 def evaluate(scope: Scope, node: Node) -> None:
     """Interprets one operation, and stores its results in `scope`."""
-    # Without the names, a `sparsify` around this one does not take our code for a derivative.
+    # The rewrite tells from an operation's name stack that it is part of a derivative. What a
+    # handler traces is not given that stack, so that an outer rewrite does not take it for one.
     with node.site.restored(with_names=False):
         results = _run_handler(scope, node)
         operands = [scope.whole(x, node) for x in node.inputs] if results is None else []
@@ -73,7 +74,7 @@ def evaluate(scope: Scope, node: Node) -> None:
 
 
 def _run_handler(scope: Scope, node: Node) -> Results | None:
-    # An operation with an unknown parameter has no role, so no handler has to check for one.
+    # An operation with an unknown parameter is `OPAQUE`, so no handler has to check for one.
     handler = HANDLERS.get(known(node).role)
     if handler is None or (node.bodies and not scope.needs_rewriting(node)):
         return None

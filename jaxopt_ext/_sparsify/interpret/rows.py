@@ -39,7 +39,7 @@ from jaxopt_ext._sparsify.primitives.values import Zero
 class Order(Enum):
     ANY = auto()  # Ids are in any order. They repeat only in floats whose fill is exactly zero.
     MERGED = auto()  # Ids are distinct and rising, and the padding comes last.
-    FULL = auto()  # There is a slot for every row, in order, with padding if it is not listed.
+    FULL = auto()  # `ids[i]` is i for every row of the array, or padding if row i is not listed.
 
 
 class Drift(IntEnum):
@@ -146,7 +146,8 @@ class Rows:
     def for_backend(self, layout: Layout, returns_rows: bool = False) -> WeightedRows:
         """Returns the cheapest form for a backend, in the rows of `layout`.
 
-        A backend that `returns_rows` gives one for each id, so it gets no more than the table has.
+        A backend that `returns_rows` allocates a row for each id that it is given. So it is not
+        given the weighted form if that has more ids than the table has rows.
         """
         weighted = self.weighted if layout == self.layout else None
         if weighted and weighted.is_plain and self.order != Order.FULL:
@@ -184,7 +185,7 @@ class Rows:
         return replace(self, ids=self.ids[:count], values=self.values[:count])
 
     def full(self) -> Rows:
-        """Sums repeats into a slot for every row, which needs no sort. The fill must be zero."""
+        """Sums repeats into a total for every row, which needs no sort. The fill must be zero."""
         if self.order == Order.FULL:
             return self
         return replace(Rows.from_totals(self.aval, self.layout, *totals([self])), fill=self.fill)
@@ -310,7 +311,7 @@ def totals(addends: Sequence[Rows]) -> tuple[Array, Array]:
 
 
 def nan_unless_zero(fill: Array) -> Array:
-    """Returns NaN where `fill` is not zero, for a result that cannot hold its exact effect."""
+    """Returns NaN where `fill` is not zero, for code that is right only for a fill of zeros."""
     return jnp.where(fill == 0, fill, jnp.nan)
 
 

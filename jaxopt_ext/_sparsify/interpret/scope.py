@@ -52,7 +52,8 @@ class Scope:
     zeros: set[Variable] = field(default_factory=set)
     # Maps each sum that was written in place to the table that it was written into.
     written: MutableMapping[Variable, Variable] = field(default_factory=dict)
-    # The arrays that were read from each table. XLA copies the table unless a write follows them.
+    # The arrays that were read from each table. A write to the table has to depend on all of them,
+    # or XLA copies the table (see `after_reads`).
     reads: dict[Variable, list[Array]] = field(default_factory=dict)
     # Maps a variable, a layout and `id(ids)` to those ids and the rows that were computed at them.
     row_cache: MutableMapping[tuple[Variable, Layout, int], tuple[Array, Array]] = field(

@@ -130,8 +130,8 @@ def _scaled(scope: Scope, node: Node, position: int, form: WeightedRows) -> Weig
         return None
     factor = scope.array(scalar)
     if not (_is_ordinary_scale(other) or _is_square_root(scalar)):
-        # An extreme factor, such as a loss scale, could underflow in the weights together with the
-        # next one. So its exponent goes into the source, where a power of two rounds nothing.
+        # The weights collect all factors, so an extreme one, such as a loss scale, times a later
+        # one could underflow. So the source rows are scaled by its power of two, which is exact.
         power = factor / (2 * jnp.frexp(factor)[0])
         power = jnp.where(jnp.isfinite(power) & (power != 0), power, 1)
         factor = factor / power

@@ -6,7 +6,8 @@ Optax computes an update, perhaps scales it, and then adds it to the parameter:
     new = table + 0.5 * update
 
 If unused rows move, as under momentum, that update is as large as the table. Only a step that
-writes the table itself can leave those rows for later, and any step saves a pass that way:
+writes the table itself can let those rows *lag*, that is, catch up later from a history of the
+steps that they missed. And any step saves a pass that way:
 
     new, mu = optimizer_step(grad, table, mu, scale=0.5)
 

@@ -50,8 +50,8 @@ def branch_on_choices(graph: Graph, is_table: IsTable, body: Body | None = None)
     for node in body.nodes:
         if flag := _flag(node):
             by_flag[numbers.of(flag)].add(node)
-    for group in reversed(by_flag.values()):  # The last guard is the outermost.
-        choices = [node for node in body.nodes if node in group]  # Some may have moved into it.
+    for group in reversed(by_flag.values()):  # A later guard may enclose earlier choices.
+        choices = [node for node in body.nodes if node in group]  # Leaves out the enclosed ones.
         if any(is_table(case) for node in choices for case in node.inputs[1:]):
             is_changed |= _make_guard(graph, body, choices)
 

@@ -59,7 +59,11 @@ def _joined(eqns: list[JaxprEqn]) -> list[JaxprEqn]:
 
 
 def _as_one(norms: list[JaxprEqn]) -> JaxprEqn:
-    """Joins independent norms. The operands of each are XLA's norms, followed by the rows."""
+    """Joins independent norms.
+
+    A `norms_p` takes its results as XLA would compute them, followed by the rows from which a
+    kernel may compute them instead (`_kernels/shortcuts.py`).
+    """
     plains = [x for eqn in norms for x in eqn.invars[: len(eqn.outvars)]]
     rows = [x for eqn in norms for x in eqn.invars[len(eqn.outvars) :]]
     trees = tuple(tree for eqn in norms for tree in eqn.params["trees"])

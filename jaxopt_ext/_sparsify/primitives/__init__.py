@@ -10,6 +10,9 @@ or for one of the descriptions in its `Known`:
 JAX adds parameters to its primitives over time, and a new one may change what a primitive means.
 So each entry lists the parameters that it was written for. A node with any other is opaque: it
 runs on dense operands, which is slow but right.
+
+A gradient that is held as ids and rows *lists* the rows at those ids. An id of -1 is *padding*, and
+lists no row.
 """
 
 from collections.abc import Callable

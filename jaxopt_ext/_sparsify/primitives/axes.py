@@ -230,7 +230,10 @@ def optimizer_step(node: Node) -> list[AxisMap]:
 
 
 def unknown(node: Node) -> list[AxisMap]:
-    """Pairs the axes of an unknown operation by length. A spare map is safer than a lost table."""
+    """Guesses the axis maps of an unknown operation, from the positions and lengths of its axes.
+
+    It errs towards too many, because the analysis cannot find a table behind a missing map.
+    """
     axis_maps = []
     for i, operand in enumerate(node.inputs):
         for o, result in enumerate(node.outputs):

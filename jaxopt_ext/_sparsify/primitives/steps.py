@@ -43,7 +43,7 @@ class Step(NamedTuple):
         return list(zip(self.leaves, self.results, strict=True))
 
     def on(self, pairs: list[Pair], rule_scalars: object = None, **changes: Any) -> list[Node]:
-        """Returns this step for only `pairs`, with `changes` to its formula. No pairs give none."""
+        """Returns this step for only `pairs`, with `changes` to its formula; `[]` if no pairs."""
         job = replace(self.job, formula=replace(self.job.formula, **changes))
         scalars = self.scalars if rule_scalars is None else self.scalars._replace(rule=rule_scalars)
         return [new_step(self.node.site, job, scalars, pairs)] if pairs else []

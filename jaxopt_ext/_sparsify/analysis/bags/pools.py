@@ -22,8 +22,8 @@ from jaxopt_ext._sparsify.analysis.flow import Axis, Flow
 from jaxopt_ext._sparsify.primitives import Role, role
 from jaxopt_ext._sparsify.primitives.picks import Picks
 
-# A kernel beats XLA at a lookup that is not pooled from these numbers of elements on: in the table,
-# in the lookup, and in a lookup that has to bring its rows up to date.
+# The sizes, in elements, from which a kernel beats XLA at a lookup that is not pooled. Either the
+# table and the looked-up rows are both large, or those rows have to be brought up to date.
 LARGE_TABLE, LARGE_LOOKUP, LARGE_LAGGING_LOOKUP = 2**20, 2**15, 2**12
 
 # Outside `grad`, such an operation is a write or an earlier step, whose table is in memory.

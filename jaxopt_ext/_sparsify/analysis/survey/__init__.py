@@ -7,9 +7,9 @@ JAX traces a training step to something like this:
     grad = scatter_add(zeros, ids, d_rows)    its transpose: a beginning
     new = table + -0.1 * grad                 an update, which makes `grad` that table's gradient
 
-The interpreter starts to hold rows at each beginning. The audit later checks that each gradient
-stayed rows. `lookups.py` recognizes lookups, `tables.py` finds the tables and their updates, and
-`Survey` pairs them with gradients.
+The interpreter starts to hold rows at each beginning. `report/audit.py` later checks that each
+gradient stayed rows. `lookups.py` recognizes lookups, `tables.py` finds the tables and their
+updates, and `Survey` pairs them with gradients.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -58,7 +58,7 @@ class Survey:
         self.pooled_lookups = {x.gathered.node for x in self.pools.values()}
 
     def names_if_none_accepted(self) -> list[str]:
-        """Returns the names that `tables=` was offered, tables first, if it missed every table."""
+        """Returns the names of the leaves, tables first, if the user's `tables=` chose no table."""
         accepted = [table for table in self.tables if table.is_declared]
         rejected = [table for table in self.tables if table.is_rejected]
         if any(table.lookups or table in self.gradients.values() for table in accepted):

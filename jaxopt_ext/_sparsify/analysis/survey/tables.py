@@ -123,7 +123,8 @@ class Tables:
             return False
         whole, part = node.inputs[0], node.outputs[0]
         cut = [x for x in axes_of(whole) if not exceeds(2 * part.shape[x.number], x.length)]
-        if node in self._on_the_way:  # As in `table[:n][ids]`: only a short slice is computed.
+        # A slice that feeds a lookup, as in `table[:n][ids]`, counts only if it has few rows.
+        if node in self._on_the_way:
             rows = longest(whole.shape, range(len(whole.shape)))
             cut = [x for x in cut if x.number == rows and not exceeds(part.shape[rows], _FEW_ROWS)]
         ends = filter(None, map(self._stored_at_end, lookups.towards_tables(self.flow, cut)))

@@ -165,8 +165,9 @@ def _unpack(packed: Array | Parts | Member | _OwnRows, like: Rows | None, own: V
 class _Groups:
     """Takes groups of lagging tables out of a `shard_map`.
 
-    Each member leaves as the result that it is, and the first of a table takes `seen_at` along,
-    which is split in the same way. The rest of a group is the same on all devices.
+    Each member's stored array is returned at its own position among the results. A table's
+    `seen_at`, the step at which each row was last up to date, is split as its rows are, and so is
+    returned with its first member. The rest of a group is the same on all devices.
     """
 
     def __init__(self, scope: Scope, node: Node) -> None:
@@ -193,7 +194,8 @@ class _Groups:
         spec = params["out_specs"][position]
         if member is None or any(spec[1:]) or jax.typeof(member.history.entries).mat.varying:
             return None
-        # Unless types are checked, devices with rows of their own may have taken different steps.
+        # All devices must have the same history. If each has stepped on its own part of a split
+        # table, only the types that `check_vma` tracks can show that they do.
         has_stepped = member.version.history_id not in self._given
         return None if has_stepped and any(spec) and not params["check_vma"] else member
 

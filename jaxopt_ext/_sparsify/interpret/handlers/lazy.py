@@ -36,7 +36,8 @@ def on_listed_rows(scope: Scope, node: Node) -> list[Value] | None:
     # A slot to which rows were already added in place, as by Adagrad, needs no second write.
     pairs = list(zip(given.new, given.old, strict=True))
     unwritten = [i for i, (new, old) in enumerate(pairs) if scope.written.get(new) is not old]
-    # Reading the old rows first lets the recipes use them, and not a sum that is written in place.
+    # The old rows are read first. A recipe for `old + rows` then adds to those, and does not gather
+    # from the sum that was written in place, which can become dead code.
     before = {i: read(given.old[i]) for i in unwritten}
     if is_per_row:
         update, *after = _row_steps(scope, node, read)

@@ -1,7 +1,8 @@
 """Handlers for a lookup, and for its gradient, which is where `Rows` begin.
 
 A lookup is a gather or a dynamic slice. It computes only the rows that it picks, by recipes.py. If
-those rows are only summed into bags, a kernel is offered the lookup and the sum together.
+those rows are only summed into bags, the lookup and the sum are *offered* to a kernel, which may
+compute both in XLA's place (`_kernels/shortcuts.py`).
 
 The lookup's gradient scatters one row for each id into zeros. Those ids and rows are held as `Rows`
 instead. A table with fewer rows than there are ids is called short. For it the scatter is cheaper,
@@ -92,7 +93,8 @@ def read(scope: Scope, node: Node) -> list[Array] | None:
 def _sharded_like_ids(picks: Picks, windows: Array, indices: list[Array]) -> Array:
     """Selects `windows` by a condition on the original ids that is always true.
 
-    The rows were read at replicated ids. From this, XLA infers that they are split as the batch is.
+    The rows were read at replicated ids, so XLA would replicate them too. The condition is split
+    over devices as the batch is, and from it XLA infers the same split for the rows.
     """
     if mesh_of(indices).explicit_axes:
         return windows
@@ -115,12 +117,13 @@ def read_fixed_rows(scope: Scope, node: Node) -> Results | None:
 
 def _read_for_bags(scope: Scope, node: Node) -> Results | None:
     """Runs a lookup that a kernel may take over, alone or together with the sum that follows."""
-    pool = scope.survey.pools.get(node)  # Only a lookup that is offered alone is found here.
+    pool = scope.survey.pools.get(node)  # None if a sum follows: that pool is keyed by the sum.
     if node not in scope.survey.pooled_lookups:
         return None
     if pool and pool.needs_lag and not scope.member(pool.table):
         return None
-    # Recording the read would keep these rows alive. The kernel's result is recorded instead.
+    # A later write to the table depends on every recorded read, which is then never dead code. So
+    # the kernel's result is recorded, and these rows are not.
     rows = read(replace(scope, records_reads=False, row_cache={}), node)
     return _offer(scope, pool, rows[0]) if rows and pool else rows
 

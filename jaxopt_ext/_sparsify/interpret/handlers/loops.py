@@ -110,8 +110,8 @@ class _Carry:
         for (grouping, tracked), group in zip(self._groups.items(), groups, strict=True):
             tracked, branch = tracked._replace(group=group), self._scope.branch
             if grouping in self._stepped:
-                # A pass after the loop is not paid in every step. As if the tables came from
-                # another branch, it then counts as rare.
+                # A pass over a table after the loop is not paid in every step. `Scope` counts a
+                # pass as rare if the table comes from another branch, so give it a made-up one.
                 tracked, branch = tracked._replace(history_id=object()), object()
             results |= tracked.members(grouping, branch)
         return results

@@ -203,7 +203,8 @@ def _gradient(scope: Scope, job: Job, key: StepLeaf, slots: Slots) -> _Gradient 
     rows = scope.rows(leaf.grad) if leaf.ids is None else None
     if not is_sparse(rows):
         return None
-    if not (job.lazy or job.tables(leaf)):  # A dense update takes its shape from a table.
+    # A step that is not lazy gives a dense update, and needs a parameter or a slot of that shape.
+    if not (job.lazy or job.tables(leaf)):
         return Obstacle.NOT_FLAT
     rule, shape = job.formula.rule, rows.layout.shape
     groups = rule.group_axes(len(shape))
@@ -299,7 +300,7 @@ def hold(scope: Scope, node: Node) -> Results | None:
             f"{name} is not looked up along its first axis alone, so jx.multi_steps cannot hold "
             "its rows. Store the table as [rows, width]."
         )
-    if terms := rows.unmerged:  # The step sorts the rows of all calls, so one sort is enough.
+    if terms := rows.unmerged:  # No merge is needed: the optimizer sorts all held rows anyway.
         ids, values = replicate((terms.ids, indexing.without_padding(terms.ids, terms.expanded())))
     else:
         ids, values = flat_rows(rows.to_row_sparse())

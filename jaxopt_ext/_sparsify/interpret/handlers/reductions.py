@@ -124,7 +124,10 @@ def _dot(x: Array, y: Array, dtype: DTypeLike) -> Array:
 
 
 def _contract_rows(scope: Scope, node: Node, side: int) -> Results | None:
-    """Sums over the listed rows of operand `side`, as for `matrix` in `(table @ matrix)[ids]`."""
+    """Computes a product that sums over the rows of operand `side`, from its listed rows only.
+
+    The gradient of `matrix` in `(table @ matrix)[ids]` is such a product.
+    """
     summed, batch = node.params["dimension_numbers"]
     gradient, table = scope.rows_among_zeros(node.inputs[side], node), node.inputs[1 - side]
     if gradient is None or not set(gradient.layout.axes) <= set(summed[side]):
