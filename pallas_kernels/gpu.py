@@ -104,7 +104,8 @@ class Gpu:
         plgpu.inline_mgpu()(lambda _: mgpu.utils.warp_barrier())()
 
     def loop(self, times: Array, body: Callable[[Array, T], T], initial: T) -> T:
-        # Pallas takes a scalar to be the same in all threads, but each has its own register for it.
+        # `times` is passed off as a scalar. Pallas assumes that a scalar is the same in all
+        # threads, but each thread keeps it in its own register, and so loops its own `times`.
         own_times = _per_thread(lambda x: [x], [times], (), jnp.int32)
         return lax.fori_loop(jnp.int32(0), own_times, body, initial)
 
@@ -212,7 +213,8 @@ def _pieces(
         return arith.cmpi(arith.CmpIPredicate.sge, left, _i64(count))
 
     is_ragged = any(size % vector for size in buffer.sizes)
-    if is_ragged and buffer.batch_size > 1:  # Later members are not aligned for vectors.
+    # The members of a `vmap` batch lie end to end, so if they are ragged, later ones are unaligned.
+    if is_ragged and buffer.batch_size > 1:
         yield from ((slice(i, i + 1), has(i + 1)) for i in range(vector))
         return
     yield slice(0, vector), has(vector)

@@ -1,5 +1,7 @@
 """Runs one kernel on several tasks, and on each member of a `vmap` batch, in one launch.
 
+A *task* is the work on one leaf, and a *program* is one block of the GPU's threads.
+
 The programs of the tasks are numbered one after another. If two tasks need 3 and 2 programs, then
 program 4 finds that it is the second of task 1, and picks that task's arrays. So the tasks share
 all the code, and the time to compile hardly grows with their number.

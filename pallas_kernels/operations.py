@@ -124,7 +124,8 @@ def _integer_pow(x: Array, *, y: int) -> Array:
     return x if y == 1 else lax.integer_pow(x, y)
 
 
-# Mosaic GPU lacks these operations or gets them wrong, or their parameters fix the shape `[]`.
+# Mosaic GPU lacks these operations or gets them wrong. Or, as for `broadcast_in_dim`, the traced
+# equation has the shape `[]` among its parameters, and so cannot be applied to arrays.
 _REPLACEMENTS: dict[str, Callable[..., Array]] = {
     "broadcast_in_dim": lambda x, **_: x,
     "clamp": lambda low, x, high: lax.min(lax.max(low, x), high),

@@ -13,7 +13,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 PADDING = -1
-MOST_KEYS = 2**31  # One sort has room for these. A table takes one for each row, and one more.
+# How many distinct keys a sort can have. A table needs one for each row, and one for its padding.
+MOST_KEYS = 2**31
 _TABLES_IN_A_FUSION = 12
 
 

@@ -23,7 +23,7 @@ DTYPES = frozenset(map(jnp.dtype, ["bfloat16", "float16", "float32", "float64", 
 LONGEST_VECTOR = 4  # Elements. More would cost registers, and with them warps in flight.
 LONGEST_LOAD = 16  # Bytes.
 SECTOR = 8  # Elements of float32 in the shortest read from memory.
-LONGEST_WALK = 4096  # Elements of a line. With longer ones, too few warps may have work.
+LONGEST_WALK = 4096  # Elements. One warp walks a whole line, so a few long ones leave the GPU idle.
 # Within these limits every index fits in 32 bits. Only addresses have 64.
 LONGEST_ROW = 2**24 - 1
 MOST_LINES = 2**31 - 2 * THREADS
@@ -55,7 +55,7 @@ class Tiling(NamedTuple):
     row_length: int
     stride: int = 1  # The distance in memory from one element of a line to the next.
     crosses_rows: bool = False  # A line is a column.
-    is_flat: bool = False  # The leaf is a vector, and its pieces count as rows.
+    is_flat: bool = False  # The leaf has one axis, and is cut into pieces that count as rows.
 
     @property
     def chunks(self) -> int:
@@ -71,7 +71,8 @@ class Tiling(NamedTuple):
 
     def line(self, program: Program, rows: list[int]) -> Line:
         """Returns the line of each thread, given the number of rows of each task."""
-        # This divides the thread's number in its task by `lanes`, but that number may pass 2**31.
+        # This is `divmod(program.number * THREADS + threads.number, lanes)`, taken in two parts
+        # because that product may pass 2**31.
         block, program_in_block = _divmod(program.number, self.lanes)
         number, lane = _divmod(program_in_block * THREADS + program.threads.number, self.lanes)
         number += block * THREADS

@@ -1,4 +1,7 @@
-"""The kernel of a step, which sums the gradient, loads the rest, runs the rule and stores."""
+"""The kernel of a step, which sums the gradient, loads the rest, runs the rule and stores.
+
+`tiling.py` defines the *kinds* of step, and the *lines* and *chunks* into which a leaf is cut.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -82,7 +85,7 @@ class Reads(NamedTuple, Generic[A]):
     table: A | None
     grad: sums.Tree[A]  # For a dense gradient it has only one level, and no runs.
     row_map: A | None  # For the kind "rows" the id of each run; for "standard" each row's run.
-    param: A | None  # It is None if the parameter is written, and so is `Writes.out`.
+    param: A | None  # It is None if the parameter is updated in place, as `Writes.out`.
 
 
 class Writes(NamedTuple, Generic[T]):
@@ -93,7 +96,10 @@ class Writes(NamedTuple, Generic[T]):
 def run(
     rule: Rule, scalars: object, table: Array | None, tasks: Sequence[Task], interpret: bool
 ) -> list[Writes[Array]]:
-    """Runs `tasks` in one launch. They share a tree of `scalars`, and a `table` to look up."""
+    """Runs `tasks` in one launch. They share a tree of `scalars`, and `table`.
+
+    `table` is not a leaf, but an array that the rule may index through `Elements.look_up`.
+    """
     plan, tiling = tasks[0].plan, for_plan(tasks[0].plan)
     shared = PackedScalars.of([scalars])
     own = PackedScalars.of([task.scalars for task in tasks])

@@ -79,7 +79,11 @@ def _candidates(job: Job, target: Target) -> list[Backend]:
 def run(
     job: Job, target: Target, record: Record | None, scalars: Scalars, leaves: list[Leaf]
 ) -> list[Result]:
-    """Takes the step. Automatic mesh axes become explicit for tables whose sharding is known."""
+    """Takes the step.
+
+    Kernels need to know how a table is sharded, which automatic mesh axes hide. So the tables for
+    which `target.placement` has a guess are stepped apart, with those axes made explicit.
+    """
     specs = [shards.guessed_specs(job, target, scalars, leaf) for leaf in leaves]
     known = [i for i, spec in enumerate(specs) if spec is not None]
     others = [i for i, spec in enumerate(specs) if spec is None]

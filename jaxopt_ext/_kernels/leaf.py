@@ -34,7 +34,8 @@ class Leaf:
     slots: Slots  # A row slot may omit its trailing axes of length 1. Results keep each shape.
     salt: Array | None  # Makes its rounding noise differ from that of the other leaves.
     shape: tuple[int, ...] = field(metadata={"static": True})
-    # If the tables were flattened for the step, this is their shape before and after it.
+    # A stack `[tables, rows, width]` may have been reshaped to one table for the step. This is then
+    # the shape of the stack.
     stored_shape: tuple[int, ...] | None = field(default=None, metadata={"static": True})
 
     @property
@@ -62,7 +63,7 @@ class Leaf:
 
 
 class Result(NamedTuple):
-    """The outputs of a step on one leaf. They are arrays, or a graph's variables."""
+    """The outputs of a step on one leaf. They are arrays, or variables of the rewrite's graph."""
 
     out: Any  # The new parameter, a dense update, or the rows of an update.
     ids: Any  # For the rows of an update, their distinct ids. Otherwise it is None.
@@ -131,7 +132,8 @@ class Job:
     def result_like(self, scalars: Scalars, leaf: Leaf) -> Result:
         """Returns, in the place of each output, an input that has the same sharding.
 
-        It has the same shape too, except that a pooled gradient has fewer rows than its update.
+        It has the same shape too, with one exception: the gradient of a pooled lookup stores a row
+        for each bag, but its update has a row for each id.
         """
         if self.returns_rows(scalars, leaf):
             return Result(leaf.stored_grad, leaf.ids, leaf.slots)

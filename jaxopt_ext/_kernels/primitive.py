@@ -229,7 +229,10 @@ def _jvp(
 
 
 def _with_marked_gradients(call: Call, operands: Sequence[Array]) -> list[Array]:
-    """Marks dense gradients for the rewrite's report, since a derivative leaves no step to find."""
+    """Marks dense gradients, so that the rewrite can report that their step visits every row.
+
+    It usually finds a step by this primitive, which `_jvp` replaces with ordinary operations.
+    """
     scalars, leaves = call.tree.unflatten(operands)
     if (call.job.lazy or call.job.catches_up) and not call.job.formula.rule.rests(scalars.rule):
         for i, leaf in enumerate(leaves):

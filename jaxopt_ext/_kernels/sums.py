@@ -26,7 +26,8 @@ def merge(rows: WeightedRows, num_rows: int) -> tuple[Array, Array]:
     """Returns the distinct ids and the sum for each, as `indexing.merge` does."""
     rows = replicate(rows.astype(at_least_float32(rows.dtype)))
     sums = _step(rows, (num_rows, *rows.shape[1:])).out
-    # The ids come from a separate step, or `vmap` and derivatives would tie them to the values.
+    # `vmap` and derivatives treat every output of a step as dependent on its rows. So the ids come
+    # from a second step, on zeros, and are not batched or differentiated when only the rows are.
     zeros = WeightedRows(rows.ids, jnp.zeros_like(rows.ids, jnp.float32))
     return _step(zeros, (num_rows,)).ids, sums
 

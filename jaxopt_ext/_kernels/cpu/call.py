@@ -96,7 +96,8 @@ def _gradient_operands(leaf: Leaf) -> list[Array]:
 def _as_stored(leaf: Leaf, table: Array) -> Array:
     """Returns the table in a form that XLA will not copy, as it does one that was just reshaped.
 
-    A reshape of ours is undone. Against any other, such as `pmap`'s, a barrier helps from jax 0.11.
+    If we reshaped a stack of tables into one table, that is undone. After anyone else's reshape,
+    such as `pmap`'s, a barrier prevents the copy from jax 0.11 on.
     """
     if leaf.stored_shape:
         table = table.reshape(_stack_axes(leaf) + table.shape[1:])

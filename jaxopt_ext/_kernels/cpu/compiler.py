@@ -31,8 +31,8 @@ _FLAGS = (
     "-fno-strict-aliasing",
     "-fno-trapping-math",
     "-fno-unroll-loops",  # Clang would unroll a short loop before it can vectorize it.
-    "-fpeel-loops",  # GCC unrolls it afterwards.
-    "-Wno-ignored-optimization-argument",  # Clang has no such flag.
+    "-fpeel-loops",  # This lets GCC unroll such a loop once it is vectorized.
+    "-Wno-ignored-optimization-argument",  # Clang lacks -fpeel-loops, and would warn of it.
     "-fopenmp-simd",
     "-fvisibility=default",
 )

@@ -1,5 +1,8 @@
 """Prints expressions as C functions on a tile.
 
+A *line* is a row or a group, and a *segment* is a stretch of a tile that is contiguous in memory.
+runtime/tile.h defines both. `real` is the C type of the arithmetic, and of a tile's buffers.
+
 A formula runs in *stages*, each of which is one pass over the tile. All but the last only take sums
 or maxima over lines, which later stages read. Row-wise Adagrad has two: the first sums the squares
 of each row, and the second updates. A stage computes each value as seldom as its `Level` allows:
@@ -48,7 +51,10 @@ class StageFunction(NamedTuple):
 
 
 def stages_for(reductions: list[Reduction], stores: list[Store]) -> list[Stage]:
-    """Returns stages that each compute all they need, as they must for lines longer than a tile."""
+    """Returns stages that take only sums and maxima from earlier ones, and recompute all else.
+
+    Lines longer than a tile need such stages, since the tile's buffers cannot hold their values.
+    """
     last = max((x.terms.stage + 1 for x in reductions), default=0)
     sums = [{k: x for k, x in enumerate(reductions) if x.terms.stage == i} for i in range(last)]
     return [*(Stage(i, own, []) for i, own in enumerate(sums)), Stage(last, {}, stores)]
@@ -127,7 +133,8 @@ def stage_function(name: str, stage: Stage) -> StageFunction:
     body += ["(void)history;", *statements(Level.STEP)]
     on_lines = statements(Level.LINE) + handed
     if on_lines:
-        # A call into the C library is made lane by lane, so the loop stops at the last line.
+        # The vector loop runs past the last line to fill its lanes. Each of those lanes would cost
+        # a call into the C library, so a loop with such calls is a plain one.
         is_scalar = any(x.calls_library for x in names if x.level == Level.LINE)
         loop = _EACH_LINE if is_scalar else "EACH_STEP(first, tile->lines) EACH_LANE(i, first) "
         body += _block(loop, on_lines)

@@ -190,7 +190,8 @@ def _launch_key(job: Job, scalars: Scalars, leaf: Leaf) -> Hashable:
     return (
         plan._replace(shape=plan.shape[1:]),
         # Stochastic rounding hashes each element's index in the unsharded leaf. A launch computes
-        # that index from one shape of row, unless its leaves are flattened.
+        # that index with the row shape of its first leaf, so the others must have the same. Leaves
+        # that `tasks.plan` flattens need no row shape.
         leaf.shape[1:] if len(plan.shape) > 1 else None,
         plan.kind == "rows" and shape[0] != leaf.shape[0],
         leaf.is_merged,

@@ -37,10 +37,11 @@ def plan(job: Job, scalars: Scalars, leaf: Leaf, shape: tuple[int, ...]) -> Plan
     """Returns how a kernel sees a shard of `shape`. It is flattened if its rows play no part."""
     rule = job.formula.rule
     group_axes = rule.group_axes(len(shape))
-    # A thread reads the history for only one row, so in a vector it must get only one element.
+    # A thread reads the history for only one row. In a leaf with one axis each element is a row,
+    # so the leaf becomes a column, of which a thread gets only one element.
     if scalars.history is not None and len(shape) < 2:
         shape = (math.prod(shape), 1)
-    row_slots = rule.row_slots if len(shape) > 1 else ()  # In a vector they are ordinary slots.
+    row_slots = rule.row_slots if len(shape) > 1 else ()  # With one axis, they are ordinary slots.
     noise_skips_columns = leaf.salt is not None and shape[1:] != leaf.shape[1:]
     if leaf.ids is None and not (group_axes or row_slots or noise_skips_columns):
         shape = (math.prod(shape),)

@@ -30,7 +30,7 @@ from jaxopt_ext._rules.rule import Rule, Setting, Slot, Slots, Sum, row_mean
 T = TypeVar("T")
 Launch = Callable[[Job, bool, Scalars, list[Leaf], list[Shard]], object]  # Such as `tasks.step`.
 
-_USUAL_LENGTH = 1024  # So many rows and ids are enough for two levels of the tree of sums.
+_USUAL_LENGTH = 1024  # So many ids give two levels of partial sums in `pallas_kernels/sums.py`.
 
 
 def failure(

@@ -94,5 +94,6 @@ def step(axis: int, job: Job, scalars: Scalars, leaf: Leaf) -> Result:
     count = jnp.int32(-(-length // size))
     carry = arrays, Pending(jnp.int32(0), first)
     (out, slots), _ = lax.fori_loop(jnp.int32(0), count + 1, advance, carry)
-    # A job that does not apply only settles slots, so its update is zeros, like its gradient.
+    # The only formula here that returns an update is `Settle`, bringing slots alone up to date.
+    # Its update is zeros, like its gradient.
     return Result(out if job.formula.applies else leaf.grad, None, slots)

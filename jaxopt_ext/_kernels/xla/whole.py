@@ -38,7 +38,8 @@ def step(job: Job, scalars: Scalars, leaf: Leaf) -> Result:
         out, slots = everywhere(leaf.stored_grad)
     else:
         out, slots = _call_on_packed(everywhere, packed(leaf))
-    # A row slot's new values may depend on no array. The select gives them the old ones' sharding.
+    # A row slot's new values may be just a broadcast scalar, which is not sharded. The select gives
+    # them the sharding of the old values.
     slots |= {k: jnp.where(True, slots[k], leaf.slots[k]) for k in job.formula.rule.row_slots}
     return Result(out, None, slots)
 
@@ -58,7 +59,8 @@ def step_on_rows(
     # XLA copies an array unless each write to it depends on all reads of it. `indexing.after`
     # makes the ids of a write depend on a read.
     places = ids
-    if scalars.history is not None:  # In catching up, each new row reads every old array.
+    # Catching up computes each new array from several old ones, so all writes wait for all results.
+    if scalars.history is not None:
         out, rows = lax.optimization_barrier((out, rows))
         places = indexing.after(ids, [out, *rows.values()])
     slots = {

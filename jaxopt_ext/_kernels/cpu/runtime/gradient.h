@@ -1,4 +1,7 @@
 // Reads a leaf's gradient in at least float32, summing the rows of repeated ids.
+//
+// An entry is one of the sorted ids, and a run is all the entries of one id (runs.h). Segments are
+// defined in tile.h, and a leaf's bags and weights in leaf.h.
 
 enum { ENTRIES_AHEAD = 8, FACTORS_AHEAD = 32 };
 

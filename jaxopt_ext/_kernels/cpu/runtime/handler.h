@@ -61,8 +61,9 @@ static const Leaf *leaf_of_chunk(const Step *step, int64_t chunk) {
   return leaf;
 }
 
-// The first tasks each prepare a leaf, and the others each update a chunk. Tasks begin in order,
-// so a chunk waits only for work that is under way, and other threads wake up during the sort.
+// The first tasks each prepare a leaf, which sorts its ids. The others each update a chunk, which
+// is a range of one leaf's tiles. Tasks begin in order, so a chunk waits only for work that is
+// under way. With both kinds in one queue, the time that threads take to wake overlaps the sort.
 static void do_task(void *context, int64_t task) {
   Step *step = context;
   if (task < step->leaf_count) {

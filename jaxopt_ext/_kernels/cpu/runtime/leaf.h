@@ -1,4 +1,6 @@
 // One leaf's arrays, and how the rows that a step visits are cut into tiles and chunks.
+//
+// tile.h defines tiles and lines. A chunk is a range of tiles that one thread updates.
 
 // The gradient is dense; or it lists rows, and the step visits only those, or else all rows.
 enum { DENSE, LISTED_ROWS, ALL_ROWS };
@@ -7,7 +9,7 @@ enum { OUTPUT = 0 };  // The index of the new parameter, or of the update, among
 
 enum {
   WIDEST_TILE = 256,     // The most columns of a tile, if its lines are strided.
-  ROWS_IN_TILE = 64,     // The most listed rows of a tile, since the next tile's are prefetched.
+  ROWS_IN_TILE = 64,     // The most listed rows of a tile, and so the most that are prefetched.
   LONGEST_LEAP = 16384,  // So many elements ahead, a prefetch is still in cache when needed.
 };
 
@@ -25,7 +27,9 @@ typedef struct {
   int64_t first_row;  // The id of the first row that this device holds.
   const stored_term *grad;
   const i32 *ids, *bags;       // For a pooled gradient, `bags` has each id's row of `grad`.
-  const summed_term *weights;  // NULL if all equal `weight`. Sorted entries then hold their bag.
+  // Each id's factor in a pooled gradient. It is NULL if all equal `weight`, and then the
+  // `position` of each entry of `runs` is its row of `grad`, so that `bags` need not be read.
+  const summed_term *weights;
   summed_term weight;
   int64_t id_count;
   char *arrays[ARRAYS];
@@ -37,7 +41,8 @@ typedef struct {
   _Atomic bool is_prepared;  // It turns true once the fields below are set.
   Runs runs;
 
-  // The visited elements are [slabs][length][inner], and a full tile cuts [outers][depth][columns].
+  // The elements that the step visits are seen as an array [slabs][length][inner], whose lines run
+  // along the middle axis. A full tile is a block [outers][depth][columns] of that array.
   int64_t slabs;
   int outers, depth, columns;
   int64_t tiles_across, tiles;
@@ -52,7 +57,8 @@ static bool are_equal(const summed_term *numbers, int64_t count) {
   return count > 0 && memcmp(numbers, numbers + 1, (count - 1) * sizeof *numbers) == 0;
 }
 
-// Finds the runs of equal ids, and keeps this device's. An update gets zeros for the other rows.
+// Finds the runs of equal ids, and keeps those whose rows this device holds. If the update is
+// returned as rows, this zeroes the ones that no tile will write: other devices' rows, and padding.
 static void list_rows(Leaf *leaf) {
   if (leaf->weights && are_equal(leaf->weights, leaf->id_count)) {
     leaf->weight = *leaf->weights;
@@ -81,7 +87,8 @@ INLINE int64_t elements_of_lines(const Leaf *leaf) {
 INLINE bool prefetches_lines(const Leaf *leaf) { return elements_of_lines(leaf) <= LONGEST_LEAP; }
 
 // Returns whether every stage prefetches, and not only the last. A busy processor drops some
-// prefetches, so repeating them helps. But a short stage would stall on those of a long line.
+// prefetches, so repeating them helps. But if lines span several tiles and are prefetched a whole
+// line ahead, an early stage has too little arithmetic to hide the wait for memory.
 INLINE bool prefetches_early(const Leaf *leaf) {
   return leaf->depth == leaf->is.length || !prefetches_lines(leaf);
 }

@@ -27,7 +27,8 @@ static bool system_allows_huge_pages(void) {
   return was_read && !strstr(modes, "[never]");
 }
 
-// Returns multiples of the golden ratio modulo 1. Even every nth of them is spread evenly.
+// Returns multiples of the golden ratio modulo 1. If n tables take turns to draw, each gets every
+// nth multiple, and those too are spread evenly over [0, 1).
 static double next_draw(void) {
   static _Atomic u32 draws;
   return (u32)(++draws * 0x9e3779b9u) * 0x1p-32;

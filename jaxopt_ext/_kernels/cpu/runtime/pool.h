@@ -84,7 +84,8 @@ INLINE void sum_bag(const Pool *pool, summed_term *sum, int64_t start, int64_t e
   }
 }
 
-// Chunks hold whole bags and depend only on the sizes, so the bits do not depend on the threads.
+// Sums a chunk, which is a range of whole bags that one thread takes. The ranges do not depend on
+// the number of threads, so neither do the bits of the result.
 static void sum_chunk(void *context, int64_t chunk) {
   const Pool pool = *(Pool *)context;
   const int64_t runs = pool.is.is_jagged ? pool.runs.count : pool.is.bags;

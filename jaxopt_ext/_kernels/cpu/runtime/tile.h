@@ -2,9 +2,10 @@
 //
 // A line is the elements that share their row slots and group sums. If the rule has neither, each
 // element is its own line.
-// A tile holds [outers][depth][columns] elements, where `depth` runs along a line. So a formula is
-// flat loops over lines and over elements, whatever the leaf's shape. For example, row-wise Adagrad
-// on rows of 64 has 8 outers, a depth of 64, and 1 column.
+// A tile holds [outers][depth][columns] elements. `depth` runs along a line, `outers` over the
+// leaf's axes before the line's, and `columns` over those after. So a formula is flat loops over
+// lines and over elements, whatever the leaf's shape. For example, row-wise Adagrad on rows of 64
+// has 8 outers, a depth of 64, and 1 column.
 
 enum {
   LANES = 16,  // Loops run in whole steps of this, and may overrun into their buffers' slack.
@@ -22,9 +23,9 @@ typedef struct {
 // Elements that lie side by side both in a tile and in the arrays.
 typedef struct {
   int start, count;     // Its range in the tile.
-  int64_t visited;      // The index of the first among the visited elements,
-  int64_t stored;       // and in a table.
-  int64_t run, column;  // For listed rows.
+  int64_t visited;      // The index of its first element, counting only the rows being updated.
+  int64_t stored;       // The index of that element in the table.
+  int64_t run, column;  // If only listed rows are updated: its run (runs.h), and its first column.
   const summed_term *grad;
   int64_t next_stored;  // The elements to prefetch while the formula works on this segment.
   const stored_term *next_grad;
@@ -67,8 +68,9 @@ INLINE void prefetch_next(const Segment *segment, const Pointers *at, int64_t fi
 INLINE real hide_word(u32 x) { return sizeof(real) == sizeof x ? bitcast_u32_f32(x) : (real)x; }
 INLINE u32 hidden_word(real x) { return sizeof x == sizeof(u32) ? bitcast_f32_u32(x) : (u32)x; }
 
-// If a line's length is a multiple of LANES, `spread` writes its value only LANES times, and all
-// steps of the line read those. That keeps the buffers in the L1 cache.
+// From here on, a step is one round of EACH_STEP, which covers LANES elements. If a line's length
+// is a multiple of LANES, `spread` writes the line's value only LANES times, and all steps of the
+// line read those. That keeps the buffers in the L1 cache.
 INLINE bool steps_share(const Tile *tile) { return tile->columns == 1 && tile->depth % LANES == 0; }
 
 // The rate is 2^16 over the number of steps that share their values. It replaces a slow division.

@@ -1,7 +1,8 @@
 // Brings each tile of a leaf to the formula, and puts the result back.
 //
-// If all its segments are multiples of LANES, the formula works on the tables themselves. Other
-// tiles are gathered into buffers, so that narrow rows fill the vectors too.
+// A tile is made of segments, each of which is contiguous in memory (tile.h). If all their lengths
+// are multiples of LANES, the formula works on the tables themselves. Other tiles are gathered into
+// buffers, so that narrow rows fill the vectors too.
 
 typedef struct {
   Tile tile;
