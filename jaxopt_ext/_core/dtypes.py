@@ -19,7 +19,7 @@ def is_16_bit(dtype: DTypeLike) -> bool:
 
 
 def with_dtype(x: Array, dtype: DTypeLike) -> Array:
-    """Casts only if needed. `astype` would refuse random keys, and would copy a weak type."""
+    """Casts only if needed. `astype` would refuse random keys, and copy a weakly typed array."""
     return x if x.dtype == dtype else x.astype(dtype)
 
 

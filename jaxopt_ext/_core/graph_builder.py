@@ -60,7 +60,8 @@ def _body(closed: AnyJaxpr, inputs: list[Variable], caller: Site) -> Body:
     nodes: list[Node] = []
 
     def add(eqn: JaxprEqn, operands: list[Variable]) -> list[Variable]:
-        if isinstance(eqn.primitive, Shortcut):  # An inner rewrite left it. This one adds its own.
+        # Drop a shortcut from a nested `jx.jit` or `jx.grad`, since this rewrite adds its own.
+        if isinstance(eqn.primitive, Shortcut):
             return operands[: len(eqn.outvars)]
         site = caller.of(eqn)
         if _can_be_inlined(eqn):

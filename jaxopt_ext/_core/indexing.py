@@ -82,7 +82,10 @@ def full_ids(listed: Array) -> Array:
 
 
 def scatter_add(table: Array, ids: Array, rows: Array) -> Array:
-    """Adds `rows` one by one, rounding each time. That suits distinct ids, or float32 zeros."""
+    """Adds `rows` one by one, rounding to the table's dtype each time.
+
+    Repeated ids thus lose precision, unless `table` starts as zeros of at least float32.
+    """
     return _scatter("add", table, ids, rows)
 
 

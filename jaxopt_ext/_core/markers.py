@@ -12,9 +12,11 @@ from jax.interpreters import ad, batching, mlir
 
 
 class Note(Enum):
-    # On the gradient of a lazy step whose primitive was replaced by its derivative.
+    # On the gradient given to an optimizer's step that is itself differentiated. The derivative
+    # replaces the step's primitive, so only this mark shows that the gradient reached an optimizer.
     DIFFERENTIATED_STEP = auto()
-    # On bookkeeping that is made inside the program only because `explain` is tracing it.
+    # On a table's blank `seen_at` (see `_engine/lag.py`). A real call passes that array in, so it
+    # is made inside the program only when `explain` traces it, and must not count as a cost.
     BOOKKEEPING = auto()
     # In a branch that an ordinary step does not take, as after a NaN. `explain` leaves it out.
     RARE_BRANCH = auto()

@@ -17,7 +17,7 @@ from jaxopt_ext._core.markers import mark, mark_p
 
 @dataclass(frozen=True)
 class RowAware:
-    """The note that marks the `jit` of such a function. It holds it with its static arguments."""
+    """A function and its static arguments, as the note of the mark in that function's `jit`."""
 
     fn: Callable[..., list]
     static: tuple[Hashable, ...]

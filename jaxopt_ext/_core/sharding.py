@@ -86,7 +86,8 @@ def _lower_replicate(ctx: mlir.LoweringRuleContext, x: ir.Value) -> Sequence[ir.
     return constrain(ctx, forwards_only(x))
 
 
-# Shardings that are only passed to `jit` do not show in types, so this decides when it is lowered.
+# Shardings that are only passed to `jit` do not show in types. So this primitive waits until it is
+# lowered, when the number of devices is known, to decide whether to add a sharding constraint.
 _replicate_p = Primitive("replicate")
 _replicate_p.def_impl(lambda x: x)
 _replicate_p.def_abstract_eval(lambda x: x)

@@ -35,7 +35,8 @@ class WeightedRows:
     # The ids are distinct and rising, and the padding comes last.
     is_merged: bool = field(default=False, metadata={"static": True})
     # The mesh axes that split the table by rows. If these arrays are split over the same axes, each
-    # device has just the terms of its own rows. It is only a hint, since all ids are global.
+    # device holds only the ids of its own rows. Code that ignores this field is still right, since
+    # ids number the rows of the whole table, and not those of one device.
     split_over: tuple[str, ...] = field(default=(), metadata={"static": True})
 
     @property

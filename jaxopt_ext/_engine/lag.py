@@ -6,7 +6,8 @@ deferred arrays hold them between two calls.
 
 A `Stored` is a table and its slots as they lie in memory, with `seen_at` for each row. Its arrays,
 such as "param", "mu" and "nu", are its *members*. The tables that one optimizer step trains share a
-history, and form a `Group`. A table's life is:
+history, and form a `Group`. A `Job` is the static part of that step, such as its rule. A table's
+life is:
 
     up_to_date        wraps plain arrays, in which no row lags yet
     step              updates the listed rows, and adds the step to the history for all others

@@ -3,8 +3,8 @@
 An `Optimizer` is the `update` function of such a transformation. It evaluates the hyperparameters
 for the current step, decides whether rows may be skipped, and hands the leaves to `walk.py`.
 
-An optimizer that catches up always asks for the dense step, which is its definition. Its job only
-permits the rewrite to leave unused rows for later, which `lag.py` then does.
+An optimizer that catches up always asks for the dense step, which is its definition. It only sets
+`Job.catches_up`, which permits `jx.jit` to leave unused rows for later, as `lag.py` describes.
 """
 
 import collections

@@ -34,8 +34,9 @@ from jaxopt_ext._rules.rule import Rule, Slot
 FORMAT = 4
 
 # Inside `with sampled():`, `init` gives constant slots, for `reset_rows` to read a few rows of.
-# The usual slots depend on the table, for their sharding, so the rewrite would settle it in every
-# step. This cannot be an argument, because Optax's wrappers pass `init` only the parameters.
+# The usual slots are computed from the table, to get its sharding. `jx.jit` would take that for a
+# read of the whole table, and bring all its rows up to date in every step. This flag cannot be an
+# argument, because Optax's wrappers pass `init` only the parameters.
 _is_sampled = jax.make_user_context(False)
 sampled = partial(_is_sampled, True)
 

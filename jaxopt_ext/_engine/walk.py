@@ -104,7 +104,9 @@ def _with_arrays(path: str, job: Job, leaf: Leaf, grad: optax.Updates) -> Leaf:
     if is_row_sparse(grad):
         if job.why_dense:
             warnings.warn(f"grads{path} is a RowSparse. {dense_step(job.why_dense)}", stacklevel=2)
-        takes_rows = job.lazy or job.tables(leaf)  # A dense update takes its shape from a table.
+        # A step that is not lazy gives a dense update. It can make one from rows only if it has the
+        # parameter, or a slot of that shape, to take the shape and sharding from.
+        takes_rows = job.lazy or job.tables(leaf)
         leaf = replace(leaf, grad=WeightedRows(*flat_rows(grad)) if takes_rows else grad.todense())
     return jax.tree.map(lambda x: x if isinstance(x, Array) else jnp.asarray(x), leaf)
 

@@ -43,7 +43,7 @@ class Hyperparameters(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """Idle steps leave the weight alone, and multiply both averages by `kept`."""
+    """Steps with no gradient leave a row's weight alone, and multiply both averages by `kept`."""
 
     kept: chex.Numeric
 

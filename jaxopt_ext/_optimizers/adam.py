@@ -1,4 +1,10 @@
-"""Adam (Kingma and Ba, 2015), with decoupled weight decay, or with one second moment a row."""
+"""Adam (Kingma and Ba, 2015), with decoupled weight decay, or with one second moment a row.
+
+A step is *idle* for a row that has no gradient in it. The row's *tail* is how far its momentum
+moves it in such steps, and `_rules/tails.py` approximates that in one or more *parts*. The history
+(`_rules/history.py`) keeps a *record* of the steps since each earlier one. It *freezes* a record,
+and so cuts off its tail, after at least one *block* of `history.BLOCK` steps.
+"""
 
 import functools
 import warnings
@@ -180,7 +186,7 @@ def _tail_parts(b1: ArrayLike, b2: ArrayLike, *epsilons: optax.ScalarOrSchedule)
 
 
 def _longest_gap(b1: chex.Numeric, b2: chex.Numeric) -> int | Array:
-    """Returns the most idle steps for which the closed form holds. Then the table is settled.
+    """Returns the most idle steps for which the closed form holds. All rows must then catch up.
 
     The steps of a tail shrink by `b1 / sqrt(b2)` each. If it has not died away within a block of
     the history, its record must not be frozen. And as `nu` decays, the `eps_k` of `tails.py` grow.
@@ -223,7 +229,7 @@ def adam(
         mu_dtype: The dtype of `mu`; overrules `state_dtype`.
         nesterov: Whether to use Nesterov momentum (NAdam).
         weight_decay: A number or a schedule; `weight_decay * w` is added to the gradient of
-            the rows that are listed.
+            the rows that a step looks up.
 
     Returns:
         An Optax transformation.

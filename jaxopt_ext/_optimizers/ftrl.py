@@ -104,8 +104,8 @@ def ftrl(
         n += g**2;  d = (beta + sqrt(n)) / learning_rate + l2
         z += g - shrink(z, l1) - w * d;  w = -shrink(z, l1) / d
 
-    From zero weights at a constant rate this is FTRL-Proximal (McMahan et al., 2013). It acts on
-    the rows that are listed.
+    `shrink(z, l1)` moves `z` towards 0 by `l1`, and stops at 0. From zero weights at a constant
+    rate this is FTRL-Proximal (McMahan et al., 2013). It acts on the rows that a step looks up.
 
     Args:
         learning_rate: A number or a schedule. A step at rate 0 changes only the count.

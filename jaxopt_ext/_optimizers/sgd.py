@@ -29,11 +29,12 @@ class Hyperparameters(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """Idle steps are a linear map of the weight and the trace, with these four factors:
+    """Idle steps, in which a row has no gradient, are a linear map of its weight and its trace:
 
         w, trace = w + growth * w + moved * trace, trace_gained * w + trace_kept * trace
 
-    Without momentum there is only `growth`. It omits the 1, or float32 would lose a small decay.
+    Without momentum there is only `growth`. We store that and not the factor `1 + growth`, in which
+    float32 would lose a small decay. `_rules/catch_up.py` explains entries.
     """
 
     growth: chex.Numeric

@@ -60,8 +60,8 @@ class Settle(Rule[Hyperparameters]):
 
     @property
     def slots(self) -> dict[str, Slot]:
-        # Each row of a stack of tables gets its own clock only if the rule is elementwise. Row
-        # slots and groups would tie the rows together.
+        # In a stack `[tables, rows, width]`, each row gets its own `seen_at` only if the rule is
+        # elementwise. A row slot or a reduction may span several rows, which must then lag as one.
         stacks = not (self.inner.row_slots or self.inner.group_axes(3))
         seen_at = Slot(per_row=True, stacks=stacks, dtype=jnp.dtype(jnp.uint32))
         return self.inner.slots | {SEEN_AT: seen_at}

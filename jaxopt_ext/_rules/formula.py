@@ -75,7 +75,7 @@ class FlatIndex(NamedTuple):
 
 
 class Block(NamedTuple):
-    """Any part of a leaf that holds whole groups. Kernels may pad it with zeros."""
+    """Any part of a leaf that holds whole groups (see `Setting`). Kernels may pad it with zeros."""
 
     grad: Array
     param: Array | None

@@ -20,7 +20,7 @@ We keep their values from when the newest block began, here at 4096, and compose
 step with the record of that clock.
 
 A history has a fixed capacity, which grows with the size of its tables. When it is full, every row
-is settled, and the history starts again from clock 0.
+is *settled*, that is, brought up to date, and the history starts again from clock 0.
 
 Kernels take the history as one vector, which is cut into pages. A page holds `BLOCK` entries, laid
 out as `[fields, BLOCK]`.

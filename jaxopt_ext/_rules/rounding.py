@@ -49,7 +49,10 @@ def _drop_bits(x: Array, count: int, noise: Array) -> Array:
 
 
 def keep_in_float16_range(squares: Array) -> Array:
-    """Clamps positive squares. Those of ordinary gradients would underflow, and are divisors."""
+    """Clamps positive values to the range of float16.
+
+    The square of an ordinary gradient would underflow to 0 in float16, and a rule divides by it.
+    """
     info = jnp.finfo(jnp.float16)
     kept = jnp.minimum(jnp.maximum(squares, float(info.smallest_subnormal)), float(info.max))
     return jnp.where(squares > 0, kept, squares)

@@ -137,7 +137,7 @@ class Rule(Generic[H]):
 
 @dataclass(frozen=True)
 class Sum(Rule[None]):
-    """Passes the gradient on as the update, so a step only sums repeats or adds them to a table."""
+    """Makes the gradient the update, to sum the rows of repeated ids or to add rows to a table."""
 
     is_optimizer = False
 

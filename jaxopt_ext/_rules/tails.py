@@ -1,5 +1,8 @@
 """Adam's tail: how far a row's momentum moves it in idle steps. This is the one approximation.
 
+A step is *idle* for a row that has no gradient in it, and an *entry* is the few numbers that sum up
+a run of such steps for all rows. `catch_up.py` explains both.
+
 Let `mu` and `nu` be the moments that a row stores. After `k` idle steps they have become
 `b1**k * mu` and `b2**k * nu`. With the bias corrections `c1` and `c2`, the k-th idle step adds
 
@@ -62,7 +65,10 @@ class Spread(NamedTuple):
         return least + excess * (1 - halfway / (root_nu + halfway))
 
     def effective_eps_squared(self, nu: Array) -> Array:
-        """For `eps_root`, returns the `eps**2` at which `1 / sqrt(nu + eps**2)` has its mean."""
+        """Returns the `eps**2` for which `1 / sqrt(nu + eps**2)` equals its mean over the steps.
+
+        Adam needs this for `eps_root`, which is added inside the square root.
+        """
         least = self.harmonic_mean**2
         excess = jnp.maximum(self.mean**2 + self.variance - least, 0)
         halfway = (

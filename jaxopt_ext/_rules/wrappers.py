@@ -95,7 +95,10 @@ class PausableScalars(NamedTuple):
 
 @dataclass(frozen=True)
 class Pausable(Wrapper[PausableScalars]):
-    """Changes nothing in a pause, so that an average around it can advance alone, as in Keras."""
+    """Can *pause*: take a step that changes nothing, in which an `Averaged` around it still moves.
+
+    Keras advances its average in that way in the calls that only accumulate a gradient.
+    """
 
     def __call__(
         self, h: PausableScalars, grad: Array, param: Array, slots: Slots, setting: Setting
@@ -190,7 +193,7 @@ class Decoupled(Wrapper[DecoupledScalars]):
 class AveragedScalars(NamedTuple):
     inner: chex.ArrayTree
     rate: chex.Numeric  # 1 - decay.
-    restarts: chex.Numeric  # 1 if the average first becomes a copy of the weights, and else 0.
+    restarts: chex.Numeric  # 1 to reset the average to the weights before this step, and else 0.
 
 
 class AveragedEntry(NamedTuple):

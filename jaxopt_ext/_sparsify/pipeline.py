@@ -130,7 +130,8 @@ class Rewrite:
     def _run_passes(self, analyze: Callable[[], Survey]) -> Survey:
         """Edits the graph, and returns a survey of its final form."""
         program = self._program
-        # A scale may stand between an optimizer and its average, or after both.
+        # An update may be multiplied by a number before `jx.averaged` sees it, or after. So such
+        # factors are folded into the step both before and after the average is joined to it.
         fusion.fold_scales(program, lambda step: not steps.averages(step))
         fusion.join_averages(program)
         if change := fusion.change_after_average(program):
@@ -149,7 +150,8 @@ class Rewrite:
 
         if not (survey.tables.by_variable and guards.branch_on_choices(program, is_table)):
             return survey
-        guards.move_sums_into_branches(program)  # The choice may be `where(ok, update, 0)`.
+        # If `where(ok, update, 0)` has just become a branch, move the sum with the table inside.
+        guards.move_sums_into_branches(program)
         fusion.fuse_updates(program)
         return analyze()
 

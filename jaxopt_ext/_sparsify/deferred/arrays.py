@@ -126,8 +126,8 @@ class DeferredTable:
                 self.settle()
                 value = array.stored
             else:
-                # Settling changes the last bits. This may be the only process that reads, so it
-                # computes a copy, which keeps its replica equal to the others.
+                # Settling rounds the stored rows. If only this process settled, its replica would
+                # drift from those of the other processes. So it computes a copy instead.
                 if array.member not in self._copies:
                     with self._own_settings():
                         copy = _from_local_shards(self.stored, self.group.history, array.member)

@@ -61,7 +61,7 @@ def jit(
         tables: A function that is given the name of each leaf, as `explain` prints it, and returns
             whether it is a table. An accepted leaf counts as a table even in a step that does not
             look it up, and a dense gradient for it is reported. A rejected leaf stays dense, with
-            no report. It is also reported if the function accepts no table at all.
+            no report. If the function accepts no table at all, that is reported.
         **options: Those of `jax.jit`, such as `donate_argnums` and `static_argnames`.
 
     Returns:

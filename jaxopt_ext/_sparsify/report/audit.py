@@ -1,8 +1,11 @@
 """Finds the work on whole tables that is left after the rewrite.
 
-The audit does not rely on the handlers to report their own failures. It compares the gradients that
-the analysis found with those that the interpreter held as rows. Wherever the interpreter made rows
-dense it left a mark, and a mark that survives the removal of dead code is work that really runs.
+The interpreter's handlers each do one kind of operation on rows, and the audit does not rely on
+them to report their own failures. It compares the gradients that the analysis found with those that
+the interpreter held as rows. Wherever the interpreter made rows dense it left a mark, and a mark
+that survives the removal of dead code is work that really runs.
+
+`_sparsify/pipeline.py` lists these stages, and says what it is for a table to *lag* and *settle*.
 """
 
 import math
@@ -59,7 +62,9 @@ class Audit:
             if isinstance(origin, StepLeaf) and settles and not is_rare:
                 users = (x.user for x in self._passes if x.origin == origin and x.user)
                 wasted[origin] = Refusal(PARTED, next(users, origin.node))
-            elif origin and not isinstance(origin, StepLeaf):  # The caller can settle it once.
+            elif origin and not isinstance(origin, StepLeaf):
+                # It lags only because it was passed in that way. Settling it before the call is
+                # paid once, but a pass inside the program would be paid in every call.
                 wasted[origin] = Refusal()
         wasted.update(self.findings.refusals.items())
         return wasted
