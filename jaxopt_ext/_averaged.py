@@ -31,7 +31,7 @@ class AverageState(NamedTuple):
 
 
 class AveragedState(NamedTuple):
-    """The state in format 3. This class and the next remain only so that its pickles open."""
+    """The state that release 0.4 saved. Its pickles name this class and the next, so both stay."""
 
     average: optax.Params
     pending: optax.Params

@@ -107,7 +107,7 @@ def _accepting_row_sparse(fn: Callable[..., Result]) -> Callable[..., Result]:
 
 
 def _like_gradient(grad: object, update: object) -> object:
-    """Reshapes the flat ids of a sparse update as its gradient's, unless it has more of them."""
+    """Gives a sparse update the id shape of its gradient, unless the update has more ids."""
     if not (isinstance(grad, RowSparse) and isinstance(update, RowSparse)):
         return update
     ids, rows = flat_rows(update)

@@ -1,4 +1,4 @@
-"""`lazy`: a stock Optax optimizer on the listed rows.
+"""`lazy`: a stock Optax optimizer on the *listed* rows, those whose ids a sparse gradient holds.
 
 It runs the optimizer on whole arrays, and marks the update and the state of each parameter. The
 rewrite then computes only the listed rows: see `_sparsify/passes/row_rules.py`.
@@ -25,8 +25,9 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
     Other rows keep their weights and all their state, so training differs from that of `tx` alone.
     A dense gradient updates every row. The step on a table becomes one kernel.
 
-    An optimizer that mixes rows, as LAMB does by a norm of the table, is reported: use
-    `jx.per_row`. So is one that cannot skip steps, such as an accumulator or schedule-free.
+    An optimizer that mixes rows, as LAMB does by a norm of the table, costs the whole table and
+    gets a warning: use `jx.per_row`. So does one in which a row must not miss a step, such as
+    `optax.MultiSteps` or a schedule-free optimizer.
 
     Args:
         tx: The Optax transformation. Its state for a table may be shaped like the table, or

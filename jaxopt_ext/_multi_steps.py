@@ -68,7 +68,8 @@ class MultiStepsState(NamedTuple):
     ) -> MultiStepsState:
         """Maps `change_sum(path, sum, fresh sum)` over dense leaves, and `change_ids` over tables.
 
-        Paths begin with `prefix`. A table also gets more room if `fresh` has more for it.
+        Paths begin with `prefix`. `fresh` is a new state from `init`. If it has a larger `max_ids`
+        for a table, the held ids and rows are padded to that size.
         """
         structure: PyTreeDef
         entries, structure = jax.tree.flatten_with_path(self.acc_grads)
@@ -91,8 +92,8 @@ def multi_steps(
     """Works like `optax.MultiSteps`, but holds a table's gradients as rows, and costs only those.
 
     Every `every_k`th call gives `tx` the mean of the gradients since its last step, in which a
-    row is listed if any of them lists it. The other calls give updates of zero. The gradients
-    come from `jx.jit`, or as `RowSparse`.
+    row counts as used if any of those calls looked it up. The other calls give updates of zero.
+    The gradients come from `jx.jit`, or as `RowSparse`.
 
     Args:
         tx: Any transformation.
@@ -124,7 +125,8 @@ def multi_steps(
         mini_step, gradient_step = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32)
         if not entries:
             # `optax.tree.map_params` calls `init` on an empty tree to find the fields that mirror
-            # the parameters. `ids` does not, so it must have a leaf here.
+            # the parameters, and then maps over that result and the real state together. `ids` is
+            # no such field, so it is one leaf here, which matches a real tuple of any length.
             one_leaf: PyTree = jnp.zeros((), jnp.int32)
             return MultiStepsState(mini_step, gradient_step, inner.init(params), params, one_leaf)
         limits = spread(called_if_function(max_ids, params), params, "max_ids")

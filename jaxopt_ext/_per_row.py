@@ -26,9 +26,9 @@ from jaxopt_ext._sparsify.primitives.listed import Operands, on_listed_rows
 def per_row(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
     """Gives each row an optimizer of its own, which takes a step when the row is used.
 
-    This is `jax.vmap` of `tx` over the listed rows: each has its own count and its own norms. So
-    LAMB, LARS, adaptive clipping, schedule-free and Riemannian optimizers cost only those rows,
-    mostly in one kernel. A dense gradient lists every row, and every leaf is cut into rows along
+    This is `jax.vmap` of `tx` over the rows that were looked up: each has its own count and norms.
+    So LAMB, LARS, adaptive clipping, schedule-free and Riemannian optimizers cost only those rows,
+    mostly in one kernel. A dense gradient updates every row, and every leaf is cut into rows along
     its first axis, so give dense layers another optimizer with `optax.partition`.
 
     Args:
@@ -102,7 +102,10 @@ def _on_listed_rows(
     old: list[Array],
     param: Array | None,
 ) -> Sequence[Array]:
-    """Takes the step on every row, and marks the results with that step for a single row."""
+    """Takes the step on every row, and marks the results for the rewrite.
+
+    The marker carries the traced step of one row, which the rewrite runs on only the used rows.
+    """
     traced = []
 
     # The step is traced inside the `vmap`, where its operands have the types of one row.

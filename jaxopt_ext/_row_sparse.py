@@ -2,7 +2,8 @@
 
 It is a pytree, so a stock Optax transformation would map over its ids as if they were a gradient:
 `optax.scale_by_schedule` would turn every id into 0. So the ids are stored with the dtype of a PRNG
-key, which refuses all arithmetic. JAX's error prints that dtype's tag, which we make the advice.
+key, which refuses all arithmetic. JAX's error then prints the name of that dtype, so we put our
+advice to the user into the name: see `_TAG`.
 """
 
 from __future__ import annotations

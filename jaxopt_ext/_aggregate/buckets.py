@@ -72,7 +72,9 @@ def plan(
             groups[Exchange.SUM, at_least_float32(means[i].dtype), i] = [i]
         elif leaf.shape and leaf.size * leaf.dtype.itemsize > options.bucket_bytes:
             groups[exchange, wire, i] = [i]
-        else:  # Sharing a buffer would make a leaf vary over the other mesh axes of its neighbours.
+        else:
+            # A buffer varies over every mesh axis that any of its leaves does, and so would their
+            # means. So leaves share one only if they vary over the same axes, apart from `axes`.
             other_axes = jax.typeof(leaf).mat.varying - set(axes)
             groups.setdefault((exchange, wire, other_axes), []).append(i)
     means[0] = jax.ShapeDtypeStruct((workers,), leaves[0].dtype)
@@ -95,7 +97,8 @@ def pack(layout: Packing, leaves: Sequence[Any], rank: Array | int) -> list[Any]
             joined = joined * count.astype(wire)
         else:
             joined = jnp.pad(joined.ravel(), (0, -joined.size % layout.workers))
-        return jnp.where(count == 0, jnp.zeros((), wire), joined)  # Its leaves may hold NaN.
+        # The leaves of a worker with no samples may hold NaN, which a product with 0 would keep.
+        return jnp.where(count == 0, jnp.zeros((), wire), joined)
 
     return [buffer(*bucket) for bucket in layout.buckets]
 

@@ -126,7 +126,10 @@ def _all_mean(leaves: list[PyTree], axes: Axes, options: checks.WireOptions) -> 
 
 
 def _typed_axes(axes: Axes) -> frozenset[Hashable]:
-    """Returns the `axes` that show in types, which is none under `pmap` or `check_vma=False`."""
+    """Returns the `axes` for which JAX's types record whether a value differs between workers.
+
+    Under `pmap` or `check_vma=False` there are none.
+    """
     try:
         return jax.typeof(lax.axis_index(axes)).mat.varying
     except NameError as error:

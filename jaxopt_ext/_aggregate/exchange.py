@@ -127,7 +127,7 @@ def exchange(link: Link, packed: Packed | Exception) -> tuple[PyTree, Stats]:
     device = min(first.devices(), key=lambda device: device.id)
     committed_to = device if first.committed else None
 
-    # The caller's settings do not reach another thread.
+    # With `delay=1` this runs in a background thread, which the caller's JAX settings do not reach.
     with jax.enable_x64(packed.plan.x64), jax.default_device(device):
         for key, (i, chunk) in enumerate(queue):
             # Both copies are asynchronous: while MPI works, the next chunk comes and the last goes.

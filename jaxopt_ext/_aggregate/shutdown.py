@@ -58,8 +58,8 @@ def register(comm: Intracomm) -> None:
 def wait_for_peers(comm: Intracomm, request: Request) -> None:
     """Waits for a collective of `comm`, and raises if a worker ends without joining it.
 
-    Another collective must follow it: otherwise a worker could finish this one, and end, while
-    others still wait for it to arrive.
+    Another collective must follow this one. Otherwise a fast worker could finish this one and end,
+    and a peer that is still waiting would take its notice to mean that it had never joined.
     """
     if not wait_until(request.Test, give_up=lambda: bool(_ended_workers(comm))):
         _stranded.append(request)
@@ -97,7 +97,10 @@ def wait_until(is_done: Callable[[], bool], give_up: Callable[[], bool] = lambda
 
 
 def start_thread(work: Callable[[], T]) -> Future[T]:
-    """Runs `work` in a daemon thread. Python would wait for any other, even if a peer is stuck."""
+    """Runs `work` in a daemon thread.
+
+    At exit Python waits for every thread that is not a daemon, so a stuck peer would hang it.
+    """
     future: Future[T] = Future()
 
     def run() -> None:
@@ -148,7 +151,9 @@ def _end(has_raised: bool) -> None:
         _exchange_notices(_SAVING_SECONDS)
         _end_the_job("was left waiting for one that had ended")
     else:
-        _exchange_notices(_NOTICE_SECONDS)  # Briefly: `-m mpi4py` may be about to end the job.
+        # Wait only briefly. If this worker exits with a nonzero status, `python -m mpi4py` aborts
+        # the job after this returns, and a long wait would delay that.
+        _exchange_notices(_NOTICE_SECONDS)
 
 
 def _exchange_notices(seconds: float) -> None:

@@ -6,7 +6,8 @@ is flat, where Optax has a chain of several, so the positions in a chain are ign
     jx.adam       state.count       state.mu["items"]
     optax.adam    state[0].count    state[0].mu["items"]
 
-The ledgers of earlier releases are set aside on the way, and `old_formats/` then applies them.
+A state of an earlier release has a *ledger*, which records the steps that each row has missed.
+Ledgers are set aside on the way, and `old_formats/` then uses them to bring the rows up to date.
 """
 
 from collections.abc import Iterator, Mapping, Sequence

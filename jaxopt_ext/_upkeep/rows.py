@@ -190,12 +190,12 @@ def renew_rows(
         tx: One of our optimizers, or any chain or wrapper that holds some.
         state: The state of `tx`, or the `opt_state` of an `nnx.Optimizer`.
         params: The parameters that it trains.
-        ids: A prefix tree of `params`, as for `reset_rows`: mostly `fresh` for each table of a
-            vocabulary, and None for the other leaves. Negative ids are padding.
+        ids: A prefix tree of `params`, as for `reset_rows`. Give each table of a vocabulary the
+            `fresh` that `vocab.assign` returned, and other leaves None. Negative ids are padding.
         init: An initializer as in `jax.nn.initializers`, or a prefix tree of them. It is asked
             for a few rows at a time, so its scale must not depend on their number.
         key: A random key, new for each call, and the same on every replica.
-        axis_name: As for `vocab.assign`: each replica renews the rows of all.
+        axis_name: As for `vocab.assign`. Each replica gathers the ids of all, and renews them all.
 
     Returns:
         The new `(params, state)`.

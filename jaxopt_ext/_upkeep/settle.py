@@ -26,8 +26,8 @@ def settle(
         tx: The transformation that made `state`.
         state: The state of `tx`, or the `opt_state` of an `nnx.Optimizer`.
         params: The parameters that it trains.
-        ids: If any are given, the call does nothing, since a lookup is always up to date. It also
-            does nothing under a trace.
+        ids: Release 0.4 settled only these rows, ahead of a lookup. A lookup is now always up to
+            date, so a call with `ids` does nothing. Neither does a call under a trace.
         **extra_args: They are ignored.
 
     Returns:

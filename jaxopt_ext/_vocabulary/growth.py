@@ -43,7 +43,7 @@ def moved(old: Slots, capacity: int) -> tuple[Slots, np.ndarray]:
 
 @jax.jit(donate_argnums=0)
 def _inserted(held: Slots, keys: Array) -> tuple[Slots, Array]:
-    """Inserts every batch at the same clock, so that no key evicts another."""
+    """Gives every batch the same `now`. A key used at `now` is never evicted, so none is."""
     none = jnp.full(len(keys), len(held.keys), jnp.int32)
     placed = slots.insert(held, keys, none, jnp.ones(len(keys), bool), jnp.uint32(EMPTY + 1))
     return placed.slots, placed.rows

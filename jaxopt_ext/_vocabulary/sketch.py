@@ -1,8 +1,9 @@
 """Counts how often keys without a row have been seen, for `admit_after`.
 
 Each key hashes to two cells. A cell holds a 12-bit fingerprint of the key that it counts for, and
-the count in the bits above. Another key may take a cell over in any call in which that key does not
-appear, so keys that do not come again are forgotten. A key's count is the larger of its two.
+the count in the bits above. In any call in which a cell's own key does not appear, another key may
+take the cell over, so keys that do not come again are forgotten. A key's count is the larger of the
+counts in its two cells.
 """
 
 import jax.numpy as jnp

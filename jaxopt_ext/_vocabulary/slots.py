@@ -1,7 +1,8 @@
 """The hash table from keys to rows. The number of a key's slot is its row.
 
 A key hashes to two buckets of eight slots, and lives in one of those sixteen. A new key takes an
-empty one, or else evicts the key that was used longest ago, but never one that this call uses.
+empty one, or else evicts the key that was used longest ago. Time is told by a *clock* that counts
+the calls of `Vocabulary.assign`. A key that was used in the present call, `now`, is never evicted.
 
 New keys are inserted in parallel, a chunk at a time. In each round every waiting key claims its
 best slot. Of those that claim the same one, the first wins, and the others try again.

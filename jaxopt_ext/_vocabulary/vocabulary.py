@@ -63,7 +63,8 @@ class Vocabulary(NamedTuple):
             where: Flags that broadcast to the shape of the ids. A key that is False here, such
                 as padding, gets the shared row and changes nothing.
             axis_name: The mapped axes over which replicas have different parts of the batch. Each
-                then assigns all of it. Inside `shard_map` they are found from the types.
+                replica gathers the whole batch and assigns it. Inside `shard_map`, the default is
+                the axes over which the keys vary and the vocabulary does not.
 
         Returns:
             `(vocab, rows, fresh)`, the last two in the shape of the ids. `fresh` lists once each
@@ -152,7 +153,7 @@ def vocabulary(capacity: int, admit_after: int = 1) -> Vocabulary:
     Args:
         capacity: How many keys it can hold. Beyond about 80% of that, new keys evict old ones.
         admit_after: At which sighting a key gets a row. Above 1, keys that come only once do not
-            evict others, and a sketch takes 8 more bytes a slot.
+            evict others, and counting the sightings takes about `8 * capacity` more bytes.
 
     Returns:
         The empty vocabulary.

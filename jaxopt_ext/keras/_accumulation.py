@@ -34,7 +34,8 @@ State = tuple[Sequence[Array], ...]
 StepResult = tuple[dict[str, Array], State]  # The logs, and the new state.
 TrainStep = Callable[..., StepResult]
 
-# The type of the last batches of an epoch, if they are too few for one execution.
+# An *execution* is one call of `train_function`, on `steps_per_execution` batches. This is the type
+# of the last batches of an epoch, if they are too few for one. An older Keras has no such type.
 PartialBatches: Any = getattr(data_adapter_utils, "PartialBatchList", None)
 
 
@@ -66,7 +67,10 @@ class Accumulator:
     def run(
         self, change: Callable[..., Values], tx: optax.GradientTransformation, state: optax.OptState
     ) -> Values:
-        """Calls `change(tx, state)` with `multi_steps` around both, and stores what that holds."""
+        """Wraps `tx` and `state` in `multi_steps`, and calls `change` on them.
+
+        The gradients that `multi_steps` then holds are stored in `variables`.
+        """
         calls = self._calls.value
         ids, sums = zip(*self._held(), strict=True)
         listed = tuple(x if x.size else None for x in ids)
@@ -204,7 +208,7 @@ class TrainFunction:
             variable.assign(value)
         for accumulator in self._accumulators():
             accumulator.make_room(needs)
-        self._remake()  # Keras's function holds the sharding of each variable.
+        self._remake()  # The old `train_function` holds the shardings of the replaced variables.
         self._plain, self._made_for = model.train_function, self._rooms()
         model.train_function = self
         return *state[:2], [variable.value for variable in model.optimizer.variables], state[3]
@@ -218,7 +222,11 @@ def measure(
     state: State,
     batch: PyTree,
 ) -> Needs:
-    """Finds the rows of each gradient, by rewriting a step that returns those as its weights."""
+    """Returns the room that each weight needs for this batch.
+
+    `gradient_step` returns the gradients in place of the new weights. Rewritten, it gives each
+    table's as a `RowSparse`, whose shape tells the number of ids.
+    """
     jaxpr = jax.make_jaxpr(lambda *given: gradient_step(*given)[1][0])(state, batch)
     inputs = jax.tree.leaves((state, batch))
     all_names = [*(f"weights[{name!r}]" for name in names), *["state"] * (len(inputs) - len(names))]

@@ -73,7 +73,10 @@ def check_can_replace(averages: list[keras.Variable], weights: list[keras.Variab
 
 
 def _pausable(tx: optax.GradientTransformation, is_paused: bool) -> optax.GradientTransformation:
-    """Gives steps and pauses the same rule, without which rows could not lag through both."""
+    """Returns `tx` with a rule that can take both steps and pauses.
+
+    A table's unused rows can stay out of date only while every step on it has the same rule.
+    """
     plain = tx.update
 
     def hyperparameters(count: Array) -> PausableScalars:

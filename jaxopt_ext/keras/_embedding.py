@@ -125,7 +125,8 @@ class VocabularyEmbedding(keras.layers.Layer):
         )
 
         def add_leaf(index: int, path: Path, like: jax.ShapeDtypeStruct) -> keras.Variable:
-            # Keras may build a layer while it traces, and calls the initializer after that.
+            # Keras may build a layer while it traces, when an array made here would be a tracer.
+            # So the initializer makes the array, since Keras calls that after the trace.
             return self.add_weight(
                 shape=like.shape,
                 initializer=lambda *args, **kwargs: jax.tree.leaves(empty())[index],
@@ -223,7 +224,10 @@ class VocabularyEmbedding(keras.layers.Layer):
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _without_gradient(rows: Array, name: str) -> Array:
-    """Raises if it is differentiated. That shows training even where Keras omits `training`."""
+    """Returns `rows`, but raises if it is differentiated.
+
+    This detects that the layer is being trained, even where Keras does not pass `training=True`.
+    """
     return rows
 
 

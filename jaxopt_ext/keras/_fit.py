@@ -1,6 +1,7 @@
 """`sparsify` puts `jx.jit` around the step that `model.fit` takes, by replacing three methods.
 
-`train_step` first assigns rows to new keys, and is rewritten even if it runs eagerly.
+`train_step` first gives rows to the new keys of each `VocabularyEmbedding`. It also applies
+`jx.sparsify` to itself, so that gradients stay sparse when Keras runs it without `jit`.
 `make_train_function` puts `jx.jit` outside Keras's own `jit`, since only the outermost call can
 leave unused rows for later. `set_state_tree` migrates an Orbax checkpoint of an earlier format.
 """
@@ -29,7 +30,8 @@ def sparsify(
 
     Args:
         model: The model, which is changed in place.
-        strict, tables: As for `jx.jit`. A leaf's name holds the variable's path.
+        strict, tables: As for `jx.jit`. The name that `tables` is given for a weight contains
+            that Keras variable's `path`.
 
     Returns:
         `model`.

@@ -218,7 +218,9 @@ class Optimizer(keras.optimizers.Optimizer):
             var_list: The variables to settle. By default, all that the optimizer trains.
         """
         for variable in self._trainable_variables if var_list is None else var_list:
-            as_plain(variable._value)  # Within an epoch, Keras may hold the values elsewhere.
+            # Within an epoch Keras may keep the value apart from its variable. `_value` is then
+            # None, which `as_plain` leaves alone.
+            as_plain(variable._value)
 
     def finalize_variable_values(self, var_list: Sequence[keras.Variable]) -> None:
         """With `use_ema`, sets the weights to their average. `fit` ends with this."""

@@ -1,7 +1,8 @@
 """Loads the variables of a Keras `Optimizer`, through `jx.migrate` since they may be older.
 
 They come in three groups: Keras's own (the count of calls, and the rate), the leaves of our state,
-and the accumulator's. Another format, or the other `catch_up`, changes the size of the second.
+and the accumulator's. The size of the second group depends on `catch_up`, and on the *format* of
+the state, which has changed between releases: see `_upkeep/old_formats/`.
 """
 
 from __future__ import annotations

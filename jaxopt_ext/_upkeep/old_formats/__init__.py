@@ -53,7 +53,7 @@ _CUT_SHORT = (
 class _Record:
     """An old ledger, the path of the state that kept it, and the paths of the slots that lag."""
 
-    fields: Saved  # Those of the ledger, and the `pending` of an average that goes by it.
+    fields: Saved  # Those of the ledger, and the `pending` of an average that uses this ledger.
     path: Path = field(metadata={"static": True})
     slots: tuple[Path, ...] = field(metadata={"static": True})
     # False for the ledger that `jx.averaged` kept for itself.
@@ -139,7 +139,8 @@ def _up_to_date(
             shift, slots = update.result(record.path, leaf, table)
             if not record.has_optimizer:  # Convert it again, from the weights that are up to date.
                 shift, slots = _converter(record, leaves, None)(leaf, param, True)
-            if ("entries",) not in record.fields:  # Format 3 has the scale in its entries.
+            # Later members of the chain may scale the update. Format 3's entries include that.
+            if ("entries",) not in record.fields:
                 shift *= update.scale_after(record.path, leaf)
             weights[table] = (param.astype(shift.dtype) + shift).astype(param.dtype)
             leaves.update({places[name]: x for name, x in slots.items()})

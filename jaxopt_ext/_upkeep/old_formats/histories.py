@@ -7,7 +7,8 @@ since that clock, as factors. For SGD with momentum, for example, a row catches 
 
 Two things differ from catching up today. A row had been moved in advance by a share, `paid`, of the
 whole distance that its momentum was expected to `reach`; that is undone first. And an average took
-in each weight one visit late, so it still lacks the share `pending` of the present weight.
+in a row's new weight only when that row was next used, so it has yet to move towards the present
+weight by the share `pending`.
 """
 
 from collections.abc import Callable
@@ -140,7 +141,7 @@ def _times(factor: Array, x: Array) -> Array:
 def _interpolated(
     x: Array, least: Array, most: Array, variance: Array, tiny: float, scale: Array | float = 1.0
 ) -> Array:
-    """Goes from `least` at `x == 0` to `most` at infinity; the later, the larger the variance."""
+    """Rises from `least` at `x == 0` to `most` at infinity. A larger variance slows the rise."""
     excess = jnp.maximum(most - least, 0)
     halfway = jnp.maximum(scale * (variance / (excess + jnp.maximum(1e-6 * least, tiny))), least)
     return least + excess * (1 - halfway / (x + halfway))

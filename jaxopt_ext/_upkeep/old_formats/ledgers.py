@@ -131,7 +131,10 @@ class Converter:
         mu_change = (1 - _power(b1, then)) / (1 - _power(b1, now))
 
         def nu_change(lifetimes: float) -> Array:
-            """Compares the corrections of `nu` so many lifetimes of `mu` into each of the tails."""
+            """Compares the corrections of `nu` in the tails that begin `now` and `then`.
+
+            Each is read `lifetimes / (1 - b1)` steps after its tail begins.
+            """
             later = lifetimes / self._h.one_minus_b1
             return jnp.sqrt((1 - _power(b2, now + later)) / (1 - _power(b2, then + later)))
 

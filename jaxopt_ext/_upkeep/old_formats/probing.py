@@ -63,7 +63,7 @@ class ProbedUpdate:
 
         def updates(params: optax.Params, state: optax.OptState) -> optax.Updates:
             update, zeros = optax.with_extra_args_support(tx).update, optax.tree.zeros_like(params)
-            # No loss beats this `value`, so a schedule that waits for a plateau keeps its scale.
+            # A loss `value` of -inf counts as progress, so `reduce_on_plateau` keeps its scale.
             # `is_probing` tells `jx.aggregate` that there are no other workers.
             return update(zeros, state, params, value=jnp.float32(-jnp.inf), is_probing=True)[0]
 
