@@ -3,6 +3,9 @@ VENVS ?= .venv
 # Set it to nothing to benchmark without PyTorch and FBGEMM, or to a Python that has them.
 TORCH_PYTHON ?= $(VENVS)/torch/bin/python
 
+# Environments are installed without bytecode, so Python has to keep what it compiles.
+unexport PYTHONDONTWRITEBYTECODE
+
 PYTEST = $(<D)/bin/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 # The tests that depend on JAX's version: on its private API, on the programs that it traces, or on
 # what XLA makes of them.

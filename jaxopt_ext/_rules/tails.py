@@ -22,6 +22,8 @@ is
 
     eps(s) = harmonic_mean + excess * s / (s + variance / excess),   excess = mean - harmonic_mean
 
+The code does not let `variance / excess` fall below the harmonic mean.
+
 A `Spread` holds these three statistics, and a `Part` holds one with the sum of the sizes. The error
 grows with the spread, so a tail whose `eps_k` vary much is split into several parts.
 """

@@ -249,16 +249,3 @@ def test_a_table_that_is_left_out_of_a_call_keeps_its_history():
         return trained(batches=IDS[6:9], carry=only_a, step=step)[0]["a"], both[0]["b"]
 
     assert_near(run(jx), run(optax))
-
-
-def test_nnx_objects_may_come_after_a_call_without_any():
-    nnx = pytest.importorskip("flax.nnx")
-
-    @jx.jit(out_shardings=split_by_rows(AxisType.Auto)[0]["scale"])
-    def count(counter):
-        if counter is not None:
-            counter[...] += 1
-        return jnp.ones(())
-
-    counter = nnx.Variable(jnp.zeros(()))
-    assert count(None) == count(counter) == count(counter) == 1 and counter[...] == 2

@@ -66,7 +66,7 @@ def test_xla_updates_row_shards_in_place(name):
 )
 def test_kernels_update_shards_in_place(backend, optimizer, spec, options):
     if backend == "native" and len(spec) > 1:
-        with pytest.raises(ValueError, match="its rows are split over devices"):
+        with pytest.raises(ValueError, match="its columns are split over devices"):
             compare(optimizer, backend, spec, **options)
         compare(optimizer, None, spec, **options)
         spec = [tuple(spec)]

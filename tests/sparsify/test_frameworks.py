@@ -211,3 +211,16 @@ def test_a_warning_from_inside_numpyro_names_the_users_leaf_and_line():
     message = rf"svi_state.*truth_auto_\w+'\] \[50\] is made dense by add at {__file__}:\d+"
     with pytest.raises(ValueError, match=message):
         jax.eval_shape(jx.sparsify(svi.update, strict=True), state, *data)
+
+
+def test_nnx_objects_may_come_after_a_call_without_any():
+    mesh = jax.make_mesh((4,), ("x",), (jax.sharding.AxisType.Auto,))
+
+    @jx.jit(out_shardings=jax.NamedSharding(mesh, jax.P()))
+    def count(counter):
+        if counter is not None:
+            counter[...] += 1
+        return jnp.ones(())
+
+    counter = nnx.Variable(jnp.zeros(()))
+    assert count(None) == count(counter) == count(counter) == 1 and counter[...] == 2

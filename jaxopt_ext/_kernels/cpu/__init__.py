@@ -99,7 +99,7 @@ def _why_unable(job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> str |
     if job.formula.rule.group_axes(ndim) not in ((), call.line_axes(job, ndim)):
         return "it has row slots, and groups that are not rows"
     if leaf.salt is not None and shards.shard_shape(job, leaf)[1:] != leaf.shape[1:]:
-        return "it is rounded stochastically, and its rows are split over devices"
+        return "it is rounded stochastically, and its columns are split over devices"
     if leaf.ids is not None and leaf.ids.size >= 2**31:
         return "it has 2**31 ids or more"
     return None
