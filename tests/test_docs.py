@@ -26,6 +26,7 @@ def run_blocks(page):
         exec(compile(block, f"{page.name}, block {number}", "exec"), namespace)
 
 
+@pytest.mark.sweep(4)
 @pytest.mark.parametrize("page", [*filter(code_blocks, PAGES)], ids=lambda page: page.name)
 def test_the_code_blocks_run_and_print_the_reports_shown(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
