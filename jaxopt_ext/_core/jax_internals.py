@@ -79,8 +79,8 @@ def jit_options(params: dict[str, Any]) -> dict[str, Any]:
 
 def sort_with_ranks(keys: Array) -> tuple[Array, Array]:
     """Returns the sorted keys, and for each key an index at which its value occurs in them."""
-    # Jax 0.10 sorts four times slower on a CPU with a second operand, so it searches instead. That
-    # needs a known size.
+    # On a CPU, jax 0.10 sorts four times slower if the positions are sorted along with the keys. So
+    # there we sort the keys alone and search for each, which needs a size that is not symbolic.
     if JAX_VERSION < (0, 11) and not jax.export.is_symbolic_dim(keys.size):
         ordered = lax.sort(keys, is_stable=False)
         return ordered, jnp.searchsorted(ordered, keys)

@@ -1,6 +1,8 @@
 """The types of the field `ledger` in old states, which must stay here because pickles name them.
 
-Only `jx.migrate` reads them. Today's catching up is in `_rules/catch_up.py` and in `lag.py`.
+Earlier releases saved a table with its unused rows out of date, and the ledger recorded what each
+row had missed. `_upkeep/old_formats/` describes those formats, which only `jx.migrate` reads.
+Today's catching up is in `_rules/catch_up.py` and in `lag.py`.
 """
 
 from typing import NamedTuple

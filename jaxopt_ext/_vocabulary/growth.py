@@ -43,7 +43,11 @@ def moved(old: Slots, capacity: int) -> tuple[Slots, np.ndarray]:
 
 @jax.jit(donate_argnums=0)
 def _inserted(held: Slots, keys: Array) -> tuple[Slots, Array]:
-    """Gives every batch the same `now`. A key used at `now` is never evicted, so none is."""
+    """Inserts a batch of keys, and evicts none.
+
+    `slots.insert` never evicts a key that was used at the time that it is given as its last
+    argument. Every batch passes the same time, so that protects all the keys of earlier batches.
+    """
     none = jnp.full(len(keys), len(held.keys), jnp.int32)
     placed = slots.insert(held, keys, none, jnp.ones(len(keys), bool), jnp.uint32(EMPTY + 1))
     return placed.slots, placed.rows

@@ -35,7 +35,8 @@ _OF_MOMENTUM = ["growth", "moved", "trace_gained", "trace_kept", "reach"]
 _OF_EPS = ["eps_harmonic_mean", "eps_mean", "eps_variance", "root_share"]
 _OF_ADAM = ["nu_kept", "mu_kept", "moved", *_OF_EPS, "reach", "reach_eps"]
 _OF_AN_AVERAGE = ["has_steps", "last_rate", "forgotten"]
-# The fields that move the weight. For an average, the entry ends with the mean of each over time.
+# The fields that move the weight. With `jx.averaged`, an entry also has a `mean_` field for each:
+# its moving average over the missed steps, which moves the average as the field moves the weight.
 _MOVEMENTS = ["decay", "growth", "moved"]
 
 

@@ -2,7 +2,10 @@
 
 A lookup is a gather or a dynamic slice. It computes only the rows that it picks, by recipes.py. If
 those rows are only summed into bags, the lookup and the sum are *offered* to a kernel, which may
-compute both in XLA's place (`_kernels/shortcuts.py`).
+compute both in XLA's place (`_kernels/shortcuts.py`). A `Pool` describes such a lookup and its sum.
+
+Reads of a table are *recorded* (`Scope.record_read`), and a later write to the table is made to
+depend on them. If the write did not wait for them, XLA would copy the table.
 
 The lookup's gradient scatters one row for each id into zeros. Those ids and rows are held as `Rows`
 instead. A table with fewer rows than there are ids is called short. For it the scatter is cheaper,
@@ -117,13 +120,13 @@ def read_fixed_rows(scope: Scope, node: Node) -> Results | None:
 
 def _read_for_bags(scope: Scope, node: Node) -> Results | None:
     """Runs a lookup that a kernel may take over, alone or together with the sum that follows."""
-    pool = scope.survey.pools.get(node)  # None if a sum follows: that pool is keyed by the sum.
+    pool = scope.survey.pools.get(node)  # None if a sum follows: `sum_bags` offers that pool.
     if node not in scope.survey.pooled_lookups:
         return None
     if pool and pool.needs_lag and not scope.member(pool.table):
         return None
-    # A later write to the table depends on every recorded read, which is then never dead code. So
-    # the kernel's result is recorded, and these rows are not.
+    # These rows should become dead code if a kernel takes over. Recording them would keep them
+    # alive, since the table's write would depend on them. So `_offer` records its result instead.
     rows = read(replace(scope, records_reads=False, row_cache={}), node)
     return _offer(scope, pool, rows[0]) if rows and pool else rows
 
@@ -239,7 +242,7 @@ def _pooled_rows(scope: Scope, node: Node, picks: Picks) -> WeightedRows | None:
 
 
 def _plain_rows(node: Node, ids: Array, rows: Array) -> WeightedRows | None:
-    """Gives unpooled rows a weighted form too, so that clipping need not store a scaled copy."""
+    """Wraps unpooled rows, so that clipping can set their weights and not store a scaled copy."""
     (gradient,) = node.outputs
     if sums.without_kernels.value or not is_ordinary(gradient):
         return None

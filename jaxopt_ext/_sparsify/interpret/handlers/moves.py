@@ -27,7 +27,9 @@ def reshape(scope: Scope, node: Node) -> Results | None:
     if rows is None:
         return None
     layouts = views.reshaped(rows.layout, result.shape, reshape_groups(node))
-    if layouts and layouts[0] != rows.layout:  # Rows can be cut only if their fill is zero.
+    # The reshape may cut each row into shorter ones. A single fill must then stand for every piece
+    # of the old fill, so that has to be zero.
+    if layouts and layouts[0] != rows.layout:
         rows = scope.rows_among_zeros(source, node)
     if not (layouts and rows):
         return by_rows(scope, node)
@@ -94,7 +96,7 @@ def _among_zeros(scope: Scope, node: Node, piece: Piece) -> Rows | None:
     """Returns an array of the result's shape that holds only `piece`."""
     result, rows = node.outputs[0], scope.rows_among_zeros(piece.part, node)
     # The piece may be the dense gradient of a few fixed rows, such as `table[-1]`. Those become
-    # listed, along the axes that the survey has found for them.
+    # listed. `analysis/survey/` has found which axes of the result number the table's rows.
     axes = scope.survey.beginnings.get(node, [])
     axes = [axis for axis in piece.places if axes and axis <= max(axes)]
     if rows:
