@@ -283,6 +283,7 @@ def assert_costs_only_rows(fn, args):
     assert "Table-sized operations: none" in jx.explain(fn)(*args)
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("advice", SLOW_STEPS)
 def test_a_slow_step_is_cured(advice):
     before, after = (sparsified(*case) for case in SLOW_STEPS[advice])

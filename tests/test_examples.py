@@ -23,6 +23,7 @@ def run(*command):
     return done.stdout
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("name", ["linen", "nnx", "equinox"])
 def test_a_framework_example_learns_and_is_sparse_and_donated(name, capsys):
     assert importlib.import_module(f"examples.{name}").main() < 0.1  # A guess scores 0.69.

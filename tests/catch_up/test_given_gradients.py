@@ -119,7 +119,7 @@ def eps_from(first, later):
     return {"eps": lambda count: jnp.where(count > 10, later, first)}
 
 
-@pytest.mark.sweep(4)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [

@@ -57,6 +57,7 @@ def use_card(monkeypatch):
     return lambda card: monkeypatch.setattr(lowering, "_card", lambda ctx: card)
 
 
+@pytest.mark.sweep(3)
 @needs_mosaic_gpu
 @pytest.mark.parametrize(
     ("tx", "keywords", "expected"),
@@ -183,6 +184,7 @@ def rehearsal(monkeypatch):
     jax.clear_caches()
 
 
+@pytest.mark.slow
 @needs_mosaic_gpu
 @pytest.mark.filterwarnings("error:jaxopt_ext does without")
 def test_a_card_that_agrees_is_checked_once_and_each_launch_is_tried_whole(rehearsal):

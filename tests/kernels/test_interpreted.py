@@ -146,7 +146,7 @@ def test_the_norms_of_tables_of_one_width_are_one_launch(wrap, as_on_a_gpu):
     ]
 
 
-@pytest.mark.sweep(2)
+@pytest.mark.slow
 @needs_mosaic_gpu
 @pytest.mark.parametrize("work_of_a_sort", [0, 2**28])
 def test_short_tables_get_the_sums_of_the_plain_step(work_of_a_sort, as_on_a_gpu, monkeypatch):

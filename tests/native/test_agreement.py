@@ -35,6 +35,7 @@ def test_every_optimizer_at_half_of_the_widths_with_nan_and_infinity(seed, name)
     check(make, random_leaves(seed, special=True, row_shapes=rows), MODES[seed % 2], equal_nan=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis", [0, 1, 2])
 def test_groups_along_any_axis(axis):
     rows = [(3, 5), (2, 16), (40, 33), (600, 3), (3, 272), (1, 1)]
@@ -57,7 +58,7 @@ def test_a_16_bit_row_slot_is_rounded_with_the_noise_of_xla():
     check(make, random_leaves(0, row_shapes=[(), (16,), (2, 16), (1024,)]), rtol=0, atol=0)
 
 
-@pytest.mark.sweep(2)
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["adamw_catch_up", "group_ftrl"])
 def test_float64_keeps_its_precision(name):
     with jax.enable_x64():

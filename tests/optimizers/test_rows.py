@@ -63,7 +63,7 @@ def rows_of(tree, rows):
     return [x[rows] for x in jax.tree.leaves(tree) if x.shape[:1] == (ROWS,)]
 
 
-@pytest.mark.sweep(3)
+@pytest.mark.slow
 @every_optimizer
 def test_lazy_false_equals_the_dense_gradient(name):
     for seed in SEEDS:
@@ -97,6 +97,7 @@ def test_unlisted_rows_keep_their_bits(name):
             assert_same_bits(rows_of(out[mode], unlisted), rows_of(trained()[name], unlisted))
 
 
+@pytest.mark.sweep(3)
 @every_optimizer
 def test_order_splitting_and_padding_of_ids_change_nothing(name):
     for seed in SEEDS:

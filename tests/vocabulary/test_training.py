@@ -144,7 +144,7 @@ def test_nothing_is_copied_and_no_temporary_grows_with_the_capacity(tx):
     assert lowered.compile().memory_analysis().temp_size_in_bytes < 2**21
 
 
-@pytest.mark.sweep(3)
+@pytest.mark.slow
 @pytest.mark.parametrize("tx", [HOLDING, PAIRS["averaged adamw"][0], jx.per_row(optax.lamb(0.1))])
 def test_a_run_that_grows_on_the_way_trains_as_one_that_was_large_from_the_start(tx):
     run = compiled(tx)
@@ -211,6 +211,7 @@ def test_a_sharded_table_and_a_split_batch_get_the_rows_of_one_device(kind):
     assert_as_on_one_device(tx, found)
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("check_vma", [True, False])
 def test_replicas_under_shard_map_assign_and_renew_the_whole_batch(check_vma):
     tx, mesh = jx.adagrad(0.1), jax.make_mesh((2,), ("x",), (AxisType.Auto,))
