@@ -143,10 +143,9 @@ def test_clang_agrees_too():
 def sanitized(*arguments):
     """Python, with GCC's sanitizers watching the kernels and all memory that XLA allocates."""
     find = lambda name: subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True)
-    gcc = """sh -c 'exec gcc "$@" -Og' gcc"""  # The last level wins, and -O2 builds very slowly.
     return start(
         *arguments,
-        CC=f"{gcc} -g -Wall -Werror -fsanitize=address,undefined -fno-sanitize-recover=all",
+        CC="gcc -g -Wall -Werror -fsanitize=address,undefined -fno-sanitize-recover=all",
         LD_PRELOAD=" ".join(find(name).strip() for name in ("libasan.so", "libstdc++.so")),
         ASAN_OPTIONS="detect_leaks=0",
     )
