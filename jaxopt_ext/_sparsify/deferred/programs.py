@@ -147,7 +147,9 @@ class Programs:
         The callback might read such a table. Settling it then would wait for the running program,
         which is waiting for the callback.
         """
-        for places, table in given.tables.items() if self._has_callbacks else ():
+        if not self._has_callbacks:
+            return
+        for places, table in given.tables.items():
             if not all(self._donated[position] for _, position in places):
                 table.settle_for_reader()
 
