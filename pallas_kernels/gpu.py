@@ -4,6 +4,7 @@ Mosaic has no masked gather or scatter, so loads and stores are inline assembly.
 an `emit` function that builds the MLIR for one thread, which `_per_thread` lifts to arrays.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ from jaxlib.mlir.dialects import vector as vector_dialect
 from pallas_kernels.threads import THREADS, Buffer, Kernel, Place, T
 
 _CONSTRAINTS = {16: "h", 32: "r", 64: "l"}  # LLVM's letter for a register of so many bits.
+_TRACES = itertools.count()
 
 Emit = Callable[..., list[ir.Value] | None]
 
@@ -40,6 +42,8 @@ def call(
     updated_refs = [jax.new_ref(x) for x in updated]
 
     def body(*refs: Ref) -> None:
+        if jax.__version_info__ < (0, 12):
+            _name_module(f"{name}_{next(_TRACES)}")
         kernel(Gpu(), refs[: len(reads)], [*updated_refs, *refs[len(reads) :]])
 
     created = plgpu.kernel(
@@ -51,6 +55,18 @@ def call(
         compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
     )(*reads)
     return [*map(jax.ref.freeze, updated_refs), *created]
+
+
+def _name_module(name: str) -> None:
+    """Names a kernel when it is traced, so that every lowering of the trace is compiled only once.
+
+    Otherwise jax 0.11 numbers each lowering, and that number is part of the key of its cache.
+    """
+
+    def set_name(context: mgpu.LaunchContext) -> None:
+        context.module.operation.attributes["mosaic_gpu.dump_basename"] = ir.StringAttr.get(name)
+
+    plgpu.inline_mgpu()(set_name)()
 
 
 class Gpu:

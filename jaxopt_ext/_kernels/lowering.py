@@ -50,7 +50,13 @@ class Target(NamedTuple):
     batch_is_split: bool = False  # That `vmap` runs over an explicit mesh axis.
     exported: bool = False  # `jax.export` is saving the program, to run in another process.
     placement: Placement | None = None  # It is known only on automatic mesh axes.
-    card: Card | None = None  # It is None for "cuda" too, if JAX sees no GPU.
+    # The GPUs of this process. Lowering does not tell on which of them the program will run.
+    cards: tuple[Card, ...] = ()
+
+    @property
+    def card(self) -> Card | None:
+        """Returns the GPU to compile for. It is None for "cuda" too, if JAX sees no GPU."""
+        return self.cards[0] if self.cards else None
 
 
 def target_of(platform: str, ctx: mlir.LoweringRuleContext) -> Target:
@@ -63,19 +69,17 @@ def target_of(platform: str, ctx: mlir.LoweringRuleContext) -> Target:
     placement = None
     if partitioned and not exported and not isinstance(axes, mlir.SPMDAxisContext):
         placement = _placement(ctx)
-    card = _card(ctx) if platform == "cuda" else None
-    return Target(platform, partitioned, exported=exported, placement=placement, card=card)
+    cards = _cards(ctx) if platform == "cuda" else ()
+    return Target(platform, partitioned, exported=exported, placement=placement, cards=cards)
 
 
-def _card(ctx: mlir.LoweringRuleContext) -> Card | None:
-    """Returns the oldest GPU that the program may run on, since its kernels suit newer ones too."""
+def _cards(ctx: mlir.LoweringRuleContext) -> tuple[Card, ...]:
     backend = ctx.module_context.backend
     try:
         cards = jax.devices("cuda" if backend is None or backend.platform != "gpu" else backend)
     except RuntimeError:
-        return None
-    own = [card for card in cards if card.process_index == card.client.process_index()]
-    return min(own, key=lambda card: float(card.compute_capability), default=None)
+        return ()
+    return tuple(card for card in cards if card.process_index == card.client.process_index())
 
 
 def _placement(ctx: mlir.LoweringRuleContext) -> Placement | None:

@@ -21,6 +21,7 @@ LAZY_ADAM = jx.adam(0.1, catch_up=False)
 class Card(NamedTuple):
     device_kind: str
     compute_capability: str
+    local_hardware_id: int = 0
 
 
 H100, A100, V100 = Card("H100", "9.0"), Card("A100", "8.0"), Card("V100", "7.0")
@@ -54,7 +55,7 @@ def use_card(monkeypatch):
     real_settings = lowering.settings
     monkeypatch.setattr(lowering, "settings", lambda card: real_settings(None))
     monkeypatch.setattr(trials, "failure", lambda *_: None)
-    return lambda card: monkeypatch.setattr(lowering, "_card", lambda ctx: card)
+    return lambda *cards: monkeypatch.setattr(lowering, "_cards", lambda ctx: cards)
 
 
 @pytest.mark.sweep(3)
@@ -111,6 +112,21 @@ def test_a_card_before_the_a100_gets_xla(use_card):
     assert "need compute capability 8.0, and the V100 has 7.0" in reasons(jx.sgd(0.1))
 
 
+@needs_mosaic_gpu
+def test_cards_that_mosaic_cannot_serve_together_get_xla(use_card):
+    nine = [H100._replace(local_hardware_id=i) for i in range(9)]
+    use_card(*nine[:8])
+    assert chosen(jx.sgd(0.1)) == 1
+    for cards, reason in [
+        (nine, "only on the first 8 cards"),
+        (nine[8:], "only on the first 8 cards"),
+        ((H100, A100), "of one generation"),
+    ]:
+        use_card(*cards)
+        assert reason in reasons(jx.sgd(0.1))
+        assert lowered(*clipped_step(None)) == 0
+
+
 def test_jax_0_10_gets_xla_and_is_told_why(monkeypatch):
     monkeypatch.setattr(gpu, "JAX_VERSION", min(gpu.JAX_VERSION, (0, 10)))
     assert "need jax 0.11 or later" in reasons(jx.adam(0.1), num_ids=8)
@@ -162,7 +178,7 @@ def rehearsal(monkeypatch):
     real_failure, real_run, tried = trials.failure, pallas_kernels.run, []
 
     def failure(launch, job, target, *arguments):
-        return real_failure(launch, job, target._replace(card=jax.devices()[0]), *arguments)
+        return real_failure(launch, job, target._replace(cards=jax.devices()[:1]), *arguments)
 
     monkeypatch.setattr(trials, "failure", failure)
     monkeypatch.setattr(trials, "_is_in_this_machine", lambda card: True)

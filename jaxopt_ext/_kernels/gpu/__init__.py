@@ -35,6 +35,7 @@ from jaxopt_ext._rules.rule import Sum
 from pallas_kernels.runs import MOST_KEYS
 
 OLDEST_CARD = 8.0  # The compute capability of the A100.
+MOST_CARDS = 8  # On a card with a higher number, Mosaic aborts the process.
 SMALL_LEAF = 2**18  # Up to this many elements, a launch takes longer than the work in it.
 LEAVES_PER_LAUNCH = 32  # Their addresses must fit in the 4 KiB of a kernel's parameters.
 RESULTS_VARIABLE = "JAXOPT_EXT_GPU_RESULTS"  # Users may set it to a file from `make gpu-check`.
@@ -104,16 +105,28 @@ def _why_unable(job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> str |
         return "kernels need an NVIDIA GPU, or a CPU for their interpreter"
     if target.platform == "cuda" and JAX_VERSION < (0, 11):
         return f"its kernels need jax 0.11 or later, and this is jax {jax.__version__}"
-    if target.card is not None and float(target.card.compute_capability) < OLDEST_CARD:
-        return (
-            f"its kernels need compute capability {OLDEST_CARD}, and the "
-            f"{target.card.device_kind} has {target.card.compute_capability}"
-        )
+    if target.cards and (reason := _why_not_on(target.cards)):
+        return reason
     if reason := shards.refusal(job, target, scalars, leaf):
         return reason
     plan = tasks.plan(job, scalars, leaf, shards.shard_shape(job, leaf))
     id_count = 0 if leaf.ids is None else leaf.ids.size
     return pallas_kernels.refusal(plan, id_count) or tasks.formula_refusal(job, scalars, leaf)
+
+
+def _why_not_on(cards: Sequence[Card]) -> str | None:
+    first, cure = cards[0], "Choose among them with CUDA_VISIBLE_DEVICES"
+    # Mosaic compiles for only one kind of card in a process.
+    if any(card.compute_capability != first.compute_capability for card in cards):
+        return f"its kernels need all cards of the process to be of one generation. {cure}"
+    if any((card.local_hardware_id or 0) >= MOST_CARDS for card in cards):
+        return f"its kernels run only on the first {MOST_CARDS} cards of a process. {cure}"
+    if float(first.compute_capability) < OLDEST_CARD:
+        return (
+            f"its kernels need compute capability {OLDEST_CARD}, and the "
+            f"{first.device_kind} has {first.compute_capability}"
+        )
+    return None
 
 
 def _why_slower(job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> str | None:
