@@ -81,11 +81,18 @@ def programs(batch: Batch, implementation: str | None) -> list[Callable[[], list
     return [program(batch, x) for x in (implementation, *rivals)]
 
 
-def outcomes(batch: Batch, implementation: str | None, needs_kernel: bool) -> dict[str, str]:
+def outcomes(
+    batch: Batch,
+    implementation: str | None,
+    needs_kernel: bool,
+    once_compiled: Callable[[], None] = lambda: None,
+) -> dict[str, str]:
     try:
         ours, *others = (jax.jit(fn).lower() for fn in programs(batch, implementation))
         assert launches(ours.as_text()) or not needs_kernel, "no kernel was chosen"
-        found, *rival = jax.block_until_ready([x.compile()() for x in (ours, *others)])
+        compiled = [x.compile() for x in (ours, *others)]
+        once_compiled()
+        found, *rival = jax.block_until_ready([run() for run in compiled])
     except Exception as error:
         return dict.fromkeys((check.name for check in batch), described(error))
     verdicts = {}
@@ -93,7 +100,7 @@ def outcomes(batch: Batch, implementation: str | None, needs_kernel: bool) -> di
         try:
             check.judge(found[i]) if check.judge else _assert_agree(found[i], rival[0][i])
             verdicts[check.name] = "passed"
-        except AssertionError as error:
+        except Exception as error:
             verdicts[check.name] = described(error)
     return verdicts
 

@@ -1,5 +1,10 @@
-"""The work of one process. A kernel that crashes its process then takes no other with it."""
+"""The work of one process. A kernel that crashes its process then takes no other with it.
 
+Compiling takes most of the time, so jobs run side by side. Each is started with a shared lock on
+its standard input, and makes that lock exclusive when it needs the machine to itself.
+"""
+
+import fcntl
 import json
 import sys
 import warnings
@@ -9,18 +14,26 @@ from typing import Any, NamedTuple
 import jax
 
 from benchmarks.gpu_check import checks, speed
+from benchmarks.gpu_check.contestants import Step
+from benchmarks.gpu_check.races import OURS, races
 from tests.kernels import cards
 
+Line = dict[str, Any]
 
-class Job(NamedTuple):
-    kind: str  # "whole", "small" and "large" check; "ours" and "peers" time.
+
+def wait_until_alone() -> None:
+    fcntl.flock(sys.stdin, fcntl.LOCK_EX)
+
+
+class Checking(NamedTuple):
+    kind: str  # "whole", "small" or "large"
     rehearse: bool
     part: int = 0
     parts: int = 1
 
     @property
-    def is_timing(self) -> bool:
-        return self.kind in ("ours", "peers")
+    def platforms(self) -> dict[str, str]:
+        return {}
 
     @property
     def implementation(self) -> str | None:
@@ -30,55 +43,78 @@ class Job(NamedTuple):
         batches = {"whole": checks.whole_steps, "small": checks.small, "large": checks.large}
         return batches[self.kind](self.rehearse)[self.part :: self.parts]
 
-    def contestants(self) -> list[speed.Contestant]:
-        return (speed.ours if self.kind == "ours" else speed.peers)(self.rehearse)
-
     def names(self) -> list[str]:
         """Of all that it should report."""
-        if self.is_timing:
-            return [f"timing {x.work}: {x.name}" for x in self.contestants()]
         return [check.name for batch in self.batches() for check in batch]
 
-    def run(self) -> Iterator[dict[str, Any]]:
-        if not self.is_timing:
-            for batch in self.batches():
-                outcomes = checks.outcomes(batch, self.implementation, not self.rehearse)
-                for name, outcome in outcomes.items():
-                    yield {"name": name, "outcome": outcome}
-            return
-        for name, contestant in zip(self.names(), self.contestants(), strict=True):
-            try:
-                seconds = contestant.seconds(self.rehearse)
-                yield {"name": name, "outcome": "passed", "timed": [*contestant[:2], seconds]}
-            except Exception as error:
-                yield {"name": name, "outcome": checks.described(error)}
+    def run(self) -> Iterator[Line]:
+        compiled = wait_until_alone if self.kind == "large" else lambda: None
+        for batch in self.batches():
+            outcomes = checks.outcomes(batch, self.implementation, not self.rehearse, compiled)
+            for name, outcome in outcomes.items():
+                yield {"name": name, "outcome": outcome}
 
-    def compile_only(self) -> Iterator[dict[str, Any]]:
-        for lower in self._lowerings():
-            try:
-                lower().compile()
-            except Exception as error:
-                yield {"name": str(self), "outcome": checks.described(error)}
-
-    def _lowerings(self) -> Iterator[Callable[[], Any]]:
-        if self.is_timing:
-            for step in (x.step for x in self.contestants() if x.step):
-                yield lambda step=step: cards.lower(step.fn, *jax.eval_shape(step.arguments))
-            return
+    def lowerings(self) -> Iterator[Callable[[], Any]]:
         for batch in self.batches():
             for fn in checks.programs(batch, self.implementation):
                 anchor = jax.ShapeDtypeStruct((), "float32")  # An argument, which names the card.
                 yield lambda fn=fn, x=anchor: cards.lower(lambda *x: (x, fn()), x, x)
 
 
-def main(action: str, job: str) -> None:
+class Timing(NamedTuple):
+    race: str
+    rehearse: bool
+    with_torch: bool = False
+    profile: bool = False
+
+    @property
+    def platforms(self) -> dict[str, str]:
+        return {"JAX_PLATFORMS": "cpu"} if races(self.rehearse)[self.race].is_on_cpu else {}
+
+    def names(self) -> list[str]:
+        return [f"timing {self.race}"]
+
+    def run(self) -> Iterator[Line]:
+        race = races(self.rehearse)[self.race]
+        if not self.with_torch:
+            race.contestants.pop("torch", None)
+        speed.compile_all(race)
+        wait_until_alone()
+        clocks = speed.start_all(race)
+        rounds = 1 if self.rehearse else 3 if race.is_on_cpu else 7
+        yield {"seconds": {race.name: speed.seconds_of(clocks, rounds)}}
+        if self.profile and not race.is_on_cpu:
+            yield {"kernels": {race.name: speed.kernels_of(clocks[OURS])}}
+        yield {"name": self.names()[0], "outcome": "passed"}
+
+    def lowerings(self) -> Iterator[Callable[[], Any]]:
+        race = races(self.rehearse)[self.race]
+        batch = jax.eval_shape(race.batches)[0]
+        for step in race.contestants.values():
+            if isinstance(step, Step) and not race.is_on_cpu:
+                yield lambda x=step: cards.lower(x.fn, *jax.eval_shape(x.initial), batch, jit=x.jit)
+
+
+Job = Checking | Timing
+
+
+def compile_only(job: Job) -> Iterator[Line]:
+    for lower in job.lowerings():
+        try:
+            lower().compile()
+        except Exception as error:
+            yield {"name": str(job), "outcome": checks.described(error)}
+
+
+def main(action: str, kind: str, fields: str) -> None:
     """Prints a line of JSON for each result, at once."""
     if action == "device":
         device = jax.devices()[0]
         print(json.dumps([device.platform, device.device_kind]))
         return
     warnings.filterwarnings("error", "jaxopt_ext does without")  # Or a trial would fail unseen.
-    for line in getattr(Job(*json.loads(job)), action)():
+    job = {"Checking": Checking, "Timing": Timing}[kind](*json.loads(fields))
+    for line in job.run() if action == "run" else compile_only(job):
         print(json.dumps(line), flush=True)
     print(json.dumps({"done": True}))
 

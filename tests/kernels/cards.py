@@ -80,11 +80,11 @@ def sharding(card=CARD):
     return make_single_device_sharding(devices(1, card)[0])
 
 
-def lower(fn, *args, card=CARD):
+def lower(fn, *args, card=CARD, jit=jx.jit):
     """`fn` lowered for one card, with its first two arguments donated. Only shapes matter."""
     on_card = sharding(card)
     args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=on_card), args)
-    return jx.jit(fn, donate_argnums=(0, 1)).lower(*args)
+    return jit(fn, donate_argnums=(0, 1)).lower(*args)
 
 
 def with_ptx(compile):

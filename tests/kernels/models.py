@@ -25,6 +25,7 @@ def scattered(seed, shape):
 class Model(NamedTuple):
     loss: Callable
     optimizer: Callable  # From `implementation=`.
+    in_optax: optax.GradientTransformation
     shapes: dict  # Of the parameters.
     ids: dict  # For each table.
 
@@ -36,7 +37,7 @@ class Model(NamedTuple):
         return lambda *given: training_step(self.loss, tx)(*given)[:2]
 
     def trained(self, implementation, steps=3):
-        """The parameters after some steps on its ids."""
+        """The parameters and the state after some steps on its ids."""
         tx = self.optimizer(implementation)
         step = self.step(tx)
 
@@ -44,7 +45,7 @@ class Model(NamedTuple):
             # Or XLA would sort these constants itself, for minutes, while it compiles.
             return step(*carry, jax.lax.optimization_barrier(self.ids))
 
-        return jx.jit(lambda start: jax.lax.fori_loop(0, steps, advance, start))(self.start(tx))[0]
+        return jx.jit(lambda start: jax.lax.fori_loop(0, steps, advance, start))(self.start(tx))
 
 
 def zipf(rng, rows, *shape):
@@ -61,7 +62,8 @@ def readme_optimizer(implementation=None, eps=1e-8):
 
 
 def pooled_loss(params, ids):
-    return sum(jnp.sin(params[name][own].sum(1)).sum() for name, own in ids.items())
+    """Its gradients are all positive, so no sum of them cancels and magnifies its rounding."""
+    return sum(jax.nn.softplus(params[name][own].sum(1)).sum() for name, own in ids.items())
 
 
 def adagrad(implementation):
@@ -79,15 +81,21 @@ def models(tiny):
         "the README's step": Model(
             lambda params, ids: 1000 * readme_loss(params, ids["items"]),  # So that it is clipped.
             lambda implementation: readme_optimizer(implementation, eps=1e-5),
+            optax.chain(optax.clip_by_global_norm(1.0), optax.adam(1e-3, eps=1e-5)),
             {"items": (rows, width), "head": (width,)},
             {"items": zipf(rng, rows, 32 * batch)},
         ),
         "bags": Model(
-            pooled_loss, adagrad, {"items": (rows, width)}, {"items": zipf(rng, rows, batch, 32)}
+            pooled_loss,
+            adagrad,
+            optax.adagrad(0.01),
+            {"items": (rows, width)},
+            {"items": zipf(rng, rows, batch, 32)},
         ),
         "26 tables": Model(
             pooled_loss,
             adagrad,
+            optax.adagrad(0.01),
             {name: (n, width) for name, n in sizes.items()},
             {name: zipf(rng, n, batch, length) for (name, n), length in bags},
         ),

@@ -1,11 +1,14 @@
 import json
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
-from benchmarks.gpu_check import checks, driver, speed
-from benchmarks.gpu_check.jobs import Job
+from benchmarks.gpu_check import checks, driver, races, speed
+from benchmarks.gpu_check.jobs import Checking, Timing
 from jaxopt_ext._kernels import gpu
+from tests.kernels.models import models
 
 
 def rehearsed(tmp_path, *arguments):
@@ -18,9 +21,8 @@ def test_a_rehearsal_gives_its_verdict_and_then_its_times(tmp_path, capsys):
     code, results = rehearsed(tmp_path)
     assert code == 0 and set(results["checks"].values()) == {"passed"}
     assert {"a table of 5 GB", "26 tables"} <= results["checks"].keys()
-    for work in speed.works(rehearse=True):
-        assert {"xla", "mosaic"} <= results["seconds"][work.name].keys()
-    assert results["seconds"]["the README's step"].keys() == {"xla", "mosaic"}
+    assert results["seconds"].keys() == races.races(rehearse=True).keys()
+    assert {"default", "xla", "optax", "copy"} <= results["seconds"]["dense"].keys()
     assert results["ranking"] == {}
     printed = capsys.readouterr().out
     assert printed.index("The kernels are right.") < printed.index("| dense: against copy |")
@@ -32,21 +34,41 @@ def test_a_check_that_is_skipped_fails_the_run(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("ending", "ranked"), [("failed: it crashed", ["xla"]), ("skipped: out of time", [])]
+    ("ending", "ranked"),
+    [("failed: it crashed", ["xla"]), ("skipped: out of time", ["mosaic", "xla"])],
 )
-def test_after_a_process_ends_early_nothing_is_timed(ending, ranked, tmp_path, monkeypatch):
-    kinds = []
+def test_a_check_that_ends_early_fails_the_run_and_the_rest_is_timed(ending, ranked, tmp_path):
+    seconds = {"uniform ids": {"xla": 2.0, "torch": 0.5, "default": 1.0}}
 
-    def in_a_process(action, job, environment, seconds):
-        kinds.append(job.kind)
-        names = job.names()[job.kind == "large" :]
-        return [{"name": name, "outcome": "passed"} for name in names], ending
+    class Processes:
+        def run(self, action, job):
+            timed = [{"seconds": seconds}, {"name": job.names()[0], "outcome": "passed"}]
+            return (timed if isinstance(job, Timing) else []), ending
 
-    monkeypatch.setattr(driver, "in_a_process", in_a_process)
-    run = driver.Run(tmp_path / "results.json", False, "a card", 60)
-    assert driver.check(run, rehearse=False) == 1
-    assert set(kinds) == {"whole", "small", "large"}
-    assert json.loads(run.output.read_text())["ranking"]["rows"] == ranked
+    results = driver.Results(tmp_path / "results.json", "a card", is_whole=True)
+    jobs = [Checking("large", True)], [Timing("uniform ids", True)]
+    assert driver.check(*jobs, Processes(), results) == 1
+    saved = json.loads(results.output.read_text())
+    assert saved["seconds"] == seconds and saved["ranking"]["rows"] == ranked
+
+
+def test_the_dense_step_moves_as_many_arrays_as_it_is_scored_by():
+    (param,), state = jax.eval_shape(races.races(False)["dense"].contestants["default"].initial)
+    slots = [x for x in jax.tree.leaves(state) if x.size == param.size]
+    assert 1 + 2 * (1 + len(slots)) == races.ADAM_PASSES
+
+
+def test_the_order_of_a_sum_does_not_fail_a_check_but_a_lost_bag_does():
+    model, name = models(tiny=False)["26 tables"], "table 20"  # Its bags have 100 ids.
+    ids = model.ids[name]
+
+    def trained(bags):
+        return model._replace(shapes={name: model.shapes[name]}, ids={name: bags}).trained("xla")
+
+    first = trained(ids)
+    checks._assert_agree(trained(np.random.default_rng(0).permutation(ids)), first)
+    with pytest.raises(AssertionError, match="off by"):
+        checks._assert_agree(trained(np.concatenate([ids[1:2], ids[1:]])), first)
 
 
 @pytest.mark.parametrize("wrong", [1.001, jnp.nan])
@@ -72,14 +94,10 @@ def test_a_kernel_that_refuses_fails(monkeypatch):
 
 
 def test_the_parts_hold_every_check_once():
-    parts = [name for job in driver.side_by_side(rehearse=False) for name in job.names()]
-    whole = [name for kind in ("whole", "small") for name in Job(kind, False).names()]
+    parts = [name for job in driver.checking(rehearse=False) for name in job.names()]
+    kinds = "whole", "small", "large"
+    whole = [name for kind in kinds for name in Checking(kind, False).names()]
     assert sorted(parts) == sorted(set(whole)) and len(parts) > 120
-
-
-def test_the_fastest_is_ranked_first():
-    seconds = {"uniform ids": {"xla": 2.0, "torch": 0.5, "mosaic": 1.0}}
-    assert speed.ranking(seconds)["rows"] == ["mosaic", "xla"]
 
 
 def test_without_a_gpu_it_says_so(capsys):
