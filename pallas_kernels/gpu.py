@@ -39,7 +39,7 @@ def call(
     new: Sequence[jax.ShapeDtypeStruct],
 ) -> list[Array]:
     """Launches `kernel`. Returns the arrays that it has `updated` in place, then the `new` ones."""
-    updated_refs = [jax.new_ref(x) for x in updated]
+    updated_refs = [jax.new_ref(x) for x in _kept_out_of_fusions(list(updated))]
 
     def body(*refs: Ref) -> None:
         if jax.__version_info__ < (0, 12):
@@ -54,7 +54,17 @@ def call(
         kernel_name=name,
         compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
     )(*reads)
-    return [*map(jax.ref.freeze, updated_refs), *created]
+    results = [*map(jax.ref.freeze, updated_refs), *created]
+    return _kept_out_of_fusions(results) if updated else results
+
+
+def _kept_out_of_fusions(arrays: list[Array]) -> list[Array]:
+    """Keeps XLA from fusing a kernel with the slices that a `scan` reads and writes around it.
+
+    Such a fusion forgets that the kernel writes in place. If a result has a second user, XLA also
+    keeps the original kernel, and so takes the step twice.
+    """
+    return list(map(lax.optimization_barrier, arrays))  # XLA logs a warning for one on a tuple.
 
 
 def _name_module(name: str) -> None:
