@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
+_FLOAT16_OVERFLOW = 65520.0  # The smallest number that float16 rounds to infinity.
+
 
 def at_least_float32(*dtypes: DTypeLike) -> jnp.dtype:
     # JAX refuses to promote 8-bit floats.
@@ -21,6 +23,18 @@ def is_16_bit(dtype: DTypeLike) -> bool:
 def with_dtype(x: Array, dtype: DTypeLike) -> Array:
     """Casts only if needed. `astype` would refuse random keys, and copy a weakly typed array."""
     return x if x.dtype == dtype else x.astype(dtype)
+
+
+def narrowed(sums: Array, dtype: DTypeLike) -> Array:
+    """Casts sums to `dtype`, so that every reader sees one that overflows as infinite.
+
+    On a GPU, XLA drops a cast to float16 for readers that widen the result again. A guard could
+    then pass a gradient which the update reads as infinite.
+    """
+    if dtype == jnp.float16 and sums.dtype != jnp.float16:
+        sums = jnp.where(sums >= _FLOAT16_OVERFLOW, jnp.inf, sums)
+        sums = jnp.where(sums <= -_FLOAT16_OVERFLOW, -jnp.inf, sums)
+    return sums.astype(dtype)
 
 
 @contextlib.contextmanager

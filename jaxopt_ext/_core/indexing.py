@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
-from jaxopt_ext._core.dtypes import at_least_float32, with_dtype
+from jaxopt_ext._core.dtypes import at_least_float32, narrowed, with_dtype
 from jaxopt_ext._core.jax_internals import sort_with_ranks
 from jaxopt_ext._core.sharding import (
     mesh_of,
@@ -94,7 +94,7 @@ def fill_zeros(zeros: Array, ids: Array, rows: Array) -> Array:
     if zeros.dtype == at_least_float32(zeros.dtype, rows.dtype):
         return add_in_bounds(zeros, ids, rows)
     ids, rows = merge(ids, rows)
-    return put_in_bounds(zeros, ids, rows, jnp.zeros((), zeros.dtype))
+    return put_in_bounds(zeros, ids, narrowed(rows, zeros.dtype), jnp.zeros((), zeros.dtype))
 
 
 def _scatter(method: str, table: Array, ids: Array, rows: Array) -> Array:

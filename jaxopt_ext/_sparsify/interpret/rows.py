@@ -23,7 +23,7 @@ from jax import Array, lax
 from jax.core import ShapedArray
 
 from jaxopt_ext._core import indexing
-from jaxopt_ext._core.dtypes import at_least_float32
+from jaxopt_ext._core.dtypes import at_least_float32, narrowed
 from jaxopt_ext._core.markers import Note, mark
 from jaxopt_ext._core.shapes import exceeds
 from jaxopt_ext._core.sharding import mesh_of, typed_like, vary_alike
@@ -94,7 +94,7 @@ class Rows:
     def from_totals(cls, aval: ShapedArray, layout: Layout, totals: Array, listed: Array) -> Rows:
         """Takes a value for every row of the array, and a flag that tells whether it is listed."""
         ids = indexing.full_ids(listed)
-        return cls.of(aval, layout, ids, totals.astype(aval.dtype), Order.FULL)
+        return cls.of(aval, layout, ids, narrowed(totals, aval.dtype), Order.FULL)
 
     @classmethod
     def from_row_sparse(cls, aval: ShapedArray, layout: Layout, sparse: RowSparse) -> Rows:
@@ -166,7 +166,7 @@ class Rows:
             if terms.ids.shape != self.ids.shape:
                 terms = WeightedRows(self.ids, self.values)
             self.ids, values = sums.merge(terms, self.layout.count)
-            self.values = values.astype(self.aval.dtype)
+            self.values = narrowed(values, self.aval.dtype)
         else:
             ranking = jnp.argsort(self.ids.astype(jnp.uint32))  # Unsigned, so padding comes last.
             self.ids = indexing.take(self.ids, ranking)

@@ -30,6 +30,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxopt_ext._core import indexing, weighted_rows
+from jaxopt_ext._core.dtypes import narrowed
 from jaxopt_ext._core.graph import Node, Variable
 from jaxopt_ext._core.shapes import exceeds
 from jaxopt_ext._core.sharding import mesh_of, replicate, vary_alike
@@ -241,6 +242,6 @@ def all_finite(rows: Rows) -> Array | None:
 
     def check_sums() -> Array:
         ids, totals = sums.merge(form, rows.layout.count)
-        return jnp.isfinite(indexing.without_padding(ids, totals).astype(rows.aval.dtype)).all()
+        return jnp.isfinite(narrowed(indexing.without_padding(ids, totals), rows.aval.dtype)).all()
 
     return lax.cond(cannot_overflow, lambda: vary_alike(jnp.array(True), form), check_sums)
