@@ -16,11 +16,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.experimental import checkify
 from jax.extend.random import define_prng_impl
 from jax.typing import ArrayLike
 
 from jaxopt_ext._core import indexing
+from jaxopt_ext._core.dtypes import narrowed
+from jaxopt_ext._core.markers import Fault, mark
 from jaxopt_ext._core.sharding import replicate
 from jaxopt_ext._core.weighted_rows import WeightedRows
 from jaxopt_ext._kernels import sums
@@ -63,8 +64,9 @@ class RowSparse:
         [1.0, 0.0, 2.0]
     """
 
-    __slots__ = ("_guarded_ids", "_merged", "_num_rows", "_values")
+    __slots__ = ("_guarded_ids", "_merged", "_num_rows", "_unmasked", "_values")
     __array_ufunc__ = None  # Makes `numpy_array + self` reach `__radd__`.
+    _unmasked: Array  # The values before padding was zeroed, if those are at hand.
 
     def __init__(self, ids: ArrayLike, values: ArrayLike, num_rows: int) -> None:
         num_rows = _checked_num_rows(num_rows)
@@ -77,6 +79,8 @@ class RowSparse:
                 "shape of ids. Give one row of values for each id."
             )
         self._hold(ids, indexing.without_padding(ids, values), num_rows)
+        if isinstance(values, jax.core.Tracer):  # Outside a trace, this would hold on to memory.
+            self._unmasked = values
 
     def _hold(self, ids: Array, values: Array, num_rows: int, merged: bool = False) -> None:
         shifted = (ids + 1).astype(jnp.uint32)  # So that `zeros_like` gives padding.
@@ -85,6 +89,7 @@ class RowSparse:
         # Knowing that the ids are sorted and distinct saves a sort. Flattening forgets that, so
         # that every `RowSparse` of a table has the same tree structure.
         self._merged = merged
+        self._unmasked = values
 
     @property
     def ids(self) -> Array:
@@ -116,7 +121,7 @@ class RowSparse:
     def sum_duplicates(self) -> RowSparse:
         """Returns the same value with flat, distinct, sorted ids, and padding in the rest."""
         ids, rows = sums.merge(WeightedRows(*flat_rows(self)), self.num_rows)
-        return from_valid_rows(ids, rows.astype(self.dtype), self.num_rows, merged=True)
+        return from_valid_rows(ids, narrowed(rows, self.dtype), self.num_rows, merged=True)
 
     def __add__(self, other: Any) -> Any:
         """Concatenates two `RowSparse`, or adds the rows to an array, which keeps its dtype."""
@@ -151,7 +156,7 @@ class RowSparse:
     def tree_unflatten(cls, num_rows: int, children: chex.ArrayTree) -> RowSparse:
         self = object.__new__(cls)
         self._guarded_ids, self._values = children
-        self._num_rows, self._merged = num_rows, False
+        self._num_rows, self._merged, self._unmasked = num_rows, False, self._values
         return self
 
 
@@ -170,6 +175,12 @@ def flat_rows(x: RowSparse) -> tuple[Array, Array]:
     """Returns the ids as a vector, and their rows, both replicated."""
     ids, values = replicate((x.ids, x.values))
     return ids.reshape(-1), values.reshape(ids.size, *x.shape[1:])
+
+
+def for_backend(x: RowSparse) -> WeightedRows:
+    """Returns the rows as they were given. A backend skips padding, so none has to be zeroed."""
+    ids, values = replicate((x.ids, x._unmasked))
+    return WeightedRows(ids.reshape(-1), values.reshape(ids.size, *x.shape[1:]))
 
 
 def shaped_like(x: RowSparse, ids: Array, rows: Array, merged: bool = False) -> RowSparse:
@@ -204,7 +215,7 @@ def checked_ids(ids: chex.ArrayTree, num_rows: int) -> Array:
     beyond = ids > ids.dtype.type(last)
     remedy = f"but num_rows is {num_rows}. Correct the ids or num_rows; mark padding with -1."
     if isinstance(beyond, jax.core.Tracer):
-        checkify.debug_check(~beyond.any(), f"ids holds an id beyond the table, {remedy}")
+        beyond = mark(beyond, Fault(f"ids holds an id beyond the table, {remedy}"))
     elif beyond.any():
         raise ValueError(f"ids holds {ids.max()}, {remedy}")
     return jnp.where((ids < 0) | beyond, indexing.PADDING, ids.astype(np.int32))

@@ -26,7 +26,7 @@ SECTOR = 8  # Elements of float32 in the shortest read from memory.
 LONGEST_WALK = 4096  # Elements. One warp walks a whole line, so a few long ones leave the GPU idle.
 # Within these limits every index fits in 32 bits. Only addresses have 64.
 LONGEST_ROW = 2**24 - 1
-MOST_LINES = 2**31 - 2 * THREADS
+MOST_LINES = 2**31 - 64 * THREADS
 
 
 class Plan(NamedTuple):

@@ -11,6 +11,7 @@ from typing import Generic, NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental import pallas as pl
 
 from pallas_kernels import sums
 from pallas_kernels.launch import PackedScalars, Part, Program, launch
@@ -20,6 +21,9 @@ from pallas_kernels.threads import Buffer, Place, T, Threads, at
 from pallas_kernels.tiling import Line, Plan, Tiling, for_plan
 
 Slots = dict[str, Array]
+
+ENOUGH_PROGRAMS = 2**13  # So many fill a card several times over.
+MOST_ROUNDS = 16  # More gained nothing on an H100.
 
 
 class Task(NamedTuple):
@@ -93,6 +97,34 @@ class Writes(NamedTuple, Generic[T]):
     slots: dict[str, T]
 
 
+@dataclass(frozen=True)
+class _Rounds:
+    """Lets each program do the work of `count` programs, one after another.
+
+    If ids repeat, most runs are padding. A program that finds padding can skip its later rounds,
+    where separate programs would each have to start, and wait for an id, to find the same.
+    """
+
+    tiling: Tiling
+    count: int
+
+    @classmethod
+    def of(cls, tasks: Sequence[Task], tiling: Tiling) -> "_Rounds":
+        runs = tasks[0].gradient.runs
+        if tasks[0].plan.kind != "rows" or runs is None or runs.order is None:
+            return cls(tiling, 1)
+        programs = sum(tiling.programs(task.visited_rows) for task in tasks)
+        return cls(tiling, max(1, min(programs // ENOUGH_PROGRAMS, MOST_ROUNDS)))
+
+    def programs(self, task: Task) -> int:
+        return pl.cdiv(self.tiling.programs(task.visited_rows), self.count)
+
+    def line(self, program: Program, tasks: Sequence[Task], round: Array | int) -> Line:
+        """Returns each thread's line. Rounds lie far apart, so that programs share the padding."""
+        number = program.number + round * program.own(list(map(self.programs, tasks)))
+        return self.tiling.line(program._replace(number=number), [x.visited_rows for x in tasks])
+
+
 def run(
     rule: Rule, scalars: object, table: Array | None, tasks: Sequence[Task], interpret: bool
 ) -> list[Writes[Array]]:
@@ -111,11 +143,10 @@ def run(
         tree, row_map = trees[id(task.gradient.runs or task)]
         param, out = (None, task.param) if task.new_out is None else (task.param, task.new_out)
         reads = Reads(shared, own, first_rows, table, tree, row_map, param)
-        return Part(
-            tiling.programs(task.visited_rows), reads, Writes[object](out, dict(task.slots))
-        )
+        return Part(rounds.programs(task), reads, Writes[object](out, dict(task.slots)))
 
-    body = partial(_program, rule, tasks, tiling)
+    rounds = _Rounds.of(tasks, tiling)
+    body = partial(_on_listed_rows if plan.kind == "rows" else _on_all_rows, rule, tasks, rounds)
     return launch(f"{plan.kind}_step", body, list(map(part, tasks)), interpret)
 
 
@@ -143,43 +174,66 @@ class _Chunk(NamedTuple):
     ends_line: Array  # It is true in one thread of each line, in the line's last chunk.
 
 
-def _program(
+def _on_all_rows(
     rule: Rule,
     tasks: Sequence[Task],
-    tiling: Tiling,
+    rounds: _Rounds,
     program: Program,
     reads: Reads[Buffer],
     writes: Writes[Buffer],
 ) -> None:
-    task, threads = tasks[0], program.threads
-    walk = _Walk(threads, tiling, tiling.line(program, [x.visited_rows for x in tasks]))
-    if task.plan.kind != "rows":
-        walk.apply(rule, _Memory(task, tiling, program, reads, writes, listed=None))
-        return
-
-    listed = _listed(tasks, program, reads, tiling.place(walk.line))
-    memory = _Memory(task, tiling, program, reads, writes, listed)
-    # With many repeats most runs are padding, so whole warps have nothing to do.
-    threads.when_any(listed.exists, lambda: walk.apply(rule, memory))
-
-    def clear_padding(chunk: _Chunk, _: None) -> None:
-        is_padding = jnp.where(listed.exists, False, chunk.place.mask)
-        zero = jnp.zeros((), writes.out.dtype)
-        threads.store(writes.out, chunk.place._replace(mask=is_padding), zero)
-
-    if task.new_out is not None:
-        walk.over_chunks(clear_padding, None)
+    tiling = rounds.tiling
+    walk = _Walk(program.threads, tiling, rounds.line(program, tasks, 0))
+    walk.apply(rule, _Memory(tasks[0], tiling, program, reads, writes, listed=None))
 
 
-def _listed(tasks: Sequence[Task], program: Program, reads: Reads[Buffer], line: Place) -> _Listed:
-    assert reads.row_map is not None
-    run = line.row + program.own([task.gradient.window.start for task in tasks])
-    row = program.threads.load(reads.row_map, at(run, line.mask))
+def _on_listed_rows(
+    rule: Rule,
+    tasks: Sequence[Task],
+    rounds: _Rounds,
+    program: Program,
+    reads: Reads[Buffer],
+    writes: Writes[Buffer],
+) -> None:
+    task, threads, tiling = tasks[0], program.threads, rounds.tiling
+    first_run = program.own([x.gradient.window.start for x in tasks])
+    num_rows = program.own([x.plan.shape[0] for x in tasks])
     first_row = reads.first_row.load(program)
-    if first_row is not None:
-        row -= first_row
-    num_rows = program.own([task.plan.shape[0] for task in tasks])
-    return _Listed(run, row, line.mask & (row >= 0) & (row < num_rows))
+
+    def id_in(round: Array | int, may_be_listed: Array | bool) -> Array:
+        assert reads.row_map is not None
+        place = tiling.place(rounds.line(program, tasks, round))
+        mask = place.mask & may_be_listed
+        return jnp.where(mask, threads.load(reads.row_map, at(first_run + place.row, mask)), -1)
+
+    def step(round: Array | int, own_id: Array) -> None:
+        walk = _Walk(threads, tiling, rounds.line(program, tasks, round))
+        row = own_id if first_row is None else own_id - first_row
+        listed = _Listed(
+            first_run + tiling.place(walk.line).row, row, (row >= 0) & (row < num_rows)
+        )
+        memory = _Memory(task, tiling, program, reads, writes, listed)
+        # With many repeats most runs are padding, so whole warps have nothing to do.
+        threads.when_any(listed.exists, lambda: walk.apply(rule, memory))
+
+        def clear_padding(chunk: _Chunk, _: None) -> None:
+            is_padding = jnp.where(listed.exists, False, chunk.place.mask)
+            zero = jnp.zeros((), writes.out.dtype)
+            threads.store(writes.out, chunk.place._replace(mask=is_padding), zero)
+
+        if task.new_out is not None:
+            walk.over_chunks(clear_padding, None)
+
+    def one_round(round: Array, own_id: Array) -> Array:
+        # Only padding follows padding. The next id is asked for first, so that no round waits.
+        next_id = id_in(round + 1, (own_id >= 0) & (round + 1 < rounds.count))
+        step(round, own_id)
+        return next_id
+
+    if rounds.count == 1:
+        step(0, id_in(0, True))
+    else:
+        lax.fori_loop(jnp.int32(0), jnp.int32(rounds.count), one_round, id_in(0, True))
 
 
 @dataclass(frozen=True)

@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -109,6 +111,38 @@ def test_checkify_reports_traced_ids_beyond_the_table_but_not_padding():
         error, dense = checked(np.int32([beyond, -1, 3]))
         assert "beyond the table" in error.get()
         assert dense.tolist() == [0, 0, 0, 1, 0, 0, 0, 0]
+
+
+@pytest.mark.parametrize("around", [jx.jit, jax.vmap, lambda fn: partial(jax.lax.map, fn)])
+def test_checkify_reports_them_through_transformations_and_only_if_asked(around):
+    dense = around(lambda ids: jx.RowSparse(ids, jnp.ones(ids.shape), 8).todense())
+    assert checkify.checkify(dense)(np.int32([[0, 7], [3, -1]]))[0].get() is None
+    beyond = np.int32([[0, 7], [8, -1]])
+    assert "beyond the table" in checkify.checkify(dense)(beyond)[0].get()
+    assert checkify.checkify(dense, checkify.div_checks)(beyond)[0].get() is None
+
+
+def test_building_one_gives_a_program_no_effect_that_would_slow_its_calls():
+    assert not jax.make_jaxpr(lambda ids: jx.RowSparse(ids, VALUES[0], 5))(IDS[0]).effects
+
+
+@pytest.mark.sweep(3)
+@pytest.mark.parametrize("options", [{}, {"lazy": False}, {"catch_up": False}])
+@pytest.mark.parametrize("implementation", ["native", "xla", "mosaic"])
+@pytest.mark.parametrize("rows", [3, 500])
+def test_a_step_ignores_the_rows_of_padding_without_zeroing_them(rows, implementation, options):
+    tx, table = jx.rowwise_adam(0.1, implementation=implementation, **options), normal(0, rows, 2)
+    ids = np.int32([2, -1, 0, rows, 2])
+
+    @jx.jit
+    def both_ways(ids, values):
+        grad, state = jx.RowSparse(ids, values, rows), tx.init(table)
+        updates, new_state = tx.update(grad, state, table)
+        return jx.step(tx, grad, state, table), optax.apply_updates(table, updates), new_state
+
+    values, is_listed = normal(1, 5, 2), ((ids >= 0) & (ids < rows))[:, None]
+    found = both_ways(ids, np.where(is_listed, values, np.nan))
+    assert_close(found, both_ways(ids, values * is_listed), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 import jaxopt_ext as jx
 from tests import reference
@@ -33,9 +34,28 @@ def small(rehearse: bool) -> list[Batch]:
     awkward = [Check(f"edge {name}", partial(edges.train, edges.EDGES[name])) for name in names]
     if not rehearse:
         awkward.append(Check("vmap", edges.batched))
+    awkward.append(Check("a guard against overflow", _guarded_step, _assert_finite))
     cases = sorted(reference.CASES[-1:] if rehearse else reference.CASES, key=_family)
     families = [list(_recorded(own)) for _, own in itertools.groupby(cases, _family)]
     return [batch for batch in (*(awkward[i::4] for i in range(4)), *families) if batch]
+
+
+def _guarded_step(implementation: str | None) -> jax.Array:
+    """Three repeats overflow float16, which a guard has to see although it reads float32."""
+    tx = jx.sgd(1e-3, implementation=implementation)
+
+    @jx.jit
+    def step(table: jax.Array, ids: jax.Array) -> jax.Array:
+        grad = jax.grad(lambda table: (table[ids].astype(jnp.float32) * 3e4).sum())(table)
+        is_finite = jnp.isfinite(optax.tree.norm(grad.astype(jnp.float32)))
+        return jnp.where(is_finite, jx.step(tx, grad, tx.init(table), table)[0], table)
+
+    ids = jax.lax.optimization_barrier(np.int32([7, 7, 7, 3]))
+    return step(scattered(0, (3000, 16)).astype(jnp.float16), ids)
+
+
+def _assert_finite(table: jax.Array) -> None:
+    assert np.isfinite(table).all(), "an infinite gradient got past the guard"
 
 
 def _family(case: reference.Case) -> str:

@@ -44,7 +44,7 @@ def _races() -> list[Race]:
     return [
         *(_whole_step(name, model) for name, model in reversed(whole.items())),
         _dense("small leaves", [(1024,)] * 500, ranks="small"),
-        _both_passes("both passes, 10 tables", [(10**6, WIDTH)] * 10, _zipf, count // 10),
+        _both_passes("both passes, 10 tables", [(400_000, WIDTH)] * 10, _zipf, count // 10),
         _both_passes("both passes, Zipf ids", table, _zipf, count),
         _both_passes("both passes, uniform ids", table, _uniform, count),
         _rows("uniform ids", table, _uniform, count, ranks="rows"),
@@ -115,7 +115,7 @@ def _step(take_step: Callable[..., Any], tx: Any, shapes: Shapes, **jit: Any) ->
 
 def _dense(name: str, shapes: Shapes, ranks: str) -> Race:
     def take_step(tx: Any, params: Any, state: Any, grads: Any) -> Any:
-        return through_update(tx, grads, state, params)
+        return jx.step(tx, grads, state, params)
 
     def copy(_: Any, params: Any, state: Any, grads: Any) -> Any:
         """One read and one write of each parameter."""
@@ -139,7 +139,7 @@ def _rows(
         return jx.step(tx, grads, state, tables)
 
     contestants = _ours(take_step, shapes, **options)
-    if not options:
+    if not options and draw is not _equal:  # PyTorch would sum a million repeats in one thread.
         contestants["catch_up=False"] = _step(take_step, jx.adam(RATE, catch_up=False), shapes)
         contestants["torch"] = Torch(torch_peers.sparse_adam, shapes)
     return Race(name, contestants, partial(_ids_and_rows, shapes, draw, count), ranks)

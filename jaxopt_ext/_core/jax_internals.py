@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax._src import array, callback, config, core, debugging, dtypes
+from jax._src import array, callback, checkify, config, core, debugging, dtypes
 from jax._src.interpreters import pxla
 from jax.experimental.layout import Format
 from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Primitive
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy
 from jax.interpreters import mlir
@@ -60,6 +60,18 @@ def register_array_type(kind: type, value_of: Callable[[Any], Array]) -> None:
         dtypes.register_canonicalize_value_handler(kind, value_of)
     else:
         dtypes.canonicalize_value_handlers[kind] = value_of  # type: ignore[attr-defined]
+
+
+def register_check(identity: Primitive, check: Callable[..., None]) -> None:
+    """Makes `checkify` run `check(x, **params)` wherever it meets the primitive `identity`."""
+
+    def rule(*args: Any, **params: object) -> tuple[checkify.Error, Array]:
+        *context, x = args
+        leaves, tree = jax.tree.flatten(checkify.checkify(lambda: check(x, **params))()[0])
+        merge = checkify.error_checks[checkify.check_p]
+        return merge(*context, *leaves, err_tree=tree, debug=True)[0], identity.bind(x, **params)
+
+    checkify.error_checks[identity] = rule
 
 
 def jit_options(params: dict[str, Any]) -> dict[str, Any]:

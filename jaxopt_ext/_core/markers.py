@@ -4,11 +4,15 @@ A mark compiles to nothing. Unlike a name scope, the user's own code cannot imit
 """
 
 from collections.abc import Hashable
+from dataclasses import dataclass
 from enum import Enum, auto
 
 from jax import Array
+from jax.experimental import checkify
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+
+from jaxopt_ext._core.jax_internals import register_check
 
 
 class Note(Enum):
@@ -26,12 +30,29 @@ class Note(Enum):
     HYPERPARAMETER = auto()
 
 
+@dataclass(frozen=True)
+class Fault:
+    """A note on flags, of which `checkify` reports any that is true.
+
+    `checkify.debug_check` would give the program an effect, and JAX calls a program with effects
+    through Python. That takes longer than many a step.
+    """
+
+    message: str
+
+
+def _report(flags: Array, note: Hashable) -> None:
+    if isinstance(note, Fault):
+        checkify.check(~flags.any(), note.message)
+
+
 mark_p = Primitive("mark")
 mark_p.def_impl(lambda x, note: x)
 mark_p.def_abstract_eval(lambda x, note: x)
 mlir.register_lowering(mark_p, lambda ctx, x, note: [x])
 ad.deflinear2(mark_p, lambda cotangent, x, note: [cotangent])
 batching.defvectorized(mark_p)
+register_check(mark_p, _report)
 
 
 def mark(x: Array, note: Hashable) -> Array:

@@ -13,12 +13,11 @@ import optax
 from jax import Array
 
 from jaxopt_ext._core.trees import PyTreeDef, called_if_function, spread
-from jaxopt_ext._core.weighted_rows import WeightedRows
 from jaxopt_ext._engine import checks
 from jaxopt_ext._engine.state import restructured
 from jaxopt_ext._kernels import primitive
 from jaxopt_ext._kernels.leaf import Job, Leaf
-from jaxopt_ext._row_sparse import flat_rows, is_row_sparse, shaped_like
+from jaxopt_ext._row_sparse import for_backend, is_row_sparse, shaped_like
 from jaxopt_ext._rules.formula import Scalars
 from jaxopt_ext._rules.rule import Slots
 
@@ -107,7 +106,7 @@ def _with_arrays(path: str, job: Job, leaf: Leaf, grad: optax.Updates) -> Leaf:
         # A step that is not lazy gives a dense update. It can make one from rows only if it has the
         # parameter, or a slot of that shape, to take the shape and sharding from.
         takes_rows = job.lazy or job.tables(leaf)
-        leaf = replace(leaf, grad=WeightedRows(*flat_rows(grad)) if takes_rows else grad.todense())
+        leaf = replace(leaf, grad=for_backend(grad) if takes_rows else grad.todense())
     return jax.tree.map(lambda x: x if isinstance(x, Array) else jnp.asarray(x), leaf)
 
 

@@ -122,7 +122,7 @@ def _sums(target: Target, bags: Bags, dtype: DTypeLike, squared: bool) -> Array 
         return None
     if target.platform == "cpu":
         return cpu.bag_sums(bags, dtype, squared)
-    return xla.window_sums(bags, dtype)
+    return xla.long_bag_sums(bags, dtype)
 
 
 def read_by_owners(plain: Array, table: Array, reading: PositionState, ids: Array) -> Array:

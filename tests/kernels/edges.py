@@ -1,13 +1,16 @@
 """Awkward leaves, on which the kernels must agree with the XLA path. `gpu_check` runs them too."""
 
+import contextlib
 from functools import partial
 from typing import Any, NamedTuple
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jaxopt_ext as jx
+from pallas_kernels import update
 from tests import compare
 from tests.training import run_lagging
 
@@ -104,6 +107,25 @@ def train(edge, implementation):
 
     shifts = np.int32([0, 1, 0])
     return run_lagging(lambda p: jax.lax.scan(advance, (p, tx.init(p)), shifts)[1], params)
+
+
+# With `in_rounds`, a program takes several runs. Some rounds hold padding, and some lie past it.
+LONG = Edge(
+    partial(jx.adagrad, 0.1),
+    [
+        ((n, 100), np.arange(count) % distinct - 1)
+        for n, count, distinct in [(99, 90, 37), (70, 53, 99)]
+    ],
+)
+
+
+@contextlib.contextmanager
+def in_rounds():
+    """Has small launches work as those of a hundred thousand ids do."""
+    with mock.patch.multiple(update, ENOUGH_PROGRAMS=1, MOST_ROUNDS=4):
+        jax.clear_caches()
+        yield
+    jax.clear_caches()
 
 
 def batched(implementation):

@@ -20,7 +20,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 import jaxopt_ext as jx
 from benchmarks.ids import CLICK_BATCH, CLICK_HIDDEN, CLICK_TABLES, CLICK_WIDTH, DLRM_LENGTHS
 from jaxopt_ext._kernels.gpu import trials
-from pallas_kernels import runs
+from pallas_kernels import gpu, runs
 from tests.kernels import cards, programs
 from tests.kernels.models import readme_loss, readme_optimizer
 from tests.kernels.programs import (
@@ -113,9 +113,9 @@ def a_card_is_chosen_by_its_capability():
 def adam_keeps_half_of_the_warps_busy():
     cases = [(LAZY_ADAM(), [(4096, width)]) for width in (1, 10, 64, 100, 128)]
     cases += [(jx.adam(0.1), [(4096, width)]) for width in (64, 128)]
-    cases += [(LAZY_ADAM(), [(4096 + i, 64) for i in range(26)])]
+    cases += [(LAZY_ADAM(), [(4096 + i, 64) for i in range(26)]), (jx.adam(0.1), [(2**20, 128)])]
     for tx, shapes in cases:
-        for usage in map(cards.usage, step_kernels(tx, shapes, num_ids=4096)[1]):
+        for usage in map(cards.usage, step_kernels(tx, shapes, num_ids=shapes[0][0])[1]):
             print(shapes[0], len(shapes), usage, file=sys.stderr)
             assert usage.occupancy >= 0.5 and not usage.spilled_bytes, (shapes, usage)
 
@@ -143,6 +143,8 @@ def readme_step_with_clipping():
     print(count, "passes", file=sys.stderr)
     assert count <= 11, count
     assert not has_float_atomics(texts)
+    sorts = re.findall(r' sort\(|custom_call_target="[^"]*sort', compiled.as_text())
+    assert len(sorts) == 1  # The norm and the step share it.
 
 
 def has_float_atomics(texts):
@@ -235,6 +237,40 @@ def a_batch_of_tables_is_one_launch_in_place():
     assert compiled.memory_analysis().temp_size_in_bytes < ROWS
 
 
+def a_kernel_runs_once_if_a_scan_slices_its_operands_or_stacks_its_results():
+    """The control: without the barriers, jax 0.11 runs it twice on the same arrays."""
+    tx = jx.adagrad(0.1, implementation="mosaic")
+    fn, *args = program(tx, [(8, 4096)], num_ids=8)
+
+    def stacking(tables, state, *batch):
+        def step(carry, _):
+            carry = fn(*carry, *batch)
+            return carry, carry
+
+        return jax.lax.scan(step, (tables, state), length=3)
+
+    def slicing(*given):
+        stacks = jax.tree.map(lambda x: jnp.stack([x, 2 * x, 3 * x]), given[:2])
+        return jax.lax.map(lambda own: fn(*own, *given[2:]), stacks), stacks
+
+    for steps in stacking, slicing:
+        text = with_kernels(steps, *args)[0].as_text()
+        assert launches(text) == 1 and "%dynamic_slice_fusion" not in text
+    if jax.__version_info__ < (0, 12):
+        jax.clear_caches()
+        with mock.patch.object(gpu, "_kept_out_of_fusions", lambda arrays: arrays):
+            assert launches(with_kernels(stacking, *args)[0].as_text()) == 2
+        jax.clear_caches()
+
+
+def a_kernel_is_compiled_once_for_its_trial_and_its_program():
+    fn, *args = program(jx.adagrad(0.3), [(1000, 8)], num_ids=64)
+    lowered, on_trial = cards.with_ptx(lambda: cards.lower(fn, *args))
+    _, again = cards.with_ptx(lowered.compile)
+    assert any("mosaic_gpu_kernel" in x for x in on_trial)
+    assert not any("mosaic_gpu_kernel" in x for x in again)
+
+
 def stacked_table_under_a_guard():
     tx = jx.adam(0.1, implementation="mosaic")
 
@@ -282,6 +318,7 @@ def twenty_six_tables_take_few_launches_and_store_no_row_for_each_id():
     for rows, length in zip(CLICK_TABLES, DLRM_LENGTHS, strict=True):
         if rows < CLICK_BATCH * length and rows in row_counts:
             row_counts.remove(rows)
+    row_counts.remove(CLICK_BATCH * 7)  # The bags of 100 ids are summed in 7 parts.
     assert 0 < sum(n for n in row_counts if n > CLICK_BATCH) * CLICK_WIDTH <= pooled, row_counts
 
 
@@ -358,7 +395,12 @@ def two_cards():
 
 
 ON_EVERY_CARD = [whole_steps, every_optimizer]
+ON_EVERY_JAX = [
+    a_kernel_runs_once_if_a_scan_slices_its_operands_or_stacks_its_results,
+    a_kernel_is_compiled_once_for_its_trial_and_its_program,
+]
 ON_AN_H100 = [
+    *ON_EVERY_JAX,
     dense_vectors_beyond_int32,
     row_vectors_beyond_int32,
     other_shapes,

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from benchmarks.gpu_check import checks, driver, races, speed
+from benchmarks.gpu_check import checks, driver, races
 from benchmarks.gpu_check.jobs import Checking, Timing
 from jaxopt_ext._kernels import gpu
 from tests.kernels.models import models

@@ -52,6 +52,15 @@ def test_the_kernel_agrees_with_xla_on_random_leaves(seed, name):
     assert_agree(train(edge, "mosaic"), train(edge, "xla"))
 
 
+@pytest.mark.sweep(2)
+@pytest.mark.parametrize("mode", ["step", "update"])
+def test_a_program_may_take_several_rounds(mode, launched):
+    edge = edges.LONG._replace(mode=mode)
+    with edges.in_rounds():
+        assert_agree(train(edge, "mosaic"), train(edge, "xla"))
+    assert ("rows_step", 8) in launched  # In one round the tables would take 18 and 11.
+
+
 def test_a_batch_of_tables_is_one_launch(launched):
     run = jax.jit(edges.batched, static_argnums=0)
     assert_agree(run("mosaic"), run("xla"))

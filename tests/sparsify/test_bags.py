@@ -257,7 +257,7 @@ def test_the_form_for_a_gpu_sums_as_numpy_does():
     ids, weights = bags.rows.factors()
     padded = np.where((ids < 0) | (ids >= len(bags.rows.source)), -1, ids)
     bags = replace(bags, rows=bags.rows.with_factors(padded, weights))
-    found = jax.jit(xla.window_sums, static_argnums=1)(bags, jnp.float32)
+    found = jax.jit(xla.long_bag_sums, static_argnums=1)(bags, jnp.float32)
     assert_array_equal(found, expected_sums(bags))
 
 

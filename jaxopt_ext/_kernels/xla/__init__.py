@@ -25,9 +25,8 @@ from jaxopt_ext._kernels.lowering import Target
 from jaxopt_ext._kernels.xla import blocks, whole
 from jaxopt_ext._rules.formula import Scalars
 
-# The lengths of bags that `window_sums` takes. XLA sums shorter ones well by itself, and for longer
-# ones a single thread for each sum would be too slow.
-_WINDOW_LENGTHS = range(32, 1025)
+_LONG_BAG = 32  # XLA sums shorter bags well by itself.
+_PART = 16  # The ids of a long bag that one thread sums.
 
 
 def refusals(job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]) -> list[str | None]:
@@ -62,24 +61,29 @@ def _on_own_rows(
     return [result if result.ids is None else result._replace(ids=ids)]
 
 
-def window_sums(bags: Bags, dtype: DTypeLike) -> Array | None:
+def long_bag_sums(bags: Bags, dtype: DTypeLike) -> Array | None:
     """Returns the sums of equally long bags on a GPU, or None if the user's own sum does as well.
 
-    For an ordinary sum over long bags, XLA may store all the gathered rows, in order to transpose
-    them. It fuses a `reduce_window` with the gather instead.
+    For an ordinary sum over long bags, XLA stores all the gathered rows, in order to transpose
+    them. It fuses short sums with the gather instead, so each bag is summed in parts.
     """
     length = bags.rows.ids.size // bags.count
-    if bags.is_jagged or length not in _WINDOW_LENGTHS:
+    if bags.is_jagged or length < _LONG_BAG:
         return None
+
+    def in_whole_parts(x: Array, filler: int) -> Array:
+        widths = (0, 0), (0, -length % _PART)
+        return jnp.pad(x.reshape(bags.count, length), widths, constant_values=filler).ravel()
+
     source_ids, weights = bags.rows.factors()
-    weights = weights.astype(bags.summed_dtype(dtype))
+    source_ids = in_whole_parts(source_ids, indexing.PADDING)
+    weights = in_whole_parts(weights.astype(bags.summed_dtype(dtype)), 0)
     rows = indexing.without_padding(source_ids, _up_to_date_rows(bags, source_ids))
     for cast in (*bags.casts, weights.dtype):
         rows = rows.astype(cast)
-    rows *= weights[:, None]
-    window = length, 1
-    totals = lax.reduce_window(rows, rows.dtype.type(0), lax.add, window, window, "VALID")
-    return totals.astype(dtype)
+    parts = (rows * weights[:, None]).reshape(-1, _PART, bags.width).sum(1)
+    parts = lax.optimization_barrier(parts)  # Or XLA would join the two sums again.
+    return parts.reshape(bags.count, -1, bags.width).sum(1).astype(dtype)
 
 
 def _up_to_date_rows(bags: Bags, source_ids: Array) -> Array:

@@ -47,6 +47,13 @@ def edge_cases():
         edges.assert_agree(found, edges.train(edge, "xla"))
 
 
+def programs_of_several_rounds():
+    edge = edges.LONG._replace(mode="update")
+    with edges.in_rounds():
+        found, _ = soundly(lambda: edges.train(edge, "mosaic"))
+    edges.assert_agree(found, edges.train(edge, "xla"))
+
+
 def the_recorded_trajectories():
     """Runs each family's last and richest case, or all if `cards.FULL`, in each mode in turn."""
     last = {(x.framework, x.recording["optimizer"], x.sparse): x for x in reference.CASES}
@@ -246,6 +253,7 @@ def a_maximum_that_drops_nan_gives_another_result():
 
 CHECKS = [
     edge_cases,
+    programs_of_several_rounds,
     the_recorded_trajectories,
     clipping_bags_and_shared_launches,
     repeats_are_merged_for_a_chain,

@@ -258,7 +258,10 @@ def _leaf(
         slots = {name: add_fill(x, nans) for name, x in slots.items()}
     param, slots = jax.tree.map(flat.flattened, (param, slots))
     grad = rows.for_backend(flat.layout, returns_rows=not applies)
-    grad = replace(grad, ids=after_reads(grad.ids))
+    if grad.weights is None:
+        grad = replace(grad, ids=after_reads(grad.ids))
+    else:  # The ids stay as a norm saw them, so that it shares its sort with the step.
+        grad = replace(grad, weights=after_reads(grad.weights))
     return Leaf(grad, param, slots, salt, flat.shape, flat.stored_shape)
 
 
