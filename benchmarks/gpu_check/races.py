@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -88,14 +89,13 @@ def _equal(rng: np.random.Generator, rows: int, count: int) -> np.ndarray:
 
 
 def _ids_and_rows(shapes: Shapes, draw: Draw, count: int) -> list[Any]:
-    rng = np.random.default_rng(1)
-    gradients = [_filled(i, (count, WIDTH)) for i in range(len(shapes))]
+    """A batch has `count` ids for each table, and one array with a row for each of those ids."""
+    rng, gradient = np.random.default_rng(1), _filled(0, (len(shapes) * count, WIDTH))
 
-    def batch() -> Iterator[tuple[jax.Array, jax.Array]]:
-        for (rows, _), gradient in zip(shapes, gradients, strict=True):
-            yield jax.device_put(draw(rng, rows, count).astype(np.int32)), gradient
+    def ids() -> list[np.ndarray]:
+        return [draw(rng, rows, count).astype(np.int32) for rows, _ in shapes]
 
-    return [list(batch()) for _ in range(BATCHES)]
+    return [(jax.device_put(ids()), gradient) for _ in range(BATCHES)]
 
 
 def _ours(take_step: Callable[..., Any], shapes: Shapes, **options: Any) -> dict[str, Contestant]:
@@ -135,8 +135,8 @@ def _rows(
     """The optimizer alone, on a gradient that is given as ids and rows."""
 
     def take_step(tx: Any, tables: Any, state: Any, batch: Any) -> Any:
-        grads = [jx.RowSparse(*x, len(table)) for x, table in zip(batch, tables, strict=True)]
-        return jx.step(tx, grads, state, tables)
+        (table,), ((ids,), rows) = tables, batch
+        return jx.step(tx, [jx.RowSparse(ids, rows, len(table))], state, tables)
 
     contestants = _ours(take_step, shapes, **options)
     if not options and draw is not _equal:  # PyTorch would sum a million repeats in one thread.
@@ -146,14 +146,15 @@ def _rows(
 
 
 def _both_passes(name: str, shapes: Shapes, draw: Draw, count: int) -> Race:
-    """A lookup whose rows are stored, and a step on a gradient that is given for those rows."""
+    """As in TorchRec, the lookups fill one array, for which the backward pass gets a gradient."""
 
     def take_step(tx: Any, tables: Any, state: Any, batch: Any) -> Any:
-        def look_up(tables: Any) -> list[jax.Array]:
-            return [table[ids] for table, (ids, _) in zip(tables, batch, strict=True)]
+        def look_up(tables: Any) -> jax.Array:
+            return jnp.concatenate([table[own] for table, own in zip(tables, ids, strict=True)])
 
+        ids, slopes = batch
         rows, backward = jax.vjp(look_up, tables)
-        (grads,) = backward([slopes for _, slopes in batch])
+        (grads,) = backward(slopes)
         return *through_update(tx, grads, state, tables), rows
 
     contestants = {

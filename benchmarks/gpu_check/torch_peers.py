@@ -52,9 +52,9 @@ def fused_adam(torch: Any, params: list[Any]) -> Callable[[Any], None]:
 def sparse_adam(torch: Any, tables: list[Any]) -> Callable[[Any], None]:
     optimizer = torch.optim.SparseAdam(tables)
 
-    def step(batch: list[tuple[Any, Any]]) -> None:
-        for table, (ids, rows) in zip(tables, batch, strict=True):
-            table.grad = torch.sparse_coo_tensor(ids[None], rows, table.shape)
+    def step(batch: Any) -> None:
+        (table,), ((ids,), rows) = tables, batch
+        table.grad = torch.sparse_coo_tensor(ids[None], rows, table.shape)
         optimizer.step()
 
     return step
@@ -63,10 +63,11 @@ def sparse_adam(torch: Any, tables: list[Any]) -> Callable[[Any], None]:
 def both_passes(torch: Any, tables: list[Any]) -> Callable[[Any], None]:
     optimizer = torch.optim.SparseAdam(tables)
 
-    def step(batch: list[tuple[Any, Any]]) -> None:
+    def step(batch: Any) -> None:
         optimizer.zero_grad()
-        for table, (ids, slopes) in zip(tables, batch, strict=True):
-            torch.nn.functional.embedding(ids, table, sparse=True).backward(slopes)
+        all_ids, slopes = batch
+        for ids, table, own in zip(all_ids, tables, slopes.chunk(len(tables)), strict=True):
+            torch.nn.functional.embedding(ids, table, sparse=True).backward(own)
         optimizer.step()
 
     return step

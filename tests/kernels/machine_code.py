@@ -318,7 +318,8 @@ def twenty_six_tables_take_few_launches_and_store_no_row_for_each_id():
     for rows, length in zip(CLICK_TABLES, DLRM_LENGTHS, strict=True):
         if rows < CLICK_BATCH * length and rows in row_counts:
             row_counts.remove(rows)
-    row_counts.remove(CLICK_BATCH * 7)  # The bags of 100 ids are summed in 7 parts.
+        if length > 8:  # Such bags are summed in parts.
+            row_counts.remove(CLICK_BATCH * math.ceil(length / 8))
     assert 0 < sum(n for n in row_counts if n > CLICK_BATCH) * CLICK_WIDTH <= pooled, row_counts
 
 

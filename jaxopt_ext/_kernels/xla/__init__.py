@@ -25,8 +25,8 @@ from jaxopt_ext._kernels.lowering import Target
 from jaxopt_ext._kernels.xla import blocks, whole
 from jaxopt_ext._rules.formula import Scalars
 
-_LONG_BAG = 32  # XLA sums shorter bags well by itself.
-_PART = 16  # The ids of a long bag that one thread sums.
+# The ids of a bag that one thread sums. With 16, XLA's loop took up to 4 times as long on an H100.
+_PART = 8
 
 
 def refusals(job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]) -> list[str | None]:
@@ -64,11 +64,11 @@ def _on_own_rows(
 def long_bag_sums(bags: Bags, dtype: DTypeLike) -> Array | None:
     """Returns the sums of equally long bags on a GPU, or None if the user's own sum does as well.
 
-    For an ordinary sum over long bags, XLA stores all the gathered rows, in order to transpose
-    them. It fuses short sums with the gather instead, so each bag is summed in parts.
+    For an ordinary sum over long bags, XLA either reads the rows one after another, or stores them
+    all to transpose them. It does well on short sums, so each bag is summed in parts.
     """
     length = bags.rows.ids.size // bags.count
-    if bags.is_jagged or length < _LONG_BAG:
+    if bags.is_jagged or length <= _PART:
         return None
 
     def in_whole_parts(x: Array, filler: int) -> Array:
