@@ -26,8 +26,9 @@ test-slow: $(VENVS)/test/ready
 	$(PYTEST) -m slow --ignore=tests/kernels/test_lowering.py $(ARGS)
 
 # Compiles for GPUs that are not there, and runs their PTX on the CPU. It needs Linux.
-test-kernels: $(VENVS)/test-kernels/ready
-	$(PYTEST) tests/kernels/test_machine_code.py $(ARGS)
+test-kernels: $(VENVS)/test-kernels/ready $(VENVS)/test-kernels-oldest/ready
+	$(PYTEST) tests/kernels/test_machine_code.py -k 'not A100' $(ARGS)
+	$(VENVS)/test-kernels-oldest/bin/pytest -n 2 tests/kernels/test_machine_code.py -k A100 $(ARGS)
 
 test-oldest: $(VENVS)/test-oldest/ready
 	$(PYTEST) $(BY_VERSION) $(ARGS)
@@ -58,7 +59,7 @@ $(VENVS)/%/ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --no-compile --upgrade 'pip>=25.1'
 	$(@D)/bin/pip install --quiet --no-compile --editable . --group $*
-	$(if $(filter test-kernels,$*),$(@D)/bin/pip install --quiet --no-deps nvidia-cuda-nvcc nvidia-nvvm)
+	$(if $(filter test-kernels%,$*),$(@D)/bin/pip install --quiet --no-deps nvidia-cuda-nvcc nvidia-nvvm)
 	touch $@
 
 $(VENVS)/torch/bin/python:

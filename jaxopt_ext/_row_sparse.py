@@ -66,7 +66,6 @@ class RowSparse:
 
     __slots__ = ("_guarded_ids", "_merged", "_num_rows", "_unmasked", "_values")
     __array_ufunc__ = None  # Makes `numpy_array + self` reach `__radd__`.
-    _unmasked: Array  # The values before padding was zeroed, if those are at hand.
 
     def __init__(self, ids: ArrayLike, values: ArrayLike, num_rows: int) -> None:
         num_rows = _checked_num_rows(num_rows)
@@ -79,7 +78,8 @@ class RowSparse:
                 "shape of ids. Give one row of values for each id."
             )
         self._hold(ids, indexing.without_padding(ids, values), num_rows)
-        if isinstance(values, jax.core.Tracer):  # Outside a trace, this would hold on to memory.
+        # For `for_backend`. Of a concrete array, this would keep a second copy alive.
+        if isinstance(values, jax.core.Tracer):
             self._unmasked = values
 
     def _hold(self, ids: Array, values: Array, num_rows: int, merged: bool = False) -> None:
@@ -89,7 +89,6 @@ class RowSparse:
         # Knowing that the ids are sorted and distinct saves a sort. Flattening forgets that, so
         # that every `RowSparse` of a table has the same tree structure.
         self._merged = merged
-        self._unmasked = values
 
     @property
     def ids(self) -> Array:
@@ -156,7 +155,7 @@ class RowSparse:
     def tree_unflatten(cls, num_rows: int, children: chex.ArrayTree) -> RowSparse:
         self = object.__new__(cls)
         self._guarded_ids, self._values = children
-        self._num_rows, self._merged, self._unmasked = num_rows, False, self._values
+        self._num_rows, self._merged = num_rows, False
         return self
 
 
@@ -178,8 +177,12 @@ def flat_rows(x: RowSparse) -> tuple[Array, Array]:
 
 
 def for_backend(x: RowSparse) -> WeightedRows:
-    """Returns the rows as they were given. A backend skips padding, so none has to be zeroed."""
-    ids, values = replicate((x.ids, x._unmasked))
+    """Returns the ids and rows for a step, in which the rows of padding may hold anything.
+
+    A backend skips those rows. So if `x` was built in this trace, the step reads the values that
+    the user gave, and the pass that zeroes their padding becomes dead code.
+    """
+    ids, values = replicate((x.ids, getattr(x, "_unmasked", x.values)))
     return WeightedRows(ids.reshape(-1), values.reshape(ids.size, *x.shape[1:]))
 
 

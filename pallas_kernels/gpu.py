@@ -64,7 +64,8 @@ def _kept_out_of_fusions(arrays: list[Array]) -> list[Array]:
     Such a fusion forgets that the kernel writes in place. If a result has a second user, XLA also
     keeps the original kernel, and so takes the step twice.
     """
-    return list(map(lax.optimization_barrier, arrays))  # XLA logs a warning for one on a tuple.
+    # Each array gets a barrier of its own. For a shared one, XLA logs a warning.
+    return list(map(lax.optimization_barrier, arrays))
 
 
 def _name_module(name: str) -> None:

@@ -22,7 +22,7 @@ from pallas_kernels.tiling import Line, Plan, Tiling, for_plan
 
 Slots = dict[str, Array]
 
-ENOUGH_PROGRAMS = 2**13  # So many fill a card several times over.
+ENOUGH_PROGRAMS = 2**13  # Rounds must leave at least so many, to keep a card busy.
 MOST_ROUNDS = 16  # More gained nothing on an H100.
 
 
@@ -101,8 +101,8 @@ class Writes(NamedTuple, Generic[T]):
 class _Rounds:
     """Lets each program do the work of `count` programs, one after another.
 
-    If ids repeat, most runs are padding. A program that finds padding can skip its later rounds,
-    where separate programs would each have to start, and wait for an id, to find the same.
+    If ids repeat, most runs are padding. A program that finds padding loads nothing in its later
+    rounds, where separate programs would each have to start, and wait for an id, to find the same.
     """
 
     tiling: Tiling
@@ -111,6 +111,7 @@ class _Rounds:
     @classmethod
     def of(cls, tasks: Sequence[Task], tiling: Tiling) -> "_Rounds":
         runs = tasks[0].gradient.runs
+        # Only our own sort is known to put all padding last.
         if tasks[0].plan.kind != "rows" or runs is None or runs.order is None:
             return cls(tiling, 1)
         programs = sum(tiling.programs(task.visited_rows) for task in tasks)
@@ -120,7 +121,11 @@ class _Rounds:
         return pl.cdiv(self.tiling.programs(task.visited_rows), self.count)
 
     def line(self, program: Program, tasks: Sequence[Task], round: Array | int) -> Line:
-        """Returns each thread's line. Rounds lie far apart, so that programs share the padding."""
+        """Returns each thread's line.
+
+        Program `p` of `n` does the work of `p`, `p + n`, `p + 2n` and so on. The real runs come
+        first, so every program gets its share of them.
+        """
         number = program.number + round * program.own(list(map(self.programs, tasks)))
         return self.tiling.line(program._replace(number=number), [x.visited_rows for x in tasks])
 
@@ -225,7 +230,8 @@ def _on_listed_rows(
             walk.over_chunks(clear_padding, None)
 
     def one_round(round: Array, own_id: Array) -> Array:
-        # Only padding follows padding. The next id is asked for first, so that no round waits.
+        # Padding is sorted last, so after one id of padding a thread needs no more loads. The next
+        # id is loaded before the step, so that it has arrived when its round begins.
         next_id = id_in(round + 1, (own_id >= 0) & (round + 1 < rounds.count))
         step(round, own_id)
         return next_id

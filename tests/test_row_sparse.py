@@ -104,6 +104,15 @@ def test_derivatives_reach_the_values_but_not_those_of_padding():
     assert_close(run(jax.grad(loss), VALUES), weights[IDS] * (IDS >= 0)[..., None])
 
 
+def test_sums_of_float16_stay_linear_even_where_they_overflow():
+    def sums(values):
+        return jx.RowSparse([1, -1, 1], values, 4).sum_duplicates().values
+
+    ones = jnp.ones(3, jnp.float16)
+    assert jax.linear_transpose(sums, ones)(ones)[0].tolist() == [1, 0, 1]
+    assert jax.vjp(sums, ones * 4e4)[1](ones)[0].tolist() == [1, 0, 1]
+
+
 def test_checkify_reports_traced_ids_beyond_the_table_but_not_padding():
     checked = jax.jit(checkify.checkify(lambda ids: jx.RowSparse(ids, np.ones(3), 8).todense()))
     assert checked(np.int32([-1, 7, 3]))[0].get() is None

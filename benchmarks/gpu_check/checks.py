@@ -34,14 +34,14 @@ def small(rehearse: bool) -> list[Batch]:
     awkward = [Check(f"edge {name}", partial(edges.train, edges.EDGES[name])) for name in names]
     if not rehearse:
         awkward.append(Check("vmap", edges.batched))
-    awkward.append(Check("a guard against overflow", _guarded_step, _assert_finite))
+    awkward.append(Check("a guard against overflow", _guarded_steps, _assert_guarded))
     cases = sorted(reference.CASES[-1:] if rehearse else reference.CASES, key=_family)
     families = [list(_recorded(own)) for _, own in itertools.groupby(cases, _family)]
     return [batch for batch in (*(awkward[i::4] for i in range(4)), *families) if batch]
 
 
-def _guarded_step(implementation: str | None) -> jax.Array:
-    """Three repeats overflow float16, which a guard has to see although it reads float32."""
+def _guarded_steps(implementation: str | None) -> list[jax.Array]:
+    """Three repeats overflow float16, and two do not. The guard reads the gradient in float32."""
     tx = jx.sgd(1e-3, implementation=implementation)
 
     @jx.jit
@@ -50,12 +50,14 @@ def _guarded_step(implementation: str | None) -> jax.Array:
         is_finite = jnp.isfinite(optax.tree.norm(grad.astype(jnp.float32)))
         return jnp.where(is_finite, jx.step(tx, grad, tx.init(table), table)[0], table)
 
-    ids = jax.lax.optimization_barrier(np.int32([7, 7, 7, 3]))
-    return step(scattered(0, (3000, 16)).astype(jnp.float16), ids)
+    batches = jax.lax.optimization_barrier([np.int32([7, 7, 7, 3]), np.int32([7, 7, 5, 3])])
+    return [step(jnp.zeros((3000, 16), jnp.float16), ids) for ids in batches]
 
 
-def _assert_finite(table: jax.Array) -> None:
-    assert np.isfinite(table).all(), "an infinite gradient got past the guard"
+def _assert_guarded(tables: list[jax.Array]) -> None:
+    skipped, taken = tables
+    assert not skipped.any(), "an infinite gradient got past the guard"
+    assert abs(taken[7, 0] + 60) < 0.1, "a finite gradient did not get past the guard"
 
 
 def _family(case: reference.Case) -> str:

@@ -22,6 +22,7 @@ from benchmarks import gpu_check
 from benchmarks.gpu_check import speed, torch_peers
 from benchmarks.gpu_check.jobs import Checking, Job, Line, Timing
 from benchmarks.gpu_check.races import races
+from jaxopt_ext._kernels.gpu import RESULTS_VARIABLE
 from tests.kernels import cards
 
 SECONDS = 480
@@ -35,7 +36,9 @@ class Processes:
     """Runs jobs until a deadline. `jobs.py` explains the lock that they share."""
 
     def __init__(self, environment: Mapping[str, str], seconds: float) -> None:
-        self.environment, self.deadline = environment, time.monotonic() + seconds
+        # The findings of an earlier run must not decide what the default is in this one.
+        self.environment = {name: x for name, x in environment.items() if name != RESULTS_VARIABLE}
+        self.deadline = time.monotonic() + seconds
         self.folder = tempfile.TemporaryDirectory()
 
     def run(self, action: str, job: Job | None = None) -> tuple[list[Any], str]:

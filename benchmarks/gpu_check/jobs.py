@@ -44,13 +44,13 @@ class Checking(NamedTuple):
         return batches[self.kind](self.rehearse)[self.part :: self.parts]
 
     def names(self) -> list[str]:
-        """Of all that it should report."""
+        """The names of the checks whose outcomes it has to report."""
         return [check.name for batch in self.batches() for check in batch]
 
     def run(self) -> Iterator[Line]:
-        compiled = wait_until_alone if self.kind == "large" else lambda: None
+        once_compiled = wait_until_alone if self.kind == "large" else lambda: None
         for batch in self.batches():
-            outcomes = checks.outcomes(batch, self.implementation, not self.rehearse, compiled)
+            outcomes = checks.outcomes(batch, self.implementation, not self.rehearse, once_compiled)
             for name, outcome in outcomes.items():
                 yield {"name": name, "outcome": outcome}
 

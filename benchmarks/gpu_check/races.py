@@ -70,7 +70,7 @@ def _tiny_races() -> list[Race]:
     ]
 
 
-Draw = Callable[[np.random.Generator, int, int], np.ndarray]  # So many ids from so many rows.
+Draw = Callable[[np.random.Generator, int, int], np.ndarray]  # `draw(rng, rows, count)`
 
 
 def _uniform(rng: np.random.Generator, rows: int, count: int) -> np.ndarray:
@@ -184,7 +184,7 @@ def _whole_step(name: str, model: Model) -> Race:
         "xla": _training(model, model.optimizer("xla")),
         "optax": _training(model, model.in_optax, jit=jax.jit),
     }
-    if model.ids.keys() == model.shapes.keys():  # It is all bags.
+    if model.ids.keys() == model.shapes.keys():  # Every parameter is a table of bags.
         shapes = [model.shapes[name] for name in sorted(model.shapes)]
         contestants["torch"] = Torch(torch_peers.pooled_adagrad, shapes)
     return Race(name, contestants, partial(_batches_of, model))

@@ -12,7 +12,7 @@ Shapes = Sequence[tuple[int, ...]]
 
 
 def is_installed(rehearse: bool) -> bool:
-    """With CUDA, which its version tells without starting it."""
+    """Unless this is a rehearsal, it must be a build for CUDA."""
     if importlib.util.find_spec("torch") is None:
         return False
     import torch

@@ -8,8 +8,6 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-_FLOAT16_OVERFLOW = 65520.0  # The smallest number that float16 rounds to infinity.
-
 
 def at_least_float32(*dtypes: DTypeLike) -> jnp.dtype:
     # JAX refuses to promote 8-bit floats.
@@ -32,8 +30,7 @@ def narrowed(sums: Array, dtype: DTypeLike) -> Array:
     then pass a gradient which the update reads as infinite.
     """
     if dtype == jnp.float16 and sums.dtype != jnp.float16:
-        sums = jnp.where(sums >= _FLOAT16_OVERFLOW, jnp.inf, sums)
-        sums = jnp.where(sums <= -_FLOAT16_OVERFLOW, -jnp.inf, sums)
+        return jax.lax.optimization_barrier(sums.astype(dtype))
     return sums.astype(dtype)
 
 

@@ -66,9 +66,9 @@ def register_check(identity: Primitive, check: Callable[..., None]) -> None:
     """Makes `checkify` run `check(x, **params)` wherever it meets the primitive `identity`."""
 
     def rule(*args: Any, **params: object) -> tuple[checkify.Error, Array]:
-        *context, x = args
+        *context, x = args  # What comes first differs between versions, and is only passed on.
         leaves, tree = jax.tree.flatten(checkify.checkify(lambda: check(x, **params))()[0])
-        merge = checkify.error_checks[checkify.check_p]
+        merge = checkify.error_checks[checkify.check_p]  # The rule for `checkify.debug_check`.
         return merge(*context, *leaves, err_tree=tree, debug=True)[0], identity.bind(x, **params)
 
     checkify.error_checks[identity] = rule

@@ -32,10 +32,10 @@ class Note(Enum):
 
 @dataclass(frozen=True)
 class Fault:
-    """A note on flags, of which `checkify` reports any that is true.
+    """A note on a boolean array. `checkify` reports `message` if any element is true.
 
     `checkify.debug_check` would give the program an effect, and JAX calls a program with effects
-    through Python. That takes longer than many a step.
+    through Python. That can take longer than the step itself.
     """
 
     message: str

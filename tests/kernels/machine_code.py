@@ -401,7 +401,6 @@ ON_EVERY_JAX = [
     a_kernel_is_compiled_once_for_its_trial_and_its_program,
 ]
 ON_AN_H100 = [
-    *ON_EVERY_JAX,
     dense_vectors_beyond_int32,
     row_vectors_beyond_int32,
     other_shapes,
@@ -421,4 +420,6 @@ ON_AN_H100 = [
 ]
 
 if __name__ == "__main__":
-    cards.run_checks([*ON_AN_H100, *ON_EVERY_CARD, a_card_is_chosen_by_its_capability])
+    cards.run_checks(
+        [*ON_AN_H100, *ON_EVERY_CARD, *ON_EVERY_JAX, a_card_is_chosen_by_its_capability]
+    )

@@ -120,7 +120,7 @@ def test_cards_that_mosaic_cannot_serve_together_get_xla(use_card):
     for cards, reason in [
         (nine, "only on the first 8 cards"),
         (nine[8:], "only on the first 8 cards"),
-        ((H100, A100), "of one generation"),
+        ((H100, A100), "of one compute capability"),
     ]:
         use_card(*cards)
         assert reason in reasons(jx.sgd(0.1))

@@ -37,6 +37,11 @@ def test_every_optimizer_and_whole_steps_compile(card, tmp_path):
     assert_pass(machine_code, machine_code.ON_EVERY_CARD, tmp_path, card)
 
 
+@pytest.mark.parametrize("card", ["A100", "H100"])  # The Makefile gives each another JAX.
+def test_a_kernel_is_compiled_once_and_runs_once(card, tmp_path):
+    assert_pass(machine_code, machine_code.ON_EVERY_JAX, tmp_path, card)
+
+
 def test_a_card_is_chosen_by_its_capability(tmp_path):
     wanted = [machine_code.a_card_is_chosen_by_its_capability]
     assert_pass(machine_code, wanted, tmp_path, "unheard of")

@@ -117,8 +117,8 @@ def _why_unable(job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> str |
 def _why_not_on(cards: Sequence[Card]) -> str | None:
     first, cure = cards[0], "Choose among them with CUDA_VISIBLE_DEVICES"
     # Mosaic compiles for only one kind of card in a process.
-    if any(card.compute_capability != first.compute_capability for card in cards):
-        return f"its kernels need all cards of the process to be of one generation. {cure}"
+    if len(kinds := sorted({card.compute_capability for card in cards})) > 1:
+        return f"its kernels need cards of one compute capability, but they have {kinds}. {cure}"
     if any((card.local_hardware_id or 0) >= MOST_CARDS for card in cards):
         return f"its kernels run only on the first {MOST_CARDS} cards of a process. {cure}"
     if float(first.compute_capability) < OLDEST_CARD:

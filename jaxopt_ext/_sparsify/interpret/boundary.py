@@ -38,8 +38,9 @@ class Boundary:
     ) -> None:
         self._program, self._plan, self._groupings = program, plan, groupings
         self._given_as_rows, self._returns_rows = given_as_rows, returns_rows
-        # A table's origin is the step that wants it to lag. If none does, it lags only because the
-        # caller passed it that way, and its places among the arguments serve as its origin.
+        # A table's *origin* is the key under which the rewrite keeps track of it while it lags.
+        # That is the optimizer's step that the plan chose for it. A table that only came in as a
+        # deferred array has no such step, so its key is its positions among the arguments.
         wanted: dict[Grouping, Sequence[Hashable]] = dict(plan.for_program)
         self._origins = [wanted.get(grouping, grouping.tables) for grouping in groupings]
         self.places: dict[Hashable, Places] = {}

@@ -48,9 +48,10 @@ class Scope:
     outer: Scope | None = None
     records_reads: bool = True
     values: dict[Variable, Value] = field(default_factory=dict)
-    # The variables that are zero here, though not in the original, such as a loop's running sum.
+    # The variables that the rewrite has replaced by zeros. A loop's running sum of gradients is
+    # one: each iteration starts from zero, and the rows of all iterations are joined afterwards.
     zeros: set[Variable] = field(default_factory=set)
-    # Maps each sum that was written in place to the table that it was written into.
+    # Maps each result of `table + update` that was computed in place to that table.
     written: MutableMapping[Variable, Variable] = field(default_factory=dict)
     # The arrays that were read from each table. A write to the table has to depend on all of them,
     # or XLA copies the table (see `after_reads`).
@@ -62,8 +63,8 @@ class Scope:
     # Writing to one member of a table changes how the others are stored. This has their new form.
     successors: MutableMapping[tuple[Version, str], Member] = field(default_factory=dict)
     settled_tables: dict[Version, Stored] = field(default_factory=dict)
-    # Identifies the innermost branch around this body. A pass over a table that was made outside
-    # that branch is not paid in every step.
+    # Identifies the innermost branch around this body. If a table comes from outside that branch,
+    # a pass over it in here costs time only when the branch is taken.
     branch: object = None
 
     def nested(self) -> Scope:

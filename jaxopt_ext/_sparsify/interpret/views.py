@@ -132,8 +132,10 @@ def reshaped(
 ) -> tuple[Layout, Layout] | None:
     """Finds rows that keep their ids when an array with `layout` is reshaped to `shape`.
 
-    The rows of `layout` are cut as little as possible. Returns their layout before the reshape and
-    after it. `groups` pairs the runs of old and new axes that hold the same elements.
+    If the reshape does not keep a row whole, the row is split into the fewest parts that it does
+    keep. From `[10, 2, 8]` to `[20, 8]`, the 10 rows become 20. Returns the layout of those rows
+    before the reshape and after it. `groups` pairs the runs of old and new axes that hold the same
+    elements.
     """
     old_axes, new_axes = [], []
     for old, new in groups:

@@ -1,4 +1,7 @@
-"""Runs a converter on the optimizer that kept an old ledger, wherever that is in a chain.
+"""Finds the optimizer that owns an old state, anywhere in a chain, and runs a converter on it.
+
+An old state had a *ledger* of the steps that each row had missed, and a *converter* applies those
+steps. `__init__.py` has more on both.
 
 A converter needs the optimizer's rule, decay mask and hyperparameters, which Optax's wrappers hide.
 So `tx.update` is traced with a `StateProbe` in the place of that optimizer's state. The results
@@ -28,7 +31,8 @@ from jaxopt_ext._sparsify.primitives import Role, role
 
 HIDDEN = (
     "A wrapper in tx changes the parameters or the state before a catch_up optimizer sees them, "
-    "so its old state cannot be converted from outside it. Migrate the state inside that wrapper."
+    "so its old state cannot be converted from outside it. Call jx.migrate on the optimizer that "
+    "is inside that wrapper, with its own state and the parameters that it sees."
 )
 
 # A converter takes a leaf's path, its weights and whether they decay. It returns how far the
@@ -87,7 +91,10 @@ class ProbedUpdate:
         return list(self._marks[path])
 
     def result(self, path: Path, leaf: Path, parameter: Path) -> tuple[Array, Slots]:
-        """Returns what the converter gave for a leaf, which must be that parameter unchanged."""
+        """Returns the converter's result for `leaf`.
+
+        Raises if a wrapper has changed `parameter` on its way to the optimizer.
+        """
         marked = {name: node.inputs[0] for name, node in self._marks[path][leaf].items()}
         seen, given = marked.pop("param"), self._params[parameter]
         if storage(seen) is not given or seen.shape != given.shape:

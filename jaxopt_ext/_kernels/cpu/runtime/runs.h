@@ -4,7 +4,8 @@
 enum { DIGIT_BITS = 11, MOST_PASSES = 3 };  // A radix sort whose counts fit in the L1 cache.
 
 typedef struct {
-  i32 id, position;  // The id's index among those given, or its entry of `positions`.
+  i32 id;
+  i32 position;  // Where the id stood in the input, which tells its row of the gradient.
 } Entry;
 
 // Run k is entries[starts[k] : starts[k + 1]], in the order in which the ids were given.

@@ -184,8 +184,9 @@ class Updates:
             self.received[node].add(gradient)
             if param and (table := tables.held_in(param)):
                 uses.append(Update(table, node, gradient))
-        # A gradient is assigned to the table of its first entry here. The last sum goes first,
-        # because `tables=` may also accept a momentum, to which the gradient is added earlier.
+        # If a gradient reaches several `uses`, the first of them decides its table. The additions
+        # are listed backwards, so that `param + update` comes before `momentum + grad`. That
+        # matters if the user's `tables=` matches the momentum's name as well as the parameter's.
         for node in reversed(flow.nodes if tables.by_variable else []):
             if role(node) == Role.SUM and not node.site.differentiated:
                 uses += _sum_into_table(node, tables)

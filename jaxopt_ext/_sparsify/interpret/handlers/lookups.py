@@ -8,8 +8,8 @@ Reads of a table are *recorded* (`Scope.record_read`), and a later write to the 
 depend on them. If the write did not wait for them, XLA would copy the table.
 
 The lookup's gradient scatters one row for each id into zeros. Those ids and rows are held as `Rows`
-instead. A table with fewer rows than there are ids is called short. For it the scatter is cheaper,
-so it runs as written, and the `Rows` only record which rows were looked up.
+instead. A table with no more rows than there are ids is called short. For it the scatter is
+cheaper, so it runs as written. Its `Rows` hold every row's total, and mark those that were read.
 """
 
 from dataclasses import replace
@@ -120,7 +120,8 @@ def read_fixed_rows(scope: Scope, node: Node) -> Results | None:
 
 def _read_for_bags(scope: Scope, node: Node) -> Results | None:
     """Runs a lookup that a kernel may take over, alone or together with the sum that follows."""
-    pool = scope.survey.pools.get(node)  # None if a sum follows: `sum_bags` offers that pool.
+    # A pool is listed under its last operation. If that is a later sum, `sum_bags` takes it.
+    pool = scope.survey.pools.get(node)
     if node not in scope.survey.pooled_lookups:
         return None
     if pool and pool.needs_lag and not scope.member(pool.table):
@@ -167,7 +168,7 @@ def _gradient_of_short_table(scope: Scope, node: Node, picks: Picks) -> Rows:
     layout, aval, indices = picks.layout, node.outputs[0].aval, _indices(scope, node)
     zeros = jnp.zeros((layout.count, *layout.row_shape), at_least_float32(aval.dtype))
     if is_spread(indices) and not any(aval.sharding.spec):
-        # The devices all-reduce a replicated table's gradient, which sends less than its rows do.
+        # An all-reduce of so short a table's dense gradient sends less than a row for each id.
         totals = _dense_gradient(scope, node, layout)
         return Rows.from_totals(aval, layout, totals, _listed_on_any_device(picks, indices))
     if weighted := _pooled_rows(scope, node, picks):

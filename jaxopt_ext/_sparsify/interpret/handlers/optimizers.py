@@ -260,7 +260,9 @@ def _leaf(
     grad = rows.for_backend(flat.layout, returns_rows=not applies)
     if grad.weights is None:
         grad = replace(grad, ids=after_reads(grad.ids))
-    else:  # The ids stay as a norm saw them, so that it shares its sort with the step.
+    else:
+        # The weights can carry that order too. The ids then stay those that norm clipping has
+        # sorted, and XLA merges the two sorts.
         grad = replace(grad, weights=after_reads(grad.weights))
     return Leaf(grad, param, slots, salt, flat.shape, flat.stored_shape)
 
