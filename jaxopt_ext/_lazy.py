@@ -23,11 +23,12 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
     """Runs an Optax optimizer that treats each row alone, such as Lion, on the rows that are used.
 
     Other rows keep their weights and all their state, so training differs from that of `tx` alone.
-    A dense gradient updates every row. The step on a table becomes one kernel.
+    A dense gradient updates every row. The step on a table usually becomes one kernel.
 
     An optimizer that mixes rows, as LAMB does by a norm of the table, costs the whole table and
-    gets a warning: use `jx.per_row`. So does one in which a row must not miss a step, such as
-    `optax.MultiSteps` or a schedule-free optimizer.
+    gets a warning: use `jx.per_row`. A schedule-free optimizer and `optax.MultiSteps` have to
+    update every row in every step, so they also cost the whole table. Use `jx.per_row` for the
+    first, and `jx.multi_steps` around `jx.lazy` for the second.
 
     Args:
         tx: The Optax transformation. Its state for a table may be shaped like the table, or

@@ -60,7 +60,8 @@ class Listing(NamedTuple):
 def find_runs(tables: Sequence[Listing]) -> tuple[Runs, list[range]]:
     """Returns the runs of all the tables from one sort, and the range of runs of each table.
 
-    A table's ids rise, and padding follows them. `order` indexes all tables' ids, concatenated.
+    In the result each table's ids are in rising order, followed by its padding. `order` indexes
+    the ids of all tables, concatenated.
     """
     first_keys = _offsets(x.num_rows + 1 for x in tables)
     first_entries = _offsets(x.ids.size for x in tables)

@@ -24,9 +24,9 @@ def with_dtype(x: Array, dtype: DTypeLike) -> Array:
 
 
 def narrowed(sums: Array, dtype: DTypeLike) -> Array:
-    """Casts sums to `dtype`, so that every reader sees one that overflows as infinite.
+    """Casts sums to `dtype`, so that a sum that overflows is infinite wherever it is used.
 
-    On a GPU, XLA drops a cast to float16 for readers that widen the result again. A guard could
+    On a GPU, XLA drops a cast to float16 for operations that widen the result again. A guard could
     then pass a gradient which the update reads as infinite.
     """
     if dtype == jnp.float16 and sums.dtype != jnp.float16:

@@ -27,8 +27,8 @@ def splitting_axes(batch: PyTree, replicated: PyTree, axis_name: AxisName) -> tu
     if axes and not varying(lax.axis_index(axes)):
         raise ValueError(
             "Under pmap or check_vma=False, types do not tell how the batch is split. Pass "
-            "axis_name, with the axes over which replicas of one model have different parts of "
-            "it, or () if there are none."
+            "axis_name: the axes over which the model is replicated and the batch is split, or () "
+            "if there are none."
         )
     return tuple(axis for axis in axes if axis in varying(batch) - varying(replicated))
 

@@ -36,7 +36,8 @@ class Version:
     """Identifies one stored table between two writes. Its members share this object."""
 
     history_id: object  # The same object for all tables whose histories are equal.
-    origin: Hashable  # The step or the argument that let the table lag.
+    # Where the table began to lag: at an optimizer's step, or in an argument that came in lagging.
+    origin: Hashable
     branch: object  # The `Scope.branch` in which this version was made.
     written_rows: object = None  # Identifies the rows of the last write, which are up to date.
 

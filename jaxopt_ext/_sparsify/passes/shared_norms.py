@@ -61,8 +61,8 @@ def _joined(eqns: list[JaxprEqn]) -> list[JaxprEqn]:
 def _as_one(norms: list[JaxprEqn]) -> JaxprEqn:
     """Joins independent norms.
 
-    A `norms_p` takes its results as XLA would compute them, followed by the rows from which a
-    kernel may compute them instead (`_kernels/shortcuts.py`).
+    The operands of a `norms_p` are the norms as plain XLA computes them, and then the rows from
+    which a kernel may compute them instead (`_kernels/shortcuts.py`).
     """
     plains = [x for eqn in norms for x in eqn.invars[: len(eqn.outvars)]]
     rows = [x for eqn in norms for x in eqn.invars[len(eqn.outvars) :]]

@@ -36,8 +36,8 @@ def on_listed_rows(scope: Scope, node: Node) -> list[Value] | None:
     # A slot to which rows were already added in place, as by Adagrad, needs no second write.
     pairs = list(zip(given.new, given.old, strict=True))
     unwritten = [i for i, (new, old) in enumerate(pairs) if scope.written.get(new) is not old]
-    # The old rows are read first. A recipe for `old + rows` then adds to those, and does not gather
-    # from the sum that was written in place, which can become dead code.
+    # Read the old rows first. If a new slot is `old + gradient`, its rows are then computed from
+    # these. So nothing reads the sum that was written into the table, and it is removed.
     before = {i: read(given.old[i]) for i in unwritten}
     if is_per_row:
         update, *after = _row_steps(scope, node, read)
@@ -66,7 +66,8 @@ def _written(
     cuts = Refinement(layout, flat.layout)
     table = flat.flattened(scope.array(old, node))
     targets = cuts.ids(scope.after_reads(old, ids))
-    first_row = cuts.cut(before)[:1]  # If all ids are padding, row 0 gets this value back.
+    # If all ids are padding, `put_in_bounds` writes to row 0, so it needs that row's old value.
+    first_row = cuts.cut(before)[:1]
     return flat.restored(indexing.put_in_bounds(table, targets, cuts.cut(rows), first_row))
 
 
@@ -80,7 +81,7 @@ def is_listed(scope: Scope, node: Node) -> list[Value]:
 
 
 def _gradient(scope: Scope, node: Node) -> Rows | None:
-    """Returns the gradient as the rows that the state has, or None if the step must be dense."""
+    """Returns the gradient in rows along the same axes as the state's, or None if it cannot."""
     gradient, row_axes = node.inputs[0], node.params["listing"].row_axes
     rows = scope.rows(gradient)
     if not is_sparse(rows):

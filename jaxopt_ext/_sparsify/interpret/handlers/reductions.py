@@ -45,7 +45,8 @@ def reduce(scope: Scope, node: Node) -> Results | None:
     sums_a_stack = len(kept) < len(rows.layout.long_axes) and node.primitive is lax.reduce_sum_p
     if not (sums_a_stack and (stack := scope.rows_among_zeros(operand, node))):
         return by_rows(scope, node)
-    # The sum of all tables in a stack has rows. One sum for each table is a small dense array.
+    # A sum across the tables of a stack is as large as one table, so it is held as `Rows`. A sum
+    # within each table gives a small array, which is made dense.
     total = _sum_along(node, stack, kept)
     return [total if rows.layout.longest_axis in kept else total.todense()]
 
@@ -142,7 +143,8 @@ def _contract_rows(scope: Scope, node: Node, side: int) -> Results | None:
         return None
 
     ids = gradient.layout.moved_ids(gradient.ids, layout, partners)
-    # The values are taken first, because the read may merge this very gradient.
+    # Take the values before the read. That may call `gradient.merge()`, which reorders them in
+    # place, so that they no longer match `ids`.
     blocks = [gradient.values, recipes.read(recipes.Request(scope, table, layout, ids, node))]
     layouts = [gradient.layout, layout]
     if side == 1:
@@ -166,7 +168,7 @@ def _is_flattening(node: Node) -> bool:
 
 
 def _vector_operands(variable: Variable) -> list[Variable]:
-    """Returns the arrays that a vector is made of, by flattening them or element by element."""
+    """Returns the array operands of the reshape, concatenation or elementwise op that made it."""
     node = variable.maker
     if node is None or len(variable.shape) != 1:
         return []
