@@ -147,7 +147,7 @@ def sanitized(*arguments):
         *arguments,
         CC="gcc -g -Wall -Werror -fsanitize=address,undefined -fno-sanitize-recover=all",
         LD_PRELOAD=" ".join(find(name).strip() for name in ("libasan.so", "libstdc++.so")),
-        ASAN_OPTIONS="detect_leaks=0",
+        ASAN_OPTIONS="detect_leaks=0:malloc_context_size=0",  # Recording stacks is slow.
     )
 
 
