@@ -17,6 +17,7 @@ from tests.sparsify.common import (
     IDS,
     ROWS,
     WIDTH,
+    assert_close,
     assert_sparse_and_equal,
     normal,
     training_step,
@@ -30,6 +31,13 @@ LEVELS = np.arange(2)[:, None]
 
 def float8(table):
     return table.astype(jnp.float8_e4m3fn).astype(jnp.float32)
+
+
+def through_layers(stack, ids, look_up=lambda t, i: t[i], around=lambda fn: fn, **options):
+    def layer(x, own):
+        return jnp.tanh(x + look_up(*own).sum(0)), None
+
+    return lax.scan(around(layer), jnp.ones(WIDTH), (stack, ids), **options)[0]
 
 
 # Each has its shape, its lookup, and the rows that it lists.
@@ -66,6 +74,21 @@ READS = {
     "reshape": (STACKED, lambda t, i: t.reshape(-1, WIDTH)[LEVELS * ROWS + i], (LEVELS, IDS)),
     "loop": (STACKED, lambda t, i: t[0][i[0]] * t[1][i[1]], (LEVELS, IDS)),
     "unpacked": (STACKED, lambda t, i: sum(x[k] for x, k in zip(t, i, strict=True)), (LEVELS, IDS)),
+    "map": (STACKED, lambda t, i: lax.map(lambda x: x[0][x[1]], (t, i)), (LEVELS, IDS)),
+    "layers": (STACKED, through_layers, (LEVELS, IDS)),
+    "layers, in reverse": (STACKED, partial(through_layers, reverse=True), (LEVELS, IDS)),
+    "layers, recomputed": (STACKED, partial(through_layers, around=jax.checkpoint), (LEVELS, IDS)),
+    "layers of a cast stack": (STACKED, lambda t, i: through_layers(float8(t), i), (LEVELS, IDS)),
+    "layers of bags": (
+        STACKED,
+        partial(through_layers, look_up=lambda t, i: t[i[None]].sum(1)),
+        (LEVELS, IDS),
+    ),
+    "blocks of layers": (
+        STACKED,
+        lambda t, i: lax.map(lambda x: through_layers(*x), (t[:, None], i[:, None])),
+        (LEVELS, IDS),
+    ),
     "chosen table": (STACKED, lambda t, i: t[i[0, 0]][i[1]], (1, IDS[1])),
     "last axis": (BY_LAST_AXIS, lambda t, i: t[:, i], (..., IDS)),
     "transposed": (BY_LAST_AXIS, lambda t, i: t.T[i], (..., IDS)),
@@ -126,11 +149,6 @@ def test_other_optimizers_take_such_rows(name, tx):
     assert_lazy(*READS[name], tx)
 
 
-def test_a_scan_may_take_one_table_at_a_time():
-    look_up = lambda t, i: lax.map(lambda x: x[0][x[1]], (t, i))
-    assert_lazy(STACKED, look_up, (LEVELS, IDS), jx.adam(0.1, catch_up=False), in_place=False)
-
-
 def test_groups_within_the_rows_of_a_stacked_table():
     assert_lazy(*READS["vmap"], jx.group_ftrl(0.1, l1=0.01, axis=-1))
 
@@ -148,6 +166,30 @@ def test_a_vmap_of_flax_embeddings():
     params = jax.jit(model.init)(jax.random.key(0), IDS)
     step = training_step(lambda p, i: jnp.sin(model.apply(p, i)).sum(), tx)
     assert_sparse_and_equal(step, params, tx.init(params), IDS)
+
+
+@pytest.mark.sweep(2)
+@pytest.mark.parametrize("around", [nn.remat, lambda module: module], ids=["remat", "plain"])
+def test_a_scan_over_flax_layers_that_each_have_an_embedding_copies_no_table(around):
+    class Layer(nn.Module):
+        @nn.compact
+        def __call__(self, x, ids):
+            return jnp.tanh(x + nn.Embed(ROWS, WIDTH, dtype=jnp.bfloat16)(ids)), None
+
+    axes = {"variable_axes": {"params": 0}, "split_rngs": {"params": True}}
+    model = nn.scan(around(Layer), in_axes=nn.broadcast, length=3, **axes)()
+    start, tx = jnp.ones((*IDS.shape, WIDTH)), jx.adamw(0.1)
+    params = jax.jit(model.init)(jax.random.key(0), start, IDS)
+    step = training_step(lambda p, i: model.apply(p, start, i)[0].sum(), tx)
+    assert_sparse_and_equal(step, params, tx.init(params), IDS, tolerance=1e-3)
+
+
+def test_a_layer_that_also_needs_its_whole_table_gets_it():
+    def step(stack, ids):
+        return through_layers(stack, ids, look_up=lambda t, i: t[i] * t.mean())
+
+    stack = normal(*STACKED)
+    assert_close(jx.jit(step)(stack, IDS), jax.jit(step)(stack, IDS))
 
 
 def test_a_low_rank_change_to_a_frozen_table():

@@ -21,6 +21,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxopt_ext._core.graph import Body, Node, Variable
+from jaxopt_ext._core.indexing import PADDING
 from jaxopt_ext._core.shapes import exceeds
 from jaxopt_ext._core.sharding import typed_like
 from jaxopt_ext._kernels.shortcuts import read_by_owners
@@ -83,6 +84,8 @@ def by_recipe(request: Request) -> Array | None:
     # A handler may ask for rows of its own result, which has no value yet.
     if variable.maker is not request.user and (member := scope.member(variable)):
         rows: Array | None = _up_to_date(request, member)
+    elif variable in scope.layers:
+        rows = _from_stack(request)
     elif _may_be_computed(request):
         rows = _RECIPES.get(known(request.node).role, _row_by_row)(request)
     else:
@@ -103,7 +106,7 @@ def _may_be_computed(request: Request) -> bool:
         return (scope.written[stored], request.layout, id(request.ids)) in scope.row_cache
     is_in_memory = role(stored.maker) in (None, Role.OPTIMIZER, Role.OPAQUE)
     lags = stored.maker is not request.user and scope.member(stored) is not None
-    return (lags or not is_in_memory) and not changes_mesh(node)
+    return (lags or stored in scope.layers or not is_in_memory) and not changes_mesh(node)
 
 
 def _from_rows(request: Request, held: Rows) -> Array | None:
@@ -115,6 +118,16 @@ def _from_rows(request: Request, held: Rows) -> Array | None:
         return None
     cuts = Refinement(request.layout, fine)
     return cuts.joined(rows.refined(fine).at(cuts.ids(request.ids)))
+
+
+def _from_stack(request: Request) -> Array | None:
+    """Reads rows of one layer's table from the stack over which a `scan` runs."""
+    stack, index = request.scope.layers[request.variable]
+    layout = request.layout.stacked(stack.shape[0])
+    if not layout.has_room_for_ids:
+        return None
+    ids = jnp.where(request.ids >= 0, request.ids + index * request.layout.count, PADDING)
+    return read(request._replace(variable=stack, layout=layout, ids=ids))
 
 
 def _up_to_date(request: Request, member: Member) -> Array:

@@ -6,7 +6,7 @@ from collections import ChainMap
 from collections.abc import Callable, Iterable, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
-from typing import cast
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -32,6 +32,13 @@ from jaxopt_ext._sparsify.primitives.layout import Layout
 from jaxopt_ext._sparsify.primitives.values import Zero
 
 
+class Layer(NamedTuple):
+    """`stack[index]`, which is what one iteration of a `scan` over `stack` is given."""
+
+    stack: Variable
+    index: Array
+
+
 @dataclass
 class Scope:
     """Maps the variables of one body to their values.
@@ -51,6 +58,8 @@ class Scope:
     # The variables that the rewrite has replaced by zeros. A loop's running sum of gradients is
     # one: each iteration starts from zero, and the rows of all iterations are joined afterwards.
     zeros: set[Variable] = field(default_factory=set)
+    # The inputs of a scan's body that are looked up. Their rows are read straight from the stack.
+    layers: MutableMapping[Variable, Layer] = field(default_factory=dict)
     # Maps each result of `table + update` that was computed in place to that table.
     written: MutableMapping[Variable, Variable] = field(default_factory=dict)
     # The arrays that were read from each table. A write to the table has to depend on all of them,
@@ -74,6 +83,7 @@ class Scope:
             outer=self,
             values={},
             zeros=set(self.zeros),
+            layers=ChainMap({}, self.layers),
             written=ChainMap({}, self.written),
             reads={},
             row_cache=ChainMap({}, self.row_cache),

@@ -83,6 +83,10 @@ class Layout(NamedTuple):
         """The layout that also has all earlier axes, so that its rows are contiguous."""
         return Layout.of(self.shape, range(self.axes[-1] + 1))
 
+    def stacked(self, length: int) -> Layout:
+        """Returns the layout of `length` such arrays, stacked along a new first axis."""
+        return Layout.of((length, *self.shape), [0, *(axis + 1 for axis in self.axes)])
+
     def union(self, other: Layout) -> Layout:
         return Layout.of(self.shape, {*self.axes, *other.axes})
 

@@ -55,7 +55,7 @@ class Survey:
         # The pooled bags, by the operation that takes their sums.
         found = pools.find(self.flow, self.tables.lookups)
         self.pools = {node: x for node, x in found.items() if node not in self.beginnings}
-        self.pooled_lookups = {x.gathered.node for x in self.pools.values()}
+        self.pooled_lookups = {x.gathered.node: x for x in self.pools.values()}
 
     def names_if_none_accepted(self) -> list[str]:
         """Returns the names of the leaves, tables first, if the user's `tables=` chose no table."""

@@ -122,7 +122,7 @@ def _read_for_bags(scope: Scope, node: Node) -> Results | None:
     """Runs a lookup that a kernel may take over, alone or together with the sum that follows."""
     # A pool is listed under its last operation. If that is a later sum, `sum_bags` takes it.
     pool = scope.survey.pools.get(node)
-    if node not in scope.survey.pooled_lookups:
+    if not _suits_a_kernel(scope, scope.survey.pooled_lookups.get(node)):
         return None
     if pool and pool.needs_lag and not scope.member(pool.table):
         return None
@@ -135,7 +135,14 @@ def _read_for_bags(scope: Scope, node: Node) -> Results | None:
 def sum_bags(scope: Scope, node: Node) -> Results | None:
     """Runs `node` if it is the sum that ends a pooled lookup."""
     pool = scope.survey.pools.get(node)
-    return pool and _offer(scope, pool, *node.bind([scope.whole(x, None) for x in node.inputs]))
+    if not (pool and _suits_a_kernel(scope, pool)):
+        return None
+    return _offer(scope, pool, *node.bind([scope.whole(x, None) for x in node.inputs]))
+
+
+def _suits_a_kernel(scope: Scope, pool: Pool | None) -> bool:
+    """A kernel needs a table as an array of its own, so one layer of a stack would be copied."""
+    return pool is not None and pool.table not in scope.layers
 
 
 def _offer(scope: Scope, pool: Pool, plain: Array) -> Results:

@@ -6,6 +6,10 @@ their history, and go on lagging from one iteration to the next.
 A scan may also add up gradients, over microbatches or in its own backward pass. If its body does
 nothing with a carry but add to it, that carry is set to zero at the start of each iteration. The
 body then returns only its own term, as rows, and a collector sums the terms.
+
+Or it may run over layers that each have a table, which it takes from a stack. Slicing the stack
+would copy the layer's table, so a lookup reads its rows from the stack itself. The slice is then
+dead code, unless something needs the whole of it.
 """
 
 from collections.abc import Callable, Sequence
@@ -41,7 +45,7 @@ from jaxopt_ext._sparsify.interpret.rows import (
     sum_of_stack,
     totals,
 )
-from jaxopt_ext._sparsify.interpret.scope import Scope
+from jaxopt_ext._sparsify.interpret.scope import Layer, Scope
 from jaxopt_ext._sparsify.primitives import Role, Trait, has, role
 from jaxopt_ext._sparsify.primitives.layout import Layout
 from jaxopt_ext._sparsify.primitives.values import Zero
@@ -146,25 +150,31 @@ def scan(scope: Scope, node: Node) -> Results:
         return is_array and is_gradient and _is_only_added_to(scope.survey.program, node, i)
 
     inner, carry = scope.nested(), _Carry(scope, node, starts, carried)
-    sums = list(filter(is_sum, carry.plain))
+    sums, derived = list(filter(is_sum, carry.plain)), scope.survey.tables.derived
     carry.plain = [i for i in carry.plain if i not in sums]
 
-    def enter(state: _State, slices: list[Array]) -> None:
+    tables = {x: stack for x, stack in zip(sliced, stacks, strict=True) if x in derived}
+    indices = jnp.arange(stacks[0].shape[0], dtype=jnp.int32) if tables else None
+
+    def enter(state: _State, slices: list[Array], index: Array) -> None:
         carry.enter(inner, state)
+        inner.layers.update({x: Layer(stack, index) for x, stack in tables.items()})
         for i in sums:
             inner[carried[i]] = _zeros(carried[i].aval)
             inner.zeros.add(carried[i])
         inner.values |= zip(sliced, slices, strict=True)
 
-    traced = trace_body(inner, node, body, enter, carry.types(), [x.aval for x in sliced])
+    index_type = ShapedArray((), jnp.int32) if tables else None
+    types = carry.types(), [x.aval for x in sliced], index_type
+    traced = trace_body(inner, node, body, enter, *types)
     collectors = {
         i: _collector(node, i, traced.sparse[i], is_sum=i in sums)
         for i in [*sums, *range(num_carry, len(node.outputs))]
     }
 
-    def step(before: tuple[_State, dict[int, Any]], slices: list[Array]) -> tuple[Any, Any]:
+    def step(before: tuple[_State, dict[int, Any]], given: tuple[Any, Any]) -> tuple[Any, Any]:
         (state, running), stacked = before, {}
-        results, running = traced.call(state, slices), dict(running)
+        results, running = traced.call(state, *given), dict(running)
         for i, collector in collectors.items():
             running[i], stacked[i] = collector.collect(running[i], results[i])
         return (carry.next(state, results), running), stacked
@@ -172,7 +182,7 @@ def scan(scope: Scope, node: Node) -> Results:
     (state, running), stacked = lax.scan(
         step,
         (carry.first(), {i: x.start() for i, x in collectors.items()}),
-        [scope.whole(x, node) for x in stacks],
+        ([scope.whole(x, node) for x in stacks], indices),
         length=None if stacks else node.params["length"],  # It may be symbolic.
         reverse=node.params["reverse"],
         unroll=node.params["unroll"],
@@ -255,7 +265,7 @@ class _StackOfRows(_SumOfFewRows):
     """Builds the gradient of stacked tables, of which each iteration looks up one."""
 
     def finish(self, total: None, stack: Parts) -> Rows:
-        layout = _stacked(self.term.layout, self.aval.shape)
+        layout = self.term.layout.stacked(self.aval.shape[0])
         offsets = jnp.arange(self.aval.shape[0], dtype=jnp.int32)[:, None] * self.term.layout.count
         ids = jnp.where(stack.ids >= 0, stack.ids + offsets, indexing.PADDING).reshape(-1)
         return Rows.of(self.aval, layout, ids, stack.values.reshape(ids.size, *layout.row_shape))
@@ -285,10 +295,6 @@ class _SumOfManyRows(_Collector):
         return replace(rows, fill=fill, zero=self.term.zero)
 
 
-def _stacked(layout: Layout, shape: tuple[int, ...]) -> Layout:
-    return Layout.of(shape, [0, *(axis + 1 for axis in layout.axes)])
-
-
 def _collector(node: Node, position: int, term: Rows | None, is_sum: bool) -> _Collector:
     aval = node.outputs[position].aval
     if term is None or not term.is_float:
@@ -297,5 +303,5 @@ def _collector(node: Node, position: int, term: Rows | None, is_sum: bool) -> _C
         is_many = exceeds(node.params["length"] * term.size, term.layout.count)
         return _SumOfManyRows(aval, term) if is_many else _SumOfFewRows(aval, term)
     has_no_fill = term.zero == Zero.EXACT or node.site.backward
-    fits = has_no_fill and _stacked(term.layout, aval.shape).has_room_for_ids
+    fits = has_no_fill and term.layout.stacked(aval.shape[0]).has_room_for_ids
     return _StackOfRows(aval, term) if fits else _Collector(aval)
