@@ -15,6 +15,8 @@ BY_VERSION = -m 'not slow' tests/jit tests/sparsify tests/test_lazy.py tests/tes
 	tests/aggregate/test_all_mean.py tests/catch_up/test_random_chains.py \
 	tests/engine/test_memory.py tests/engine/test_repeats.py \
 	tests/kernels/test_donation.py tests/kernels/test_sharded.py
+# Those that use `jax.checkpoint` or `jax.custom_vjp`, for which JAX is trying out new designs.
+WITH_RULES = checkpoint or custom or recomputed or remat or chunked or itself
 
 .PHONY: demo test test-slow test-kernels test-oldest test-latest lint bench quality gpu-check
 
@@ -39,6 +41,8 @@ test-oldest: $(VENVS)/test-oldest/ready
 test-latest: $(VENVS)/test-latest/ready
 	$(PYTEST) $(BY_VERSION) --ignore=tests/sparsify/test_frameworks.py $(ARGS)
 	$(PYTEST) tests/kernels/test_lowering.py $(ARGS)
+	JAX_REMAT3=1 JAX_CUSTOM_VJP3=1 $(PYTEST) tests/sparsify -k '$(WITH_RULES)' \
+		--ignore=tests/sparsify/test_frameworks.py $(ARGS)
 
 lint: $(VENVS)/test/ready
 	$(VENVS)/test/bin/ruff check .

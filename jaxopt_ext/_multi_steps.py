@@ -3,6 +3,9 @@
 A dense leaf has a running sum. For a table, call number `k` of a step stores its ids in `ids[k]`,
 and its rows in block `k` of `acc_grads`. Nothing is summed until the last call, when all the blocks
 together are the gradient that the inner optimizer gets, repeated ids and all.
+
+For a stack of tables `[layers, rows, width]`, an id counts through the rows of all layers, and
+`acc_grads` is `[1, every_k * max_ids, width]`. So it can be sharded as the stack is.
 """
 
 from __future__ import annotations
@@ -21,9 +24,12 @@ from jaxopt_ext._chain import RowsUpdate
 from jaxopt_ext._core.dtypes import at_least_float32
 from jaxopt_ext._core.indexing import PADDING
 from jaxopt_ext._core.markers import Note, mark
+from jaxopt_ext._core.shapes import longest
 from jaxopt_ext._core.trees import Path, PyTree, PyTreeDef, called_if_function, spread
 from jaxopt_ext._engine.checks import check_real, check_state_type, cure_for_shapes, leaves_like
 from jaxopt_ext._sparsify.primitives.held import hold
+
+_LONG_AXIS = 1024  # An axis that is longer than this is taken to number the rows of a table.
 
 
 class MultiStepsState(NamedTuple):
@@ -52,7 +58,8 @@ class MultiStepsState(NamedTuple):
                 total = so_far + share
                 mean = so_far = jnp.where(self.mini_step == 0, share, total)
             else:
-                mean, ids, so_far = hold(share, ids, so_far, self.mini_step, name)
+                mean, ids, rows = hold(share, ids, _as_rows(ids, so_far), self.mini_step, name)
+                so_far = rows.reshape(so_far.shape)
             means.append(mean)
             all_ids.append(ids)
             sums.append(so_far)
@@ -63,13 +70,14 @@ class MultiStepsState(NamedTuple):
         self,
         prefix: Path,
         change_sum: Callable[[Path, Array, Array], Array],
-        change_ids: Callable[[Path, Array], Array],
+        change_ids: Callable[[Path, Array, int], Array],
         fresh: MultiStepsState,
     ) -> MultiStepsState:
         """Maps `change_sum(path, sum, fresh sum)` over dense leaves, and `change_ids` over tables.
 
-        Paths begin with `prefix`. `fresh` is a new state from `init`. If it has a larger `max_ids`
-        for a table, the held ids and rows are padded to that size.
+        That takes a path, the ids, and the number of leading axes through which they count. Paths
+        begin with `prefix`. `fresh` is a new state from `init`. If it has a larger `max_ids` for a
+        table, the held ids and rows are padded to that size.
         """
         structure: PyTreeDef
         entries, structure = jax.tree.flatten_with_path(self.acc_grads)
@@ -80,7 +88,10 @@ class MultiStepsState(NamedTuple):
             if ids is None or fresh_ids is None:
                 held = change_sum(prefix + path, held, fresh_sums[i])
             else:
-                ids, held = _widened(change_ids(prefix + path, ids), held, fresh_ids.shape[1])
+                axis = _axis_of_rows(ids, held)
+                ids = change_ids(prefix + path, ids, axis + 1)
+                ids, rows = _widened(ids, _as_rows(ids, held), fresh_ids.shape[1])
+                held = jnp.expand_dims(rows, range(axis))
             leaves.append(held)
             all_ids.append(ids)
         return self._replace(acc_grads=structure.unflatten(leaves), ids=tuple(all_ids))
@@ -185,8 +196,22 @@ def _empty(
     limit = _count(f"max_ids{name}", limit)
     if np.ndim(param) == 0:
         raise ValueError(f"params{name} is a scalar, and has no rows. Give it None in max_ids.")
-    rows = jnp.zeros((every_k * limit, *np.shape(param)[1:]), dtype)
+    shape = np.shape(param)
+    axis = longest(shape, range(len(shape) - 1) or [0])
+    # More ids than the first axis is long can only be meant for a stack of long tables.
+    if not (limit > shape[0] and shape[axis] > _LONG_AXIS):
+        axis = 0
+    rows = jnp.zeros((*[1] * axis, every_k * limit, *shape[axis + 1 :]), dtype)
     return jnp.full((every_k, limit), PADDING, jnp.int32), rows
+
+
+def _axis_of_rows(ids: Array, held: Array) -> int:
+    """Returns the axis along which the held rows lie, which is 0 unless they are of a stack."""
+    return held.shape.index(ids.size) if ids.size in held.shape else 0
+
+
+def _as_rows(ids: Array, held: Array) -> Array:
+    return jnp.squeeze(held, tuple(range(_axis_of_rows(ids, held))))
 
 
 def _check_fits(name: str, grad: ArrayLike, ids: Array | None, held: Array, every_k: int) -> None:
@@ -196,7 +221,7 @@ def _check_fits(name: str, grad: ArrayLike, ids: Array | None, held: Array, ever
             "state.mini_step is 0: make a new state with init, and give it the old gradient_step "
             "and inner_opt_state."
         )
-    first_axis = 0 if ids is None else 1
+    first_axis = 0 if ids is None else _axis_of_rows(ids, held) + 1
     if np.shape(grad)[first_axis:] != np.shape(held)[first_axis:]:
         raise ValueError(
             f"{name} has shape {np.shape(grad)}, but multi_steps holds {np.shape(held)} for it. "

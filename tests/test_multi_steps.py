@@ -182,3 +182,61 @@ def test_a_dense_sum_for_a_table_is_reported_and_the_cure_named():
     for tx, cure in [(stock, "Use jx.multi_steps"), (ours, "max_ids")]:
         _, (warning,) = warnings_of(training_step(loss, tx), PARAMS, tx.init(PARAMS), BATCHES[0])
         assert cure in warning and "training changes" in warning
+
+
+STACK = normal(3, 3, 2000, 4)
+STACK_IDS = np.random.default_rng(4).integers(0, 6, (4, 3, 5)) * 399  # For each call and layer.
+
+
+def through_layers(stack, ids):
+    def layer(x, own):
+        return jnp.tanh(x + own[0][own[1]]), None
+
+    return jax.lax.scan(layer, jnp.ones((5, 4)), (stack, ids))[0].sum()
+
+
+def test_a_stack_of_tables_is_held_by_rows_and_trains_as_with_optax():
+    ours = jx.multi_steps(jx.adamw(0.1), 2, max_ids=15)
+    assert ours.init(STACK).acc_grads.shape == (1, 30, 4)
+
+    def trained(tx, jit):
+        step, carry = jit(training_step(through_layers, tx)), (STACK, tx.init(STACK))
+        for ids in STACK_IDS:
+            carry = step(*carry, ids)[:2]
+        return carry[0]
+
+    expected = trained(optax.MultiSteps(optax.adamw(0.1), 2), jax.jit)
+    assert_close(trained(ours, STRICTLY), expected, atol=1e-4)
+
+
+def test_a_layer_that_is_reset_or_removed_loses_its_held_rows_and_the_others_keep_theirs():
+    tx = jx.multi_steps(jx.sgd(1.0), 2, max_ids=15)
+    state = STRICTLY(training_step(through_layers, tx))(STACK, tx.init(STACK), STACK_IDS[0])[1]
+    half = np.asarray(jax.grad(through_layers)(STACK, STACK_IDS[0])) / 2
+
+    def finished(tx, stack, state):
+        return STRICTLY(training_step(lambda x, ids: 0 * through_layers(x, ids), tx))(
+            stack, state, STACK_IDS[1, : len(stack)]
+        )[0]
+
+    reset = jx.reset_rows(tx, state, STACK, np.int32([1]))
+    assert_close(finished(tx, STACK, reset), STACK - half * np.float32([1, 0, 1])[:, None, None])
+    roomier = jx.multi_steps(jx.sgd(1.0), 2, max_ids=20)
+    shorter = jx.resize(roomier, state, STACK[:2])
+    assert_close(finished(roomier, STACK[:2], shorter), (STACK - half)[:2])
+
+
+def test_a_short_table_with_long_rows_can_still_be_held_by_its_first_axis():
+    def loss(stack, ids):
+        return jnp.sin(stack[ids]).sum()
+
+    tx, ids = jx.multi_steps(jx.sgd(1.0), 1, max_ids=3), np.int32([2, 0, 2, 2])
+    saved_before = tx.init(STACK)._replace(
+        acc_grads=jnp.zeros((8, 2000, 4)), ids=(jnp.full((1, 8), -1, jnp.int32),)
+    )
+    for state in tx.init(STACK), saved_before:
+        found = STRICTLY(training_step(loss, tx))(STACK, state, ids)[0]
+        assert_close(found, STACK - jax.grad(loss)(STACK, ids), atol=1e-5)
+    with pytest.raises(ValueError, match=r"not looked up by rows of the shape \[4\]"):
+        stacked = jx.multi_steps(jx.sgd(1.0), 1, max_ids=8)
+        STRICTLY(training_step(loss, stacked))(STACK, stacked.init(STACK), ids)

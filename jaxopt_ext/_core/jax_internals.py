@@ -12,6 +12,7 @@ from jax._src.interpreters import pxla
 from jax.experimental.layout import Format
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Primitive
+from jax.extend.core.primitives import remat_p
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy
 from jax.interpreters import mlir
@@ -99,6 +100,27 @@ def sort_with_ranks(keys: Array) -> tuple[Array, Array]:
     positions = lax.iota(jnp.int32, keys.size)
     ordered, order = lax.sort((keys, positions), num_keys=1, is_stable=False)
     return ordered, positions.at[order].set(positions, wrap_negative_indices=False)
+
+
+def as_classic(eqn: JaxprEqn) -> JaxprEqn:
+    """Returns a checkpoint of `jax_remat3` as the equation that JAX gives without that option."""
+    high: Any = eqn.params.get("_prim")
+    if type(high).__name__ != "RematTraced" or high.jaxpr.consts:
+        return eqn
+    params = {"policy": high.policy, "prevent_cse": high.prevent_cse, "differentiated": False}
+    return eqn.replace(primitive=remat_p, params=params | {"jaxpr": high.jaxpr.jaxpr})
+
+
+def custom_vjp3_body(params: dict[str, Any], avals: Sequence[object]) -> Any:
+    """Returns the jaxpr of a function with a rule of `jax_custom_vjp3`, or else None."""
+    high: Any = params.get("_prim")
+    if type(high).__name__ != "CustomVJPTraced":
+        return None
+
+    def call(*leaves: Array) -> list[Array]:
+        return jax.tree.leaves(high.expand(*high.in_tree.unflatten(leaves)))
+
+    return jax.make_jaxpr(call)(*avals)
 
 
 def scan_sizes(params: dict[str, Any]) -> tuple[int, int]:

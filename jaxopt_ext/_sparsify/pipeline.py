@@ -39,7 +39,7 @@ from jaxopt_ext._sparsify.interpret import interpreter, members
 from jaxopt_ext._sparsify.interpret.boundary import Boundary, Deferral
 from jaxopt_ext._sparsify.interpret.findings import Findings
 from jaxopt_ext._sparsify.interpret.scope import Scope
-from jaxopt_ext._sparsify.passes import fusion, guards, row_rules
+from jaxopt_ext._sparsify.passes import barriers, fusion, guards, row_rules
 from jaxopt_ext._sparsify.passes.shared_norms import with_shared_norms
 from jaxopt_ext._sparsify.primitives import may_look_up, steps
 from jaxopt_ext._sparsify.report import audit, reports
@@ -142,6 +142,8 @@ class Rewrite:
             self._without_rule = row_rules.make_steps(program, analyze())
         fusion.fuse_updates(program)
         survey = analyze()
+        if barriers.leave_out_tables(program, survey.tables.derived):
+            survey = analyze()
 
         def is_table(variable: Variable) -> bool:
             if survey.tables.held_in(variable):

@@ -65,6 +65,7 @@ def squared_norms(target: Target, all_bags: Sequence[Bags]) -> list[Array | None
 
     def norms(leaves: list[Leaf]) -> list[Array | None]:
         filled = [i for i, leaf in enumerate(leaves) if 0 not in (*leaf.grad.shape, *leaf.shape)]
+        filled = [i for i in filled if all_bags[i].reading is None]  # It cannot catch rows up.
         tried = [leaves[i] for i in filled]
         refusals = _refusals_by_default(_norms_on_trial, job, target, scalars, tried)
         served = [i for i, refusal in zip(filled, refusals, strict=True) if refusal is None]

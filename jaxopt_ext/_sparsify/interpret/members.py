@@ -21,12 +21,18 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
+from jaxopt_ext._core.dtypes import at_least_float32
+from jaxopt_ext._core.shapes import exceeds
 from jaxopt_ext._core.sharding import mesh_of
+from jaxopt_ext._core.weighted_rows import WeightedRows
 from jaxopt_ext._engine import lag
 from jaxopt_ext._engine.lag import Group, Grouping, Places, Stored
-from jaxopt_ext._kernels.leaf import Job
+from jaxopt_ext._kernels import shortcuts
+from jaxopt_ext._kernels.leaf import Bags, Job
+from jaxopt_ext._row_sparse import MAX_ROWS
 from jaxopt_ext._rules.catch_up import PositionState
 from jaxopt_ext._rules.history import History
 
@@ -60,6 +66,28 @@ class Member:
     def reading(self) -> PositionState | None:
         """What brings stored rows up to date as they are read, or None if they always are."""
         return self.table.reading(self.history, self.name)
+
+    def up_to_date(self) -> Array:
+        """Computes its value, and leaves what is stored as it is."""
+        if self.reading is None:
+            return self.stored
+        plain, bags = self.reading.position(self.stored), self.as_bags()
+        if bags is None:
+            return plain
+        return shortcuts.pool(plain.reshape(bags.count, bags.width), bags, 1).reshape(plain.shape)
+
+    def as_bags(self) -> Bags | None:
+        """Describes its value as a lookup of every row, which a kernel can bring up to date."""
+        reading, count = self.reading, self.table.seen_at.size
+        if reading is None or not exceeds(MAX_ROWS, count) or not mesh_of(self.stored).empty:
+            return None
+        has_whole_rows = all(x.size in (self.stored.size, count) for x in reading.others.values())
+        if not has_whole_rows or self.stored.dtype.itemsize < 2 or not self.stored.size:
+            return None
+        every = jnp.arange(count, dtype=jnp.int32)
+        ones = jnp.ones(count, at_least_float32(self.stored.dtype))
+        rows = WeightedRows(every, self.stored, every, ones)
+        return Bags(rows, count, self.stored.size // count, is_jagged=False, reading=reading)
 
     def with_stored(self, array: Array) -> Member:
         """Replaces the stored array by one with the same values, and so keeps the version."""

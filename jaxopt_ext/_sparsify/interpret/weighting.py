@@ -191,10 +191,8 @@ def _broadcast_source(variable: Variable) -> Variable:
 
 def offer_norm(scope: Scope, reduction: Node, plain: Array) -> Array:
     """Returns `plain`, the result of `reduction`. A kernel may take over a squared norm."""
-    if reduction.primitive is not lax.reduce_sum_p or plain.shape or plain.dtype.itemsize < 4:
-        return plain
-    gradient = _squared(reduction.inputs[0])
-    rows = scope.rows(gradient) if gradient and stages.is_ordinary(gradient) else None
+    gradient = summed_squares_of(reduction)
+    rows = scope.rows(gradient) if gradient else None
     if not (rows and rows.weighted and rows.zero == Zero.EXACT and rows.drift < Drift.LARGE):
         return plain
     axes, num_rows = rows.weighted.split_over, rows.layout.count
@@ -212,6 +210,19 @@ def offer_norm(scope: Scope, reduction: Node, plain: Array) -> Array:
     if axes:
         return _on_each_device(from_own_rows, rows.weighted, axes, jax.P())
     return offer(plain, rows.weighted)
+
+
+def summed_squares_of(reduction: Node) -> Variable | None:
+    """Returns the array whose squared norm `reduction` takes, if a kernel could take that."""
+    (result,) = reduction.outputs
+    if (
+        reduction.primitive is not lax.reduce_sum_p
+        or result.shape
+        or result.aval.dtype.itemsize < 4
+    ):
+        return None
+    array = _squared(reduction.inputs[0])
+    return array if array and stages.is_ordinary(array) else None
 
 
 def _squared(variable: Variable) -> Variable | None:

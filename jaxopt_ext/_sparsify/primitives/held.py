@@ -19,6 +19,7 @@ from jax.interpreters import ad, batching, mlir
 from jaxopt_ext._core import indexing
 from jaxopt_ext._core.sharding import replicate, spec_of, vary_alike, with_automatic_sharding
 from jaxopt_ext._kernels.lowering import lower
+from jaxopt_ext._sparsify.primitives.layout import Layout
 
 hold_p = Primitive("hold_rows")
 hold_p.multiple_results = True
@@ -26,6 +27,11 @@ hold_p.multiple_results = True
 
 def hold(gradient: Array, ids: Array, rows: Array, turn: Array, name: str) -> Sequence[Array]:
     return hold_p.bind(*vary_alike((gradient, ids, rows, turn)), name=name)
+
+
+def layout_of(gradient_shape: tuple[int, ...], held_shape: tuple[int, ...]) -> Layout:
+    """Returns the rows that are held. In a stack of tables, they have several leading axes."""
+    return Layout.of(gradient_shape, range(len(gradient_shape) - len(held_shape) + 1))
 
 
 def stored(
@@ -53,6 +59,9 @@ def _written(held: Array, part: Array, start: Array) -> Array:
 def _with_every_row(
     gradient: Array, held_ids: Array, held_rows: Array, turn: Array, *, name: str
 ) -> list[Array]:
+    shape = gradient.shape
+    if gradient.ndim > held_rows.ndim:
+        gradient = layout_of(shape, held_rows.shape).flattened(gradient)
     if len(gradient) > held_ids.shape[1]:
         raise ValueError(
             f"{name} is dense, and so lists all of its {len(gradient)} rows, but jx.multi_steps "
@@ -62,7 +71,7 @@ def _with_every_row(
     every = jnp.arange(len(gradient), dtype=jnp.int32)
     held_ids, held_rows = stored(held_ids, held_rows, turn, every, replicate(gradient), name)
     total = indexing.add_in_bounds(jnp.zeros_like(gradient), held_ids.reshape(-1), held_rows)
-    return [total, held_ids, held_rows]
+    return [total.reshape(shape), held_ids, held_rows]
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[object], *, name: str) -> tuple[object, ...]:

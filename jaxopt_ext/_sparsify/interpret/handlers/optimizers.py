@@ -294,16 +294,19 @@ def _restored(job: Job, result: Result, gradient: _Gradient | None, variable: Va
 def hold(scope: Scope, node: Node) -> Results | None:
     """Stores a gradient's rows in the state of `jx.multi_steps`, and returns all that it holds."""
     gradient, *state = node.inputs
-    name, layout = node.params["name"], Layout.of(gradient.shape, [0])
+    name, layout = node.params["name"], held.layout_of(gradient.shape, state[1].shape)
     rows = Rows.empty(gradient.aval, layout) if scope.is_zero(gradient) else scope.rows(gradient)
     if not is_sparse(rows):
         return None
     if rows.layout != layout:
-        rows = rows.coarsened(layout) if rows.layout.longest_axis == 0 else None
+        is_finer = set(layout.axes) <= set(rows.layout.axes)
+        fits = is_finer and rows.layout.longest_axis in layout.axes
+        rows = rows.coarsened(layout) if fits else None
     if rows is None:
         raise ValueError(
-            f"{name} is not looked up along its first axis alone, so jx.multi_steps cannot hold "
-            "its rows. Store the table as [rows, width]."
+            f"{name} is not looked up by rows of the shape {list(layout.row_shape)}, so "
+            "jx.multi_steps cannot hold them. Store the table as [rows, width], and look it up "
+            "along its first axis."
         )
     if terms := rows.unmerged:  # No merge is needed: the optimizer sorts all held rows anyway.
         ids, values = replicate((terms.ids, indexing.without_padding(terms.ids, terms.expanded())))

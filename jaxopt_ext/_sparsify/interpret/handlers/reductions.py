@@ -20,6 +20,7 @@ from jaxopt_ext._core import indexing
 from jaxopt_ext._core.dtypes import at_least_float32
 from jaxopt_ext._core.graph import Node, Variable, fold
 from jaxopt_ext._core.sharding import vary_alike
+from jaxopt_ext._kernels import shortcuts
 from jaxopt_ext._sparsify.analysis import ranges
 from jaxopt_ext._sparsify.analysis.row_op import unsharded
 from jaxopt_ext._sparsify.interpret import recipes, weighting
@@ -38,7 +39,7 @@ def reduce(scope: Scope, node: Node) -> Results | None:
         return [_reduce_each_array(scope, node)]
     rows = scope.rows(operand)
     if rows is None:
-        return lookups.sum_bags(scope, node)
+        return lookups.sum_bags(scope, node) or _norm_of_lagging_table(scope, node)
     kept = [axis for axis in rows.layout.long_axes if axis not in node.params["axes"]]
     if not kept:
         return [weighting.offer_norm(scope, node, _reduce_all_rows(node, rows))]
@@ -49,6 +50,19 @@ def reduce(scope: Scope, node: Node) -> Results | None:
     # within each table gives a small array, which is made dense.
     total = _sum_along(node, stack, kept)
     return [total if rows.layout.longest_axis in kept else total.todense()]
+
+
+def _norm_of_lagging_table(scope: Scope, node: Node) -> Results | None:
+    """Lets a kernel sum the squares of the rows as it brings them up to date, and store none."""
+    table = weighting.summed_squares_of(node)
+    member = scope.member(table) if table else None
+    bags = member.as_bags() if member else None
+    if not (table and member and bags and bags.reading):
+        return None
+    # This stays dead code if a kernel takes over. `scope.whole` would compile a second kernel.
+    whole = scope.marked_pass(bags.reading.position(member.stored), member, node, settles=False)
+    plain = jnp.square(whole.astype(node.outputs[0].aval.dtype)).sum()
+    return [scope.record_read(table, shortcuts.squared_norm(plain, bags))]
 
 
 def _reduce(node: Node, x: Array, axes: Iterable[int]) -> Array:
