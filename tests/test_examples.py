@@ -7,8 +7,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from flax import serialization
 
-from examples import poincare, prune_features, stream
+from examples import language_model, poincare, prune_features, stream
 from examples.wordnet import data
 
 ROOT = Path(__file__).parent.parent
@@ -115,3 +116,12 @@ def test_both_data_parallel_routes_train_alike():
     assert outputs[1].startswith("2 workers")
     devices, mpi = (float(re.search(r"loss (\S+),", output)[1]) for output in outputs)
     assert devices == pytest.approx(mpi, abs=1e-3)
+
+
+@pytest.mark.slow
+def test_the_language_model_learns_and_saves_a_whole_run(tmp_path):
+    sizes, path = language_model.Sizes(20_000, 5000, 8, layers=2, width=32), tmp_path / "saved"
+    # Any warning about a table's cost is an error here. A guess scores 8 bits.
+    assert language_model.train(sizes, 20, with_optax=False, checkpoint=path) < 6
+    saved = serialization.msgpack_restore(path.read_bytes())
+    assert saved["0"]["params"]["layers"]["own"]["embedding"].shape == (2, 5000, 8)

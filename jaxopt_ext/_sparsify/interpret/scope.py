@@ -33,10 +33,10 @@ from jaxopt_ext._sparsify.primitives.values import Zero
 
 
 class Layer(NamedTuple):
-    """`stack[index]`, which is what one iteration of a `scan` over `stack` is given."""
+    """`stack[number]`, which is what one iteration of a `scan` over `stack` is given."""
 
     stack: Variable
-    index: Array
+    number: Array
 
 
 @dataclass
