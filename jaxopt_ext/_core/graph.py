@@ -17,7 +17,15 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Iterable, Iterator, MutableMapping, Sequence
+from collections.abc import (
+    Callable,
+    Collection,
+    Hashable,
+    Iterable,
+    Iterator,
+    MutableMapping,
+    Sequence,
+)
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -208,19 +216,21 @@ class Graph(Body):
             body.nodes = _makers_first(nodes)
             self._built = None
 
-    def postpone(self, node: Node) -> None:
-        """Moves `node`, and what depends on it, to the end of its body."""
-        body, place = self.body_of(node), self._index.positions[node]
-        sooner, later, results = body.nodes[:place], [node], set(node.outputs)
-        effects_wait = False  # Effects keep their order, so once one has moved, the rest follow.
-        for other in body.nodes[place + 1 :]:
-            if (effects_wait and other.has_effects) or not results.isdisjoint(other.inputs):
-                later.append(other)
-                results.update(other.outputs)
-                effects_wait |= other.has_effects
-            else:
-                sooner.append(other)
-        body.nodes, self._built = sooner + later, None
+    def postpone(self, nodes: Collection[Node]) -> None:
+        """Moves `nodes`, and what depends on them, to the ends of their bodies."""
+        chosen = set(nodes)
+        for body in {self.body_of(node) for node in chosen}:
+            sooner, later, results = list[Node](), list[Node](), set[Variable]()
+            effects_wait = False  # Effects keep their order, so after one, the rest move too.
+            for node in body.nodes:
+                has_to_wait = node in chosen or not results.isdisjoint(node.inputs)
+                if has_to_wait or (effects_wait and node.has_effects):
+                    later.append(node)
+                    results.update(node.outputs)
+                    effects_wait |= node.has_effects
+                else:
+                    sooner.append(node)
+            body.nodes, self._built = sooner + later, None
 
 
 def _makers_first(nodes: list[Node]) -> list[Node]:

@@ -123,6 +123,7 @@ class Rewrite:
         analyze = partial(Survey, program, by_variable, self._rows, options.accepts)
         with usual_promotion():
             survey = self._run_passes(analyze)
+        fusion.postpone_sums(program, survey.updates.uses)
         self._plan = LagPlan(survey, options.reach, self._refusals)
         if options.accepts:
             self._unchanged = self._unchanged._replace(all_rejected=survey.names_if_none_accepted())

@@ -78,8 +78,8 @@ class Rewriter:
             explaining.value.hear(rewritten, self._is_decorator)
             return
         new = [(str(x), own) for x, own in rewritten.reports.items() if x.name not in self._warned]
-        errors = reports.messages(x for x in new if x[1].is_dense)
-        notices = reports.messages(x for x in new if not x[1].is_dense)
+        errors = reports.messages(x for x in new if x[1].is_error)
+        notices = reports.messages(x for x in new if not x[1].is_error)
         if rewritten.all_rejected and "tables" not in self._warned:
             errors.append(reports.nothing_accepted(rewritten.all_rejected))
         if self._strict and errors:

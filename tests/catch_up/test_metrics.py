@@ -1,4 +1,4 @@
-"""Steps that also read a whole lagging table or moment, as for a metric."""
+"""Steps that also read a table or a moment, as for a metric."""
 
 import jax
 import jax.numpy as jnp
@@ -62,3 +62,42 @@ def test_a_norm_is_taken_in_one_kernel_that_stores_no_table(name):
         lowered = step.lower(table, jax.eval_shape(tx.init, table), BATCHES[0])
     assert temporary_bytes(lowered.compile()) < table.size
     assert len(set(native_calls(lowered))) == 2  # The other is the step's.
+
+
+OPTIMIZERS = {
+    "ours": lambda module: module.adamw(0.1),
+    "stock SGD": lambda module: optax.sgd(0.1),
+    "stock Adagrad": lambda module: optax.adagrad(0.1),
+    "apply_if_finite": lambda module: optax.apply_if_finite(module.adamw(0.1), 2),
+    "multi_steps": lambda module: (
+        jx.multi_steps(jx.adamw(0.1), 2, max_ids=4)
+        if module is jx
+        else optax.MultiSteps(optax.adamw(0.1), 2)
+    ),
+}
+
+
+@pytest.mark.sweep(2)
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_reading_rows_of_the_old_table_after_the_step_copies_nothing(name):
+    def drift(old, new, state):
+        return new[BATCHES[1]] - old[BATCHES[1]]
+
+    tx, table = OPTIMIZERS[name](jx), jax.ShapeDtypeStruct((ROWS, 64), jnp.float32)
+    step = jx.jit(step_with(drift, tx), donate_argnums=(0, 1))
+    compiled = step.lower(table, jax.eval_shape(tx.init, table), BATCHES[0]).compile()
+    assert temporary_bytes(compiled) < table.size
+    expected = logged(drift, OPTIMIZERS[name](optax), jax.jit, (ROWS, WIDTH))
+    assert_close(logged(drift, tx, jx.jit, (ROWS, WIDTH)), expected, 1e-3, 1e-5)
+
+
+@pytest.mark.sweep(3)
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_a_lookup_in_the_old_table_that_needs_the_new_one_is_reported_as_a_copy(name):
+    def late(old, new, state):
+        return old[new[BATCHES[1]].argmax(1)]
+
+    tx, table = OPTIMIZERS[name](jx), jax.ShapeDtypeStruct((ROWS, 64), jnp.float32)
+    given = table, jax.eval_shape(tx.init, table), BATCHES[0]
+    with pytest.raises(ValueError, match=r"table \[3000, 64\] is slowed .*test_metrics.*copies"):
+        jx.jit(step_with(late, tx), strict=True).lower(*given)

@@ -53,7 +53,7 @@ def test_an_edit_moves_up_what_it_needs_and_renews_the_index():
 def test_a_postponed_node_takes_its_dependents_along():
     graph = graph_of(lambda x: (lax.exp(lax.cos(x)), lax.sin(x)), 2.0)
     cos, _, sin = graph.nodes
-    graph.postpone(cos)
+    graph.postpone([cos])
     assert names(graph.nodes) == ["sin", "cos", "exp"]
     assert graph.comes_before(sin, cos)
 

@@ -17,7 +17,7 @@ it into the leaves that it can fuse and the rest.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -30,6 +30,7 @@ from jaxopt_ext._rules.formula import as_float
 from jaxopt_ext._rules.rule import Rule
 from jaxopt_ext._rules.wrappers import Averaged, Scaled, ScaledScalars
 from jaxopt_ext._sparsify.analysis import aliases
+from jaxopt_ext._sparsify.analysis.survey.tables import Update
 from jaxopt_ext._sparsify.passes.value_numbers import ValueNumbers
 from jaxopt_ext._sparsify.primitives import Role, Trait, has, role, steps
 from jaxopt_ext._sparsify.primitives.steps import Pair, Step
@@ -104,8 +105,18 @@ def fuse_updates(graph: Graph) -> None:
         if is_read_later:
             too_early.append(replacements[node][-1])
     graph.replace(replacements)
-    for node in too_early:
-        graph.postpone(node)
+    graph.postpone(too_early)
+
+
+def postpone_sums(graph: Graph, updates: Iterable[Update]) -> None:
+    """Moves each sum into a table after the reads of the old table, so that it can be in place."""
+
+    def is_too_early(update: Update) -> bool:
+        olds = {update.table.variable, *update.node.inputs} - {update.change}
+        readers = (use.node for old in olds for use in graph.uses(old) if use.node)
+        return any(graph.comes_before(update.node, reader) for reader in readers)
+
+    graph.postpone([x.node for x in updates if role(x.node) == Role.SUM and is_too_early(x)])
 
 
 def _may_write(graph: Graph, step: Node, param: Variable | None, found: Application) -> bool:

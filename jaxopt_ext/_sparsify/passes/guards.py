@@ -165,7 +165,7 @@ def _move_sums_into(graph: Graph, cond: Node) -> None:
     guard = replace(cond, primitive=guard_p, params={}, inputs=inputs, outputs=outputs, exits=exits)
     graph.replace({cond: [guard]} | {node: [] for node in absorbed})
     if is_read_later:
-        graph.postpone(guard)
+        graph.postpone([guard])
 
 
 def _apply_in(branch: Body, position: int, update: Variable, found: Application) -> None:

@@ -15,7 +15,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from jaxopt_ext._core import jaxprs
-from jaxopt_ext._core.graph import Node, Variable, reachable
+from jaxopt_ext._core.graph import Node, Use, Variable, reachable
 from jaxopt_ext._core.markers import mark_p
 from jaxopt_ext._core.shapes import exceeds
 from jaxopt_ext._sparsify.analysis.flow import Axis, Edge, axes_of
@@ -24,6 +24,9 @@ from jaxopt_ext._sparsify.analysis.survey.tables import Table
 from jaxopt_ext._sparsify.interpret.findings import Findings, WholeUse
 from jaxopt_ext._sparsify.primitives import POINTWISE, Role, role
 from jaxopt_ext._sparsify.primitives.axes import Coupling
+from jaxopt_ext._sparsify.primitives.steps import applies
+
+_SMALL_COPY = 2**14  # Copying so many elements takes no longer than calling a step.
 
 
 class Cause(Enum):
@@ -32,6 +35,7 @@ class Cause(Enum):
     TABLE_NORM = auto()  # The update is rows, but depends on a reduction of the table.
     MIXED_ROWS = auto()  # An optimizer inside `jx.lazy` reduces over the table or its state.
     WHOLE_READ = auto()  # The optimizer steps on rows, but other code reads all of the table.
+    LATE_LOOKUP = auto()  # A lookup in the old table needs the new one, so the table is copied.
 
 
 class Slowdown(NamedTuple):
@@ -73,7 +77,7 @@ class Audit:
         """Returns the worst slowdown of each table that has any."""
         worst = dict[Table, Slowdown]()
         of_gradients = self.optimizers(), self.gradients(), self.marks(), self.sums()
-        of_tables = self.mixed_rows(), self.table_norms(), self.whole_reads()
+        of_tables = self.late_lookups(), self.mixed_rows(), self.table_norms(), self.whole_reads()
         for slowdown in chain(self.dense_steps(), *of_gradients, *of_tables):
             earlier = worst.setdefault(slowdown.table, slowdown)
             if slowdown.changes_training and not earlier.changes_training:
@@ -119,6 +123,23 @@ class Audit:
                 use = WholeUse(self.plan.leaf(origin).stored_grad, user)
                 for table in self._tables_of(origin):
                     yield Slowdown(table, use, None, cause=Cause.WHOLE_READ)
+
+    def late_lookups(self) -> Iterator[Slowdown]:
+        """Yields the tables that are looked up as they were, after they have been overwritten.
+
+        The passes have put every other lookup before the write.
+        """
+        program, lookups = self.survey.program, self.survey.tables.lookups
+        for table, node, _ in self.survey.updates.uses:
+            if not (table.expects_rows and (applies(node) or role(node) == Role.SUM)):
+                continue
+            if table.variable not in node.inputs or not exceeds(table.variable.size, _SMALL_COPY):
+                continue
+            writer = _outermost(node, program.uses(table.variable))
+            for reader in (use.node for use in program.uses(table.variable)):
+                if reader in lookups and program.comes_before(writer, reader):
+                    use = WholeUse(table.variable, reader)
+                    yield Slowdown(table, use, None, cause=Cause.LATE_LOOKUP)
 
     def _tables_of(self, key: StepLeaf) -> list[Table]:
         """Returns the tables that `key` updates, unless they are too short for a pass to matter."""
@@ -217,6 +238,12 @@ class Audit:
             if is_its_rows(edge.source.variable):
                 return WholeUse(edge.source.variable, edge.node)
         return None
+
+
+def _outermost(node: Node, uses: Sequence[Use]) -> Node:
+    """Returns the first of the users that is `node`, or has it inside a branch or a loop."""
+    users = (use.node for use in uses if use.node)
+    return next(x for x in users if x is node or any(node in body.walk() for body in x.bodies))
 
 
 def _operands_after_backward_pass(variable: Variable) -> Sequence[Variable]:

@@ -92,6 +92,10 @@ _WHOLE_READ = (
     "It reads all of the table, or of its state, in every step. Read only the rows that you need, "
     "or put it under a lax.cond, so that only some steps pay."
 )
+_LATE_LOOKUP = (
+    "It reads the old table with ids that depend on the new one, so every step copies the table. "
+    "Compute those ids before the step, or read the new table."
+)
 _NEEDS_WHOLE = "It needs the whole array. Leave the table out of it, as with optax.masked."
 _SPLIT = (
     "Rows leave a shard_map only if it splits the table by rows alone, and enter only one that "
@@ -114,6 +118,12 @@ class Report(NamedTuple):
     consequence: str
     cure: str
     is_dense: bool = True  # Otherwise the gradient stays rows, but the step reads every row.
+    copies: bool = False
+
+    @property
+    def is_error(self) -> bool:
+        """Whether it raises under `strict=True`. A pass that only reads does not."""
+        return self.is_dense or self.copies
 
     def __str__(self) -> str:
         effect = "made dense" if self.is_dense else "slowed"
@@ -168,7 +178,8 @@ class Reporter(NamedTuple):
         if node is None:
             return Report("returning it", self.definition, consequence, cure, is_dense)
         operation = _OUR_OPERATIONS.get(node.name, node.site.operation)
-        return Report(operation, node.site.line, consequence, cure, is_dense)
+        copies = slowdown.cause is Cause.LATE_LOOKUP
+        return Report(operation, node.site.line, consequence, cure, is_dense, copies)
 
     def _diagnosis(self, slowdown: Slowdown) -> tuple[Node | None, str]:
         noticed = slowdown.noticed
@@ -178,6 +189,8 @@ class Reporter(NamedTuple):
             return noticed.user, _MIXES_ROWS
         if slowdown.cause is Cause.WHOLE_READ:
             return noticed.user, _WHOLE_READ
+        if slowdown.cause is Cause.LATE_LOOKUP:
+            return noticed.user, _LATE_LOOKUP
         if slowdown.cause is Cause.DENSE_STEP:
             return noticed.user, dense_step(slowdown.why_dense)
         obstacle = self.findings.obstacles.get((noticed.user, noticed.variable))

@@ -136,6 +136,9 @@ def cond(scope: Scope, node: Node) -> Results:
         return outputs, groups.pack(results)
 
     index = jnp.asarray(scope.whole(node.inputs[0], node), jnp.int32)
+    if not node.site.differentiated:  # A branch may write to a table that was read before it.
+        for table in dict.fromkeys(node.inputs):
+            index = scope.after_reads(table, index)
     if len(branches) == 2 and not node.bodies[1].nodes:
         # Under jax 0.10 a table is copied unless the branch that leaves it alone comes first.
         index, branches = (index < 1).astype(jnp.int32), branches[::-1]
