@@ -8,7 +8,7 @@ import jax
 
 SUITES = (
     *("whole_runs", "catch_up", "jit", "distance", "rules", "rows", "scaling", "dense", "models"),
-    *("bags", "floor", "rewrite", "upkeep", "vocabularies", "keras", "workers"),
+    *("bags", "floor", "rewrite", "training_loops", "upkeep", "vocabularies", "keras", "workers"),
 )
 
 parser = argparse.ArgumentParser(description=__doc__)

@@ -4,12 +4,14 @@ A dense leaf has a running sum. For a table, call number `k` of a step stores it
 and its rows in block `k` of `acc_grads`. Nothing is summed until the last call, when all the blocks
 together are the gradient that the inner optimizer gets, repeated ids and all.
 
-For a stack of tables `[layers, rows, width]`, an id counts through the rows of all layers, and
-`acc_grads` is `[1, every_k * max_ids, width]`. So it can be sharded as the stack is.
+For a stack of tables `[layers, rows, width]`, an id is a pair of a layer and a row, so `ids` has a
+third axis. The blocks are stored as `[layers, ..., width]`, only so that they can be sharded as the
+stack is: a row's place among them says nothing about its layer.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -28,8 +30,9 @@ from jaxopt_ext._core.shapes import longest
 from jaxopt_ext._core.trees import Path, PyTree, PyTreeDef, called_if_function, spread
 from jaxopt_ext._engine.checks import check_real, check_state_type, cure_for_shapes, leaves_like
 from jaxopt_ext._sparsify.primitives.held import hold
+from jaxopt_ext._sparsify.primitives.layout import Layout
 
-_LONG_AXIS = 1024  # An axis that is longer than this is taken to number the rows of a table.
+_LONG_AXIS = 1024  # An axis that is longer than this may number the rows of a stacked table.
 
 
 class MultiStepsState(NamedTuple):
@@ -38,7 +41,7 @@ class MultiStepsState(NamedTuple):
     inner_opt_state: optax.OptState
     # The gradients divided by `every_k`: their sum for a dense leaf, and their rows for a table.
     acc_grads: optax.Updates
-    # For each leaf of `acc_grads` in order, its ids `[every_k, max_ids]`, or None if it is dense.
+    # For each leaf of `acc_grads` in order, its ids `[every_k, max_ids, ...]`, or None if dense.
     ids: tuple[Array | None, ...]
 
     def add(self, grads: optax.Updates, every_k: int) -> tuple[optax.Updates, MultiStepsState]:
@@ -57,9 +60,10 @@ class MultiStepsState(NamedTuple):
                 share = mark(share, Note.DENSE_SUM)
                 total = so_far + share
                 mean = so_far = jnp.where(self.mini_step == 0, share, total)
+            elif ids.ndim == 2:
+                mean, ids, so_far = hold(share, ids, so_far, self.mini_step, name)
             else:
-                mean, ids, rows = hold(share, ids, _as_rows(ids, so_far), self.mini_step, name)
-                so_far = rows.reshape(so_far.shape)
+                mean, ids, so_far = _hold_stack(share, ids, so_far, self.mini_step, name)
             means.append(mean)
             all_ids.append(ids)
             sums.append(so_far)
@@ -70,14 +74,13 @@ class MultiStepsState(NamedTuple):
         self,
         prefix: Path,
         change_sum: Callable[[Path, Array, Array], Array],
-        change_ids: Callable[[Path, Array, int], Array],
+        change_ids: Callable[[Path, Array], Array],
         fresh: MultiStepsState,
     ) -> MultiStepsState:
         """Maps `change_sum(path, sum, fresh sum)` over dense leaves, and `change_ids` over tables.
 
-        That takes a path, the ids, and the number of leading axes through which they count. Paths
-        begin with `prefix`. `fresh` is a new state from `init`. If it has a larger `max_ids` for a
-        table, the held ids and rows are padded to that size.
+        Paths begin with `prefix`. `fresh` is a new state from `init`. If it has a larger `max_ids`
+        for a table, the held ids and rows are padded to that size.
         """
         structure: PyTreeDef
         entries, structure = jax.tree.flatten_with_path(self.acc_grads)
@@ -87,11 +90,13 @@ class MultiStepsState(NamedTuple):
             ids, fresh_ids = self.ids[i], fresh.ids[i]
             if ids is None or fresh_ids is None:
                 held = change_sum(prefix + path, held, fresh_sums[i])
-            else:
-                axis = _axis_of_rows(ids, held)
-                ids = change_ids(prefix + path, ids, axis + 1)
-                ids, rows = _widened(ids, _as_rows(ids, held), fresh_ids.shape[1])
-                held = jnp.expand_dims(rows, range(axis))
+            elif ids.ndim == 2:
+                ids, held = _widened(change_ids(prefix + path, ids), held, fresh_ids.shape[1])
+            else:  # What changes is a stack's first axis.
+                ids = ids.at[..., 0].set(change_ids(prefix + path, ids[..., 0]))
+                if ids.shape[1] < fresh_ids.shape[1]:
+                    ids, rows = _widened(ids, _as_rows(ids, held), fresh_ids.shape[1])
+                    held = rows.reshape(fresh_sums[i].shape)
             leaves.append(held)
             all_ids.append(ids)
         return self._replace(acc_grads=structure.unflatten(leaves), ids=tuple(all_ids))
@@ -198,20 +203,34 @@ def _empty(
         raise ValueError(f"params{name} is a scalar, and has no rows. Give it None in max_ids.")
     shape = np.shape(param)
     axis = longest(shape, range(len(shape) - 1) or [0])
-    # More ids than the first axis is long can only be meant for a stack of long tables.
-    if not (limit > shape[0] and shape[axis] > _LONG_AXIS):
-        axis = 0
-    rows = jnp.zeros((*[1] * axis, every_k * limit, *shape[axis + 1 :]), dtype)
-    return jnp.full((every_k, limit), PADDING, jnp.int32), rows
+    # If the first axis is shorter than `limit` and a later one is long, `limit` slices of the first
+    # axis would take more memory than the parameter. So it is taken for a stack of tables.
+    if not (axis and limit > shape[0] and shape[axis] > _LONG_AXIS):
+        rows = jnp.zeros((every_k * limit, *shape[1:]), dtype)
+        return jnp.full((every_k, limit), PADDING, jnp.int32), rows
+    tables = math.prod(shape[:axis])
+    each = math.ceil(limit / tables)
+    rows = jnp.zeros((*shape[:axis], every_k * each, *shape[axis + 1 :]), dtype)
+    return jnp.full((every_k, tables * each, axis + 1), PADDING, jnp.int32), rows
 
 
-def _axis_of_rows(ids: Array, held: Array) -> int:
-    """Returns the axis along which the held rows lie, which is 0 unless they are of a stack."""
-    return held.shape.index(ids.size) if ids.size in held.shape else 0
+def _hold_stack(
+    gradient: Array, ids: Array, held: Array, turn: Array, name: str
+) -> tuple[Array, Array, Array]:
+    """Calls `hold` with ids that count through the rows of all the stack's tables."""
+    layout = Layout(gradient.shape, tuple(range(ids.shape[-1])))
+    lengths = np.int32(gradient.shape[: ids.shape[-1]])
+    exists = ((ids >= 0) & (ids < lengths)).all(-1)  # The tables may have been shortened.
+    flat = layout.ids({axis: ids[..., axis] for axis in layout.axes}, exists)
+    mean, flat, rows = hold(gradient, flat, _as_rows(ids, held), turn, name)
+    coordinates = layout.coordinates(flat)
+    ids = jnp.stack([jnp.where(flat < 0, PADDING, coordinates[x]) for x in layout.axes], axis=-1)
+    return mean, ids, rows.reshape(held.shape)
 
 
 def _as_rows(ids: Array, held: Array) -> Array:
-    return jnp.squeeze(held, tuple(range(_axis_of_rows(ids, held))))
+    """Returns the held blocks of a stack as `[every_k * max_ids, ...]`."""
+    return held.reshape(len(ids) * ids.shape[1], *held.shape[ids.shape[-1] :])
 
 
 def _check_fits(name: str, grad: ArrayLike, ids: Array | None, held: Array, every_k: int) -> None:
@@ -221,7 +240,7 @@ def _check_fits(name: str, grad: ArrayLike, ids: Array | None, held: Array, ever
             "state.mini_step is 0: make a new state with init, and give it the old gradient_step "
             "and inner_opt_state."
         )
-    first_axis = 0 if ids is None else _axis_of_rows(ids, held) + 1
+    first_axis = 0 if ids is None else math.prod(ids.shape[2:])  # Ids index those before it.
     if np.shape(grad)[first_axis:] != np.shape(held)[first_axis:]:
         raise ValueError(
             f"{name} has shape {np.shape(grad)}, but multi_steps holds {np.shape(held)} for it. "
@@ -231,9 +250,10 @@ def _check_fits(name: str, grad: ArrayLike, ids: Array | None, held: Array, ever
 
 def _widened(ids: Array, rows: Array, room: int) -> tuple[Array, Array]:
     """Pads the ids and the rows of each call to `room`."""
-    calls, own = ids.shape
+    calls, own = ids.shape[:2]
     if own >= room:
         return ids, rows
     spare = [(0, 0), (0, room - own)]
     rows = jnp.pad(rows.reshape(calls, own, *rows.shape[1:]), spare + [(0, 0)] * (rows.ndim - 1))
-    return jnp.pad(ids, spare, constant_values=PADDING), rows.reshape(calls * room, *rows.shape[2:])
+    ids = jnp.pad(ids, spare + [(0, 0)] * (ids.ndim - 2), constant_values=PADDING)
+    return ids, rows.reshape(calls * room, *rows.shape[2:])

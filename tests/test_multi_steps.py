@@ -197,7 +197,7 @@ def through_layers(stack, ids):
 
 def test_a_stack_of_tables_is_held_by_rows_and_trains_as_with_optax():
     ours = jx.multi_steps(jx.adamw(0.1), 2, max_ids=15)
-    assert ours.init(STACK).acc_grads.shape == (1, 30, 4)
+    assert ours.init(STACK).acc_grads.shape == (3, 10, 4)
 
     def trained(tx, jit):
         step, carry = jit(training_step(through_layers, tx)), (STACK, tx.init(STACK))
@@ -237,6 +237,18 @@ def test_a_short_table_with_long_rows_can_still_be_held_by_its_first_axis():
     for state in tx.init(STACK), saved_before:
         found = STRICTLY(training_step(loss, tx))(STACK, state, ids)[0]
         assert_close(found, STACK - jax.grad(loss)(STACK, ids), atol=1e-5)
-    with pytest.raises(ValueError, match=r"not looked up by rows of the shape \[4\]"):
+    with pytest.raises(ValueError, match="lists 6000 ids"):
         stacked = jx.multi_steps(jx.sgd(1.0), 1, max_ids=8)
         STRICTLY(training_step(loss, stacked))(STACK, stacked.init(STACK), ids)
+
+
+@pytest.mark.parametrize("rows", [1500, 2500])
+def test_held_rows_stay_in_their_layers_when_the_tables_of_a_stack_change_length(rows):
+    tx, ids = jx.multi_steps(jx.sgd(1.0), 2, max_ids=6), np.int32([5, 1700])
+    step = STRICTLY(training_step(lambda stack, ids: stack[:, ids].sum(), tx))
+    state = step(STACK, tx.init(STACK), ids)[1]
+    expected = np.zeros((3, rows, 4), np.float32)
+    zeros = expected.copy()
+    for row in (5, 1700, 5, 7):
+        expected[:, row : row + 1] -= 0.5
+    assert_close(step(zeros, jx.resize(tx, state, zeros), np.int32([5, 7]))[0], expected)

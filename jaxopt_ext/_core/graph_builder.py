@@ -10,7 +10,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Primitive, Var
 
 from jaxopt_ext._core.graph import Body, Graph, Node, Variable, Wire
-from jaxopt_ext._core.jax_internals import as_classic, custom_vjp3_body, scan_sizes
+from jaxopt_ext._core.jax_internals import as_remat2, high_level_body, scan_sizes
 from jaxopt_ext._core.jaxprs import AnyJaxpr, evaluate, opened
 from jaxopt_ext._core.row_aware import row_aware_function
 from jaxopt_ext._core.sites import Site
@@ -64,7 +64,7 @@ def _body(closed: AnyJaxpr, inputs: list[Variable], caller: Site) -> Body:
         # Drop a shortcut from a nested `jx.jit` or `jx.grad`, since this rewrite adds its own.
         if isinstance(eqn.primitive, Shortcut):
             return operands[: len(eqn.outvars)]
-        eqn, site = as_classic(eqn), caller.of(eqn)
+        eqn, site = as_remat2(eqn), caller.of(eqn)
         if _can_be_inlined(eqn):
             return _inline(eqn, operands, site, nodes)
         outputs = _fresh(eqn.outvars)
@@ -118,7 +118,7 @@ def _add_bodies(node: Node, site: Site) -> None:
         return _add_while_bodies(node, site)
     if node.name in _CALLS and not (node.name == "jit" and row_aware_function(params)):
         node.bodies = [_body(params[_CALLS[node.name]], node.inputs, site)]
-    elif body := custom_vjp3_body(params, [x.aval for x in node.inputs]):
+    elif body := high_level_body(params, [x.aval for x in node.inputs]):
         node.bodies = [_body(body, node.inputs, site)]
     elif node.name == "cond":
         node.bodies = [_body(branch, node.inputs[1:], site) for branch in params["branches"]]

@@ -102,8 +102,8 @@ def sort_with_ranks(keys: Array) -> tuple[Array, Array]:
     return ordered, positions.at[order].set(positions, wrap_negative_indices=False)
 
 
-def as_classic(eqn: JaxprEqn) -> JaxprEqn:
-    """Returns a checkpoint of `jax_remat3` as the equation that JAX gives without that option."""
+def as_remat2(eqn: JaxprEqn) -> JaxprEqn:
+    """Returns a checkpoint of `jax_remat3` as the `remat2` that JAX gives without that option."""
     high: Any = eqn.params.get("_prim")
     if type(high).__name__ != "RematTraced" or high.jaxpr.consts:
         return eqn
@@ -111,10 +111,13 @@ def as_classic(eqn: JaxprEqn) -> JaxprEqn:
     return eqn.replace(primitive=remat_p, params=params | {"jaxpr": high.jaxpr.jaxpr})
 
 
-def custom_vjp3_body(params: dict[str, Any], avals: Sequence[object]) -> Any:
-    """Returns the jaxpr of a function with a rule of `jax_custom_vjp3`, or else None."""
+def high_level_body(params: dict[str, Any], avals: Sequence[Any]) -> Any:
+    """Returns the jaxpr that a high-level primitive stands for, or None for any other operation.
+
+    With `jax_custom_vjp3` a `custom_vjp` is such a primitive. `avals` are its operands' types.
+    """
     high: Any = params.get("_prim")
-    if type(high).__name__ != "CustomVJPTraced":
+    if high is None or any(x.is_high for x in (*avals, *high.out_avals_flat)):
         return None
 
     def call(*leaves: Array) -> list[Array]:

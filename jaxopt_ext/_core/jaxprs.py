@@ -11,7 +11,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import JaxprEqn, Literal, Primitive, Var, jaxpr_as_fun, jaxprs_in_params
 from jax.interpreters import partial_eval
 
-from jaxopt_ext._core.jax_internals import as_classic
+from jaxopt_ext._core.jax_internals import as_remat2
 
 V = TypeVar("V")
 
@@ -108,7 +108,7 @@ _canonical = jax.jit(lambda arrays: arrays, inline=True)
 
 def equations(closed: AnyJaxpr) -> Iterator[JaxprEqn]:
     """Yields the equations of a jaxpr, and of all the jaxprs inside it."""
-    for eqn in map(as_classic, opened(closed).eqns):
+    for eqn in map(as_remat2, opened(closed).eqns):
         yield eqn
         for inner in jaxprs_in_params(eqn.params):
             yield from equations(inner)

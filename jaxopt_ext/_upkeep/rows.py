@@ -5,7 +5,6 @@ which leaves have a row for each row of a table, and new rows are taken from the
 `jit` that state is never built in full, since XLA computes only the rows that are read of it.
 """
 
-import math
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -74,7 +73,7 @@ def resize(
     def without_dropped(table: Path, ids: Array) -> Array:
         return jnp.where(ids < np.shape(tables[table])[0], ids, indexing.PADDING)
 
-    state = _map_state(resized, without_dropped, rows, params, state, tx.init(params))
+    state = _map_state(resized, without_dropped, rows, state, tx.init(params))
     return arguments.as_given(state, given)
 
 
@@ -136,7 +135,7 @@ def reset_rows(
 
     with sampled():
         initial = tx.init(params)
-    state = _written(_map_state(reset, without_reset, rows, params, state, initial))
+    state = _written(_map_state(reset, without_reset, rows, state, initial))
     return arguments.as_given(state, given)
 
 
@@ -318,7 +317,7 @@ def move_rows(
         return jnp.where(ids < 0, ids, indexing.take(jnp.asarray(targets), ids))
 
     params = jax.tree.map_with_path(lambda k, x: _taken(x, sources) if k in chosen else x, params)
-    state = _map_state(moved, renumbered, rows, params, state, tx.init(params))
+    state = _map_state(moved, renumbered, rows, state, tx.init(params))
     return arguments.as_given((params, state), given)
 
 
@@ -333,7 +332,6 @@ def _map_state(
     change: Callable[[Path, Array, Array], Array | _Write],
     renumber: Callable[[Path, Array], Array],
     rows: RowState,
-    params: optax.Params,
     state: optax.OptState,
     initial: optax.OptState,
 ) -> optax.OptState:
@@ -343,14 +341,11 @@ def _map_state(
     stay where they are, and their ids go through `renumber(table, ids)`.
     """
 
-    def new_ids(path: Path, ids: Array, axes: int) -> Array:
+    def new_ids(path: Path, ids: Array) -> Array:
         table = rows.parameter_of(path)
         if table is None:
             raise _hidden(path)
-        # In a stack, an id counts through several axes, of which only the first is renumbered.
-        each = math.prod(np.shape(dict(jax.tree.leaves_with_path(params))[table])[1:axes])
-        first = renumber(table, ids // each)
-        return jnp.where(first < 0, indexing.PADDING, first * each + ids % each)
+        return renumber(table, ids)
 
     def walk(prefix: Path, old: optax.OptState, fresh: optax.OptState) -> optax.OptState:
         def visit(path: Path, old: optax.OptState, fresh: optax.OptState) -> optax.OptState:

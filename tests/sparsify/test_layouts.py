@@ -10,6 +10,7 @@ import numpy as np
 import optax
 import pytest
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 
 import jaxopt_ext as jx
 from tests.catch_up.common import CLOSE, adamw, distance_from_optax, plain_step
@@ -49,6 +50,7 @@ READS = {
     "sorted": (FLAT, lambda t, i: jnp.sort(t, 1)[i] * np.arange(WIDTH), IDS),
     "tiled": (FLAT, lambda t, i: jnp.tile(t, (1, 2))[i], IDS),
     "projected": (FLAT, lambda t, i: (t @ normal(WIDTH, 3))[i], IDS),
+    "checkpoint_name": (FLAT, lambda t, i: checkpoint_name(t, "table")[i], IDS),
     "chosen columns": (FLAT, lambda t, i: t[:, i[0] % WIDTH][i], IDS),
     "float8": (FLAT, lambda t, i: float8(t)[i], IDS),
     "cond": (FLAT, lambda t, i: lax.cond(i[0, 0] > 0, jnp.sin, jnp.exp, t)[i], IDS),
@@ -190,6 +192,11 @@ def test_a_layer_that_also_needs_its_whole_table_gets_it():
 
     stack = normal(*STACKED)
     assert_close(jx.jit(step)(stack, IDS), jax.jit(step)(stack, IDS))
+
+
+def test_a_scan_may_have_no_layers():
+    stack, ids = np.zeros((0, *FLAT), np.float32), np.zeros((0, 3), np.int32)
+    assert jx.jit(through_layers)(stack, ids).tolist() == [1] * WIDTH
 
 
 def test_a_low_rank_change_to_a_frozen_table():

@@ -30,7 +30,6 @@ from jaxopt_ext._core.sharding import mesh_of
 from jaxopt_ext._core.weighted_rows import WeightedRows
 from jaxopt_ext._engine import lag
 from jaxopt_ext._engine.lag import Group, Grouping, Places, Stored
-from jaxopt_ext._kernels import shortcuts
 from jaxopt_ext._kernels.leaf import Bags, Job
 from jaxopt_ext._row_sparse import MAX_ROWS
 from jaxopt_ext._rules.catch_up import PositionState
@@ -66,15 +65,6 @@ class Member:
     def reading(self) -> PositionState | None:
         """What brings stored rows up to date as they are read, or None if they always are."""
         return self.table.reading(self.history, self.name)
-
-    def up_to_date(self) -> Array:
-        """Computes its value, and leaves what is stored as it is."""
-        if self.reading is None:
-            return self.stored
-        plain, bags = self.reading.position(self.stored), self.as_bags()
-        if bags is None:
-            return plain
-        return shortcuts.pool(plain.reshape(bags.count, bags.width), bags, 1).reshape(plain.shape)
 
     def as_bags(self) -> Bags | None:
         """Describes its value as a lookup of every row, which a kernel can bring up to date."""

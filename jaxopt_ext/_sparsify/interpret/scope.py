@@ -178,9 +178,9 @@ class Scope:
         """Materializes `value`, with a mark by which the audit tells whether that is dead code."""
         if isinstance(value, Member):
             member = self.latest(value).on_mesh_of(variable.aval)
-            array = member.up_to_date()
-            if member.reading:
-                array = self.marked_pass(array, member, user, settles=False)
+            array, reading = member.stored, member.reading
+            if reading:
+                array = self._marked_pass(reading.position(array), member, user, settles=False)
             return typed_like(array, variable.aval)
         if not isinstance(value, Rows):
             return value
@@ -200,9 +200,9 @@ class Scope:
         if member.version not in self.settled_tables:
             self.settled_tables[member.version] = lag.settled(member.table, member.history)
         array = self.settled_tables[member.version].members[member.name]
-        return self.marked_pass(array, member, user, settles=True)
+        return self._marked_pass(array, member, user, settles=True)
 
-    def marked_pass(self, array: Array, member: Member, user: Node | None, settles: bool) -> Array:
+    def _marked_pass(self, array: Array, member: Member, user: Node | None, settles: bool) -> Array:
         """Marks the result of a pass over `member`, so that the audit reports it if it is used."""
         is_rare = member.version.branch is not self.branch and role(user) != Role.OPTIMIZER
         note = object()

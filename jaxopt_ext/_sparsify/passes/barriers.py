@@ -2,7 +2,8 @@
 
 With `jax_remat3`, the backward pass of `jax.checkpoint` starts with a barrier on all that it will
 compute from, so that XLA cannot reuse the forward pass. A table would have to be stored, and up to
-date, to cross it. Its ids still do, and so the lookup is still repeated.
+date, to cross it. So it goes around the barrier. The ids still go through it, which is enough to
+make XLA repeat the lookup.
 """
 
 from collections.abc import Collection

@@ -278,7 +278,7 @@ TABLE: dict[str, Known] = {
     "custom_vjp_call": Known(
         Role.CUSTOM_DERIVATIVE, "call_jaxpr fwd_jaxpr_thunk bwd out_trees num_consts symbolic_zeros"
     ),
-    # Of these, only a `custom_vjp` has a body.
+    # JAX's high-level primitives bring their own derivatives. One on plain arrays has a body.
     "call_hi_primitive": Known(Role.CUSTOM_DERIVATIVE, "_prim", accepts=lambda x: bool(x.bodies)),
     "remat2": Known(Role.CHECKPOINT, "jaxpr prevent_cse differentiated policy"),
     "cond": Known(Role.BRANCHES, "branches"),

@@ -141,7 +141,7 @@ def sum_bags(scope: Scope, node: Node) -> Results | None:
 
 
 def _suits_a_kernel(scope: Scope, pool: Pool | None) -> bool:
-    """A kernel needs a table as an array of its own, so one layer of a stack would be copied."""
+    """Returns whether a kernel may take it. One layer of a stack would first have to be copied."""
     return pool is not None and pool.table not in scope.layers
 
 

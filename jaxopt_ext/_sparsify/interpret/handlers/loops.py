@@ -153,7 +153,9 @@ def scan(scope: Scope, node: Node) -> Results:
     sums, derived = list(filter(is_sum, carry.plain)), scope.survey.tables.derived
     carry.plain = [i for i in carry.plain if i not in sums]
 
-    tables = {x: stack for x, stack in zip(sliced, stacks, strict=True) if x in derived}
+    tables = {
+        x: stack for x, stack in zip(sliced, stacks, strict=True) if x in derived and stack.size
+    }
     indices = jnp.arange(stacks[0].shape[0], dtype=jnp.int32) if tables else None
 
     def enter(state: _State, slices: list[Array], index: Array) -> None:

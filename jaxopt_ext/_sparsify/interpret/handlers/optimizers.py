@@ -298,15 +298,17 @@ def hold(scope: Scope, node: Node) -> Results | None:
     rows = Rows.empty(gradient.aval, layout) if scope.is_zero(gradient) else scope.rows(gradient)
     if not is_sparse(rows):
         return None
-    if rows.layout != layout:
-        is_finer = set(layout.axes) <= set(rows.layout.axes)
-        fits = is_finer and rows.layout.longest_axis in layout.axes
+    own, wanted = set(rows.layout.axes), set(layout.axes)
+    if own < wanted and rows.zero == Zero.EXACT:  # As for `stack[:, ids]`.
+        rows = rows.refined(layout)
+    elif own != wanted:
+        fits = wanted < own and rows.layout.longest_axis in wanted
         rows = rows.coarsened(layout) if fits else None
     if rows is None:
         raise ValueError(
-            f"{name} is not looked up by rows of the shape {list(layout.row_shape)}, so "
-            "jx.multi_steps cannot hold them. Store the table as [rows, width], and look it up "
-            "along its first axis."
+            f"jx.multi_steps holds {name} in rows of the shape {list(layout.row_shape)}, but it is "
+            "not looked up in those. Store a table as [rows, width]. For a stack [layers, rows, "
+            "width], make max_ids larger than the number of layers. Or give it None in max_ids."
         )
     if terms := rows.unmerged:  # No merge is needed: the optimizer sorts all held rows anyway.
         ids, values = replicate((terms.ids, indexing.without_padding(terms.ids, terms.expanded())))

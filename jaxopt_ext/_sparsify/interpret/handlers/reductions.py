@@ -53,15 +53,13 @@ def reduce(scope: Scope, node: Node) -> Results | None:
 
 
 def _norm_of_lagging_table(scope: Scope, node: Node) -> Results | None:
-    """Lets a kernel sum the squares of the rows as it brings them up to date, and store none."""
+    """Lets a kernel sum the rows' squares as it brings them up to date, and store no row."""
     table = weighting.summed_squares_of(node)
     member = scope.member(table) if table else None
     bags = member.as_bags() if member else None
-    if not (table and member and bags and bags.reading):
+    if not (table and bags):
         return None
-    # This stays dead code if a kernel takes over. `scope.whole` would compile a second kernel.
-    whole = scope.marked_pass(bags.reading.position(member.stored), member, node, settles=False)
-    plain = jnp.square(whole.astype(node.outputs[0].aval.dtype)).sum()
+    (plain,) = node.bind([scope.whole(node.inputs[0], node)])
     return [scope.record_read(table, shortcuts.squared_norm(plain, bags))]
 
 
