@@ -29,17 +29,19 @@ test: $(VENVS)/test/ready
 test-slow: $(VENVS)/test/ready
 	$(PYTEST) -m slow --ignore=tests/kernels/test_lowering.py $(ARGS)
 
-# Compiles for GPUs that are not there, and runs their PTX on the CPU. It needs Linux.
+# Compiles for GPUs that are not there, and runs their PTX on the CPU. It needs Linux. The A100 is
+# compiled for with the oldest JAX that has our kernels.
 test-kernels: $(VENVS)/test-kernels/ready $(VENVS)/test-kernels-oldest/ready
-	$(PYTEST) tests/kernels/test_machine_code.py -k 'not A100' $(ARGS)
-	$(VENVS)/test-kernels-oldest/bin/pytest -n 2 tests/kernels/test_machine_code.py -k A100 $(ARGS)
+	OLDEST_JAX_PYTHON=$(abspath $(VENVS))/test-kernels-oldest/bin/python \
+		$(PYTEST) tests/kernels/test_machine_code.py $(ARGS)
 
 test-oldest: $(VENVS)/test-oldest/ready
 	$(PYTEST) $(BY_VERSION) $(ARGS)
 
-# Flax NNX does not import on the latest JAX.
+# Flax NNX does not import on the latest JAX. Bags are compiled on it by `test-kernels`.
 test-latest: $(VENVS)/test-latest/ready
-	$(PYTEST) $(BY_VERSION) --ignore=tests/sparsify/test_frameworks.py $(ARGS)
+	$(PYTEST) $(BY_VERSION) --ignore=tests/sparsify/test_frameworks.py \
+		--ignore=tests/sparsify/test_bags.py $(ARGS)
 	$(PYTEST) tests/kernels/test_lowering.py $(ARGS)
 	JAX_REMAT3=1 JAX_CUSTOM_VJP3=1 $(PYTEST) tests/sparsify -k '$(WITH_RULES)' \
 		--ignore=tests/sparsify/test_frameworks.py $(ARGS)

@@ -27,7 +27,8 @@ os.environ["KERAS_BACKEND"] = "jax"
 
 @pytest.fixture(autouse=True)
 def quick_c_compiler(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> None:
-    if "CC" not in os.environ and not request.path.is_relative_to(ROOT / "tests/native"):
+    is_about_c = request.path.is_relative_to(ROOT / "tests/native")
+    if not ("CC" in os.environ or is_about_c or request.node.get_closest_marker("long_run")):
         monkeypatch.setenv("CC", shlex.quote(str(ROOT / "tests/quick_cc")))
 
 

@@ -213,6 +213,7 @@ def test_rows_outlive_their_records_and_the_whole_history(name):
 
 
 @pytest.mark.slow
+@pytest.mark.long_run
 @pytest.mark.parametrize("name", ["coupled decay", "an average", "eps_root"])
 def test_200000_steps_end_as_with_optax(name):
     """The run with an average also checks the weights of AdamW."""
@@ -220,6 +221,7 @@ def test_200000_steps_end_as_with_optax(name):
 
 
 @pytest.mark.slow
+@pytest.mark.long_run
 def test_100000_steps_lose_no_decay_that_is_too_small_for_one_float32_step():
     steps, ones = 100_000, np.ones(2**22, np.float32)
     tx = jx.adamw(1e-3, weight_decay=1e-5)

@@ -395,8 +395,9 @@ def two_cards():
         assert compiled.memory_analysis().temp_size_in_bytes < ROWS
 
 
-ON_EVERY_CARD = [whole_steps, every_optimizer]
-ON_EVERY_JAX = [
+ON_EVERY_CARD = [
+    whole_steps,
+    every_optimizer,
     a_kernel_runs_once_if_a_scan_slices_its_operands_or_stacks_its_results,
     a_kernel_is_compiled_once_for_its_trial_and_its_program,
 ]
@@ -421,5 +422,5 @@ ON_AN_H100 = [
 
 if __name__ == "__main__":
     cards.run_checks(
-        [*ON_AN_H100, *ON_EVERY_CARD, *ON_EVERY_JAX, a_card_is_chosen_by_its_capability]
+        [*ON_AN_H100, *ON_EVERY_CARD, a_card_is_chosen_by_its_capability]
     )

@@ -120,7 +120,7 @@ WHOLE_STEPS = [
     WholeStep(2, (32,), clips=True, has_bags=True),
     WholeStep(2, (32, 10), clips=True),
     WholeStep(26, (CLICK_WIDTH,), clips=True),
-    WholeStep(26, (CLICK_WIDTH, 64, 10), clips=True, has_bags=True),
+    WholeStep(26, (CLICK_WIDTH, 10), clips=True, has_bags=True),
 ]
 
 

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -12,8 +13,9 @@ pytestmark = pytest.mark.cuda_compiler
 
 def assert_pass(module, wanted, tmp_path, card="H100"):
     names = [check.__name__ for check in wanted]
+    python = os.environ["OLDEST_JAX_PYTHON"] if card == "A100" else sys.executable
     process = subprocess.run(
-        [sys.executable, "-m", module.__spec__.name, *names],
+        [python, "-m", module.__spec__.name, *names],
         env=cards.environment(card, dump_to=tmp_path),
         cwd=Path(__file__).parents[2],
         capture_output=True,
@@ -35,11 +37,6 @@ def test_the_ptx_for_an_h100_gives_the_right_numbers_on_the_cpu(tmp_path):
 @pytest.mark.parametrize("card", cards.TARGETS)
 def test_every_optimizer_and_whole_steps_compile(card, tmp_path):
     assert_pass(machine_code, machine_code.ON_EVERY_CARD, tmp_path, card)
-
-
-@pytest.mark.parametrize("card", ["A100", "H100"])  # The Makefile gives each another JAX.
-def test_a_kernel_is_compiled_once_and_runs_once(card, tmp_path):
-    assert_pass(machine_code, machine_code.ON_EVERY_JAX, tmp_path, card)
 
 
 def test_a_card_is_chosen_by_its_capability(tmp_path):

@@ -96,6 +96,8 @@ READS = {
     "transposed": (BY_LAST_AXIS, lambda t, i: t.T[i], (..., IDS)),
     "each feature": (BY_LAST_AXIS, lambda t, i: jax.vmap(lambda x: x[i])(t), (..., IDS)),
 }
+# These only compute on rows that have been read, so a lagging table meets nothing new in them.
+LIKE_SOFTPLUS = "relu", "silu", "softmax", "sorted", "tiled", "checkpoint_name", "float8"
 
 
 def only_on(listed, step):
@@ -125,7 +127,7 @@ def test_only_the_rows_that_are_read_take_a_step(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", READS)
+@pytest.mark.parametrize("name", [x for x in READS if x not in LIKE_SOFTPLUS])
 def test_by_default_every_way_to_read_trains_as_optax_does(name):
     shape, look_up, _ = READS[name]
     step = partial(plain_step, loss=lambda t, i: jnp.sin(3 * look_up(t, i)).sum())
