@@ -421,6 +421,4 @@ ON_AN_H100 = [
 ]
 
 if __name__ == "__main__":
-    cards.run_checks(
-        [*ON_AN_H100, *ON_EVERY_CARD, a_card_is_chosen_by_its_capability]
-    )
+    cards.run_checks([*ON_AN_H100, *ON_EVERY_CARD, a_card_is_chosen_by_its_capability])
