@@ -8,7 +8,8 @@ import jax
 
 SUITES = (
     *("whole_runs", "catch_up", "jit", "distance", "rules", "rows", "scaling", "dense", "models"),
-    *("bags", "floor", "rewrite", "training_loops", "upkeep", "vocabularies", "keras", "workers"),
+    *("bags", "floor", "rewrite", "training_loops", "dense_causes", "upkeep", "vocabularies"),
+    *("keras", "workers"),
 )
 
 parser = argparse.ArgumentParser(description=__doc__)

@@ -269,6 +269,13 @@ SLOW_STEPS = {
         (lookup, jx.group_ftrl(0.1, axis=1)),
     ),
 }
+# The warning for each of the other steps has some advice that trains another model.
+SAME_TRAINING = [
+    r"Write table\[ids\]",
+    "Use jx.multi_steps",
+    "a number in max_ids",
+    "Put jx.multi_steps around jx.lazy",
+]
 LARGE = jax.ShapeDtypeStruct(FACTORS.shape, np.float32)
 
 
@@ -287,8 +294,9 @@ def assert_costs_only_rows(fn, args):
 @pytest.mark.parametrize("advice", SLOW_STEPS)
 def test_a_slow_step_is_cured(advice):
     before, after = (sparsified(*case) for case in SLOW_STEPS[advice])
-    with advised(advice):
+    with advised(advice) as caught:
         before[0].trace(*before[1])
+    assert ("changes what is trained" in str(caught.value)) == (advice not in SAME_TRAINING)
     assert_costs_only_rows(*after)
 
 

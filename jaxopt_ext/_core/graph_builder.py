@@ -43,14 +43,20 @@ def in_place_of(node: Node, closed: AnyJaxpr, inputs: list[Variable]) -> Body:
     return _body(closed, inputs, replace(node.site, in_library=True))
 
 
-def insert_before(graph: Graph, node: Node, fn: Callable[..., object], *arguments: object) -> Any:
-    """Traces `fn` on trees of variables into the graph, and returns its results as variables."""
+def traced_at(node: Node, fn: Callable[..., object], *arguments: object) -> tuple[list[Node], Any]:
+    """Traces `fn` on trees of variables, at the line of `node`. Returns its nodes and results."""
     avals = jax.tree.map(lambda x: x.aval, arguments)
     with node.site.restored(with_names=False):
         jaxpr, shapes = jax.make_jaxpr(fn, return_shape=True)(*avals)
     added = in_place_of(node, jaxpr, jax.tree.leaves(arguments))
-    graph.replace({node: [*added.nodes, node]})
-    return jax.tree.unflatten(jax.tree.structure(shapes), added.outputs)
+    return added.nodes, jax.tree.unflatten(jax.tree.structure(shapes), added.outputs)
+
+
+def insert_before(graph: Graph, node: Node, fn: Callable[..., object], *arguments: object) -> Any:
+    """Traces `fn` on trees of variables into the graph, and returns its results as variables."""
+    added, results = traced_at(node, fn, *arguments)
+    graph.replace({node: [*added, node]})
+    return results
 
 
 def _fresh(like: Sequence[Var | Variable]) -> list[Variable]:

@@ -48,8 +48,9 @@ from jaxopt_ext._rules.catch_up import (
     PositionState,
     Settle,
 )
-from jaxopt_ext._rules.formula import Scalars
+from jaxopt_ext._rules.formula import Formula, Scalars
 from jaxopt_ext._rules.history import History
+from jaxopt_ext._rules.norms import SQUARES, UPDATE, SquaredNorm
 from jaxopt_ext._rules.rule import Rule, Slots
 
 MOST_STEPS = 64  # Whenever a program is called, each history has room for this many more steps.
@@ -158,14 +159,16 @@ def seen_at_shape(job: Job, table_shape: tuple[int, ...]) -> tuple[int, ...]:
 
 def up_to_date(job: Job, members: Slots, clock: Array) -> Stored:
     """Wraps plain arrays as a table all of whose rows were seen at `clock`."""
-    table = table_among(members)
-    shape = seen_at_shape(job, table.shape)
-    seen_at = jnp.broadcast_to(clock, shape)
-    if any(spec_of(table)[: row_axes(shape)]):
-        sharding = jax.typeof(table).sharding
-        seen_at = jax.sharding.reshard(seen_at, rows_only(sharding, shape))
     key = jnp.zeros((), jnp.uint32) if job.formula.rounds else None
-    return Stored(members, vary_alike(seen_at, table), key, job)
+    return Stored(members, _for_each_row(job, table_among(members), clock), key, job)
+
+
+def _for_each_row(job: Job, table: Array, value: Array) -> Array:
+    shape = seen_at_shape(job, table.shape)
+    values = jnp.broadcast_to(value, shape)
+    if any(spec_of(table)[: row_axes(shape)]):
+        values = jax.sharding.reshard(values, rows_only(jax.typeof(table).sharding, shape))
+    return vary_alike(values, table)
 
 
 def rows_only(sharding: jax.NamedSharding, shape: tuple[int, ...]) -> jax.NamedSharding:
@@ -227,6 +230,33 @@ def settled(table: Stored, history: History, ids: Array | None = None) -> Stored
     return replace(table, members=members_of(table.job, param, slots), seen_at=seen_at)
 
 
+def squares_of_member(table: Stored, history: History, name: str) -> Array:
+    """Returns the sum of squares of each row of a member, as it is once it has caught up."""
+    job, like = _norm_job(table.job, name, lags=True), table_among(table.members)
+    slots = table.members | {SEEN_AT: table.seen_at, SQUARES: _no_squares(table.job, like)}
+    leaf = Leaf(jnp.zeros_like(like), slots.pop(PARAM, None), slots, None, like.shape)
+    leaf = _with_zero_gradient(_with_one_row_axis(job, leaf), jnp.zeros(0, jnp.int32))
+    return primitive.step(job, Scalars(None, history=history.entries), [leaf])[0].slots[SQUARES]
+
+
+def squares_of_update(job: Job, scalars: Scalars, leaf: Leaf) -> Array:
+    """Returns the sum of squares of each row of the update that a step would give."""
+    assert leaf.param is not None
+    leaf = replace(leaf, slots=leaf.slots | {SQUARES: _no_squares(job, leaf.param)}, salt=None)
+    scalars = scalars._replace(noise_key=None, longest_gap=None)
+    return primitive.step(_norm_job(job, UPDATE, lags=False), scalars, [leaf])[0].slots[SQUARES]
+
+
+def _norm_job(job: Job, name: str, lags: bool) -> Job:
+    formula = Formula(SquaredNorm(job.formula.rule, name, lags), applies=False)
+    is_kernel_allowed = job.implementation != backends.DEFINITION
+    return Job(formula, False, None if is_kernel_allowed else backends.DEFINITION)
+
+
+def _no_squares(job: Job, table: Array) -> Array:
+    return _for_each_row(job, table, jnp.zeros((), at_least_float32(table.dtype)))
+
+
 def emptied_if_full(group: Group, longest_gap: Array | None) -> Group:
     """Settles every row and restarts the history, if that has no room for another call."""
     job, history = group.tables[0].job, group.history
@@ -257,7 +287,8 @@ def warn_of_short_gaps(table: Stored) -> None:
     if gap < histories.RECENT and exceeds(num_rows // gap, _ROWS_WORTH_A_WARNING):
         warnings.warn(
             f"With b1 above b2**2, one step in {gap} passes over a table of {num_rows} rows, to "
-            "train as the dense optimizer does. Lower b1, or pass catch_up=False.",
+            "train as the dense optimizer does. Lower b1, or pass catch_up=False. Either changes "
+            "what is trained.",
             stacklevel=2,
         )
 

@@ -114,7 +114,7 @@ def dense_step(reason: str) -> str:
     """Words the warning for a step that cannot leave rows to catch up later."""
     return (
         f"{reason} To train as the dense optimizer does, each step passes over the whole table. "
-        "For a step on the listed rows alone, which trains otherwise, pass catch_up=False."
+        "To step on the used rows alone, pass catch_up=False. That changes what is trained."
     )
 
 

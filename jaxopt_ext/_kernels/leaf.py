@@ -108,7 +108,8 @@ class Job:
         return self.skips_rows(scalars, leaf) and not self.formula.applies
 
     def returns_dense_update(self, scalars: Scalars, leaf: Leaf) -> bool:
-        return not self.skips_rows(scalars, leaf) and not self.formula.applies
+        gives_update = self.formula.rule.has_update and not self.formula.applies
+        return gives_update and not self.skips_rows(scalars, leaf)
 
     def output_dtype(self, leaf: Leaf) -> jnp.dtype:
         param_dtype = None if leaf.param is None else leaf.param.dtype

@@ -49,7 +49,8 @@ class Call:
     # For each enclosing `vmap`, innermost first, which operands have its axis in front.
     batched: tuple[tuple[bool, ...], ...] = ()
     batch_is_split: bool = False  # One of them runs over an explicit mesh axis.
-    record: backends.Record | None = None  # See `with_record`.
+    is_audited: bool = False  # See `as_audited`.
+    record: backends.Record | None = None
 
     def __repr__(self) -> str:
         return repr(self.job.formula.rule)
@@ -65,18 +66,18 @@ def step(job: Job, scalars: Scalars, leaves: list[Leaf]) -> list[Result]:
     return jax.tree.unflatten(jax.tree.structure(likes), outputs)
 
 
-def with_record(program: Any, record: backends.Record) -> Any:
-    """Returns a copy of a jaxpr whose steps note their backends in `record` when they are lowered.
+def as_audited(program: Any, record: backends.Record | None = None) -> Any:
+    """Returns a copy of a jaxpr whose steps give no warnings, since the caller reports the same.
 
-    Such steps give no warnings, since `jx.explain`, which uses this, reports the same itself.
+    When they are lowered, they note their backends in `record`.
     """
 
     def in_param(param: object) -> object:
         if type(param) is tuple:  # The branches of a `cond`.
             return tuple(map(in_param, param))
         if isinstance(param, Call):
-            return replace(param, record=record)
-        return with_record(param, record) if isinstance(param, Jaxpr | ClosedJaxpr) else param
+            return replace(param, is_audited=True, record=record)
+        return as_audited(param, record) if isinstance(param, Jaxpr | ClosedJaxpr) else param
 
     def in_equation(eqn: JaxprEqn) -> JaxprEqn:
         return eqn.replace(params={name: in_param(x) for name, x in eqn.params.items()})
@@ -85,7 +86,7 @@ def with_record(program: Any, record: backends.Record) -> Any:
         return program
     if isinstance(program, Jaxpr):
         return program.replace(eqns=list(map(in_equation, program.eqns)))
-    return program.replace(jaxpr=with_record(program.jaxpr, record))
+    return program.replace(jaxpr=as_audited(program.jaxpr, record))
 
 
 @step_p.def_abstract_eval
@@ -142,7 +143,7 @@ def _with_listed_flags(call: Call, target: Target, scalars: Scalars, leaf: Leaf)
 def _lower(platform: str, ctx: mlir.LoweringRuleContext, *operands: object, call: Call) -> Any:
     target = lowering.target_of(platform, ctx)
     # Whether an exported program's arguments are donated is up to whoever calls it later.
-    if not target.exported and call.record is None:
+    if not (target.exported or call.is_audited):
         _warn_of_copies(ctx, call)
         _warn_of_passes(ctx, call)
     return lowering.lower(_implementation(call, target), ctx, operands, target.card)

@@ -69,7 +69,7 @@ class Settle(Rule[Hyperparameters]):
     def __call__(
         self, h: Hyperparameters, grad: Array, param: Array, slots: Slots, setting: Setting
     ) -> tuple[Array, Slots]:
-        shift, current = _caught_up(self.inner, setting.look_up, param, slots)
+        shift, current = caught_up(self.inner, setting.look_up, param, slots)
         return shift + jnp.zeros_like(grad), current | {SEEN_AT: h.clock}
 
 
@@ -85,7 +85,7 @@ class CatchUp(Settle):
     def __call__(
         self, h: Hyperparameters, grad: Array, param: Array, slots: Slots, setting: Setting
     ) -> tuple[Array, Slots]:
-        shift, current = _caught_up(self.inner, setting.look_up, param, slots)
+        shift, current = caught_up(self.inner, setting.look_up, param, slots)
         update, new = self.inner(h.inner, grad, param + shift, current, setting)
         return shift + update, current | new | {SEEN_AT: h.clock}
 
@@ -95,7 +95,7 @@ def position(rule: Rule, look_up: history.LookUp, stored: Slots, name: str) -> A
     wide = at_least_float32(*(x.dtype for key, x in stored.items() if key != SEEN_AT))
     arrays = {key: x if key == SEEN_AT else x.astype(wide) for key, x in stored.items()}
     param: Any = arrays.get(PARAM)  # It is absent if only the slots lag.
-    shift, slots = _caught_up(rule, lambda index: look_up(index).astype(wide), param, arrays)
+    shift, slots = caught_up(rule, lambda index: look_up(index).astype(wide), param, arrays)
     value = param + shift if name == PARAM else slots[name]
     return jnp.broadcast_to(value, stored[name].shape).astype(stored[name].dtype)
 
@@ -119,7 +119,8 @@ class PositionState:
         return with_automatic_sharding(read, spec_of(rows), *vary_alike((self, rows)))
 
 
-def _caught_up(
+def caught_up(
     rule: Rule, look_up: history.LookUp, param: Array, slots: Slots
 ) -> tuple[chex.Numeric, Slots]:
+    """Returns how far a stored row has yet to move, and its slots once it has."""
     return rule.catch_up(history.entry_at(rule, look_up, slots[SEEN_AT]), param, slots)

@@ -64,6 +64,7 @@ class Rule(Generic[H]):
 
     # A dense gradient is reported only if it reaches an optimizer, and not a helper such as `Sum`.
     is_optimizer: ClassVar[bool] = True
+    has_update: ClassVar[bool] = True  # Otherwise its update is zeros, which need not be stored.
 
     @property
     def slots(self) -> dict[str, Slot]:

@@ -4,7 +4,8 @@
 2. `analysis/` finds the tables and their gradients, and chooses the tables whose rows will lag.
 3. `passes/` edit the graph, so that each step can write its table in place.
 4. `interpret/` traces the graph again, with rows in place of each gradient.
-5. `report/` checks the new program, and says what stayed dense and why.
+5. `report/` checks the new program, and says what stayed dense and why. Once XLA has compiled the
+   program, it also looks for copies of tables.
 
 A table *lags* if its unused rows put off their optimizer steps until they are next read, and to
 *settle* it is to bring all its rows up to date. Tables that lag by one history of steps are a
@@ -28,7 +29,7 @@ from jaxopt_ext._core.graph_builder import to_graph
 from jaxopt_ext._core.jaxprs import AnyJaxpr
 from jaxopt_ext._core.trees import PyTreeDef
 from jaxopt_ext._engine.lag import Group, Grouping, Places
-from jaxopt_ext._kernels import sums
+from jaxopt_ext._kernels import primitive, sums
 from jaxopt_ext._kernels.primitive import step_p
 from jaxopt_ext._row_sparse import RowSparse, is_row_sparse
 from jaxopt_ext._sparsify.analysis.lag import LagPlan, Reach, Refusal, StepLeaf
@@ -39,11 +40,12 @@ from jaxopt_ext._sparsify.interpret import interpreter, members
 from jaxopt_ext._sparsify.interpret.boundary import Boundary, Deferral
 from jaxopt_ext._sparsify.interpret.findings import Findings
 from jaxopt_ext._sparsify.interpret.scope import Scope
-from jaxopt_ext._sparsify.passes import barriers, fusion, guards, row_rules
+from jaxopt_ext._sparsify.passes import barriers, fusion, guards, row_rules, update_norms
 from jaxopt_ext._sparsify.passes.shared_norms import with_shared_norms
 from jaxopt_ext._sparsify.primitives import may_look_up, steps
 from jaxopt_ext._sparsify.report import audit, reports
-from jaxopt_ext._sparsify.report.reports import Report, Reporter
+from jaxopt_ext._sparsify.report.copies import WrittenArgument
+from jaxopt_ext._sparsify.report.reports import Report, Reporter, operation_of
 
 
 class RewriteOptions(NamedTuple):
@@ -68,6 +70,8 @@ class Rewritten(NamedTuple):
     # The tables that are settled in each call, only because this is not the outermost `jx.jit`.
     settled: Sequence[Table] = ()
     notices: Sequence[str] = ()
+    # The arguments that must not be copied. Only the compiled program shows whether they are.
+    written: Sequence[WrittenArgument] = ()
     # The original, if a `grad` around this function should differentiate that instead. Such a
     # derivative costs whole tables anyway, and the original's treats ids out of range as JAX does.
     for_derivatives: AnyJaxpr | None = None
@@ -119,8 +123,8 @@ class Rewrite:
         self._program = program = to_graph(jaxpr)
         self._rows = [v for v, x in zip(program.inputs, inputs, strict=True) if is_row_sparse(x)]
         self._without_rule: dict[Node, Verdict] = {}
-        by_variable = dict(zip(program.inputs, names, strict=True))
-        analyze = partial(Survey, program, by_variable, self._rows, options.accepts)
+        self._names = dict(zip(program.inputs, names, strict=True))
+        analyze = partial(Survey, program, self._names, self._rows, options.accepts)
         with usual_promotion():
             survey = self._run_passes(analyze)
         fusion.postpone_sums(program, survey.updates.uses)
@@ -138,6 +142,7 @@ class Rewrite:
         if change := fusion.change_after_average(program):
             self._unchanged = self._unchanged._replace(notices=[reports.after_average(change)])
         fusion.fold_scales(program, steps.averages)
+        update_norms.take_before_steps(program, analyze)
         guards.move_sums_into_branches(program)
         if row_rules.has_markers(program):
             self._without_rule = row_rules.make_steps(program, analyze())
@@ -218,14 +223,28 @@ class Rewrite:
             for marker, verdict in findings.without_rule.items()
             for table in survey.tables_of(marker.inputs[0])
         }
+        written = self._written(checked.written_arguments(found), inputs)
         return unchanged._replace(
-            jaxpr=sparse,
+            jaxpr=primitive.as_audited(sparse) if written else sparse,
+            written=written,
             structure=jax.tree.structure(shapes),
             deferral=boundary.deferral,
             survey=survey,
             without_kernel=without_kernel,
             for_derivatives=unchanged.jaxpr if self._stands_for_original(survey) else None,
         )
+
+    def _written(
+        self, writers: Mapping[Variable, Node], inputs: Sequence[Array | RowSparse]
+    ) -> list[WrittenArgument]:
+        """Describes the arguments among `writers`, if this rewrite's result is what is compiled."""
+        found, position = [], 0
+        for variable, argument in zip(self._program.inputs, inputs, strict=True):
+            if (node := writers.get(variable)) and self._options.reach == Reach.CALLS:
+                title = f"{self._names[variable]} {list(variable.shape)}"
+                found.append(WrittenArgument(position, title, operation_of(node), node.site.line))
+            position += len(jax.tree.leaves(argument))
+        return found
 
     def _stands_for_original(self, survey: Survey) -> bool:
         """Returns whether an outer `grad` may differentiate the original program in its place."""

@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 
 import jax
@@ -13,6 +13,7 @@ from jaxopt_ext._kernels.primitive import not_outermost
 from jaxopt_ext._sparsify.analysis.lag import Reach
 from jaxopt_ext._sparsify.pipeline import RewriteOptions, Rewritten
 from jaxopt_ext._sparsify.report import reports
+from jaxopt_ext._sparsify.report.copies import WrittenArgument, reports_of_copies
 
 # While `explain` runs, the listener that each rewrite reports to. It is part of the key of JAX's
 # caches, so a function that was already jitted is traced again.
@@ -79,13 +80,9 @@ class Rewriter:
             return
         new = [(str(x), own) for x, own in rewritten.reports.items() if x.name not in self._warned]
         errors = reports.messages(x for x in new if x[1].is_error)
-        notices = reports.messages(x for x in new if not x[1].is_error)
         if rewritten.all_rejected and "tables" not in self._warned:
             errors.append(reports.nothing_accepted(rewritten.all_rejected))
-        if self._strict and errors:
-            raise ValueError("\n".join(errors))
-        for message in errors + notices:
-            warnings.warn(message, stacklevel=2)
+        self._tell(errors, reports.messages(x for x in new if not x[1].is_error))
         self._warned.update(table.name for table in rewritten.reports)
         if rewritten.all_rejected:
             self._warned.add("tables")
@@ -93,6 +90,20 @@ class Rewriter:
             self.warn_once(notice, notice)
         if rewritten.settled:
             self.warn_once("outermost", not_outermost(reports.some_of(rewritten.settled)))
+
+    def report_copies(
+        self, compiled: jax.stages.Compiled, written: Sequence[WrittenArgument]
+    ) -> None:
+        """Does as `report`, for the arguments that XLA copies."""
+        found = reports_of_copies(compiled, written)
+        self._tell(reports.messages(x for x in found.items() if x[0] not in self._warned))
+        self._warned.update(found)
+
+    def _tell(self, errors: Sequence[str], notices: Sequence[str] = ()) -> None:
+        if self._strict and errors:
+            raise ValueError("\n".join(errors))
+        for message in (*errors, *notices):
+            warnings.warn(message, stacklevel=3)
 
     def warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:

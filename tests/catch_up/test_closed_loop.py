@@ -80,7 +80,7 @@ def test_the_stored_table_would_not_do():
 def test_a_read_of_the_whole_table_is_right_and_warns_even_if_strict():
     step = with_loss(lambda t, ids: pair_loss(t, ids) * jax.lax.stop_gradient(t).std())
     with pytest.warns(UserWarning, match=r"params \[2000, 4\] is slowed by .*reads all of the"):
-        assert_lags_and_trains_as_optax(adamw, step)
+        assert distance_from_optax(adamw, step, jit=STRICT) < CLOSE
 
 
 def by_hand(tx, table, state, ids):

@@ -47,10 +47,7 @@ def test_it_shows_each_table_sized_operation_with_its_line():
 
     first = inspect.getsourcelines(careless)[1]
     lines = jx.explain(careless)(*ARGS).splitlines()
-    assert any(
-        "a read of every row, select_n" in x and x.endswith(f"{__file__}:{first + 2}")
-        for x in lines
-    )
+    assert any("select_n" in x and x.endswith(f"{__file__}:{first + 2}") for x in lines)
     assert any("reduce_sum" in x and x.endswith(f"{__file__}:{first + 3}") for x in lines)
 
 

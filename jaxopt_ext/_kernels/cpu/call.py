@@ -81,8 +81,12 @@ def step(
 
     def result(leaf: Leaf) -> Result:
         written = {x.name: _as_given(leaf, next(outputs)) for x in program.operands if x.written}
-        out = written.pop(program.operands[0].name)
-        return Result(out, next(outputs) if job.returns_rows(scalars, leaf) else None, written)
+        if job.formula.rule.has_update:
+            out = written.pop(program.operands[0].name)
+        else:
+            out = jnp.zeros_like(job.result_like(scalars, leaf).out, job.output_dtype(leaf))
+        ids = next(outputs) if job.returns_rows(scalars, leaf) else None
+        return Result(out, ids, leaf.slots | written)
 
     return [result(leaf) for leaf in leaves]
 

@@ -77,7 +77,7 @@ class Operand(NamedTuple):
 class Program(NamedTuple):
     source: str
     real: jnp.dtype  # The dtype of its arithmetic.
-    operands: tuple[Operand, ...]  # The output comes first.
+    operands: tuple[Operand, ...]  # The output comes first, if there is one.
 
 
 def program_for(job: Job, scalars: Scalars, leaf: Leaf) -> Program:
@@ -97,10 +97,12 @@ def _program(formula: elementwise.Elementwise) -> Program:
     if any(x.dtype.itemsize > real.itemsize for x in operands):
         raise Unprintable(f"it holds an array that is wider than its arithmetic, {real.name}")
 
-    translator = Translator()
-    results = translator.translate(formula.jaxpr, jax.tree.leaves(_inputs(formula, operands)))
+    translator, inputs = Translator(), _inputs(formula, operands)
+    results = translator.translate(formula.jaxpr, jax.tree.leaves(inputs))
     out, slots = formula.results.unflatten(results)
-    outputs = {operands[0].name: out} | slots
+    outputs = {"update": out, "param": out} | slots
+    unchanged = {name for name, x in slots.items() if x is inputs.block.slots[name]}
+    operands = tuple(x._replace(written=False) if x.name in unchanged else x for x in operands)
     stores = [
         loops.Store(x.place(f"at.new[{k}]"), x.level, outputs[x.name])
         for k, x in enumerate(operands)
@@ -113,7 +115,7 @@ def _program(formula: elementwise.Elementwise) -> Program:
         functions += [loops.stage_function("keeping", stage) for stage in keeping]
     constants = {
         "ARRAYS": len(operands),
-        "RETURNS_UPDATE": not formula.job.formula.applies,
+        "RETURNS_UPDATE": operands[0].name == "update",
         "HAS_ROW_SLOTS": any(x.per_row for x in operands),
         "ROUNDS": any(function.reads_indices for function in functions),
         "STAGES": len(stages),
@@ -142,7 +144,7 @@ def _operands(formula: elementwise.Elementwise) -> tuple[Operand, ...]:
     job, block = formula.job, formula.inputs.block
     applies, slots = job.formula.applies, job.formula.rule.slots
     operands = []
-    if not applies:
+    if job.formula.rule.has_update and not applies:
         dtype = job.output_dtype(formula.leaf)
         operands.append(Operand("update", dtype, per_row=False, read=False, written=True))
     if block.param is not None:

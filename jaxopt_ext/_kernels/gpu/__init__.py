@@ -44,6 +44,8 @@ RESULTS_VARIABLE = "JAXOPT_EXT_GPU_RESULTS"  # Users may set it to a file from `
 def refusals(job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]) -> list[str | None]:
     if job.implementation is not None:
         return [_why_unable(job, target, scalars, leaf) for leaf in leaves]
+    if not job.formula.rule.has_update:
+        return ["it only reads, which XLA does in one pass"] * len(leaves)
     return _refusals_by_default(tasks.step, job, target, scalars, leaves)
 
 
@@ -65,7 +67,6 @@ def squared_norms(target: Target, all_bags: Sequence[Bags]) -> list[Array | None
 
     def norms(leaves: list[Leaf]) -> list[Array | None]:
         filled = [i for i, leaf in enumerate(leaves) if 0 not in (*leaf.grad.shape, *leaf.shape)]
-        filled = [i for i in filled if all_bags[i].reading is None]  # It cannot catch rows up.
         tried = [leaves[i] for i in filled]
         refusals = _refusals_by_default(_norms_on_trial, job, target, scalars, tried)
         served = [i for i, refusal in zip(filled, refusals, strict=True) if refusal is None]

@@ -41,6 +41,7 @@ _AVERAGED_OUTSIDE = "Put jx.averaged inside any wrapper that may skip the optimi
 _STACK = "Its first axis is not its longest, so the leaf is taken for a stack of tables."
 _VARYING = "The optimizer's hyperparameters differ between devices."
 PARTED = "The table and the optimizer's state do not go on together from one step to the next."
+READ_WHOLE = "It reads all of the table, or of its state, in every step."
 
 
 class Reach(Enum):
@@ -111,6 +112,11 @@ class LagPlan:
     def leaf(self, key: StepLeaf) -> Any:
         """Returns a `Leaf` that holds variables in place of its arrays."""
         return self._steps[key.node].leaves[key.number]
+
+    def row_size(self, key: StepLeaf) -> int:
+        """Returns how many elements of the leaf lag as one row."""
+        shape = self.leaf(key).shape
+        return math.prod(shape[row_axes(lag.seen_at_shape(_job(key.node), shape)) :])
 
     @cached_property
     def kept(self) -> set[Variable]:

@@ -1,9 +1,10 @@
 """Recognizes squares and symmetric clips, which JAX programs spell in several ways."""
 
+import jax.numpy as jnp
 from jax import lax
 
 from jaxopt_ext._core.graph import Node, Variable
-from jaxopt_ext._sparsify.analysis import aliases
+from jaxopt_ext._sparsify.analysis import aliases, ranges
 
 
 def squared(variable: Variable) -> Variable | None:
@@ -12,6 +13,28 @@ def squared(variable: Variable) -> Variable | None:
     if node is None or node.inputs[0] is not node.inputs[-1] or node.params.get("y", 2) != 2:
         return None
     return node.inputs[0]
+
+
+def summed_squares_of(reduction: Node) -> Variable | None:
+    """Returns the array whose squared norm `reduction` takes, if a kernel could take that."""
+    if reduction.primitive is not lax.reduce_sum_p:
+        return None
+    (result,) = reduction.outputs
+    is_wide_scalar = not result.shape and result.aval.dtype.itemsize >= 4
+    array = _squared_and_widened(reduction.inputs[0]) if is_wide_scalar else None
+    return array if array and array.is_float else None
+
+
+def _squared_and_widened(variable: Variable) -> Variable | None:
+    node = variable.maker
+    if node and aliases.widens(node):
+        return _squared_and_widened(node.inputs[0])
+    # Optax adds the square of the imaginary part, which is zero.
+    if node and node.primitive is lax.add_p and ranges.is_zero(node.inputs[1]):
+        is_alike = node.inputs[0].shape == variable.shape
+        return _squared_and_widened(node.inputs[0]) if is_alike else None
+    # The kernel computes in float32, and so would hide an overflow of float16.
+    return None if variable.aval.dtype == jnp.float16 else squared(variable)
 
 
 def clipped_around_zero(node: Node) -> Variable | None:

@@ -148,7 +148,7 @@ class Jitted(Generic[P, T]):
     def trace(self, /, *args: P.args, **kwargs: P.kwargs) -> Traced:
         def stop(found: _Specialization, leaves: Leaves, deferred: Sequence[int]) -> NoReturn:
             call = functools.partial(self._call_compiled, found)
-            signature = Signature(found.arguments, found.has_nnx_objects, call)
+            signature = Signature(found.arguments, found.has_nnx_objects, call, self._rewriter)
             raise Stop(Traced(*found.programs.trace(leaves), signature))
 
         try:

@@ -5,6 +5,10 @@ known only once the function has been traced. So a call first offers the groups 
 already have. If the rewrite needs others, it ends the trace with `_NeedsGroups`, and the call tries
 again with those, making blank bookkeeping for tables that are plain arrays. The first step thus
 runs the same program as all later ones, and the function compiles once.
+
+A new program is checked for copies of tables before it runs, since it may donate them. So a call
+that would have to trace ends with `_NeedsAudit`, and is compiled ahead of time instead. JAX's
+caches then give that same program to the call.
 """
 
 import threading
@@ -33,6 +37,7 @@ from jaxopt_ext._sparsify.deferred.operands import GivenTables, Leaves, Tables, 
 from jaxopt_ext._sparsify.interpret import members
 from jaxopt_ext._sparsify.interpret.boundary import Deferral
 from jaxopt_ext._sparsify.pipeline import Rewrite
+from jaxopt_ext._sparsify.report.copies import WrittenArgument
 from jaxopt_ext._sparsify.rewriter import Rewriter, explaining, is_outermost
 from jaxopt_ext._sparsify.tracing import Skeleton, Traced
 
@@ -48,6 +53,10 @@ class _NeedsGroups(Exception):
     """Ends a trace that was offered the wrong groups. Its argument is the right ones."""
 
 
+class _NeedsAudit(Exception):
+    """Ends a trace that `jax.jit` would go on to compile and run."""
+
+
 @jax.tree_util.register_static
 @dataclass(frozen=True, eq=False)
 class ResultInfo:
@@ -57,6 +66,7 @@ class ResultInfo:
     structure: PyTreeDef  # Of the traced results, among which there may be a `RowSparse`.
     deferral: Deferral
     capacities: Sequence[int]  # The number of steps that the history of each group can hold.
+    written: Sequence[WrittenArgument]
 
 
 Outputs = tuple[list[Array], list[Group], ResultInfo]
@@ -76,6 +86,7 @@ class _Call(threading.local):
 
     given: GivenTables | None = None
     traced: tuple[Rewrite, Traced] | None = None  # Kept, so that a second try need not repeat it.
+    is_running: bool = False  # If `jax.jit` traces now, it goes on to run the program.
 
 
 class Programs:
@@ -99,6 +110,7 @@ class Programs:
         self._call = _Call()
         self._monitor = SettlingMonitor()
         self._has_callbacks = False
+        self._is_audited = True  # No program has been traced since the last one was checked.
 
     def __call__(self, leaves: Leaves, deferred: Sequence[int] | None = None) -> PyTree:
         """Calls the function. `deferred` are the positions of the deferred arrays, if known."""
@@ -189,9 +201,31 @@ class Programs:
                 given.tables[places].settle_for_reader()
         by_group = zip(groupings, matches, types, program.donates_history, strict=True)
         bookkeeping = [self._bookkeeping(leaves, *x) for x in by_group]
-        outputs = program.run(*_operands(leaves, deferred, bookkeeping))
+        given_flat = _operands(leaves, deferred, bookkeeping)
+        if program.types is None:
+            outputs = self._audit_and_run(program.run, given_flat)
+        else:  # It was audited when it was compiled.
+            outputs = program.run(*given_flat)
         self._monitor.calls += 1
         return self._result(outputs, [group_of(match) for match in matches])
+
+    def _audit_and_run(self, run: jax.stages.Wrapped, given: Leaves) -> Outputs:
+        if self._is_audited:
+            self._call.is_running = True
+            try:
+                return run(*given)
+            except _NeedsAudit:
+                pass
+            finally:
+                self._call.is_running = False
+        traced = run.trace(*given)
+        if written := traced.out_info[2].written:
+            if explaining.value:
+                explaining.value.programs.append((traced, written))
+            else:
+                self._rewriter.report_copies(traced.lower().compile(), written)
+        self._is_audited = True
+        return run(*given)
 
     def _bookkeeping(
         self,
@@ -274,6 +308,8 @@ class Programs:
         self, groupings: Groupings, leaves: Leaves, groups: list[Group]
     ) -> Outputs:
         """Traces the user's function, rewrites it, and runs the result. `jax.jit` traces this."""
+        if self._call.is_running:
+            raise _NeedsAudit
         if groupings is None:
             rewrite, traced = self._begin_rewrite(groupings, leaves)
         else:
@@ -287,15 +323,17 @@ class Programs:
                 raise _NeedsGroups(rewrite.takes(groupings))
             rewritten = rewrite.attempt(leaves, groupings or (), groups)
         self._rewriter.report(rewritten)
+        self._is_audited &= not rewritten.written
         results, bookkeeping = rewritten.run(leaves, groups)
         capacities = [capacity_of(x.tables[0].rule, x.history) for x in bookkeeping]
         structure = jax.tree.structure(results)
         if "out_shardings" in self._options:  # They are a prefix of the user's own result.
             results = traced.result.with_only(results)
+        deferral, written = rewritten.deferral, rewritten.written
         return (
             results,
             bookkeeping,
-            ResultInfo(traced.result, structure, rewritten.deferral, capacities),
+            ResultInfo(traced.result, structure, deferral, capacities, written),
         )
 
     def _begin_rewrite(self, groupings: Groupings, leaves: Leaves) -> tuple[Rewrite, Traced]:

@@ -11,6 +11,7 @@ import jax
 
 from jaxopt_ext._core.trees import PyTree
 from jaxopt_ext._sparsify.deferred.programs import Outputs, Program
+from jaxopt_ext._sparsify.rewriter import Rewriter
 from jaxopt_ext._sparsify.tracing import Skeleton
 
 
@@ -20,6 +21,7 @@ class Signature(NamedTuple):
     arguments: Skeleton
     has_nnx_objects: bool
     call: Callable[[Program, PyTree, PyTree], PyTree]  # Runs a compiled program on args and kwargs.
+    rewriter: Rewriter
 
 
 class _Stage:
@@ -60,6 +62,7 @@ class Traced(_Stage):
 class Lowered(_Stage):
     def compile(self, *args: object, **kwargs: object) -> "Compiled":
         compiled = self._stage.compile(*args, **kwargs)
+        self._signature.rewriter.report_copies(compiled, compiled.out_info[2].written)
         return Compiled(compiled, self._program._replace(run=compiled), self._signature)
 
 

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NoReturn
 
+import jax
+
 from jaxopt_ext._core.jax_internals import trace_state
 from jaxopt_ext._core.trees import PyTree
 from jaxopt_ext._kernels.primitive import not_outermost
@@ -21,6 +23,8 @@ from jaxopt_ext._sparsify.explain.extent import Extent
 from jaxopt_ext._sparsify.pipeline import Rewritten
 from jaxopt_ext._sparsify.primitives import Role, role
 from jaxopt_ext._sparsify.report import reports
+from jaxopt_ext._sparsify.report.copies import WrittenArgument, reports_of_copies
+from jaxopt_ext._sparsify.report.reports import Report
 from jaxopt_ext._sparsify.rewriter import Rewriter, explaining
 from jaxopt_ext._sparsify.tracing import Traced, arrays_in, call_with_state, trace_call
 
@@ -37,6 +41,10 @@ class _Listener:
     named_by_user: set[Table] = field(default_factory=set)  # Named after the user's arguments.
     all_rejected: Sequence[str] = ()  # The names offered to `tables`, if it accepted none.
     is_decorated: bool = False  # Whether the function has a `jx.jit` or `jx.sparsify` of its own.
+    # The programs that still have to be compiled, to see whether they copy these arguments.
+    programs: list[tuple[jax.stages.Traced, Sequence[WrittenArgument]]] = field(
+        default_factory=list
+    )
     caller: object = None  # The trace in which the function itself is called.
 
     def is_calling(self) -> bool:
@@ -75,7 +83,7 @@ def explain(fn: Callable[..., object]) -> Callable[..., str]:
 
     For each table, the report says whether its gradient is sparse and which implementation updates
     it, with the reasons. It then lists every operation on an array as large as a table, with its
-    line, and the tables that are not donated.
+    line, the tables that are not donated, and those of 1 MiB or more that XLA copies.
 
     Args:
         fn: The step. Pass the jitted one, so that its donation can be seen.
@@ -151,6 +159,18 @@ def _lines(traced: Traced, heard: _Listener) -> Iterator[str]:
     yield from operations.implementations(traced, extent, stepped, without_kernel)
     yield from operations.table_sized(extent)
     yield from _donation(traced, extent)
+    yield from _copies(heard)
+
+
+def _copies(heard: _Listener) -> Iterator[str]:
+    found: dict[str, Report] = {}
+    for program, written in heard.programs:
+        arguments = jax.tree.leaves(program.args_info)
+        if donated := [x for x in written if arguments[x.position].donated]:
+            found |= reports_of_copies(program.lower().compile(), donated)
+    if found:
+        yield "Donated, but copied:"
+        yield from (f"  {title}: {report}" for title, report in found.items())
 
 
 def _donation(traced: Traced, extent: Extent) -> Iterator[str]:

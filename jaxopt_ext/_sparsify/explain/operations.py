@@ -39,7 +39,7 @@ def _chosen_backends(traced: Traced, extent: Extent, stepped: Sequence[Table]) -
     if not steps or any(isinstance(x, jax.core.Tracer) for x in traced.inputs):
         return
     record = backends.Record()
-    recording = jaxpr_as_fun(primitive.with_record(traced.jaxpr, record))
+    recording = jaxpr_as_fun(primitive.as_audited(traced.jaxpr, record))
     jax.jit(recording, keep_unused=True).lower(*traced.inputs)
     for table, own in steps.items():
         choices = [choice for step in own for choice in record.choices.get(step, ())]

@@ -28,13 +28,20 @@ class WholeUse(NamedTuple):
     user: Node | None
 
 
+class PassKind(Enum):
+    SETTLES = auto()  # The table is updated in place, and lags no longer.
+    READS = auto()  # A member's values are computed, and the stored table stays as it is.
+    TAKES_NORM = auto()  # Only a sum of squares is kept.
+
+
 class Pass(NamedTuple):
     """Every row of a lagging table was brought up to date for `user`, or for a result."""
 
     origin: Hashable  # The step or the argument that let the table lag.
     user: Node | None
-    settles: bool  # The table was updated in place, and lags no longer. Otherwise it was only read.
+    kind: PassKind
     is_rare: bool  # The pass is in a branch, or after a loop, and so is not paid in every step.
+    is_late: bool  # A step has overwritten the table by then, so its old arrays have to be copied.
 
 
 @dataclass
@@ -45,6 +52,8 @@ class Findings:
     sparse: set[Variable] = field(default_factory=set)
     # The arrays of which only some rows were computed.
     read_by_rows: set[Variable] = field(default_factory=set)
+    # The arrays of which only some rows were written, each with an operation that wrote them.
+    written: dict[Variable, Node] = field(default_factory=dict)
     # The lookups, and the sums of lookups, that a kernel may take over (`_kernels/shortcuts.py`).
     pooled: set[Node] = field(default_factory=set)
     # Each optimizer's operation, with a gradient that it received as rows.

@@ -16,22 +16,17 @@ needed, the functions below check that its members still belong together.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_ext._core.dtypes import at_least_float32
-from jaxopt_ext._core.shapes import exceeds
 from jaxopt_ext._core.sharding import mesh_of
-from jaxopt_ext._core.weighted_rows import WeightedRows
 from jaxopt_ext._engine import lag
 from jaxopt_ext._engine.lag import Group, Grouping, Places, Stored
-from jaxopt_ext._kernels.leaf import Bags, Job
-from jaxopt_ext._row_sparse import MAX_ROWS
+from jaxopt_ext._kernels.leaf import Job
 from jaxopt_ext._rules.catch_up import PositionState
 from jaxopt_ext._rules.history import History
 
@@ -65,19 +60,6 @@ class Member:
     def reading(self) -> PositionState | None:
         """What brings stored rows up to date as they are read, or None if they always are."""
         return self.table.reading(self.history, self.name)
-
-    def as_bags(self) -> Bags | None:
-        """Describes its value as a lookup of every row, which a kernel can bring up to date."""
-        reading, count = self.reading, self.table.seen_at.size
-        if reading is None or not exceeds(MAX_ROWS, count) or not mesh_of(self.stored).empty:
-            return None
-        has_whole_rows = all(x.size in (self.stored.size, count) for x in reading.others.values())
-        if not has_whole_rows or self.stored.dtype.itemsize < 2 or not self.stored.size:
-            return None
-        every = jnp.arange(count, dtype=jnp.int32)
-        ones = jnp.ones(count, at_least_float32(self.stored.dtype))
-        rows = WeightedRows(every, self.stored, every, ones)
-        return Bags(rows, count, self.stored.size // count, is_jagged=False, reading=reading)
 
     def with_stored(self, array: Array) -> Member:
         """Replaces the stored array by one with the same values, and so keeps the version."""
@@ -191,12 +173,16 @@ def assemble(
 
 
 def _table_at(places: Places, job: Job, members: Sequence[Member | None]) -> Member | None:
-    """Returns a member of the table at `places`, or None if the values there are not one table."""
-    first, arrays = members[places[0][1]], {}
-    if first is None or first.table.job != job:
+    found = as_one_table({name: members[position] for name, position in places})
+    return found if found and found.table.job == job else None
+
+
+def as_one_table(by_name: Mapping[str, Member | None]) -> Member | None:
+    """Returns one of the values, if they are just the members of one table, each by its name."""
+    first, arrays = next(iter(by_name.values())), {}
+    if first is None or first.table.members.keys() != by_name.keys():
         return None
-    for name, position in places:
-        member = members[position]
+    for name, member in by_name.items():
         if member is None or member.name != name or member.version is not first.version:
             return None
         arrays[name] = member.stored  # A sharding constraint may have replaced this one's array.

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxopt_ext._core import indexing
-from jaxopt_ext._core.graph import Body, Node, Variable
+from jaxopt_ext._core.graph import Body, Node, Variable, fold
 from jaxopt_ext._core.graph_builder import in_place_of
 from jaxopt_ext._core.markers import mark
 from jaxopt_ext._core.shapes import exceeds
@@ -24,10 +24,10 @@ from jaxopt_ext._engine.lag import Stored
 from jaxopt_ext._sparsify.analysis import aliases, ranges
 from jaxopt_ext._sparsify.analysis.lag import LagPlan
 from jaxopt_ext._sparsify.analysis.survey import Survey
-from jaxopt_ext._sparsify.interpret.findings import Findings, Pass, WholeUse
+from jaxopt_ext._sparsify.interpret.findings import Findings, Pass, PassKind, WholeUse
 from jaxopt_ext._sparsify.interpret.members import Member, Version
 from jaxopt_ext._sparsify.interpret.rows import Results, Rows, Value, is_sparse
-from jaxopt_ext._sparsify.primitives import Role, role
+from jaxopt_ext._sparsify.primitives import POINTWISE, Role, role
 from jaxopt_ext._sparsify.primitives.layout import Layout
 from jaxopt_ext._sparsify.primitives.values import Zero
 
@@ -72,6 +72,8 @@ class Scope:
     # Writing to one member of a table changes how the others are stored. This has their new form.
     successors: MutableMapping[tuple[Version, str], Member] = field(default_factory=dict)
     settled_tables: dict[Version, Stored] = field(default_factory=dict)
+    overwritten: set[Version] = field(default_factory=set)  # By a step, in place.
+    made_dense: dict[Variable, Array] = field(default_factory=dict)
     # Identifies the innermost branch around this body. If a table comes from outside that branch,
     # a pass over it in here costs time only when the branch is taken.
     branch: object = None
@@ -89,6 +91,8 @@ class Scope:
             row_cache=ChainMap({}, self.row_cache),
             successors=ChainMap({}, self.successors),
             settled_tables={},
+            overwritten=set(self.overwritten),
+            made_dense={},
         )
 
     def run(self, body: Body, inputs: Iterable[tuple[Variable, Value]] = ()) -> list[Value]:
@@ -180,14 +184,43 @@ class Scope:
             member = self.latest(value).on_mesh_of(variable.aval)
             array, reading = member.stored, member.reading
             if reading:
-                array = self._marked_pass(reading.position(array), member, user, settles=False)
+                array = self.marked_pass(reading.position(array), member, user, PassKind.READS)
+            self.reads.setdefault(aliases.storage(variable), [])  # For `record_reads_inside`.
             return typed_like(array, variable.aval)
         if not isinstance(value, Rows):
             return value
         note = object()
         self.findings.whole_uses[note] = WholeUse(variable, user)
         tags = self.survey.tables_of(variable) if self.tags_tables else []
-        return reduce(mark, [note, *tags], value.todense())
+        is_fused = role(user) in POINTWISE and user is not variable.maker
+        return reduce(
+            mark, [note, *tags], self._as_written(variable) if is_fused else value.todense()
+        )
+
+    def _as_written(self, variable: Variable) -> Array:
+        """Makes a gradient dense first, and then computes `variable` from it as the user wrote.
+
+        Stock Adam needs both `0.1 * grad` and `0.001 * grad**2` whole. Made from their own rows,
+        they would be two stored arrays. This way there is one, and XLA fuses the rest.
+        """
+
+        def sparse_operands(variable: Variable) -> list[Variable]:
+            node = variable.maker
+            if role(node) not in POINTWISE or not node or node.site.differentiated:
+                return []
+            arrays = [x for x in node.inputs if not aliases.scalar_behind(x)]
+            return arrays if all(map(self.rows, arrays)) else []
+
+        def compute(variable: Variable, arrays: list[Array]) -> Array:
+            node, rows = variable.maker, self.rows(variable)
+            if not (node and arrays):
+                assert rows
+                return rows.todense()
+            dense = dict(zip(sparse_operands(variable), arrays, strict=True))
+            operands = [dense[x] if x in dense else self.whole(x, node) for x in node.inputs]
+            return node.bind(operands)[node.outputs.index(variable)]
+
+        return fold(variable, sparse_operands, compute, self.made_dense)
 
     def settled(self, variable: Variable, user: Node | None) -> Array:
         """Returns the dense value as `whole` does, but settles a lagging table in place."""
@@ -200,13 +233,14 @@ class Scope:
         if member.version not in self.settled_tables:
             self.settled_tables[member.version] = lag.settled(member.table, member.history)
         array = self.settled_tables[member.version].members[member.name]
-        return self._marked_pass(array, member, user, settles=True)
+        return self.marked_pass(array, member, user, PassKind.SETTLES)
 
-    def _marked_pass(self, array: Array, member: Member, user: Node | None, settles: bool) -> Array:
+    def marked_pass(self, array: Array, member: Member, user: Node | None, kind: PassKind) -> Array:
         """Marks the result of a pass over `member`, so that the audit reports it if it is used."""
         is_rare = member.version.branch is not self.branch and role(user) != Role.OPTIMIZER
+        is_late = member.version in self.overwritten
         note = object()
-        self.findings.passes[note] = Pass(member.version.origin, user, settles, is_rare)
+        self.findings.passes[note] = Pass(member.version.origin, user, kind, is_rare, is_late)
         return mark(array, note)
 
     def is_zero(self, variable: Variable) -> bool:
@@ -242,6 +276,12 @@ class Scope:
             if small and table in given:
                 self.record_read(table, small[0])
 
+    def for_write(self, table: Variable, ids: Array, writer: Node) -> Array:
+        """Returns `ids` for a write to rows of `table`, which then follows the reads of it."""
+        if exceeds(table.size, ids.size * min(table.shape[1:], default=1)):
+            self.findings.written.setdefault(table, writer)
+        return self.after_reads(table, ids)
+
     def after_reads(self, table: Variable, ids: Array) -> Array:
-        """Returns `ids` for a write to `table`, made to depend on every recorded read of it."""
+        """Returns `ids`, made to depend on every recorded read of `table`."""
         return indexing.after(ids, self.reads.get(aliases.storage(table), ()))

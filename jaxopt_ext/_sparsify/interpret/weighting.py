@@ -191,8 +191,8 @@ def _broadcast_source(variable: Variable) -> Variable:
 
 def offer_norm(scope: Scope, reduction: Node, plain: Array) -> Array:
     """Returns `plain`, the result of `reduction`. A kernel may take over a squared norm."""
-    gradient = summed_squares_of(reduction)
-    rows = scope.rows(gradient) if gradient else None
+    gradient = patterns.summed_squares_of(reduction)
+    rows = scope.rows(gradient) if gradient and stages.is_ordinary(gradient) else None
     if not (rows and rows.weighted and rows.zero == Zero.EXACT and rows.drift < Drift.LARGE):
         return plain
     axes, num_rows = rows.weighted.split_over, rows.layout.count
@@ -210,31 +210,6 @@ def offer_norm(scope: Scope, reduction: Node, plain: Array) -> Array:
     if axes:
         return _on_each_device(from_own_rows, rows.weighted, axes, jax.P())
     return offer(plain, rows.weighted)
-
-
-def summed_squares_of(reduction: Node) -> Variable | None:
-    """Returns the array whose squared norm `reduction` takes, if a kernel could take that."""
-    (result,) = reduction.outputs
-    if (
-        reduction.primitive is not lax.reduce_sum_p
-        or result.shape
-        or result.aval.dtype.itemsize < 4
-    ):
-        return None
-    array = _squared(reduction.inputs[0])
-    return array if array and stages.is_ordinary(array) else None
-
-
-def _squared(variable: Variable) -> Variable | None:
-    """Returns the array of which `variable` is the square."""
-    node = variable.maker
-    if node and aliases.widens(node):
-        return _squared(node.inputs[0])
-    # Optax adds the square of the imaginary part, which is zero.
-    if node and node.primitive is lax.add_p and ranges.is_zero(node.inputs[1]):
-        return _squared(node.inputs[0]) if node.inputs[0].shape == variable.shape else None
-    # The kernel computes in float32, and so would hide an overflow of float16.
-    return None if variable.aval.dtype == jnp.float16 else patterns.squared(variable)
 
 
 def all_finite(rows: Rows) -> Array | None:

@@ -57,8 +57,12 @@ class Application(NamedTuple):
 
 def application_of(graph: Graph, update: Variable) -> Application | None:
     """Finds the sum that applies `update`, if that is its only use."""
-    term, nodes = update, []
-    add = graph.only_user(term)
+    return application_by(graph, update, graph.only_user(update))
+
+
+def application_by(graph: Graph, update: Variable, user: Node | None) -> Application | None:
+    """Finds the sum that applies `update`, if `user` is that sum or the cast before it."""
+    term, nodes, add = update, list[Node](), user
     if add and aliases.widens(add):
         term, nodes = add.outputs[0], [add]
         add = graph.only_user(term)

@@ -92,10 +92,13 @@ def _make_guard(graph: Graph, body: Body, choices: list[Node]) -> bool:
     waiting = [node for node in body.nodes[: body.nodes.index(last)] if node in dependents]
     branches = [_branch(body, choices, case) for case in (1, 2)]
     inside = [node for branch in branches for node in branch.nodes]
-    if not inside or any(node.has_effects for node in waiting):  # Effects must keep their order.
+    made = {x for node in inside for x in node.outputs}
+    cases = (aliases.storage(x) for branch in branches for x in branch.outputs)
+    if not any(x.shape and x in made for x in cases):  # The branches would only store their cases.
+        return False
+    if any(node.has_effects for node in waiting):  # Effects must keep their order.
         return False
 
-    made = {x for node in inside for x in node.outputs}
     used = [x for node in inside for x in node.inputs]
     used += [x for branch in branches for x in branch.outputs]
     flag = _flag(choices[0])

@@ -9,7 +9,7 @@ that survives the removal of dead code is work that really runs.
 """
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from enum import Enum, auto
 from itertools import chain
 from typing import NamedTuple
@@ -17,16 +17,23 @@ from typing import NamedTuple
 from jaxopt_ext._core import jaxprs
 from jaxopt_ext._core.graph import Node, Use, Variable, reachable
 from jaxopt_ext._core.markers import mark_p
-from jaxopt_ext._core.shapes import exceeds
+from jaxopt_ext._core.shapes import exceeds, longest
 from jaxopt_ext._sparsify.analysis.flow import Axis, Edge, axes_of
-from jaxopt_ext._sparsify.analysis.lag import PARTED, LagPlan, Reach, Refusal, StepLeaf
-from jaxopt_ext._sparsify.analysis.survey.tables import Table
-from jaxopt_ext._sparsify.interpret.findings import Findings, WholeUse
+from jaxopt_ext._sparsify.analysis.lag import PARTED, READ_WHOLE, LagPlan, Reach, Refusal, StepLeaf
+from jaxopt_ext._sparsify.analysis.survey.tables import Table, stored_behind
+from jaxopt_ext._sparsify.interpret.findings import Findings, PassKind, WholeUse
 from jaxopt_ext._sparsify.primitives import POINTWISE, Role, role
 from jaxopt_ext._sparsify.primitives.axes import Coupling
 from jaxopt_ext._sparsify.primitives.steps import applies
 
 _SMALL_COPY = 2**14  # Copying so many elements takes no longer than calling a step.
+_WIDE_ROW = 16  # In a narrower row, reading its entry of the history is most of the work.
+_BYTES_WORTH_A_REPORT = 2**20  # XLA's copies of anything smaller are not looked for.
+
+_OLD_AND_NEW = (
+    "It needs the old table after the step. To log how far the weights have moved, take the norm "
+    "of the update instead."
+)
 
 
 class Cause(Enum):
@@ -62,16 +69,34 @@ class Audit:
     def wasted_lag(self) -> dict[Hashable, Refusal]:
         """Returns the tables that gain nothing by lagging, since every step would settle them."""
         wasted: dict[Hashable, Refusal] = {}
-        for origin, _, settles, is_rare in self._passes:
-            if isinstance(origin, StepLeaf) and settles and not is_rare:
-                users = (x.user for x in self._passes if x.origin == origin and x.user)
-                wasted[origin] = Refusal(PARTED, next(users, origin.node))
-            elif origin and not isinstance(origin, StepLeaf):
+        for origin, user, kind, is_rare, is_late in self._passes:
+            if not isinstance(origin, StepLeaf):
                 # It lags only because it was passed in that way. Settling it before the call is
                 # paid once, but a pass inside the program would be paid in every call.
-                wasted[origin] = Refusal()
+                wasted |= {origin: Refusal()} if origin else {}
+            elif kind is PassKind.SETTLES and not is_rare:
+                users = (x.user for x in self._passes if x.origin == origin and x.user)
+                wasted[origin] = Refusal(PARTED, next(users, origin.node))
+            elif is_late and kind is not PassKind.SETTLES:
+                wasted.setdefault(origin, Refusal(_OLD_AND_NEW, user))
+            elif not is_rare and self._is_dense_step_cheaper(origin, kind):
+                wasted.setdefault(origin, Refusal(READ_WHOLE, user))
+        # A lookup of a lagging table reads its slots too, so a late one would copy them all.
+        copied = {slowdown.table for slowdown in self.late_lookups()}
+        lagging = self.plan.lagging if copied else ()
+        wasted |= {key: Refusal() for key in lagging if copied & set(self._tables_of(key))}
         wasted.update(self.findings.refusals.items())
         return wasted
+
+    def _is_dense_step_cheaper(self, key: StepLeaf, kind: PassKind) -> bool:
+        """Compares a pass that reads the lagging table with a dense step, which is in place.
+
+        The pass is cheaper if it stores nothing and its rows are wide, or if it serves many steps.
+        """
+        if kind is PassKind.TAKES_NORM and not exceeds(_WIDE_ROW, self.plan.row_size(key)):
+            return False
+        tables, others = self._tables_of(key), (x for x in self.plan.lagging if x.node != key.node)
+        return not any(self._tables_of(other) == tables for other in others)
 
     def slowdowns(self) -> list[Slowdown]:
         """Returns the worst slowdown of each table that has any."""
@@ -83,6 +108,21 @@ class Audit:
             if slowdown.changes_training and not earlier.changes_training:
                 worst[slowdown.table] = slowdown
         return [worst[x] for x in self.survey.tables if x in worst and not x.is_rejected]
+
+    def written_arguments(self, slow: Collection[Table]) -> dict[Variable, Node]:
+        """Returns the large arguments that are written by rows, each with what writes it.
+
+        They are for `copies.py` to check, so the tables that are `slow` anyway are left out.
+        """
+        shapes = {shape for table in slow for shape in table.shapes}
+        found: dict[Variable, Node] = {}
+        for array, writer in self.findings.written.items():
+            rows = Axis(array, longest(array.shape, range(len(array.shape))))
+            is_large = exceeds(array.size * array.aval.dtype.itemsize + 1, _BYTES_WORTH_A_REPORT)
+            stored = stored_behind(self.survey.flow, rows) if is_large else None
+            if stored and array.shape not in shapes:
+                found.setdefault(stored.variable, writer)
+        return found
 
     def settled_tables(self) -> list[Table]:
         """Returns the tables that would lag under an outermost `jx.jit`, but here cost a pass."""
@@ -112,16 +152,21 @@ class Audit:
             refusal = Refusal(key.node.params["call"].job.why_dense, key.node)
             if self.plan.reach == Reach.CALLS:
                 refusal = self.plan.refusals.get(key, refusal)
+            if refusal.reason == READ_WHOLE:
+                continue
             for table in self._tables_of(key) if refusal.reason else ():
                 use = WholeUse(self.plan.leaf(key).stored_grad, refusal.culprit)
                 yield Slowdown(table, use, None, False, Cause.DENSE_STEP, refusal.reason or "")
 
     def whole_reads(self) -> Iterator[Slowdown]:
-        """Yields the lagging tables that are read whole, or whose state is, in every step."""
-        for origin, user, _, is_rare in self._passes:
-            if isinstance(origin, StepLeaf) and not is_rare:
-                use = WholeUse(self.plan.leaf(origin).stored_grad, user)
-                for table in self._tables_of(origin):
+        """Yields the tables that are read whole, or whose state is, in every step."""
+        reads = [(x.origin, x.user) for x in self._passes if not x.is_rare]
+        refusals = self.plan.refusals.items()
+        reads += [(key, why.culprit) for key, why in refusals if why.reason == READ_WHOLE]
+        for key, user in reads:
+            if isinstance(key, StepLeaf):
+                use = WholeUse(self.plan.leaf(key).stored_grad, user)
+                for table in self._tables_of(key):
                     yield Slowdown(table, use, None, cause=Cause.WHOLE_READ)
 
     def late_lookups(self) -> Iterator[Slowdown]:

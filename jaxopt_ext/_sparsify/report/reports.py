@@ -11,6 +11,7 @@ from jaxopt_ext._core.markers import Note
 from jaxopt_ext._engine.walk import dense_step
 from jaxopt_ext._sparsify.analysis import ranges
 from jaxopt_ext._sparsify.analysis.flow import axes_of
+from jaxopt_ext._sparsify.analysis.lag import READ_WHOLE
 from jaxopt_ext._sparsify.analysis.survey import Survey
 from jaxopt_ext._sparsify.interpret.findings import Findings, Obstacle
 from jaxopt_ext._sparsify.primitives import MOVES, Role, role
@@ -20,6 +21,7 @@ from jaxopt_ext._sparsify.report.audit import Cause, Slowdown
 
 TRAINING_CHANGES = "The lazy optimizer then moves every row, so training changes."
 ONLY_COST = "Only the cost changes."
+_TRAINS_OTHERWISE = "That changes what is trained."
 
 _FOR_OBSTACLES = {
     Obstacle.ACCUMULATOR: (
@@ -28,24 +30,32 @@ _FOR_OBSTACLES = {
     ),
     Obstacle.HIDDEN_ROWS: (
         "The optimizer inside jx.lazy keeps a table's state in another shape, as optax.flatten "
-        "does, so unlisted rows cannot keep theirs. Use jx.per_row, or state with the rows first."
+        "does, so unlisted rows cannot keep theirs. Use state with the rows first, or else "
+        f"jx.per_row. {_TRAINS_OTHERWISE}"
     ),
     Obstacle.SCHEDULE_FREE: (
         "jx.lazy is around a schedule-free optimizer, whose average of a rare row would hardly "
-        "move. Use jx.per_row, under which each row averages its own steps."
+        f"move. Use jx.per_row, under which each row averages its own steps. {_TRAINS_OTHERWISE}"
     ),
     Obstacle.BATCHED_STEP: "The optimizer is under a vmap. Put jx.jit or jx.sparsify inside it.",
-    Obstacle.GROUPS_ACROSS_ROWS: "Its groups run across the rows. Group along another axis.",
+    Obstacle.GROUPS_ACROSS_ROWS: (
+        f"Its groups run across the rows. Group along another axis. {_TRAINS_OTHERWISE}"
+    ),
     Obstacle.NOT_FLAT: (
         "It needs the rows along the first axis, as row-wise state, a RowSparse and a sharded "
-        "table do. Store the table as [rows, width]."
+        "table do. Store the table as [rows, width]. With row-wise state, that changes what is "
+        "trained."
     ),
 }
 _USED_WHOLE = (
     "The loss also uses the whole table, as a tied output layer or a penalty does. Use only "
-    "rows that are looked up (a sampled softmax, a penalty on those rows), or untie the weights."
+    "rows that are looked up (a sampled softmax, a penalty on those rows), or untie the weights. "
+    f"{_TRAINS_OTHERWISE}"
 )
-_BEFORE_LOOKUP = "It comes before the lookup, and needs the whole table. Apply it after the lookup."
+_BEFORE_LOOKUP = (
+    "It comes before the lookup, and needs the whole table. Apply it after the lookup. If it mixes "
+    "rows, that changes what is trained."
+)
 _NO_LOOKUP = (
     "The table is not read by indexing. Write table[ids] in place of a product with a one-hot or "
     "sparse matrix, and pool with segment_sum."
@@ -66,37 +76,41 @@ _DENSE_CARRY = (
 _OTHER_BRANCH = "Another branch gives a dense array. Have each give a gradient, or zeros."
 _DECAY = (
     "It adds the table itself, as weight decay does. Leave the table out with a mask, and use the "
-    "weight_decay of an optimizer of jaxopt_ext."
+    "weight_decay of an optimizer of jaxopt_ext. Except with jx.sgd, that changes what is trained."
 )
 _DENSE_FACTOR = (
     "Zero times an array that may hold infinity is not zero. Mask with booleans, or wrap the "
-    "transformation in jx.lazy."
+    "transformation in jx.lazy. If it moves unused rows, jx.lazy changes what is trained."
 )
 _STOCK_OPTIMIZER = (
     "It moves rows whose gradient is zero. If it is part of an optimizer, use one of jaxopt_ext, "
-    "or wrap yours in jx.lazy."
+    "which gives the same values. Or wrap yours in jx.lazy, which leaves unused rows as they are, "
+    "and so changes what is trained."
 )
 _INSIDE_LAZY = (
     "It is inside jx.lazy, which cannot tell that it treats each row alone. Use jx.per_row, which "
-    "runs any operation on rows."
+    f"runs any operation on each row by itself. {_TRAINS_OTHERWISE}"
 )
 _MIXES_ROWS = (
     "The optimizer inside jx.lazy mixes rows, as a norm of the table does. Use jx.per_row, under "
-    "which each row is a parameter of its own."
+    f"which each row is a parameter of its own. {_TRAINS_OTHERWISE}"
 )
 _TABLE_NORM = (
     "It reduces the whole table, as a trust ratio does. Leave the table out of that part with "
-    "optax.masked, or give each row a norm of its own with jx.per_row."
+    f"optax.masked, or give each row a norm of its own with jx.per_row. {_TRAINS_OTHERWISE}"
 )
 _WHOLE_READ = (
-    "It reads all of the table, or of its state, in every step. Read only the rows that you need, "
-    "or put it under a lax.cond, so that only some steps pay."
+    f"{READ_WHOLE} Read only the rows that you need, or put it under a lax.cond, so that only some "
+    "steps pay."
 )
 _LATE_LOOKUP = (
     "It reads the old table with ids that depend on the new one, so every step copies the table. "
     "Compute those ids before the step, or read the new table."
 )
-_NEEDS_WHOLE = "It needs the whole array. Leave the table out of it, as with optax.masked."
+_NEEDS_WHOLE = (
+    "It needs the whole array. Leave the table out of it, as with optax.masked. If it is on the "
+    "way to the update, that changes what is trained."
+)
 _SPLIT = (
     "Rows leave a shard_map only if it splits the table by rows alone, and enter only one that "
     "does not split it. Put the whole step inside the shard_map, or look the table up outside it."
@@ -144,6 +158,10 @@ def messages(reports: Iterable[tuple[str, Report]]) -> list[str]:
     return found
 
 
+def operation_of(node: Node) -> str:
+    return _OUR_OPERATIONS.get(node.name, node.site.operation)
+
+
 def some_of(names: Sequence[object], most: int = 3) -> str:
     return ", ".join(map(str, names[:most])) + (", ..." if names[most:] else "")
 
@@ -177,9 +195,8 @@ class Reporter(NamedTuple):
         is_dense = slowdown.cause in (Cause.DENSE_GRADIENT, Cause.DENSE_STEP)
         if node is None:
             return Report("returning it", self.definition, consequence, cure, is_dense)
-        operation = _OUR_OPERATIONS.get(node.name, node.site.operation)
         copies = slowdown.cause is Cause.LATE_LOOKUP
-        return Report(operation, node.site.line, consequence, cure, is_dense, copies)
+        return Report(operation_of(node), node.site.line, consequence, cure, is_dense, copies)
 
     def _diagnosis(self, slowdown: Slowdown) -> tuple[Node | None, str]:
         noticed = slowdown.noticed

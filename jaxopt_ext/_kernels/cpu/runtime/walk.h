@@ -167,7 +167,7 @@ static void scatter_row_slots(const Leaf *leaf, const Workspace *space, int64_t 
   for (int i = 0; i < space->tile.lines; i++) {
     const int64_t row = row_of_line(leaf, first_line + i);
     EACH_ARRAY(k) {
-      if (!ARRAY[k].per_row) continue;
+      if (!ARRAY[k].per_row || !ARRAY[k].written) continue;
       const int size = ARRAY[k].size;
       memcpy(leaf->arrays[k] + row * size, (const char *)space->new[k] + i * size, size);
     }

@@ -308,5 +308,5 @@ def _add_in_place(scope: Scope, node: Node, table: Variable, rows: Rows) -> Resu
     array = flat.flattened(add_fill(scope.array(table), ordered))
     listed = rows.for_backend(flat.layout)
     scope.written[node.outputs[0]] = table
-    listed = replace(listed, ids=scope.after_reads(table, listed.ids))
+    listed = replace(listed, ids=scope.for_write(table, listed.ids, node))
     return [flat.restored(sums.add(array, listed, flat.stored_shape))]

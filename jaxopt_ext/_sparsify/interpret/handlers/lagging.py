@@ -40,7 +40,7 @@ def write_rows(scope: Scope, node: Node) -> Results | None:
     written = picks, [aliases.storage(x) for x in indices]
     if written != member.version.written_rows:  # Else a sibling's write has caught them up.
         starts = picks.starts(replicate([scope.array(x, node) for x in indices]))
-        ids = scope.after_reads(array, picks.ids(rows, *starts))
+        ids = scope.for_write(array, picks.ids(rows, *starts), node)
         table = lag.settled(table, member.history, ids)
     (new,) = node.bind([table.members[member.name], *(scope.whole(x, node) for x in others)])
 

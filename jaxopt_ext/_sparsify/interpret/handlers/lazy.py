@@ -65,7 +65,7 @@ def _written(
     flat = Flat(layout.leading)
     cuts = Refinement(layout, flat.layout)
     table = flat.flattened(scope.array(old, node))
-    targets = cuts.ids(scope.after_reads(old, ids))
+    targets = cuts.ids(scope.for_write(old, ids, node))
     # If all ids are padding, `put_in_bounds` writes to row 0, so it needs that row's old value.
     first_row = cuts.cut(before)[:1]
     return flat.restored(indexing.put_in_bounds(table, targets, cuts.cut(rows), first_row))

@@ -26,14 +26,16 @@ from jaxopt_ext._core.sharding import replicate
 from jaxopt_ext._engine import lag
 from jaxopt_ext._engine.lag import Group, Grouping, Stored
 from jaxopt_ext._kernels import primitive
+from jaxopt_ext._kernels.backends import DEFINITION
 from jaxopt_ext._kernels.leaf import Job, Leaf, Result
 from jaxopt_ext._row_sparse import flat_rows
 from jaxopt_ext._rules.catch_up import PARAM, SEEN_AT, CatchUp
-from jaxopt_ext._rules.formula import Scalars
+from jaxopt_ext._rules.formula import Scalars, dependence
+from jaxopt_ext._rules.norms import SQUARES, SquaredNorm
 from jaxopt_ext._rules.rule import Slots
 from jaxopt_ext._sparsify.analysis.lag import Reach, Refusal, StepLeaf
 from jaxopt_ext._sparsify.interpret import members
-from jaxopt_ext._sparsify.interpret.findings import Obstacle
+from jaxopt_ext._sparsify.interpret.findings import Obstacle, PassKind
 from jaxopt_ext._sparsify.interpret.members import Member, Version
 from jaxopt_ext._sparsify.interpret.rows import (
     Flat,
@@ -47,7 +49,7 @@ from jaxopt_ext._sparsify.interpret.rows import (
     nan_unless_zero,
 )
 from jaxopt_ext._sparsify.interpret.scope import Scope
-from jaxopt_ext._sparsify.primitives import held
+from jaxopt_ext._sparsify.primitives import Role, held, role
 from jaxopt_ext._sparsify.primitives.layout import Layout
 from jaxopt_ext._sparsify.primitives.steps import Step
 from jaxopt_ext._sparsify.primitives.values import Zero
@@ -71,20 +73,28 @@ def step(scope: Scope, node: Node) -> Results | None:
                 scope.findings.obstacles[node, leaf.grad] = Obstacle.BATCHED_STEP
         return None
     scalars = _arrays(scope, node, given.scalars)
-    lagging, undecided, plain = {}, {}, {}
+    rule = given.job.formula.rule
+    if isinstance(rule, SquaredNorm) and not rule.lags:
+        return jax.tree.leaves(_squares_of_update(scope, given, rule, scalars))
+    lagging, undecided, plain, fused = {}, {}, {}, {}
     keys = [StepLeaf(node, number) for number in range(len(given.leaves))]
     for key, result in zip(keys, given.results, strict=True):
         if key in scope.plan.lagging:
             lagging[key] = result.out
         elif _may_lag_later_and_hold_nan(scope, key):
             undecided[key] = result.out
+        elif _is_better_fused(scope, given, key):
+            fused[key] = result.out
         else:
             plain[key] = result.out
     results = _step_lagging(scope, node, scalars, lagging) if lagging else {}
     if undecided:
-        results |= _step_plain(scope, node, scalars, undecided, nan_in_scalars=True)
+        results |= _step_plain(scope, given.job, scalars, undecided, nan_in_scalars=True)
     if plain:
-        results |= _step_plain(scope, node, scalars, plain)
+        results |= _step_plain(scope, given.job, scalars, plain)
+    if fused:
+        in_xla = replace(given.job, implementation=DEFINITION)
+        results |= _step_plain(scope, in_xla, scalars, fused)
     return jax.tree.leaves([results[key] for key in keys], lambda x: isinstance(x, Member))
 
 
@@ -97,18 +107,67 @@ def _may_lag_later_and_hold_nan(scope: Scope, key: StepLeaf) -> bool:
     return rows is not None and rows.zero == Zero.EXPECTED
 
 
+def _is_better_fused(scope: Scope, step: Step, key: StepLeaf) -> bool:
+    """Returns whether a kernel would store arrays that XLA fuses away, for a table that is dense.
+
+    A kernel needs its gradient in memory, and a copy of each slot whose old value is used later.
+    """
+    job, leaf, program = step.job, step.leaves[key.number], scope.survey.program
+    if job.implementation or leaf.ids is not None or scope.rows(leaf.grad):
+        return False
+    if not scope.survey.tables_of(leaf.grad):
+        return False
+    readers = (use.node for x in leaf.slots.values() for use in program.uses(x) if use.node)
+    is_copied = any(program.comes_before(step.node, reader) for reader in readers)
+    is_stored = role(leaf.grad.maker) == Role.ELEMENTWISE
+    hyperparameters = jax.tree.map(lambda x: x.aval, step.scalars.rule)
+    can_fuse = not dependence(job.formula.rule, hyperparameters).mixes_slots
+    return (is_copied or is_stored) and can_fuse
+
+
+def _squares_of_update(scope: Scope, step: Step, rule: SquaredNorm, scalars: Scalars) -> Result:
+    """Runs a step from `passes/update_norms.py`, which reads the table and changes nothing."""
+    node, (given,), (result,), job = step.node, step.leaves, step.results, step.job
+    key, read = StepLeaf(node, 0), {PARAM: given.param, **given.slots}
+    member = members.as_one_table({k: scope.member(x) for k, x in read.items() if k != SQUARES})
+    gradient = _gradient(scope, job, key, given.slots)
+    gradient = gradient if isinstance(gradient, _Gradient) else None
+    lags = member and member.table.rule == rule.inner and (gradient or given.ids is not None)
+    if member and lags:
+        job = replace(job, formula=replace(job.formula, rule=replace(rule, lags=True)))
+        scalars = scalars._replace(history=member.history.entries)
+        slots = member.table.members | {SEEN_AT: member.table.seen_at}
+        slots[SQUARES] = scope.array(given.slots[SQUARES], node)
+    else:
+        slots = _arrays(scope, node, read)
+
+    exact = gradient and gradient._replace(rows=replace(gradient.rows, zero=Zero.EXACT))
+    leaf = _leaf(scope, job, key, exact, slots.pop(PARAM), slots)
+    squares = primitive.step(job, scalars, [leaf])[0].slots[SQUARES]
+    if gradient:
+        nan = nan_unless_zero(gradient.rows.fill).sum().astype(squares.dtype)
+        squares = gradient.flat.restored(squares) + nan
+    if member and lags:
+        total = scope.survey.program.only_user(result.slots[SQUARES])
+        squares = scope.marked_pass(squares, member, total, PassKind.TAKES_NORM)
+    for variable in read.values():
+        scope.record_read(variable, squares)
+    unused = jax.tree.map(lambda x: jnp.zeros_like(x.aval), result)
+    return unused._replace(slots=unused.slots | {SQUARES: squares})
+
+
 def _step_plain(
     scope: Scope,
-    node: Node,
+    job: Job,
     scalars: Scalars,
     outs: dict[StepLeaf, Variable],
     nan_in_scalars: bool = False,
 ) -> dict[StepLeaf, Result]:
     """Takes a step on leaves that do not lag. `outs` has the main result of each."""
-    job, leaves, gradients, sparse = node.params["call"].job, [], [], []
+    leaves, gradients, sparse = [], [], []
     read_param = scope.settled if job.formula.applies else scope.whole
     for key in outs:
-        given = scope.plan.leaf(key)
+        node, given = key.node, scope.plan.leaf(key)
         param = given.param and jnp.asarray(read_param(given.param, node))
         slots = {name: jnp.asarray(scope.settled(x, node)) for name, x in given.slots.items()}
         gradient = _gradient(scope, job, key, slots)
@@ -179,7 +238,9 @@ def _group(scope: Scope, node: Node, keys: list[StepLeaf]) -> Group:
         return jnp.asarray(scope.settled(variables[position], node))
 
     given = [scope.member(x) for x in variables]
-    return members.assemble(Grouping(job, tuple(tables)), given, settled).group
+    group = members.assemble(Grouping(job, tuple(tables)), given, settled).group
+    scope.overwritten.update(member.version for member in given if member)
+    return group
 
 
 def _nan(gradients: list[Rows]) -> Array | float:
@@ -238,10 +299,13 @@ def _leaf(
     """Returns what a backend is given for one leaf."""
     given, applies = scope.plan.leaf(key), job.formula.applies
     salt = _arrays(scope, key.node, given.salt)
+    overwritten = [*given.slots.values(), *([given.param] if applies else [])]
+    if not job.formula.rule.has_update:
+        overwritten = []
 
     def after_reads(ids: Array) -> Array:
-        for written in [*given.slots.values(), *([given.param] if applies else [])]:
-            ids = scope.after_reads(written, ids)
+        for written in overwritten:
+            ids = scope.for_write(written, ids, key.node)
         return ids
 
     if gradient is None:

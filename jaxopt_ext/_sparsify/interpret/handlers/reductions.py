@@ -19,11 +19,13 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxopt_ext._core import indexing
 from jaxopt_ext._core.dtypes import at_least_float32
 from jaxopt_ext._core.graph import Node, Variable, fold
-from jaxopt_ext._core.sharding import vary_alike
-from jaxopt_ext._kernels import shortcuts
-from jaxopt_ext._sparsify.analysis import ranges
+from jaxopt_ext._core.shapes import row_axes
+from jaxopt_ext._core.sharding import is_spread, vary_alike
+from jaxopt_ext._engine import lag
+from jaxopt_ext._sparsify.analysis import aliases, patterns, ranges
 from jaxopt_ext._sparsify.analysis.row_op import unsharded
 from jaxopt_ext._sparsify.interpret import recipes, weighting
+from jaxopt_ext._sparsify.interpret.findings import PassKind
 from jaxopt_ext._sparsify.interpret.handlers import lookups
 from jaxopt_ext._sparsify.interpret.handlers.arithmetic import by_rows
 from jaxopt_ext._sparsify.interpret.rows import Results, Rows
@@ -53,14 +55,20 @@ def reduce(scope: Scope, node: Node) -> Results | None:
 
 
 def _norm_of_lagging_table(scope: Scope, node: Node) -> Results | None:
-    """Lets a kernel sum the rows' squares as it brings them up to date, and store no row."""
-    table = weighting.summed_squares_of(node)
+    """Sums the rows' squares as they are brought up to date, and stores no row."""
+    table = patterns.summed_squares_of(node)
+    if table and table.maker and aliases.widens(table.maker):
+        (table,) = table.maker.inputs
     member = scope.member(table) if table else None
-    bags = member.as_bags() if member else None
-    if not (table and bags):
+    if not (table and member and member.reading):
         return None
-    (plain,) = node.bind([scope.whole(node.inputs[0], node)])
-    return [scope.record_read(table, shortcuts.squared_norm(plain, bags))]
+    if member.stored.size != lag.table_among(member.table.members).size:  # It is a row slot.
+        return None
+    if row_axes(member.table.seen_at.shape) > 1 and is_spread(member.stored):
+        return None
+    squares = lag.squares_of_member(member.table, member.history, member.name)
+    total = scope.marked_pass(squares, member, node, PassKind.TAKES_NORM).sum()
+    return [scope.record_read(table, total.astype(node.outputs[0].aval.dtype))]
 
 
 def _reduce(node: Node, x: Array, axes: Iterable[int]) -> Array:
