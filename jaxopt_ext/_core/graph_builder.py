@@ -13,7 +13,7 @@ from jaxopt_ext._core.graph import Body, Graph, Node, Variable, Wire
 from jaxopt_ext._core.jax_internals import as_remat2, high_level_body, scan_sizes
 from jaxopt_ext._core.jaxprs import AnyJaxpr, evaluate, opened
 from jaxopt_ext._core.row_aware import row_aware_function
-from jaxopt_ext._core.sites import Site
+from jaxopt_ext._core.sites import Site, hoisted_from_derivatives
 
 # For each primitive that only calls a body on its operands, the parameter that holds the body.
 _CALLS = {
@@ -65,12 +65,16 @@ def _fresh(like: Sequence[Var | Variable]) -> list[Variable]:
 
 def _body(closed: AnyJaxpr, inputs: list[Variable], caller: Site) -> Body:
     nodes: list[Node] = []
+    eqns = opened(closed).eqns
+    has_scan = any(eqn.primitive is lax.scan_p for eqn in eqns)
+    hoisted = hoisted_from_derivatives(eqns) if has_scan else set()
 
     def add(eqn: JaxprEqn, operands: list[Variable]) -> list[Variable]:
         # Drop a shortcut from a nested `jx.jit` or `jx.grad`, since this rewrite adds its own.
         if isinstance(eqn.primitive, Shortcut):
             return operands[: len(eqn.outvars)]
-        eqn, site = as_remat2(eqn), caller.of(eqn)
+        around = replace(caller, differentiated=True) if id(eqn) in hoisted else caller
+        eqn, site = as_remat2(eqn), around.of(eqn)
         if _can_be_inlined(eqn):
             return _inline(eqn, operands, site, nodes)
         outputs = _fresh(eqn.outvars)

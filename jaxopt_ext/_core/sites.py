@@ -11,13 +11,14 @@ import contextlib
 import functools
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from traceback import walk_stack
 from types import CodeType
 from typing import Any
 
+from jax import lax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
 from jax.extend.core.primitives import jit_p
@@ -92,6 +93,26 @@ class Site:
         """Returns whether a method of that class traced it. Use this only to word a report."""
         codes = _codes(self.users_eqn or self.eqn)
         return any(code.co_qualname.startswith(f"{class_name}.") for code in codes)
+
+
+def hoisted_from_derivatives(eqns: Sequence[JaxprEqn]) -> set[int]:
+    """Returns the `id` of each equation that a derivative has moved out of the `scan` after it.
+
+    Up to 0.12.1, JAX does that with what is the same in each iteration, such as a lookup at fixed
+    ids, and drops the name stack that tells of the derivative. But the traceback still ends in the
+    loop's body, and not where that of the `scan` does.
+    """
+    hoisted, scan = set(), None
+    for eqn in reversed(eqns):
+        names = eqn.source_info.name_stack
+        is_differentiated, is_backward = jax_internals.derivatives_around(names)
+        if is_differentiated:
+            scan = eqn if eqn.primitive is lax.scan_p and not is_backward else None
+        elif scan and _codes(eqn)[-1:] != _codes(scan)[-1:]:
+            hoisted.add(id(eqn))
+        else:
+            scan = None
+    return hoisted
 
 
 def _codes(eqn: JaxprEqn) -> list[CodeType]:

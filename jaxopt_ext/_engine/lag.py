@@ -269,7 +269,8 @@ def emptied_if_full(group: Group, longest_gap: Array | None) -> Group:
     def empty(_: Array, group: Group) -> Group:
         history = group.history._replace(clock=mark(group.history.clock, Note.RARE_BRANCH))
         tables = [settled(table, history) for table in group.tables]
-        tables = [replace(table, seen_at=table.seen_at * 0) for table in tables]
+        # These are zeros. If XLA could see that, it would make them before the loop, in each step.
+        tables = [replace(table, seen_at=table.seen_at - history.clock) for table in tables]
         blank = histories.blank(rule, capacity, history.entries.dtype)
         return like(Group(blank, tables), group)
 

@@ -7,6 +7,7 @@ import optax
 import pytest
 
 import jaxopt_ext as jx
+from tests.catch_up.common import STRICT
 from tests.compare import assert_close
 from tests.native.common import native_calls
 from tests.sparsify.common import ROWS, WIDTH, normal, temporary_bytes
@@ -24,18 +25,18 @@ OTHERS = {
 }
 
 
-def step_with(metric, tx):
+def step_with(metric, tx, of_update=False):
     def step(table, state, ids):
         grad = jax.grad(lambda table: jnp.sin(table[..., ids, :]).sum())(table)
         updates, state = tx.update(grad, state, table)
         new = optax.apply_updates(table, updates)
-        return new, state, metric(table, new, state)
+        return new, state, metric(updates, new, ids) if of_update else metric(table, new, state)
 
     return step
 
 
-def logged(metric, tx, jit, shape):
-    step, table = jit(step_with(metric, tx)), normal(*shape) / 10
+def logged(metric, tx, jit, shape, of_update=False):
+    step, table = jit(step_with(metric, tx, of_update)), normal(*shape) / 10
     state, values = tx.init(table), []
     for ids in BATCHES:
         table, state, value = step(table, state, ids)
@@ -62,6 +63,100 @@ def test_a_norm_is_taken_in_one_kernel_that_stores_no_table(name):
         lowered = step.lower(table, jax.eval_shape(tx.init, table), BATCHES[0])
     assert temporary_bytes(lowered.compile()) < table.size
     assert len(set(native_calls(lowered))) == 2  # The other is the step's.
+
+
+def test_the_norm_of_a_table_with_nan_in_its_unused_rows_is_nan():
+    tx = optax.chain(optax.clip_by_global_norm(1.0), jx.adamw(0.1))
+    table = normal(ROWS, WIDTH)
+    table[BATCHES[0, 0]] = np.nan
+    both = lambda update, new, ids: (optax.tree.norm(update), optax.tree.norm(new))
+    with pytest.warns(match="reads all of the table"):
+        *_, norms = jx.jit(step_with(both, tx, True))(table, tx.init(table), BATCHES[0])
+    assert np.isnan(norms).all()
+
+
+def in_some_steps(update, new, ids):
+    norms = lambda: jnp.stack([optax.tree.norm(update), optax.tree.norm(new)])
+    return jax.lax.cond(ids[0] % 2 == 0, norms, lambda: jnp.zeros(2))
+
+
+def decayed_sgd(module):
+    if module is jx:
+        return jx.sgd(0.1, 0.9, weight_decay=0.3)
+    return optax.chain(optax.add_decayed_weights(0.3), optax.sgd(0.1, 0.9))
+
+
+WITH_UPDATES = {
+    "adamw": lambda x: x.adamw(0.05, weight_decay=0.3),
+    "clipped and scaled": lambda x: optax.chain(
+        optax.clip_by_global_norm(1.0), x.adam(1.0, nesterov=True), optax.scale(0.05)
+    ),
+    "decayed sgd": decayed_sgd,
+}
+
+
+@pytest.mark.sweep(4)
+@pytest.mark.parametrize("shape", [(ROWS, WIDTH), (2, ROWS, WIDTH), (ROWS, 3)])
+@pytest.mark.parametrize("name", WITH_UPDATES)
+def test_the_norm_of_the_update_is_that_of_optax_and_warns_even_if_strict(name, shape):
+    metric, make = lambda update, new, ids: optax.tree.norm(update), WITH_UPDATES[name]
+    with pytest.warns(match=r"slowed by .*test_metrics.*reads all of the table"):
+        found = logged(metric, make(jx), STRICT, shape, of_update=True)
+    assert_close(found, logged(metric, make(optax), jax.jit, shape, of_update=True), 1e-4, 1e-5)
+
+
+@pytest.mark.sweep(3)
+@pytest.mark.parametrize("name", WITH_UPDATES)
+def test_norms_that_are_logged_in_some_steps_are_right_and_cost_the_others_nothing(name):
+    tx, table = WITH_UPDATES[name](jx), jax.ShapeDtypeStruct((ROWS, 64), jnp.float32)
+
+    def kernels_in_every_step(metric):
+        step = STRICT(step_with(metric, tx, True), donate_argnums=(0, 1))
+        compiled = step.lower(table, jax.eval_shape(tx.init, table), BATCHES[0]).compile()
+        assert temporary_bytes(compiled) < table.size
+        return compiled.as_text().partition("ENTRY")[2].count('custom_call_target="jaxopt_ext')
+
+    assert kernels_in_every_step(in_some_steps) == kernels_in_every_step(lambda *_: 0)
+
+    found = logged(in_some_steps, tx, STRICT, (ROWS, WIDTH), True)
+    expected = logged(in_some_steps, WITH_UPDATES[name](optax), jax.jit, (ROWS, WIDTH), True)
+    assert 0 < np.count_nonzero(expected) < np.size(expected)
+    assert_close(found, expected, 1e-4, 1e-5)
+
+
+def compiled_for_a_large_table(metric, tx):
+    table = jax.ShapeDtypeStruct((2**16, 16), jnp.float32)
+    step = STRICT(step_with(metric, tx), donate_argnums=(0, 1))
+    return step.lower(table, jax.eval_shape(tx.init, table), BATCHES[0]).compile()
+
+
+@pytest.mark.parametrize(
+    "read", [lambda new, state: new.max(), lambda new, state: state.sum_of_squares.mean()]
+)
+def test_a_whole_read_is_reported_for_a_table_that_does_not_lag_unless_it_is_in_a_cond(read):
+    with pytest.warns(match=r"table \[65536, 16\] is slowed .*test_metrics.*reads all of"):
+        compiled_for_a_large_table(lambda old, new, state: read(new, state), jx.adagrad(0.1))
+
+    def rarely(old, new, state):
+        return jax.lax.cond(state.count == 9, lambda: read(new, state), lambda: 0.0)
+
+    compiled_for_a_large_table(rarely, jx.adagrad(0.1))
+
+
+def test_a_whole_read_of_the_old_table_in_a_cond_copies_nothing():
+    def rarely(old, new, state):
+        return jax.lax.cond(state.count == 9, old.max, lambda: 0.0)
+
+    assert " copy(" not in "".join(
+        line
+        for line in compiled_for_a_large_table(rarely, jx.adamw(0.1)).as_text().splitlines()
+        if "= f32[65536,16]" in line
+    )
+
+
+def test_a_difference_of_the_old_table_and_the_new_one_takes_a_dense_step_and_says_why():
+    with pytest.raises(ValueError, match=r"needs the old table after the step.*norm of the update"):
+        compiled_for_a_large_table(lambda old, new, state: (new - old).max(), jx.adamw(0.1))
 
 
 OPTIMIZERS = {

@@ -47,6 +47,7 @@ LOOKUPS = {
     "take": lambda t, i: jnp.take(t, i, axis=0),
     "scalar id": lambda t, i: t[i[0, 1]],
     "equinox": lambda t, i: jax.vmap(jax.vmap(eqx.nn.Embedding(weight=t)))(i),
+    "the same in each round of a loop": lambda t, i: lax.map(lambda x: x * t[i], jnp.arange(3.0)),
     "twice": lambda t, i: t[i[0]] * t[i[1]],
     "some columns": lambda t, i: t[i, 2:5].sum() + t[i, 7].sum(),
     "bag": lambda t, i: (t[i] * (i > 0)[..., None] * jnp.arange(3.0)[:, None]).sum(1),

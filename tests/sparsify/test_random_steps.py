@@ -121,13 +121,13 @@ class Case(NamedTuple):
     rows_per_id: int  # The most rows of a table that one row of the operation's result comes from.
 
 
-def random_case(seed):
+def random_case(seed, sizes=SIZES):
     rng = np.random.default_rng(seed)
     pick = lambda options: options[rng.integers(len(options))]
     # Consecutive seeds go through every operation, so that none depends on luck.
     name = list(OPERATIONS)[seed % len(OPERATIONS)]
     operation = differentiable(OPERATIONS[name])
-    storage, run, (rows, width, count) = pick(STORAGES), pick(RUNS), pick(SIZES)
+    storage, run, (rows, width, count) = pick(STORAGES), pick(RUNS), pick(sizes)
 
     def with_optimizer(tx, log):
         def step(table, state, ids):

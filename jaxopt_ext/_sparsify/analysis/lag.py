@@ -19,6 +19,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
+from jax.extend.core.primitives import get_p
 
 from jaxopt_ext._core.graph import Body, Node, Variable, reachable
 from jaxopt_ext._core.shapes import exceeds, row_axes
@@ -38,6 +39,7 @@ _SHORT_LEAF = 1024
 
 _UPDATE_IS_USED = "More is done with the optimizer's update than to scale and apply it."
 _AVERAGED_OUTSIDE = "Put jx.averaged inside any wrapper that may skip the optimizer's step."
+_IN_REF = "The table or its state is held in a jax.Ref. Take and return them as arrays."
 _STACK = "Its first axis is not its longest, so the leaf is taken for a stack of tables."
 _VARYING = "The optimizer's hyperparameters differ between devices."
 PARTED = "The table and the optimizer's state do not go on together from one step to the next."
@@ -226,10 +228,12 @@ class LagPlan:
         positions = dict.fromkeys(self.survey.program.inputs, 0)
         members = self._members(key)
         made = {name: x for name, x in members.items() if self._place(x, positions) is None}
+        sources = [y for x in made.values() for y in reachable([x], self._earlier)]
+        if read := next(filter(None, (x.made_by(get_p) for x in sources)), None):
+            return Refusal(_IN_REF, read)
         slots = members.keys() - {PARAM}
         if slots and slots <= made.keys():  # To make a new state costs the whole table anyway.
             return Refusal()
-        sources = [y for x in made.values() for y in reachable([x], self._earlier)]
         return Refusal(PARTED, (sources[-1].maker if sources else None) or key.node)
 
     def _earlier(self, variable: Variable) -> list[Variable]:

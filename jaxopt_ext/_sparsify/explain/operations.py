@@ -122,12 +122,16 @@ def _adds_zeros(node: Node, extent: Extent) -> bool:
 
 def _is_gathered_constant(node: Node, extent: Extent) -> bool:
     """Whether it makes a constant array that is only gathered from, which XLA never stores."""
-    if not _makes_constant(node) or node.outputs[0] in extent.flow.program.outputs:
-        return False
-    users = extent.flow.program.users(node.outputs[0])
-    if node.note is Note.BOOKKEEPING:  # `explain` made it up. A real call gets it as an operand.
-        return True
-    return all(role(user) == Role.GATHER or _is_gathered_constant(user, extent) for user in users)
+    program = extent.flow.program
+
+    def users(node: Node) -> list[Node]:
+        # `explain` makes up the bookkeeping, which a real call gets as an operand.
+        ends_here = node.note is Note.BOOKKEEPING or not _makes_constant(node)
+        found = [] if ends_here else program.users(node.outputs[0])
+        return [user for user in found if role(user) != Role.GATHER]
+
+    unstored = reachable([node], users)
+    return all(_makes_constant(x) and x.outputs[0] not in program.outputs for x in unstored)
 
 
 def _makes_constant(node: Node | None) -> bool:

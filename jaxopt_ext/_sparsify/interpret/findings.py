@@ -22,7 +22,7 @@ class Obstacle(Enum):
 
 
 class WholeUse(NamedTuple):
-    """A variable's rows were made dense for `user`, or for a result if that is None."""
+    """All of a variable was needed for `user`, or for a result if that is None."""
 
     variable: Variable
     user: Node | None
@@ -58,8 +58,9 @@ class Findings:
     pooled: set[Node] = field(default_factory=set)
     # Each optimizer's operation, with a gradient that it received as rows.
     received: set[tuple[Node, Variable]] = field(default_factory=set)
-    # These two are keyed by the note of a mark. An entry counts if its mark is not dead code.
+    # These three are keyed by the note of a mark. An entry counts if its mark is not dead code.
     whole_uses: dict[object, WholeUse] = field(default_factory=dict)
+    whole_reads: dict[object, WholeUse] = field(default_factory=dict)  # Of plain arrays.
     passes: dict[object, Pass] = field(default_factory=dict)
     obstacles: dict[tuple[Node | None, Variable], Obstacle] = field(default_factory=dict)
     # The leaves that were planned to lag, but whose gradient turned out not to allow it.

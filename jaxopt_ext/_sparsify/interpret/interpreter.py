@@ -4,10 +4,12 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import jax
-from jax import lax
+from jax import Array, lax
 
 from jaxopt_ext._core.graph import Node, Variable
 from jaxopt_ext._core.sharding import mesh_of, typed_like
+from jaxopt_ext._sparsify.analysis import whole_reads
+from jaxopt_ext._sparsify.interpret.findings import WholeUse
 from jaxopt_ext._sparsify.interpret.handlers import (
     arithmetic,
     branches,
@@ -60,7 +62,7 @@ def evaluate(scope: Scope, node: Node) -> None:
     # handler traces is not given that stack, so that an outer rewrite does not take it for one.
     with node.site.restored(with_names=False):
         results = _run_handler(scope, node)
-        operands = [scope.whole(x, node) for x in node.inputs] if results is None else []
+        operands = [_operand(scope, node, x) for x in node.inputs] if results is None else []
     if results is None:
         with node.site.restored():
             results = node.bind(operands)
@@ -71,6 +73,14 @@ def evaluate(scope: Scope, node: Node) -> None:
         if table and table.is_rejected:
             value = scope.dense(value, variable, node)
         scope[variable] = value
+
+
+def _operand(scope: Scope, node: Node, variable: Variable) -> Array:
+    array = scope.whole(variable, node)
+    is_plain = not (scope.rows(variable) or scope.member(variable))
+    if is_plain and whole_reads.reads_all_of(node, variable):
+        return scope.marked_read(array, WholeUse(variable, node))
+    return array
 
 
 def _run_handler(scope: Scope, node: Node) -> Results | None:

@@ -25,10 +25,11 @@ from jaxopt_ext._core.indexing import PADDING
 from jaxopt_ext._core.shapes import exceeds
 from jaxopt_ext._core.sharding import typed_like
 from jaxopt_ext._kernels.shortcuts import read_by_owners
-from jaxopt_ext._sparsify.analysis import aliases
+from jaxopt_ext._sparsify.analysis import aliases, whole_reads
 from jaxopt_ext._sparsify.analysis.lag import Reach, changes_mesh
 from jaxopt_ext._sparsify.analysis.row_op import OneRow, RowOp
 from jaxopt_ext._sparsify.interpret import views
+from jaxopt_ext._sparsify.interpret.findings import WholeUse
 from jaxopt_ext._sparsify.interpret.members import Member
 from jaxopt_ext._sparsify.interpret.rows import Rows, common_layout
 from jaxopt_ext._sparsify.interpret.scope import Scope
@@ -71,7 +72,10 @@ def read(request: Request) -> Array:
         held = scope.rows(variable)
         rows = _from_rows(request, held) if held else by_recipe(request)
         if rows is None:
-            rows = scope.record_read(variable, layout.take(scope.array(variable, user), ids))
+            array = scope.array(variable, user)
+            if whole_reads.is_made_by_model(variable):
+                array = scope.marked_read(array, WholeUse(variable, variable.maker))
+            rows = scope.record_read(variable, layout.take(array, ids))
         scope.row_cache[key] = ids, rows  # Keeping `ids` alive keeps their `id` unique.
     return scope.row_cache[key][1]
 

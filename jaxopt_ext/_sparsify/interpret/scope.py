@@ -24,6 +24,7 @@ from jaxopt_ext._engine.lag import Stored
 from jaxopt_ext._sparsify.analysis import aliases, ranges
 from jaxopt_ext._sparsify.analysis.lag import LagPlan
 from jaxopt_ext._sparsify.analysis.survey import Survey
+from jaxopt_ext._sparsify.analysis.whole_reads import unmoved
 from jaxopt_ext._sparsify.interpret.findings import Findings, Pass, PassKind, WholeUse
 from jaxopt_ext._sparsify.interpret.members import Member, Version
 from jaxopt_ext._sparsify.interpret.rows import Results, Rows, Value, is_sparse
@@ -189,13 +190,16 @@ class Scope:
             return typed_like(array, variable.aval)
         if not isinstance(value, Rows):
             return value
-        note = object()
-        self.findings.whole_uses[note] = WholeUse(variable, user)
-        tags = self.survey.tables_of(variable) if self.tags_tables else []
         is_fused = role(user) in POINTWISE and user is not variable.maker
-        return reduce(
-            mark, [note, *tags], self._as_written(variable) if is_fused else value.todense()
-        )
+        array = self._as_written(variable) if is_fused else value.todense()
+        return self.marked_dense(array, WholeUse(variable, user))
+
+    def marked_dense(self, array: Array, use: WholeUse) -> Array:
+        """Marks a dense array that holds the rows of `use.variable`."""
+        note = object()
+        self.findings.whole_uses[note] = use
+        tags = self.survey.tables_of(use.variable) if self.tags_tables else []
+        return reduce(mark, [note, *tags], array)
 
     def _as_written(self, variable: Variable) -> Array:
         """Makes a gradient dense first, and then computes `variable` from it as the user wrote.
@@ -242,6 +246,16 @@ class Scope:
         note = object()
         self.findings.passes[note] = Pass(member.version.origin, user, kind, is_rare, is_late)
         return mark(array, note)
+
+    def marked_read(self, array: Array, use: WholeUse) -> Array:
+        """Marks a plain array that is read whole, unless that may not happen in every step."""
+        is_in_branch = self.branch is not None and not (use.user and use.user.site.differentiated)
+        is_after_loop = role(unmoved(use.variable).maker) in (Role.SCAN, Role.WHILE)
+        if is_in_branch or is_after_loop:
+            return array
+        note = object()
+        self.findings.whole_reads[note] = use
+        return mark(jnp.asarray(array), note)
 
     def is_zero(self, variable: Variable) -> bool:
         return variable in self.zeros or ranges.is_zero(variable)

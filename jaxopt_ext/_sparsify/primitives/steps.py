@@ -92,6 +92,12 @@ def only_averages(node: Node) -> bool:
     return job is not None and job.formula.rule == Averaged(Sum())
 
 
+def slots_beside(node: Node, gradient: Variable) -> list[Variable]:
+    """Returns the slots of the leaf that has this gradient, if `node` is a step."""
+    leaves = Step.of(node).leaves if job_of(node) else []
+    return [x for leaf in leaves if leaf.grad is gradient for x in leaf.slots.values()]
+
+
 class OptimizerInput(NamedTuple):
     """A gradient that the traced program passes to an optimizer of ours as a dense array."""
 

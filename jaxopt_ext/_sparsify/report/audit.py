@@ -21,14 +21,14 @@ from jaxopt_ext._core.shapes import exceeds, longest
 from jaxopt_ext._sparsify.analysis.flow import Axis, Edge, axes_of
 from jaxopt_ext._sparsify.analysis.lag import PARTED, READ_WHOLE, LagPlan, Reach, Refusal, StepLeaf
 from jaxopt_ext._sparsify.analysis.survey.tables import Table, stored_behind
+from jaxopt_ext._sparsify.analysis.whole_reads import is_large, unmoved
 from jaxopt_ext._sparsify.interpret.findings import Findings, PassKind, WholeUse
 from jaxopt_ext._sparsify.primitives import POINTWISE, Role, role
 from jaxopt_ext._sparsify.primitives.axes import Coupling
-from jaxopt_ext._sparsify.primitives.steps import applies
+from jaxopt_ext._sparsify.primitives.steps import applies, slots_beside
 
 _SMALL_COPY = 2**14  # Copying so many elements takes no longer than calling a step.
 _WIDE_ROW = 16  # In a narrower row, reading its entry of the history is most of the work.
-_BYTES_WORTH_A_REPORT = 2**20  # XLA's copies of anything smaller are not looked for.
 
 _OLD_AND_NEW = (
     "It needs the old table after the step. To log how far the weights have moved, take the norm "
@@ -78,7 +78,7 @@ class Audit:
                 users = (x.user for x in self._passes if x.origin == origin and x.user)
                 wasted[origin] = Refusal(PARTED, next(users, origin.node))
             elif is_late and kind is not PassKind.SETTLES:
-                wasted.setdefault(origin, Refusal(_OLD_AND_NEW, user))
+                wasted[origin] = Refusal(_OLD_AND_NEW, user)
             elif not is_rare and self._is_dense_step_cheaper(origin, kind):
                 wasted.setdefault(origin, Refusal(READ_WHOLE, user))
         # A lookup of a lagging table reads its slots too, so a late one would copy them all.
@@ -103,7 +103,7 @@ class Audit:
         worst = dict[Table, Slowdown]()
         of_gradients = self.optimizers(), self.gradients(), self.marks(), self.sums()
         of_tables = self.late_lookups(), self.mixed_rows(), self.table_norms(), self.whole_reads()
-        for slowdown in chain(self.dense_steps(), *of_gradients, *of_tables):
+        for slowdown in chain(self.dense_steps(), *of_gradients, *of_tables, self.plain_reads()):
             earlier = worst.setdefault(slowdown.table, slowdown)
             if slowdown.changes_training and not earlier.changes_training:
                 worst[slowdown.table] = slowdown
@@ -117,12 +117,17 @@ class Audit:
         shapes = {shape for table in slow for shape in table.shapes}
         found: dict[Variable, Node] = {}
         for array, writer in self.findings.written.items():
-            rows = Axis(array, longest(array.shape, range(len(array.shape))))
-            is_large = exceeds(array.size * array.aval.dtype.itemsize + 1, _BYTES_WORTH_A_REPORT)
-            stored = stored_behind(self.survey.flow, rows) if is_large else None
-            if stored and array.shape not in shapes:
-                found.setdefault(stored.variable, writer)
+            if is_large(array) and array.shape not in shapes:
+                found.setdefault(self._argument_behind(array), writer)
         return found
+
+    def _argument_behind(self, array: Variable) -> Variable:
+        """Returns the argument of which `array` is a later value or a part, or else `array`."""
+        array = unmoved(array)
+        if not array.shape:
+            return array
+        rows = Axis(array, longest(array.shape, range(len(array.shape))))
+        return (stored_behind(self.survey.flow, rows) or rows).variable
 
     def settled_tables(self) -> list[Table]:
         """Returns the tables that would lag under an outermost `jx.jit`, but here cost a pass."""
@@ -168,6 +173,37 @@ class Audit:
                 use = WholeUse(self.plan.leaf(key).stored_grad, user)
                 for table in self._tables_of(key):
                     yield Slowdown(table, use, None, cause=Cause.WHOLE_READ)
+
+    def plain_reads(self) -> Iterator[Slowdown]:
+        """Does as `whole_reads` for tables that do not lag, and for work on the way to a lookup."""
+        uses = [use for note, use in self.findings.whole_reads.items() if note in self._notes]
+        owners = self._owners() if uses else {}
+        for use in uses:
+            if use.user is use.variable.maker:
+                tables = [x for x in self._looked_up_after(use.variable) if x in owners.values()]
+            else:
+                tables = list(filter(None, [owners.get(self._argument_behind(use.variable))]))
+            yield from (Slowdown(table, use, None, cause=Cause.WHOLE_READ) for table in tables)
+
+    def _owners(self) -> dict[Variable, Table]:
+        """Returns the table for each argument that is written by rows: itself, or its state."""
+        written = {self._argument_behind(x) for x in self.findings.written}
+        owners = {table.variable: table for table in self.survey.tables if table.expects_rows}
+        for node, gradient, _, _ in self.survey.updates.optimizer_inputs:
+            for table in self.survey.tables_of(gradient)[:1]:
+                slots = slots_beside(node, gradient)
+                owners = {self._argument_behind(x): table for x in slots} | owners
+        return {argument: table for argument, table in owners.items() if argument in written}
+
+    def _looked_up_after(self, array: Variable) -> list[Table]:
+        program, lookups = self.survey.program, self.survey.tables.lookups
+
+        def users(node: Node) -> list[Node]:
+            results = [] if node in lookups else node.outputs
+            return [user for x in results for user in program.users(x)]
+
+        after = set(reachable(program.users(array), users))
+        return [table for table in self.survey.tables if not after.isdisjoint(table.lookups)]
 
     def late_lookups(self) -> Iterator[Slowdown]:
         """Yields the tables that are looked up as they were, after they have been overwritten.

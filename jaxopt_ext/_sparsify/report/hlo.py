@@ -92,9 +92,16 @@ class CompiledText:
     ) -> _Origin:
         if opcode == "conditional":  # Its operands are the index, and then one for each branch.
             pairs = zip(called, operands[1:], strict=False)
-            return _merged([self._follow(name, [operand], copied) for name, operand in pairs])
+            return _merged([self._follow_branch(*pair, copied) for pair in pairs])
         results = [self._follow(name, operands, copied) for name in called]
         return operands[0] if opcode == "while" else results[0]
+
+    def _follow_branch(self, branch: str, operand: _Origin, copied: set[int]) -> _Origin:
+        """A branch may return one array twice, as to overwrite another. That copy is the user's."""
+        own: set[int] = set()
+        result = self._follow(branch, [operand], own)
+        copied.update(x for x in own if not (isinstance(result, Sequence) and result.count(x) > 1))
+        return result
 
 
 def _origin_of(x: _Instruction, operands: list[_Instruction], known: list[_Origin]) -> _Origin:

@@ -205,7 +205,8 @@ class Reporter(NamedTuple):
         if slowdown.cause is Cause.MIXED_ROWS:
             return noticed.user, _MIXES_ROWS
         if slowdown.cause is Cause.WHOLE_READ:
-            return noticed.user, _WHOLE_READ
+            is_in_model = noticed.user and self._leads_to_lookup(noticed.user)
+            return noticed.user, _BEFORE_LOOKUP if is_in_model else _WHOLE_READ
         if slowdown.cause is Cause.LATE_LOOKUP:
             return noticed.user, _LATE_LOOKUP
         if slowdown.cause is Cause.DENSE_STEP:
@@ -228,6 +229,9 @@ class Reporter(NamedTuple):
         if role(node) in (Role.SUM, Role.JOIN) and others:
             return _source_of(others[0]) or node, _USED_WHOLE
         return node, _BEFORE_LOOKUP
+
+    def _leads_to_lookup(self, node: Node) -> bool:
+        return node.site.differentiated and not self.survey.tables.derived.isdisjoint(node.outputs)
 
     def _never_rows(self, slowdown: Slowdown) -> tuple[Node | None, str]:
         lookups, gradients = slowdown.table.lookups, self.survey.gradients

@@ -24,6 +24,7 @@ from jaxopt_ext._kernels import sums
 from jaxopt_ext._sparsify.analysis import aliases, patterns, ranges
 from jaxopt_ext._sparsify.analysis.row_op import OneRow, RowOp, free_axis_maps, is_uniform
 from jaxopt_ext._sparsify.interpret import recipes, weighting
+from jaxopt_ext._sparsify.interpret.findings import WholeUse
 from jaxopt_ext._sparsify.interpret.handlers import lagging
 from jaxopt_ext._sparsify.interpret.rows import (
     Flat,
@@ -62,7 +63,8 @@ def add(scope: Scope, node: Node) -> Results | None:
     if total := _add_gradients(scope, node):
         return [total]
     found = _table_and_rows(scope, node)
-    return (found and _add_in_place(scope, node, *found)) or by_rows(scope, node)
+    in_place = found and _add_in_place(scope, node, *found)
+    return in_place or by_rows(scope, node) or _add_to_dense_gradient(scope, node)
 
 
 def by_rows(scope: Scope, node: Node) -> Results | None:
@@ -261,6 +263,20 @@ def _add_gradients(scope: Scope, node: Node) -> Rows | None:
     else:
         total = sum_of(node.outputs[0].aval, addends)
     return total and weighting.carry(scope, node, total)
+
+
+def _add_to_dense_gradient(scope: Scope, node: Node) -> Results | None:
+    """Adds rows to a gradient that is dense, as a tied layer's is, without making them dense."""
+    if not (node.site.backward and has(node, Trait.ADD)) or _broadcasts(node):
+        return None
+    dense, term = node.inputs[::-1] if scope.rows(node.inputs[0]) else node.inputs
+    rows = scope.rows_among_zeros(term, node)
+    flat = rows and Flat.of(rows)
+    if not (rows and flat) or scope.rows(dense) or not rows.aval.sharding.mesh.empty:
+        return None
+    array = flat.flattened(scope.array(dense, node))
+    total = sums.add(array, rows.for_backend(flat.layout), flat.stored_shape)
+    return [scope.marked_dense(flat.restored(total), WholeUse(term, node))]
 
 
 def _broadcasts(node: Node) -> bool:

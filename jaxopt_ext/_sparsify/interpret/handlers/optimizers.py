@@ -33,6 +33,7 @@ from jaxopt_ext._rules.catch_up import PARAM, SEEN_AT, CatchUp
 from jaxopt_ext._rules.formula import Scalars, dependence
 from jaxopt_ext._rules.norms import SQUARES, SquaredNorm
 from jaxopt_ext._rules.rule import Slots
+from jaxopt_ext._sparsify.analysis import aliases
 from jaxopt_ext._sparsify.analysis.lag import Reach, Refusal, StepLeaf
 from jaxopt_ext._sparsify.interpret import members
 from jaxopt_ext._sparsify.interpret.findings import Obstacle, PassKind
@@ -49,7 +50,7 @@ from jaxopt_ext._sparsify.interpret.rows import (
     nan_unless_zero,
 )
 from jaxopt_ext._sparsify.interpret.scope import Scope
-from jaxopt_ext._sparsify.primitives import Role, held, role
+from jaxopt_ext._sparsify.primitives import MOVES, POINTWISE, Role, held, role
 from jaxopt_ext._sparsify.primitives.layout import Layout
 from jaxopt_ext._sparsify.primitives.steps import Step
 from jaxopt_ext._sparsify.primitives.values import Zero
@@ -63,6 +64,11 @@ class _Gradient(NamedTuple):
 
     rows: Rows
     flat: Flat
+
+    def without_fill(self) -> "_Gradient":
+        """Ignores a NaN in the unlisted rows, which the caller then has to account for."""
+        rows = replace(self.rows, zero=Zero.EXACT)
+        return self._replace(rows=rows.with_weighted(self.rows.weighted, self.rows.drift))
 
 
 def step(scope: Scope, node: Node) -> Results | None:
@@ -119,10 +125,17 @@ def _is_better_fused(scope: Scope, step: Step, key: StepLeaf) -> bool:
         return False
     readers = (use.node for x in leaf.slots.values() for use in program.uses(x) if use.node)
     is_copied = any(program.comes_before(step.node, reader) for reader in readers)
-    is_stored = role(leaf.grad.maker) == Role.ELEMENTWISE
     hyperparameters = jax.tree.map(lambda x: x.aval, step.scalars.rule)
     can_fuse = not dependence(job.formula.rule, hyperparameters).mixes_slots
-    return (is_copied or is_stored) and can_fuse
+    return can_fuse and (is_copied or not _is_in_memory(scope, leaf.grad))
+
+
+def _is_in_memory(scope: Scope, gradient: Variable) -> bool:
+    """Returns whether XLA stores this dense gradient even for an optimizer that it could fuse."""
+    maker = aliases.storage(gradient).maker
+    if maker and role(maker) == Role.SUM and scope.holds_rows(maker.inputs):
+        return True  # The rows were added to the other term in place.
+    return role(maker) not in POINTWISE | MOVES
 
 
 def _squares_of_update(scope: Scope, step: Step, rule: SquaredNorm, scalars: Scalars) -> Result:
@@ -141,8 +154,7 @@ def _squares_of_update(scope: Scope, step: Step, rule: SquaredNorm, scalars: Sca
     else:
         slots = _arrays(scope, node, read)
 
-    exact = gradient and gradient._replace(rows=replace(gradient.rows, zero=Zero.EXACT))
-    leaf = _leaf(scope, job, key, exact, slots.pop(PARAM), slots)
+    leaf = _leaf(scope, job, key, gradient and gradient.without_fill(), slots.pop(PARAM), slots)
     squares = primitive.step(job, scalars, [leaf])[0].slots[SQUARES]
     if gradient:
         nan = nan_unless_zero(gradient.rows.fill).sum().astype(squares.dtype)
@@ -175,7 +187,7 @@ def _step_plain(
             scope.findings.obstacles[node, given.grad], gradient = gradient, None
         elif gradient and nan_in_scalars:
             sparse.append(gradient.rows)
-            gradient = gradient._replace(rows=replace(gradient.rows, zero=Zero.EXACT))
+            gradient = gradient.without_fill()
         gradients.append(gradient)
         leaves.append(_leaf(scope, job, key, gradient, param, slots))
         if (job.why_dense or job.catches_up) and leaves[-1].ids is not None:

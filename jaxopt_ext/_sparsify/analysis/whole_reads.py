@@ -1,0 +1,42 @@
+"""Tells which operations would cost a whole table, if they were to run as they are written."""
+
+from jax.core import ShapedArray
+
+from jaxopt_ext._core.graph import Node, Variable
+from jaxopt_ext._core.shapes import exceeds
+from jaxopt_ext._sparsify.analysis import aliases
+from jaxopt_ext._sparsify.analysis.lag import passes_on, writes_rows
+from jaxopt_ext._sparsify.primitives import MOVES, Role, role
+
+_LARGE = 2**20  # In bytes. Reading or copying less takes about as long as calling a step.
+
+
+def is_large(variable: Variable) -> bool:
+    is_array = isinstance(variable.aval, ShapedArray)
+    return is_array and exceeds(variable.size * variable.aval.dtype.itemsize + 1, _LARGE)
+
+
+def reads_all_of(node: Node, operand: Variable) -> bool:
+    """Returns whether `node` reads all of an operand that is large, and is in memory."""
+    if not (is_large(operand) and aliases.is_stored(operand)) or role(node) in MOVES:
+        return False
+    if role(node) == Role.GATHER:
+        return exceeds(2 * node.outputs[0].size, operand.size)
+    if role(node) == Role.BRANCHES:  # The user's own `cond` may be rare, but the model's is not.
+        return node.site.differentiated
+    has_refs = not all(isinstance(x.aval, ShapedArray) for x in (*node.inputs, *node.outputs))
+    is_in_place = writes_rows(node) and operand is node.inputs[0]
+    return not (has_refs or is_in_place or aliases.is_free(node) or passes_on(node))
+
+
+def is_made_by_model(variable: Variable) -> bool:
+    """Returns whether it is a large array that the forward pass computes, as a dropout mask is."""
+    node = unmoved(variable).maker
+    return is_large(variable) and node is not None and node.site.differentiated
+
+
+def unmoved(variable: Variable) -> Variable:
+    """Returns the array of which `variable` is a slice or a rearrangement."""
+    while (node := variable.maker) and (role(node) in MOVES or aliases.is_free(node)):
+        variable = node.inputs[0]
+    return variable
