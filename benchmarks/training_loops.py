@@ -1,5 +1,6 @@
 """What ordinary lines of a language model's training loop cost: layers, metrics and many tables."""
 
+import itertools
 import time
 import warnings
 from collections.abc import Callable
@@ -63,7 +64,10 @@ def metrics(shape: tuple[int, int]) -> None:
         return training(library, shape, 2048, looked_up, metric)
 
     def never_logged(old: Array, update: Array, new: Array, ids: Array) -> Array:
-        return lax.cond(ids[0] == 0, optax.tree.norm, lambda _: jnp.float32(0), new)
+        def both_norms() -> Array:
+            return optax.tree.norm(update) / optax.tree.norm(new)
+
+        return lax.cond(ids[0] == 0, both_norms, lambda: jnp.float32(0))
 
     norms: dict[str, Metric] = {
         "the parameters": lambda old, update, new, ids: optax.tree.norm(new),
@@ -74,7 +78,7 @@ def metrics(shape: tuple[int, int]) -> None:
         compare(f"{shape}, with the norm of {name}: Optax / ours", *seconds.values(), at_least=2)
 
     cheap: dict[str, Metric] = {
-        "a norm under a `cond` that is not taken": never_logged,
+        "both norms under a `cond` that is not taken": never_logged,
         "as many rows of the old table": lambda old, update, new, ids: looked_up(old, ids - 1),
     }
     for name, metric in cheap.items():
@@ -82,10 +86,10 @@ def metrics(shape: tuple[int, int]) -> None:
         compare(f"{shape}, with {name} / without", *seconds.values())
 
 
-def seconds_to_compile(library: Any, loss: Loss, params: Any) -> float:
+def seconds_to_compile(library: Any, loss: Loss, params: Any, count: int) -> float:
     jax.clear_caches()
     tx, jit = library.adamw(1e-2), jx.jit if library is jx else jax.jit
-    given = params, jax.eval_shape(tx.init, params), jnp.float32(0), np.arange(64)
+    given = params, jax.eval_shape(tx.init, params), jnp.float32(0), np.arange(count)
     start = time.perf_counter()
     jit(training_step(tx, loss), donate_argnums=(0, 1)).lower(*given).compile()
     return time.perf_counter() - start
@@ -107,16 +111,17 @@ def compiling() -> None:
     layer = floats(50_000, 32), floats(32, 128), floats(128, 32)
     tables = [floats(5000 + 100 * i, 16) for i in range(300)]
     models = [("48 unrolled layers", deep, [layer] * 48), ("300 tables", wide, tables)]
-    for name, loss, params in models:
-        seconds_to_compile(jx, loss, params[:2])  # This fills the cache of native kernels.
-        seconds = [seconds_to_compile(library, loss, params) for library in (jx, optax)]
-        compare(f"tracing and compiling {name}: ours / Optax", *seconds, at_most=1.25)
+    for (name, loss, params), count in itertools.product(models, (64, 1024)):
+        seconds_to_compile(jx, loss, params[:2], count)  # This fills the cache of native kernels.
+        seconds = [seconds_to_compile(library, loss, params, count) for library in (jx, optax)]
+        work = f"tracing and compiling {name}, {count:,} ids: ours / Optax"
+        compare(work, *seconds, at_most=1.25)
 
 
 def main() -> None:
     for layers, rows, count in (4, 500_000, 512), (24, 50_000, 4096):
         embedding_in_each_layer(layers, rows, count, lambda layer: layer, "no remat")
         embedding_in_each_layer(layers, rows, count, jax.checkpoint, "remat")
-    metrics((2_000_000, 8))
-    metrics((500_000, 64))
+    for shape in (16_000_000, 1), (2_000_000, 8), (500_000, 64):
+        metrics(shape)
     compiling()

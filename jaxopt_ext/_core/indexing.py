@@ -33,6 +33,7 @@ def without_padding(ids: Array, rows: Array) -> Array:
     return jnp.where(along_rows(ids >= 0, rows), rows, jnp.zeros((), rows.dtype))
 
 
+@jax.jit
 def take(table: Array, ids: Array) -> Array:
     """Returns the rows at `ids`, replicated on every device. Padding reads row 0."""
 

@@ -107,11 +107,18 @@ _canonical = jax.jit(lambda arrays: arrays, inline=True)
 
 
 def equations(closed: AnyJaxpr) -> Iterator[JaxprEqn]:
-    """Yields the equations of a jaxpr, and of all the jaxprs inside it."""
-    for eqn in map(as_remat2, opened(closed).eqns):
-        yield eqn
-        for inner in jaxprs_in_params(eqn.params):
-            yield from equations(inner)
+    """Yields the equations of a jaxpr, and once those of each distinct jaxpr inside it."""
+
+    def inside(jaxpr: AnyJaxpr) -> Iterator[AnyJaxpr]:
+        return (x for eqn in jaxpr.eqns for x in jaxprs_in_params(as_remat2(eqn).params))
+
+    seen, waiting = {opened(closed)}, [opened(closed)]
+    while waiting:
+        jaxpr = waiting.pop()
+        yield from map(as_remat2, jaxpr.eqns)
+        new = [x for x in dict.fromkeys(map(opened, inside(jaxpr))) if x not in seen]
+        seen.update(new)
+        waiting += new
 
 
 def without_dead_code(closed: AnyJaxpr) -> AnyJaxpr:

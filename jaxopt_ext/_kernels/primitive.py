@@ -9,7 +9,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -72,21 +72,26 @@ def as_audited(program: Any, record: backends.Record | None = None) -> Any:
     When they are lowered, they note their backends in `record`.
     """
 
+    @cache
+    def in_jaxpr(jaxpr: Any) -> Any:
+        if not isinstance(jaxpr, Jaxpr):
+            inner = in_jaxpr(jaxpr.jaxpr)
+            return jaxpr if inner is jaxpr.jaxpr else jaxpr.replace(jaxpr=inner)
+        if not any(eqn.primitive is step_p for eqn in jaxprs.equations(jaxpr)):
+            return jaxpr
+        return jaxpr.replace(eqns=list(map(in_equation, jaxpr.eqns)))
+
+    def in_equation(eqn: JaxprEqn) -> JaxprEqn:
+        return eqn.replace(params={name: in_param(x) for name, x in eqn.params.items()})
+
     def in_param(param: object) -> object:
         if type(param) is tuple:  # The branches of a `cond`.
             return tuple(map(in_param, param))
         if isinstance(param, Call):
             return replace(param, is_audited=True, record=record)
-        return as_audited(param, record) if isinstance(param, Jaxpr | ClosedJaxpr) else param
+        return in_jaxpr(param) if isinstance(param, Jaxpr | ClosedJaxpr) else param
 
-    def in_equation(eqn: JaxprEqn) -> JaxprEqn:
-        return eqn.replace(params={name: in_param(x) for name, x in eqn.params.items()})
-
-    if not any(eqn.primitive is step_p for eqn in jaxprs.equations(program)):
-        return program
-    if isinstance(program, Jaxpr):
-        return program.replace(eqns=list(map(in_equation, program.eqns)))
-    return program.replace(jaxpr=as_audited(program.jaxpr, record))
+    return in_jaxpr(program)
 
 
 @step_p.def_abstract_eval

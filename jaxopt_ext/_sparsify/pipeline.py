@@ -238,11 +238,13 @@ class Rewrite:
         self, writers: Mapping[Variable, Node], inputs: Sequence[Array | RowSparse]
     ) -> list[WrittenArgument]:
         """Describes the arguments among `writers`, if this rewrite's result is what is compiled."""
-        found, position = [], 0
+        found, position, loops = [], 0, self._plan.for_loops if self._plan else ()
+        in_loops = {node for loop in loops for node in loop.bodies[-1].walk()}
         for variable, argument in zip(self._program.inputs, inputs, strict=True):
             if (node := writers.get(variable)) and self._options.reach == Reach.CALLS:
                 title = f"{self._names[variable]} {list(variable.shape)}"
-                found.append(WrittenArgument(position, title, operation_of(node), node.site.line))
+                writer = operation_of(node), node.site.line
+                found.append(WrittenArgument(position, title, *writer, node in in_loops))
             position += len(jax.tree.leaves(argument))
         return found
 

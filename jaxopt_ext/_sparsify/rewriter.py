@@ -14,6 +14,7 @@ from jaxopt_ext._sparsify.analysis.lag import Reach
 from jaxopt_ext._sparsify.pipeline import RewriteOptions, Rewritten
 from jaxopt_ext._sparsify.report import reports
 from jaxopt_ext._sparsify.report.copies import WrittenArgument, reports_of_copies
+from jaxopt_ext._sparsify.report.reports import Report
 
 # While `explain` runs, the listener that each rewrite reports to. It is part of the key of JAX's
 # caches, so a function that was already jitted is traced again.
@@ -79,10 +80,8 @@ class Rewriter:
             explaining.value.hear(rewritten, self._is_decorator)
             return
         new = [(str(x), own) for x, own in rewritten.reports.items() if x.name not in self._warned]
-        errors = reports.messages(x for x in new if x[1].is_error)
-        if rewritten.all_rejected and "tables" not in self._warned:
-            errors.append(reports.nothing_accepted(rewritten.all_rejected))
-        self._tell(errors, reports.messages(x for x in new if not x[1].is_error))
+        is_rejected = rewritten.all_rejected and "tables" not in self._warned
+        self._tell(new, [reports.nothing_accepted(rewritten.all_rejected)] if is_rejected else [])
         self._warned.update(table.name for table in rewritten.reports)
         if rewritten.all_rejected:
             self._warned.add("tables")
@@ -96,10 +95,12 @@ class Rewriter:
     ) -> None:
         """Does as `report`, for the arguments that XLA copies."""
         found = reports_of_copies(compiled, written)
-        self._tell(reports.messages(x for x in found.items() if x[0] not in self._warned))
+        self._tell([x for x in found.items() if x[0] not in self._warned])
         self._warned.update(found)
 
-    def _tell(self, errors: Sequence[str], notices: Sequence[str] = ()) -> None:
+    def _tell(self, found: Sequence[tuple[str, Report]], more_errors: Sequence[str] = ()) -> None:
+        errors = [*reports.messages(x for x in found if x[1].is_error), *more_errors]
+        notices = reports.messages(x for x in found if not x[1].is_error)
         if self._strict and errors:
             raise ValueError("\n".join(errors))
         for message in (*errors, *notices):

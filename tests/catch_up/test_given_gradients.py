@@ -59,7 +59,8 @@ SETTINGS = {
 def lagging(tx, make_grads, mode="step", table=TABLE, **options):
     """The table after a loop of steps, in which the rows must have lagged."""
     loop = lambda table, state: train(tx, table, make_grads(), mode, state)
-    table, state = jx.jit(loop, strict=True, **options)(table, tx.init(table))
+    step = jx.jit(loop, strict=True, donate_argnums=(0, 1), **options)
+    table, state = step(jnp.array(table), tx.init(table))
     assert any(map(lags, jax.tree.leaves((table, state))))
     return table
 

@@ -92,6 +92,12 @@ def test_a_loop_of_steps_copies_nothing():
     assert epoch(table, state, np.stack([ids, ids]))[1].count == 2
 
 
+def test_one_copy_for_a_whole_loop_of_steps_only_warns():
+    table, state, ids = fresh()
+    with pytest.warns(match="not donated"):
+        STRICT(partial(in_scan(plain_step), TX))(table, state, np.stack([ids, ids]))
+
+
 def test_a_copy_is_found_inside_a_loop_and_a_branch():
     """The plain program reads the old table after a write, so it must copy it."""
 

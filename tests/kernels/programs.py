@@ -128,7 +128,7 @@ def reasons_for_no_kernel(fn, *args, sharding=None):
     """Lowers `fn` for a GPU, checks that it has no kernel, and returns what `explain` would say."""
     record, jaxpr = backends.Record(), jx.jit(fn).trace(*args).jaxpr
     types = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding) for x in jaxpr.in_avals]
-    traced = jax.jit(jaxpr_as_fun(primitive.with_record(jaxpr, record))).trace(*types)
+    traced = jax.jit(jaxpr_as_fun(primitive.as_audited(jaxpr, record))).trace(*types)
     assert not launches(traced.lower(lowering_platforms=("cuda",)).as_text())
     return " ".join(choice.reason for choices in record.choices.values() for choice in choices)
 

@@ -1,4 +1,4 @@
-"""A large table that a step must copy is reported, once, when the step is lowered."""
+"""A large table that a step must copy because it is not donated is reported, once."""
 
 import warnings
 from functools import partial
@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 import jaxopt_ext as jx
 from tests.sparsify.common import training_step
 
-LARGE, SMALL = (jax.ShapeDtypeStruct((rows, 64), jnp.float32) for rows in (100_000, 10_000))
+LARGE, SMALL = (jax.ShapeDtypeStruct((rows, 64), jnp.float32) for rows in (100_000, 4_000))
 IDS = np.arange(8)
 
 
@@ -22,16 +22,20 @@ def loss(params, ids):
     return sum(jnp.sin(table[ids]).sum() for table in jax.tree.leaves(params))
 
 
-def warned(fn, *args, donated=()):
+def around_sparsify(fn, **options):
+    return jax.jit(jx.sparsify(fn), **options)
+
+
+def warned(fn, *args, donated=(), jit=jx.jit):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        jx.jit(fn, donate_argnums=donated).lower(*args)
+        jit(fn, donate_argnums=donated).lower(*args).compile()
     return [str(x.message) for x in caught if "not donated" in str(x.message)]
 
 
-def warned_of_step(tx, params, donated, wrap=lambda fn: fn):
+def warned_of_step(tx, params, donated, wrap=lambda fn: fn, jit=jx.jit):
     step = wrap(training_step(loss, tx))
-    return warned(step, params, jax.eval_shape(tx.init, params), IDS, donated=donated)
+    return warned(step, params, jax.eval_shape(tx.init, params), IDS, donated=donated, jit=jit)
 
 
 @pytest.mark.parametrize(
@@ -46,14 +50,14 @@ def test_several_tables_warn_once_and_the_advice_cures_it(tx):
 
 @pytest.mark.parametrize(("donated", "copied"), [((), "77 MB"), (0, "51 MB"), (1, "26 MB")])
 def test_the_warning_counts_what_is_copied(donated, copied):
-    (message,) = warned_of_step(jx.adam(0.1, catch_up=False), LARGE, donated)
+    (message,) = warned_of_step(jx.adam(0.1, catch_up=False), LARGE, donated, jit=around_sparsify)
     assert "[100000, 64]" in message and copied in message
 
 
 @pytest.mark.parametrize("donated", [0, 1])
 def test_a_table_that_catches_up_is_copied_unless_its_moments_are_donated_with_it(donated):
     (message,) = warned_of_step(jx.adam(0.1), LARGE, donated)
-    assert "77 MB" in message
+    assert all(f"{name} [100000, 64]" in message for name in ("params", "state.mu", "state.nu"))
 
 
 def test_a_small_table_does_not_warn():

@@ -83,8 +83,8 @@ def test_a_reset_row_keeps_its_weights_and_a_new_one_owes_no_decay(jit):
 
 def test_under_jx_jit_a_reset_of_a_table_that_lags_costs_only_its_rows():
     tx, table, ids = jx.averaged(jx.adamw(0.1), 0.9), jnp.ones((100_000, 8)), jnp.arange(16)
-    step = jx.jit(partial(jx.step, tx))
-    table, state = step(jx.RowSparse(ids, table[ids], len(table)), tx.init(table), table)
+    step = jx.jit(lambda table, state, rows: jx.step(tx, rows, state, table), donate_argnums=(0, 1))
+    table, state = step(table, tx.init(table), jx.RowSparse(ids, table[ids], len(table)))
 
     @jx.jit(donate_argnums=(0, 1))
     def reuse(table, state, ids):

@@ -163,7 +163,7 @@ def test_a_sharded_table_settles_where_it_lies(axis_type):
 def test_it_settles_in_place(make, shape, implementation):
     tx, table = make(0.1, implementation=implementation), jnp.ones(shape)
     grad = jax.grad(lambda table, ids: table[..., ids, :].sum())
-    step = jx.jit(lambda table, state, ids: jx.step(tx, grad(table, ids), state, table))
+    step = jx.jit(lambda x, state, ids: jx.step(tx, grad(x, ids), state, x), donate_argnums=(0, 1))
     table, state = step(table, tx.init(table), jnp.arange(4))
     slot = jax.tree.leaves(state)[1]
     given = slot.table.stored, slot.table.group.history

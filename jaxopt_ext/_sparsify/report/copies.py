@@ -26,6 +26,7 @@ class WrittenArgument(NamedTuple):
     title: str
     operation: str  # It writes the rows, at `line`.
     line: str
+    is_in_loop: bool
 
 
 def reports_of_copies(
@@ -46,9 +47,11 @@ def reports_of_copies(
     by_number = {numbers[x.position]: x for x in written if x.position in numbers}
 
     def report(argument: WrittenArgument) -> Report:
-        cure = _NOT_DONATED
-        if donated[argument.position]:
-            cure = _DONATED + (_OLD_JAX if jax.__version_info__ < (0, 11) else "")
-        return Report(argument.operation, argument.line, ONLY_COST, cure, False, copies=True)
+        cure = _DONATED + (_OLD_JAX if jax.__version_info__ < (0, 11) else "")
+        is_donated = donated[argument.position]
+        # One copy for a whole loop of steps may be what the user wants, to keep the old table.
+        is_error = is_donated or not argument.is_in_loop
+        cure = cure if is_donated else _NOT_DONATED
+        return Report(argument.operation, argument.line, ONLY_COST, cure, False, is_error)
 
     return {by_number[i].title: report(by_number[i]) for i in sorted(program.copied(by_number))}

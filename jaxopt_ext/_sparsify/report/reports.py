@@ -132,12 +132,7 @@ class Report(NamedTuple):
     consequence: str
     cure: str
     is_dense: bool = True  # Otherwise the gradient stays rows, but the step reads every row.
-    copies: bool = False
-
-    @property
-    def is_error(self) -> bool:
-        """Whether it raises under `strict=True`. A pass that only reads does not."""
-        return self.is_dense or self.copies
+    is_error: bool = True  # Whether it raises under `strict=True`. A pass that only reads does not.
 
     def __str__(self) -> str:
         effect = "made dense" if self.is_dense else "slowed"
@@ -193,10 +188,10 @@ class Reporter(NamedTuple):
         consequence = TRAINING_CHANGES if slowdown.changes_training else ONLY_COST
         node, cure = self._diagnosis(slowdown)
         is_dense = slowdown.cause in (Cause.DENSE_GRADIENT, Cause.DENSE_STEP)
+        is_error = is_dense or slowdown.cause is Cause.LATE_LOOKUP
         if node is None:
-            return Report("returning it", self.definition, consequence, cure, is_dense)
-        copies = slowdown.cause is Cause.LATE_LOOKUP
-        return Report(operation_of(node), node.site.line, consequence, cure, is_dense, copies)
+            return Report("returning it", self.definition, consequence, cure, is_dense, is_error)
+        return Report(operation_of(node), node.site.line, consequence, cure, is_dense, is_error)
 
     def _diagnosis(self, slowdown: Slowdown) -> tuple[Node | None, str]:
         noticed = slowdown.noticed
