@@ -14,7 +14,7 @@ from benchmarks.timing import OURS, Jitted, compare, nothing_cached, race
 from benchmarks.torch_peer import fastest_torch, torch_peer
 from benchmarks.workloads import megabytes, on_rows, through_update
 
-SMALL_LEAVES = [(8 * (1 + i % 10), 16) for i in range(300)]
+SMALL_LEAVES = [(8 * (1 + i % 10), 16) for i in range(500)]
 
 
 def plain_ftrl(rate: float, l1: float, grouped: bool) -> optax.GradientTransformation:
@@ -83,13 +83,34 @@ def small_leaves() -> None:
             with nothing_cached():
                 runs = contestants(peer, ours, SMALL_LEAVES)
             compiling.append([run.compile_seconds for run in runs.values()])
-        work = f"300 small leaves, {name}: Optax / ours"
+        work = f"500 small leaves, {name}: Optax / ours"
         compare(work, *race(runs, rounds=21).values(), at_least=0.95)
         medians = map(statistics.median, zip(*compiling, strict=True))
         compare(f"{work}, to compile, C included", *medians, at_least=1)
+
+
+def model_of_small_leaves() -> None:
+    def loss(params: Any, x: jax.Array) -> Any:
+        return sum(jnp.tanh(weights @ x).sum() for weights in params)
+
+    def prepared(tx: Any, jit: Any) -> Jitted:
+        def step(params: Any, state: Any, x: jax.Array) -> Any:
+            updates, state = tx.update(jax.grad(loss)(params, x), state, params)
+            return optax.apply_updates(params, updates), state
+
+        params = jax.device_put([np.full(shape, 0.01, np.float32) for shape in SMALL_LEAVES])
+        return Jitted(step, (params, tx.init(params)), [jnp.ones(16)], jit)
+
+    runs = {
+        "peer": prepared(optax.sgd(0.01, 0.9), jax.jit),
+        "ours": prepared(jx.sgd(0.01, 0.9), OURS),
+    }
+    work = "a whole step on 500 small leaves, momentum: Optax / ours"
+    compare(work, *race(runs, rounds=21).values(), at_least=0.95)
 
 
 def main() -> None:
     one_large_leaf()
     groups_against_adam()
     small_leaves()
+    model_of_small_leaves()

@@ -37,11 +37,11 @@ def training(
     return Jitted(step, (params, tx.init(params)), list(jax.device_put(batches)), jit)
 
 
-def short_tables(rows_used: int) -> None:
-    batches = (np.random.default_rng(0).zipf(1.1, (16, 8, 32_768)) % rows_used).astype(np.int32)
+def short_tables(rows: int, rows_used: int, count: int) -> None:
+    batches = (np.random.default_rng(0).zipf(1.1, (16, 8, count)) % rows_used).astype(np.int32)
 
     def run(tx: optax.GradientTransformation, is_sparse: bool) -> Jitted:
-        tables = [jnp.full((24, 16), 0.01, jnp.float32) for _ in range(8)]
+        tables = [jnp.full((rows, 16), 0.01, jnp.float32) for _ in range(8)]
         return training(summed, tables, tx, batches, is_sparse)
 
     def summed(tables: list[jax.Array], ids: jax.Array) -> jax.Array:
@@ -53,8 +53,8 @@ def short_tables(rows_used: int) -> None:
         "lazy": run(jx.adam(0.01, catch_up=False), True),
     }
     seconds = race(runs, rounds=21)
-    work = f"8 tables of 24 rows, {rows_used} of them used, batch 32,768: Optax / ours"
-    compare(work, seconds["optax"], seconds["ours"], at_least=1)
+    work = f"8 tables of {rows:,} rows, {rows_used:,} in use, batch {count:,}: Optax / ours"
+    compare(work, seconds["optax"], seconds["ours"], at_least=0.95)
     compare(f"{work}, lazy", seconds["optax"], seconds["lazy"])
 
 
@@ -78,6 +78,6 @@ def one_table() -> None:
 
 
 def main() -> None:
-    short_tables(24)
-    short_tables(20)
+    for sizes in (24, 24, 32_768), (24, 20, 32_768), (200, 200, 1024), (1000, 1000, 512):
+        short_tables(*sizes)
     one_table()

@@ -21,7 +21,8 @@ from jax.tree_util import GetAttrKey
 from jax.typing import ArrayLike
 
 from jaxopt_ext._averaged import AverageState
-from jaxopt_ext._core.trees import Path, names_of
+from jaxopt_ext._core.trees import Path, PyTreeDef, names_of
+from jaxopt_ext._multi_steps import MultiStepsState
 from jaxopt_ext._upkeep import arguments
 from jaxopt_ext._upkeep.arguments import SAME_CHAIN, Names, Saved, saved_names, spelled
 from jaxopt_ext._upkeep.old_formats import OldLedgers, keras_variables
@@ -65,7 +66,7 @@ def migrate(
     arguments.check_params(params)
     given, params = params, jax.tree.map(jnp.asarray, arguments.plain(params))
     source = _Source(old_state)
-    state = source.fill((), tx.init(params))
+    state = source.fill((), source.with_saved_room(tx.init(params)))
     source.check_is_used_up()
     params, state = source.ledgers.bring_up_to_date(tx, params, state)
     return arguments.as_given(params, given), state
@@ -88,6 +89,30 @@ class _Source:
         # These are not removed, since several of Optax's states may need our one `count`.
         self._copied_to_optax: set[Names] = set()
         self.ledgers = OldLedgers()
+
+    def with_saved_room(self, fresh: optax.OptState) -> optax.OptState:
+        """Gives `multi_steps` the saved shapes for a stack that it held by its first axis.
+
+        Releases before 0.5 did that. The gradients that they hold may not fit today's shapes.
+        """
+
+        def is_accumulator(x: object) -> bool:
+            return isinstance(x, MultiStepsState)
+
+        def adapted(prefix: Path, state: optax.OptState) -> optax.OptState:
+            if not is_accumulator(state):
+                return state
+            structure: PyTreeDef
+            entries, structure = jax.tree.flatten_with_path(state.acc_grads)
+            all_ids, held = list(state.ids), [x for _, x in entries]
+            for i, (path, rows) in enumerate(entries):
+                ids = self._saved.get((*names_of(prefix), "ids", str(i)), 0)
+                saved = self._saved.get((*names_of(prefix), "acc_grads", *saved_names(path)))
+                if np.ndim(all_ids[i]) == 3 and np.ndim(ids) == 2 and saved is not None:
+                    all_ids[i], held[i] = jnp.asarray(ids), jnp.asarray(saved, rows.dtype)
+            return state._replace(ids=tuple(all_ids), acc_grads=structure.unflatten(held))
+
+        return jax.tree.map_with_path(adapted, fresh, is_leaf=is_accumulator)
 
     def fill(self, prefix: Path, fresh: optax.OptState) -> optax.OptState:
         """Returns `fresh`, the part of the new state at `prefix`, with the saved values."""

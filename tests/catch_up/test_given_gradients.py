@@ -60,7 +60,7 @@ def lagging(tx, make_grads, mode="step", table=TABLE, **options):
     """The table after a loop of steps, in which the rows must have lagged."""
     loop = lambda table, state: train(tx, table, make_grads(), mode, state)
     step = jx.jit(loop, strict=True, donate_argnums=(0, 1), **options)
-    table, state = step(jnp.array(table), tx.init(table))
+    table, state = step(jax.tree.map(jnp.array, table), tx.init(table))
     assert any(map(lags, jax.tree.leaves((table, state))))
     return table
 
@@ -194,7 +194,8 @@ def assert_a_long_run_ends_as_with_optax(make, steps):
     epoch = lambda table, state: train(
         tx, table, jx.RowSparse(places * spacing, values, num_rows), state=state
     )
-    found = jx.jit(epoch, strict=True, compiler_options=OPTIMIZED)(start, tx.init(start))
+    step = jx.jit(epoch, strict=True, donate_argnums=(0, 1), compiler_options=OPTIMIZED)
+    found = step(jnp.array(start), tx.init(start))
     assert any(map(lags, jax.tree.leaves(found)))
     first = start[::spacing][:watched]
     with jax.enable_x64():  # In float32, Optax itself would round a small decay away.

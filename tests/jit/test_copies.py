@@ -1,5 +1,6 @@
 """The copies of a table that XLA adds, which only the compiled program shows."""
 
+import sys
 from functools import partial
 
 import jax
@@ -68,6 +69,21 @@ def test_the_audit_compiles_nothing_more():
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
     assert len(compiled) == 1
+
+
+def test_later_calls_take_the_fast_path_of_jax():
+    step, (table, state, ids) = STRICT(STEP, donate_argnums=(0, 1)), fresh()
+    for own in ids, ids[:2]:
+        misses = []
+        for _ in range(3):
+            called = []
+            sys.setprofile(lambda frame, *_, called=called: called.append(frame.f_code.co_name))
+            try:
+                table, state = step(table, state, own)
+            finally:
+                sys.setprofile(None)
+            misses.append("cache_miss" in called)
+        assert misses[0] and not misses[-1]
 
 
 def test_the_copied_argument_is_told_from_those_that_are_dropped_or_have_its_shape():

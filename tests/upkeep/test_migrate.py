@@ -1,5 +1,6 @@
 """`migrate`, on states that earlier releases and Optax really wrote."""
 
+import gzip
 import io
 import pickle
 import tarfile
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import equinox as eqx
 import jax
+import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
@@ -280,3 +282,21 @@ def test_a_current_state_is_kept_as_it_is_with_either_catch_up():
 def test_the_state_of_another_chain_is_refused(tx, maker, message):
     with pytest.raises(ValueError, match=message):
         jax.eval_shape(lambda params: jx.migrate(tx, maker.init(params), params), start())
+
+
+def test_gradients_that_format_3_held_for_a_stack_by_its_first_axis_are_kept():
+    """It was saved after the first three of these batches, and so holds the third."""
+    batches = np.int32([[0, 0], [2, 0], [1, 2], [1, 1]])
+
+    def step(tx, stack, state, ids):
+        grad = jax.grad(lambda stack: jax.numpy.sin(stack[ids]).sum())(stack)
+        return jx.step(tx, grad, state, stack)
+
+    tx, twin = jx.multi_steps(jx.adam(0.1), 2, max_ids=4), optax.MultiSteps(optax.adam(0.1), 2)
+    stack, state = pickle.loads(gzip.decompress((FOLDER / "format_3_stack.pickle.gz").read_bytes()))
+    found, _ = jx.jit(partial(step, tx))(*jx.migrate(tx, state, stack), batches[3])
+    ones = np.ones_like(stack)
+    carry = ones, twin.init(ones)
+    for ids in batches:
+        carry = jax.jit(partial(step, twin))(*carry, ids)
+    assert_close(found, carry[0], 1e-4, 1e-4)

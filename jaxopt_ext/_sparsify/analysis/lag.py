@@ -36,6 +36,7 @@ from jaxopt_ext._sparsify.primitives.steps import Step, applies, may_lag, only_a
 
 # An unused leaf with at most this many rows is cheap to step on, and is probably no table.
 _SHORT_LEAF = 1024
+_SMALL_TABLE = 2**16  # A dense step on so many elements is quicker than adding to the history.
 
 _UPDATE_IS_USED = "More is done with the optimizer's update than to scale and apply it."
 _AVERAGED_OUTSIDE = "Put jx.averaged inside any wrapper that may skip the optimizer's step."
@@ -79,7 +80,7 @@ class LagPlan:
     def __init__(self, survey: Survey, reach: Reach, refusals: Mapping[StepLeaf, Refusal]) -> None:
         self.survey, self.reach = survey, reach
         self.refusals = dict(refusals)  # It starts with those that earlier attempts have found.
-        self.short: set[StepLeaf] = set()  # They have no more rows than the step has ids.
+        self.short: set[StepLeaf] = set()  # The step looks up most of their rows.
         self.lagging: set[StepLeaf] = set()
 
         program, nodes = survey.program, survey.flow.nodes
@@ -150,7 +151,7 @@ class LagPlan:
         return [x for x in self.survey.tables_of(leaf.grad) if not x.is_rejected]
 
     def _is_long_table(self, node: Node, leaf: Any) -> bool:
-        """Returns whether the leaf has more rows than the step has ids."""
+        """Returns whether the step skips so many rows that lagging is worth its fixed cost."""
         if not leaf.shape:
             return False
         if leaf.ids is not None:
@@ -165,7 +166,7 @@ class LagPlan:
             describe(x) for table in tables for x in table.lookups if (describe := known(x).picks)
         ]
         picked = sum(x.rows_in(x.layout) * leaf.grad.size // x.layout.count for x in picks)
-        return exceeds(leaf.grad.size, picked)
+        return exceeds(leaf.grad.size, picked) and not is_small_and_busy(leaf.grad.size, picked)
 
     def _obstacle(self, key: StepLeaf) -> Refusal | None:
         """Returns why the leaf cannot lag wherever its table comes from, if there is a reason."""
@@ -246,6 +247,11 @@ class LagPlan:
         if variable in self._overwritten:
             return [self._overwritten[variable]]
         return node.inputs[:1] if passes_on(node) or writes_rows(node) else []
+
+
+def is_small_and_busy(size: int, picked: int) -> bool:
+    """Returns whether a table is small, and a step reads a good part of its `size` elements."""
+    return exceeds(_SMALL_TABLE, size) and exceeds(4 * picked, size)
 
 
 def _overwrites(step: Step) -> Iterator[tuple[Variable, Variable]]:

@@ -6,9 +6,9 @@ already have. If the rewrite needs others, it ends the trace with `_NeedsGroups`
 again with those, making blank bookkeeping for tables that are plain arrays. The first step thus
 runs the same program as all later ones, and the function compiles once.
 
-A new program is checked for copies of tables before it runs, since it may donate them. So a call
-that would have to trace ends with `_NeedsAudit`, and is compiled ahead of time instead. JAX's
-caches then give that same program to the call.
+A program is checked for copies of tables before its first call, which may donate them. For that it
+is compiled ahead of time, and JAX's caches then give the call the same executable. If a later call
+traces it anew, as for another shape, the call after that one is checked.
 """
 
 import threading
@@ -53,10 +53,6 @@ class _NeedsGroups(Exception):
     """Ends a trace that was offered the wrong groups. Its argument is the right ones."""
 
 
-class _NeedsAudit(Exception):
-    """Ends a trace that `jax.jit` would go on to compile and run."""
-
-
 @jax.tree_util.register_static
 @dataclass(frozen=True, eq=False)
 class ResultInfo:
@@ -86,7 +82,6 @@ class _Call(threading.local):
 
     given: GivenTables | None = None
     traced: tuple[Rewrite, Traced] | None = None  # Kept, so that a second try need not repeat it.
-    is_running: bool = False  # If `jax.jit` traces now, it goes on to run the program.
 
 
 class Programs:
@@ -110,7 +105,7 @@ class Programs:
         self._call = _Call()
         self._monitor = SettlingMonitor()
         self._has_callbacks = False
-        self._is_audited = True  # No program has been traced since the last one was checked.
+        self._is_audited = True  # No program was made or traced since the last one was checked.
 
     def __call__(self, leaves: Leaves, deferred: Sequence[int] | None = None) -> PyTree:
         """Calls the function. `deferred` are the positions of the deferred arrays, if known."""
@@ -201,31 +196,20 @@ class Programs:
                 given.tables[places].settle_for_reader()
         by_group = zip(groupings, matches, types, program.donates_history, strict=True)
         bookkeeping = [self._bookkeeping(leaves, *x) for x in by_group]
-        given_flat = _operands(leaves, deferred, bookkeeping)
-        if program.types is None:
-            outputs = self._audit_and_run(program.run, given_flat)
-        else:  # It was audited when it was compiled.
-            outputs = program.run(*given_flat)
+        flat = _operands(leaves, deferred, bookkeeping)
+        if not self._is_audited and program.types is None:  # Else `compile` has audited it.
+            self._audit(program.run.trace(*flat))
+        outputs = program.run(*flat)
         self._monitor.calls += 1
         return self._result(outputs, [group_of(match) for match in matches])
 
-    def _audit_and_run(self, run: jax.stages.Wrapped, given: Leaves) -> Outputs:
-        if self._is_audited:
-            self._call.is_running = True
-            try:
-                return run(*given)
-            except _NeedsAudit:
-                pass
-            finally:
-                self._call.is_running = False
-        traced = run.trace(*given)
-        if written := traced.out_info[2].written:
-            if explaining.value:
-                explaining.value.programs.append((traced, written))
-            else:
-                self._rewriter.report_copies(traced.lower().compile(), written)
+    def _audit(self, traced: jax.stages.Traced) -> None:
+        written = traced.out_info[2].written
+        if written and explaining.value:
+            explaining.value.programs.append((traced, written))
+        elif written:
+            self._rewriter.report_copies(traced.lower().compile(), written)
         self._is_audited = True
-        return run(*given)
 
     def _bookkeeping(
         self,
@@ -284,6 +268,7 @@ class Programs:
     def _program(self, groupings: Groupings) -> Program:
         if groupings not in self._programs:
             self._programs[groupings] = self._jitted(groupings)
+            self._is_audited = False
         return self._programs[groupings]
 
     def _jitted(self, groupings: Groupings) -> Program:
@@ -308,8 +293,6 @@ class Programs:
         self, groupings: Groupings, leaves: Leaves, groups: list[Group]
     ) -> Outputs:
         """Traces the user's function, rewrites it, and runs the result. `jax.jit` traces this."""
-        if self._call.is_running:
-            raise _NeedsAudit
         if groupings is None:
             rewrite, traced = self._begin_rewrite(groupings, leaves)
         else:

@@ -12,6 +12,7 @@ from jaxopt_ext._core.graph import Variable, reachable
 from jaxopt_ext._core.graph_builder import to_graph
 from jaxopt_ext._core.shapes import exceeds, longest
 from jaxopt_ext._sparsify.analysis.flow import Axis, Edge, Flow, axes_of
+from jaxopt_ext._sparsify.analysis.lag import is_small_and_busy
 from jaxopt_ext._sparsify.analysis.survey.tables import Table, stored_behind
 from jaxopt_ext._sparsify.primitives import Role, known, role
 from jaxopt_ext._sparsify.primitives.axes import Coupling
@@ -28,7 +29,7 @@ class Extent:
         self.flow = Flow(to_graph(jaxprs.without_dead_code(traced.jaxpr)))
         self._leaves = dict(zip(self.flow.program.inputs, traced.names, strict=True))
         self.owners: dict[Variable, str] = {}  # The name of the table that each array grows with.
-        self.short: set[str] = set()  # Tables with fewer rows than a batch looks up in them.
+        self.short: set[str] = set()  # A batch looks up most of their rows anyway.
         self.names: dict[Table, str] = {}
         self.titles: dict[Table, str] = {}
         # Attribute all the tables themselves first, as one operation may connect two of them.
@@ -54,7 +55,9 @@ class Extent:
         self.owners |= dict.fromkeys(tagged, name)
         reads = (describe(x) for x in table.lookups if (describe := known(x).picks))
         count = sum(picks.count for picks in reads)
-        if exceeds(count, shape[number]) or (count == shape[number] and not is_largest):
+        is_filled = exceeds(count, shape[number]) or (count == shape[number] and not is_largest)
+        size = table.variable.size
+        if is_filled or is_small_and_busy(size, count * size // max(shape[number], 1)):
             self.short.add(name)
         return axes
 

@@ -13,6 +13,7 @@ updates, and `Survey` pairs them with gradients.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import cached_property
 
 from jaxopt_ext._core.graph import Graph, Node, Variable
 from jaxopt_ext._core.shapes import exceeds
@@ -34,6 +35,7 @@ class Survey:
         accepts: Callable[[str], bool] | None = None,
     ) -> None:
         self.program, self.flow = program, Flow(program)
+        self._is_given_rows = bool(given_as_rows)
         self.tables = Tables(self.flow, names, accepts)
         self.updates = Updates(self.flow, self.tables, given_as_rows)
         # Each gradient as it leaves the backward pass, or as it arrives in an argument.
@@ -67,6 +69,16 @@ class Survey:
             return []
         offered = [table.variable for table in rejected] + self.tables.candidates()
         return [self.tables.names[x] for x in dict.fromkeys(offered)]
+
+    @cached_property
+    def tells_unused_from_zero(self) -> bool:
+        """Whether anything treats an unused row otherwise than one whose gradient sums to zero."""
+        inputs = self.updates.optimizer_inputs
+        jobs = filter(None, (steps.job_of(x.node) for x in inputs))
+        if any(x.needs_rows for x in inputs) or any(job.lazy for job in jobs):
+            return True
+        has_ids = Role.HOLD, Role.LISTED_MASK, Role.ROW_AWARE
+        return self._is_given_rows or any(role(node) in has_ids for node in self.flow.nodes)
 
     def involves(self, node: Node) -> bool:
         """Returns whether the interpreter has to rewrite it even if no operand is held as rows."""

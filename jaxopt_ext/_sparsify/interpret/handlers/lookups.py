@@ -36,7 +36,9 @@ from jaxopt_ext._sparsify.analysis.bags.chains import Chain, WholeRows
 from jaxopt_ext._sparsify.analysis.bags.pools import Pool
 from jaxopt_ext._sparsify.analysis.bags.stages import is_ordinary
 from jaxopt_ext._sparsify.analysis.flow import Axis
+from jaxopt_ext._sparsify.analysis.lag import Reach
 from jaxopt_ext._sparsify.analysis.survey.lookups import index_operands
+from jaxopt_ext._sparsify.analysis.whole_reads import is_large
 from jaxopt_ext._sparsify.interpret import recipes
 from jaxopt_ext._sparsify.interpret.handlers import lagging
 from jaxopt_ext._sparsify.interpret.handlers.arithmetic import by_rows, change_one_row
@@ -47,7 +49,7 @@ from jaxopt_ext._sparsify.primitives.layout import Layout
 from jaxopt_ext._sparsify.primitives.picks import Picks
 
 # A short table with at most this many ids for each row also keeps its unsummed rows, so that it can
-# be updated in the same sort and kernel call as the long tables.
+# be updated in the same sort and kernel call as the large tables, if there are any.
 IDS_WORTH_SORTING = 64
 
 
@@ -183,11 +185,12 @@ def _gradient_of_short_table(scope: Scope, node: Node, picks: Picks) -> Rows:
     else:
         totals = _dense_gradient(scope, node, layout)
         ids, values = _row_for_each_id(scope, node, picks)
-        if not exceeds(ids.size, IDS_WORTH_SORTING * layout.count):
+        has_large = any(is_large(table.variable) for table in scope.survey.tables)
+        if has_large and not exceeds(ids.size, IDS_WORTH_SORTING * layout.count):
             weighted = _plain_rows(node, ids, values)
         if node.primitive is lax.scatter_add_p:
             totals = sums.in_fixed_order(totals, zeros, ids, values)
-    listed = _listed(picks, indices, totals)
+    listed = _listed(scope, picks, indices, totals)
     return Rows.from_totals(aval, layout, totals, listed).with_weighted(weighted)
 
 
@@ -214,7 +217,7 @@ def _listed_on_any_device(picks: Picks, indices: list[Array]) -> Array:
     return replicate(with_automatic_sharding(flags, jax.P(), indices))
 
 
-def _listed(picks: Picks, indices: list[Array], totals: Array) -> Array:
+def _listed(scope: Scope, picks: Picks, indices: list[Array], totals: Array) -> Array:
     """Flags the rows that are looked up. The ids are read again only if some row's sum is zero."""
 
     def by_ids() -> Array:
@@ -222,6 +225,8 @@ def _listed(picks: Picks, indices: list[Array], totals: Array) -> Array:
         return vary_alike(indexing.listed(ids, picks.layout.count), totals)
 
     has_gradient = (totals != 0).any(tuple(range(1, totals.ndim)))
+    if scope.plan.reach == Reach.CALLS and not scope.survey.tells_unused_from_zero:
+        return has_gradient
     return lax.cond(has_gradient.all(), lambda: has_gradient, by_ids)
 
 
