@@ -27,6 +27,7 @@ from collections.abc import (
     Sequence,
 )
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
@@ -144,6 +145,13 @@ class _Index:
         self.positions: dict[Node, int] = {}
         self._add(program)
 
+    @cached_property
+    def live(self) -> set[Node]:
+        def is_needed(use: Use) -> bool:
+            return use.node is None or use.node.has_effects
+
+        return upstream(x for x, uses in self.uses.items() if any(map(is_needed, uses)))
+
     def _add(self, body: Body) -> None:
         for position, node in enumerate(body.nodes):
             self.bodies[node], self.positions[node] = body, position
@@ -188,6 +196,11 @@ class Graph(Body):
     def origin(self, variable: Variable) -> Node | None:
         """Returns its maker, or the node whose body takes it. Arguments and constants have none."""
         return variable.maker or self._index.entered.get(variable)
+
+    @property
+    def live(self) -> set[Node]:
+        """The nodes that are not dead code, if the bodies that they stand in are not."""
+        return self._index.live
 
     def is_differentiated(self, variable: Variable) -> bool:
         node = self.origin(variable)

@@ -182,6 +182,13 @@ def program_signature(
     return arrays(main.type.inputs), arrays(donated), arrays(main.type.results)
 
 
+def argument_names(lowered: jax.stages.Lowered) -> list[str]:
+    """Returns the name of each argument that XLA is given, such as `params['items']`."""
+    module: Any = lowered.compiler_ir("stablehlo")
+    main: Any = ir.SymbolTable(module.operation)["main"]
+    return [str(x.location).removeprefix('loc("').removesuffix('")') for x in main.arguments]
+
+
 def first_time_in_program(module_context: mlir.ModuleContext, key: Hashable) -> bool:
     """Returns True the first time that it sees `key` while one program is lowered."""
     seen = module_context.cached_primitive_lowerings

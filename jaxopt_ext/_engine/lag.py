@@ -33,7 +33,7 @@ from jax import Array, lax
 
 from jaxopt_ext._core.dtypes import at_least_float32
 from jaxopt_ext._core.markers import Note, mark
-from jaxopt_ext._core.shapes import exceeds, row_axes
+from jaxopt_ext._core.shapes import exceeds, row_axes, row_shape
 from jaxopt_ext._core.sharding import is_spread, spec_of, typed_like, vary_alike
 from jaxopt_ext._core.weighted_rows import WeightedRows
 from jaxopt_ext._kernels import backends, primitive
@@ -159,12 +159,12 @@ def seen_at_shape(job: Job, table_shape: tuple[int, ...]) -> tuple[int, ...]:
 
 def up_to_date(job: Job, members: Slots, clock: Array) -> Stored:
     """Wraps plain arrays as a table all of whose rows were seen at `clock`."""
+    table = table_among(members)
     key = jnp.zeros((), jnp.uint32) if job.formula.rounds else None
-    return Stored(members, _for_each_row(job, table_among(members), clock), key, job)
+    return Stored(members, _for_each_row(table, seen_at_shape(job, table.shape), clock), key, job)
 
 
-def _for_each_row(job: Job, table: Array, value: Array) -> Array:
-    shape = seen_at_shape(job, table.shape)
+def _for_each_row(table: Array, shape: tuple[int, ...], value: Array) -> Array:
     values = jnp.broadcast_to(value, shape)
     if any(spec_of(table)[: row_axes(shape)]):
         values = jax.sharding.reshard(values, rows_only(jax.typeof(table).sharding, shape))
@@ -233,7 +233,7 @@ def settled(table: Stored, history: History, ids: Array | None = None) -> Stored
 def squares_of_member(table: Stored, history: History, name: str) -> Array:
     """Returns the sum of squares of each row of a member, as it is once it has caught up."""
     job, like = _norm_job(table.job, name, lags=True), table_among(table.members)
-    slots = table.members | {SEEN_AT: table.seen_at, SQUARES: _no_squares(table.job, like)}
+    slots = table.members | {SEEN_AT: table.seen_at, SQUARES: no_squares(like, table.seen_at.shape)}
     leaf = Leaf(jnp.zeros_like(like), slots.pop(PARAM, None), slots, None, like.shape)
     leaf = _with_zero_gradient(_with_one_row_axis(job, leaf), jnp.zeros(0, jnp.int32))
     return primitive.step(job, Scalars(None, history=history.entries), [leaf])[0].slots[SQUARES]
@@ -242,7 +242,8 @@ def squares_of_member(table: Stored, history: History, name: str) -> Array:
 def squares_of_update(job: Job, scalars: Scalars, leaf: Leaf) -> Array:
     """Returns the sum of squares of each row of the update that a step would give."""
     assert leaf.param is not None
-    leaf = replace(leaf, slots=leaf.slots | {SQUARES: _no_squares(job, leaf.param)}, salt=None)
+    squares = no_squares(leaf.param, row_shape(leaf.shape))
+    leaf = replace(leaf, slots=leaf.slots | {SQUARES: squares}, salt=None)
     scalars = scalars._replace(noise_key=None, longest_gap=None)
     return primitive.step(_norm_job(job, UPDATE, lags=False), scalars, [leaf])[0].slots[SQUARES]
 
@@ -253,8 +254,9 @@ def _norm_job(job: Job, name: str, lags: bool) -> Job:
     return Job(formula, False, None if is_kernel_allowed else backends.DEFINITION)
 
 
-def _no_squares(job: Job, table: Array) -> Array:
-    return _for_each_row(job, table, jnp.zeros((), at_least_float32(table.dtype)))
+def no_squares(table: Array, shape: tuple[int, ...]) -> Array:
+    """Returns the slot `SQUARES` before a norm is taken. `shape` has one number for each row."""
+    return _for_each_row(table, shape, jnp.zeros((), at_least_float32(table.dtype)))
 
 
 def emptied_if_full(group: Group, longest_gap: Array | None) -> Group:

@@ -11,7 +11,7 @@ import chex
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_ext._rules.catch_up import PARAM, SEEN_AT, Settle, caught_up
+from jaxopt_ext._rules.catch_up import PARAM, Settle, caught_up
 from jaxopt_ext._rules.rule import Rule, Setting, Slot, Slots
 
 SQUARES = "squares"  # The slot that receives each row's sum of squares.
@@ -29,9 +29,8 @@ class SquaredNorm(Rule[chex.ArrayTree]):
 
     @property
     def slots(self) -> dict[str, Slot]:
-        lagging = Settle(self.inner).slots
-        squares = lagging[SEEN_AT]._replace(dtype=None)
-        return (lagging if self.lags else self.inner.slots) | {SQUARES: squares}
+        read = Settle(self.inner) if self.lags else self.inner
+        return read.slots | {SQUARES: Slot(per_row=True)}
 
     def group_axes(self, ndim: int) -> tuple[int, ...]:
         return tuple(range(1, ndim))

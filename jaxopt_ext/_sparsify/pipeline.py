@@ -36,6 +36,7 @@ from jaxopt_ext._sparsify.analysis.lag import LagPlan, Reach, Refusal, StepLeaf
 from jaxopt_ext._sparsify.analysis.laziness import Verdict
 from jaxopt_ext._sparsify.analysis.survey import Survey
 from jaxopt_ext._sparsify.analysis.survey.tables import Table
+from jaxopt_ext._sparsify.analysis.whole_reads import is_large
 from jaxopt_ext._sparsify.interpret import interpreter, members
 from jaxopt_ext._sparsify.interpret.boundary import Boundary, Deferral
 from jaxopt_ext._sparsify.interpret.findings import Findings
@@ -223,9 +224,9 @@ class Rewrite:
             for marker, verdict in findings.without_rule.items()
             for table in survey.tables_of(marker.inputs[0])
         }
-        written = self._written(checked.written_arguments(found), inputs)
+        written = self._written(checked.written_arguments())
         return unchanged._replace(
-            jaxpr=primitive.as_audited(sparse) if written else sparse,
+            jaxpr=primitive.as_audited(sparse) if any(x.is_large for x in written) else sparse,
             written=written,
             structure=jax.tree.structure(shapes),
             deferral=boundary.deferral,
@@ -234,19 +235,23 @@ class Rewrite:
             for_derivatives=unchanged.jaxpr if self._stands_for_original(survey) else None,
         )
 
-    def _written(
-        self, writers: Mapping[Variable, Node], inputs: Sequence[Array | RowSparse]
-    ) -> list[WrittenArgument]:
+    def _written(self, writers: Mapping[Variable, Node]) -> list[WrittenArgument]:
         """Describes the arguments among `writers`, if this rewrite's result is what is compiled."""
-        found, position, loops = [], 0, self._plan.for_loops if self._plan else ()
-        in_loops = {node for loop in loops for node in loop.bodies[-1].walk()}
-        for variable, argument in zip(self._program.inputs, inputs, strict=True):
-            if (node := writers.get(variable)) and self._options.reach == Reach.CALLS:
-                title = f"{self._names[variable]} {list(variable.shape)}"
-                writer = operation_of(node), node.site.line
-                found.append(WrittenArgument(position, title, *writer, node in in_loops))
-            position += len(jax.tree.leaves(argument))
-        return found
+        if self._plan is None or self._options.reach != Reach.CALLS:
+            return []
+        in_loops = {node for loop in self._plan.for_loops for node in loop.bodies[-1].walk()}
+        return [
+            WrittenArgument(
+                position,
+                f"{name} {list(variable.shape)}",
+                operation_of(node),
+                node.site.line,
+                node in in_loops,
+                is_large(variable),
+            )
+            for position, (variable, name) in enumerate(self._names.items())
+            if (node := writers.get(variable))
+        ]
 
     def _stands_for_original(self, survey: Survey) -> bool:
         """Returns whether an outer `grad` may differentiate the original program in its place."""

@@ -91,10 +91,13 @@ class Rewriter:
             self.warn_once("outermost", not_outermost(reports.some_of(rewritten.settled)))
 
     def report_copies(
-        self, compiled: jax.stages.Compiled, written: Sequence[WrittenArgument]
+        self,
+        lowered: jax.stages.Lowered,
+        compiled: jax.stages.Compiled,
+        written: Sequence[WrittenArgument],
     ) -> None:
         """Does as `report`, for the arguments that XLA copies."""
-        found = reports_of_copies(compiled, written)
+        found = reports_of_copies(lowered, compiled, written)
         self._tell([x for x in found.items() if x[0] not in self._warned])
         self._warned.update(found)
 

@@ -1,5 +1,7 @@
 """Steps that also read a table or a moment, as for a metric."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -124,6 +126,71 @@ def test_norms_that_are_logged_in_some_steps_are_right_and_cost_the_others_nothi
     assert_close(found, expected, 1e-4, 1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:The gradient of")
+def test_the_norm_of_the_update_is_right_for_a_stack_whose_gradient_is_dense():
+    def norm(library, jit):
+        tx, stack = library.adam(0.1), normal(2, ROWS, 4)
+
+        def step(stack, state):
+            grad = jax.grad(lambda x: jnp.sin(x[:, BATCHES[0]]).sum() + (x**2).sum())(stack)
+            update, state = tx.update(grad, state, stack)
+            return optax.apply_updates(stack, update), state, optax.tree.norm(update)
+
+        return jit(step)(stack, tx.init(stack))[2]
+
+    assert_close(norm(jx, jx.jit), norm(optax, jax.jit), 1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:The step of")
+@pytest.mark.parametrize("in_cond", [False, True])
+def test_the_norm_of_the_update_is_right_on_each_device_of_a_shard_map(in_cond):
+    def norms(library, jit):
+        tx, table = library.adam(0.1), normal(ROWS, WIDTH)
+
+        def step(table, state, ids):
+            grad = jax.grad(lambda x: jax.lax.pmean(jnp.sin(x[ids]).sum(), "data"))(table)
+            update, state = tx.update(grad, state, table)
+            norm, is_first = partial(optax.tree.norm, update), jax.lax.axis_index("data") == 0
+            logged = jax.lax.cond(is_first, norm, lambda: 0.0) if in_cond else norm()
+            return optax.apply_updates(table, update), state, logged[None]
+
+        specs = jax.P(), jax.P(), jax.P("data")
+        mesh = jax.make_mesh((4,), ("data",), (jax.sharding.AxisType.Auto,))
+        mapped = jax.shard_map(step, mesh=mesh, in_specs=specs, out_specs=specs)
+        return jit(mapped)(table, tx.init(table), BATCHES[0])[2]
+
+    assert_close(norms(jx, jx.jit), norms(optax, jax.jit), 1e-4)
+
+
+def test_each_of_several_steps_in_one_call_may_log_its_update():
+    tx, table = jx.adam(0.1), jax.ShapeDtypeStruct((ROWS, 64), jnp.float32)
+
+    def twice(table, state, ids):
+        step = step_with(in_some_steps, tx, True)
+        *carry, first = step(table, state, ids)
+        return *step(*carry, ids + 1), first
+
+    report = jx.explain(twice)(table, jax.eval_shape(tx.init, table), BATCHES[0])
+    assert "[3000, 64]: sparse" in report
+
+
+@pytest.mark.parametrize("name", ["adam", "adagrad"])
+def test_a_target_network_costs_only_the_steps_that_copy_the_table_to_it(name):
+    def last_target(library, jit):
+        tx, table = getattr(library, name)(0.1), jnp.asarray(normal(2**14, 16))
+
+        def step(table, state, target, ids):
+            table, state, _ = step_with(lambda *_: 0, tx)(table, state, ids)
+            return table, state, jax.lax.cond(ids[0] % 2, lambda: table, lambda: target)
+
+        step, carry = jit(step, donate_argnums=(0, 1, 2)), (table, tx.init(table), table * 0)
+        for ids in BATCHES:
+            carry = step(*carry, ids)
+        return carry[2]
+
+    assert_close(last_target(jx, STRICT), last_target(optax, jax.jit), 1e-4, 1e-4)
+
+
 def compiled_for_a_large_table(metric, tx):
     table = jax.ShapeDtypeStruct((2**16, 16), jnp.float32)
     step = STRICT(step_with(metric, tx), donate_argnums=(0, 1))
@@ -143,15 +210,18 @@ def test_a_whole_read_is_reported_for_a_table_that_does_not_lag_unless_it_is_in_
     compiled_for_a_large_table(rarely, jx.adagrad(0.1))
 
 
-def test_a_whole_read_of_the_old_table_in_a_cond_copies_nothing():
+@pytest.mark.parametrize("tx", [jx.adamw(0.1), jx.adagrad(0.1), optax.sgd(0.1)])
+def test_a_whole_read_of_the_old_table_in_a_cond_copies_nothing(tx):
     def rarely(old, new, state):
-        return jax.lax.cond(state.count == 9, old.max, lambda: 0.0)
+        return jax.lax.cond(old[1, 1] > 9, old.max, lambda: 0.0)
 
-    assert " copy(" not in "".join(
-        line
-        for line in compiled_for_a_large_table(rarely, jx.adamw(0.1)).as_text().splitlines()
-        if "= f32[65536,16]" in line
-    )
+    lines = compiled_for_a_large_table(rarely, tx).as_text().splitlines()
+    assert not any(" copy(" in line for line in lines if "= f32[65536,16]" in line)
+
+
+def test_a_whole_read_is_reported_under_an_optimizer_of_optax_too():
+    with pytest.warns(match="reads all of the table"):
+        compiled_for_a_large_table(lambda old, new, state: new.max(), optax.sgd(0.1))
 
 
 def test_a_difference_of_the_old_table_and_the_new_one_takes_a_dense_step_and_says_why():

@@ -102,6 +102,28 @@ def test_the_copied_argument_is_told_from_those_that_are_dropped_or_have_its_sha
     assert "table [" not in str(caught.value)
 
 
+def test_a_table_that_has_grown_is_checked_before_its_first_step():
+    step, small = STRICT(in_another_order, donate_argnums=(0, 1)), jnp.ones((999, 8))
+    step(small, TX.init(small), IDS)
+    table, state, ids = fresh()
+    with pytest.raises(ValueError, match="XLA copies it"):
+        step(table, state, ids)
+    assert table.min() == 1
+
+
+def test_a_reference_that_the_step_closes_over_is_no_table():
+    calls = jax.new_ref(0)
+
+    def counting(unused, table, state, ids):
+        calls[...] += 1
+        return STEP(table, state, ids)
+
+    step = STRICT(counting, donate_argnums=(1, 2))
+    step.lower(IDS, *fresh()).compile()
+    step(IDS, *fresh())
+    assert calls[...] == 1
+
+
 def test_a_loop_of_steps_copies_nothing():
     epoch = STRICT(partial(in_scan(plain_step), TX), donate_argnums=(0, 1))
     table, state, ids = fresh()

@@ -28,6 +28,7 @@ from jaxopt_ext._engine.lag import Grouping, Places
 from jaxopt_ext._kernels.leaf import Job
 from jaxopt_ext._rules import history
 from jaxopt_ext._rules.catch_up import PARAM
+from jaxopt_ext._rules.formula import Scalars
 from jaxopt_ext._sparsify.analysis import ranges
 from jaxopt_ext._sparsify.analysis.survey import Survey
 from jaxopt_ext._sparsify.analysis.survey.tables import Table
@@ -115,6 +116,9 @@ class LagPlan:
     def leaf(self, key: StepLeaf) -> Any:
         """Returns a `Leaf` that holds variables in place of its arrays."""
         return self._steps[key.node].leaves[key.number]
+
+    def scalars(self, key: StepLeaf) -> Scalars:
+        return self._steps[key.node].scalars
 
     def row_size(self, key: StepLeaf) -> int:
         """Returns how many elements of the leaf lag as one row."""

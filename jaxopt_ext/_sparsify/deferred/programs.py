@@ -6,9 +6,9 @@ already have. If the rewrite needs others, it ends the trace with `_NeedsGroups`
 again with those, making blank bookkeeping for tables that are plain arrays. The first step thus
 runs the same program as all later ones, and the function compiles once.
 
-A program is checked for copies of tables before its first call, which may donate them. For that it
-is compiled ahead of time, and JAX's caches then give the call the same executable. If a later call
-traces it anew, as for another shape, the call after that one is checked.
+A program is checked for copies of tables before its first call, which may donate them, and again
+whenever its tables have new shapes. For that it is compiled ahead of time, and JAX's caches then
+give the call the same executable.
 """
 
 import threading
@@ -68,13 +68,30 @@ class ResultInfo:
 Outputs = tuple[list[Array], list[Group], ResultInfo]
 
 
+class _Checked:
+    """The shapes of its tables for which a program has been checked for copies."""
+
+    def __init__(self) -> None:
+        self._positions: Sequence[int] = ()
+        self._shapes: set[object] = set()
+
+    def covers(self, given: Leaves) -> bool:
+        return tuple([given[i].shape for i in self._positions]) in self._shapes
+
+    def add(self, given: Leaves, positions: Sequence[int]) -> None:
+        self._positions = sorted({*self._positions, *positions})
+        self._shapes.add(tuple([given[i].shape for i in self._positions]))
+
+
 class Program(NamedTuple):
     """A jitted function of the leaves, followed by the history and the tables of each group."""
 
     run: jax.stages.Wrapped
     groupings: Groupings
     donates_history: Sequence[bool]  # For each group.
+    checked: _Checked
     types: Sequence[Group] | None = None  # Of the bookkeeping, if it is compiled ahead of time.
+    written: Sequence[WrittenArgument] = ()  # It is set along with `types`.
 
 
 class _Call(threading.local):
@@ -105,7 +122,6 @@ class Programs:
         self._call = _Call()
         self._monitor = SettlingMonitor()
         self._has_callbacks = False
-        self._is_audited = True  # No program was made or traced since the last one was checked.
 
     def __call__(self, leaves: Leaves, deferred: Sequence[int] | None = None) -> PyTree:
         """Calls the function. `deferred` are the positions of the deferred arrays, if known."""
@@ -123,7 +139,7 @@ class Programs:
         ) -> tuple[jax.stages.Traced, Program]:
             types = [self._types(grouping, given, leaves) for grouping in program.groupings or ()]
             traced = program.run.trace(*_operands(leaves, deferred, types))
-            return traced, program._replace(types=types)
+            return traced, program._replace(types=types, written=traced.out_info[2].written)
 
         if not is_outermost():
             return trace(self._program(None), GivenTables({}, (), []), leaves, ())
@@ -197,19 +213,22 @@ class Programs:
         by_group = zip(groupings, matches, types, program.donates_history, strict=True)
         bookkeeping = [self._bookkeeping(leaves, *x) for x in by_group]
         flat = _operands(leaves, deferred, bookkeeping)
-        if not self._is_audited and program.types is None:  # Else `compile` has audited it.
-            self._audit(program.run.trace(*flat))
+        # One that was compiled ahead of time has been checked then.
+        if program.types is None and not program.checked.covers(flat):
+            self._check_for_copies(program, flat)
         outputs = program.run(*flat)
         self._monitor.calls += 1
         return self._result(outputs, [group_of(match) for match in matches])
 
-    def _audit(self, traced: jax.stages.Traced) -> None:
+    def _check_for_copies(self, program: Program, given: Leaves) -> None:
+        traced = program.run.trace(*given)
         written = traced.out_info[2].written
-        if written and explaining.value:
+        if explaining.value:
             explaining.value.programs.append((traced, written))
-        elif written:
-            self._rewriter.report_copies(traced.lower().compile(), written)
-        self._is_audited = True
+        elif any(x.is_large for x in written):
+            lowered = traced.lower()
+            self._rewriter.report_copies(lowered, lowered.compile(), written)
+        program.checked.add(given, [x.position for x in written])
 
     def _bookkeeping(
         self,
@@ -268,7 +287,6 @@ class Programs:
     def _program(self, groupings: Groupings) -> Program:
         if groupings not in self._programs:
             self._programs[groupings] = self._jitted(groupings)
-            self._is_audited = False
         return self._programs[groupings]
 
     def _jitted(self, groupings: Groupings) -> Program:
@@ -287,7 +305,7 @@ class Programs:
             options["in_shardings"] = (*self._in_shardings, *[None] * (len(donated) - num_leaves))
         if "out_shardings" in options:
             options["out_shardings"] = options["out_shardings"], None, None
-        return Program(jax.jit(run, **options), groupings, donates_history)
+        return Program(jax.jit(run, **options), groupings, donates_history, _Checked())
 
     def _rewrite_and_run(
         self, groupings: Groupings, leaves: Leaves, groups: list[Group]
@@ -306,7 +324,6 @@ class Programs:
                 raise _NeedsGroups(rewrite.takes(groupings))
             rewritten = rewrite.attempt(leaves, groupings or (), groups)
         self._rewriter.report(rewritten)
-        self._is_audited &= not rewritten.written
         results, bookkeeping = rewritten.run(leaves, groups)
         capacities = [capacity_of(x.tables[0].rule, x.history) for x in bookkeeping]
         structure = jax.tree.structure(results)

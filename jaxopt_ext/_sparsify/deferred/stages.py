@@ -62,7 +62,7 @@ class Traced(_Stage):
 class Lowered(_Stage):
     def compile(self, *args: object, **kwargs: object) -> "Compiled":
         compiled = self._stage.compile(*args, **kwargs)
-        self._signature.rewriter.report_copies(compiled, compiled.out_info[2].written)
+        self._signature.rewriter.report_copies(self._stage, compiled, self._program.written)
         return Compiled(compiled, self._program._replace(run=compiled), self._signature)
 
 

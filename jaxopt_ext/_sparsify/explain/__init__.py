@@ -165,9 +165,10 @@ def _lines(traced: Traced, heard: _Listener) -> Iterator[str]:
 def _copies(heard: _Listener) -> Iterator[str]:
     found: dict[str, Report] = {}
     for program, written in heard.programs:
-        arguments = jax.tree.leaves(program.args_info)
-        if donated := [x for x in written if arguments[x.position].donated]:
-            found |= reports_of_copies(program.lower().compile(), donated)
+        arguments, _ = program.args_info
+        if donated := [x for x in written if x.is_large and arguments[x.position].donated]:
+            lowered = program.lower()
+            found |= reports_of_copies(lowered, lowered.compile(), donated)
     if found:
         yield "Donated, but copied:"
         yield from (f"  {title}: {report}" for title, report in found.items())

@@ -60,7 +60,7 @@ class Findings:
     received: set[tuple[Node, Variable]] = field(default_factory=set)
     # These three are keyed by the note of a mark. An entry counts if its mark is not dead code.
     whole_uses: dict[object, WholeUse] = field(default_factory=dict)
-    whole_reads: dict[object, WholeUse] = field(default_factory=dict)  # Of plain arrays.
+    plain_reads: dict[object, WholeUse] = field(default_factory=dict)  # Of all of a plain array.
     passes: dict[object, Pass] = field(default_factory=dict)
     obstacles: dict[tuple[Node | None, Variable], Obstacle] = field(default_factory=dict)
     # The leaves that were planned to lag, but whose gradient turned out not to allow it.

@@ -78,7 +78,8 @@ def evaluate(scope: Scope, node: Node) -> None:
 def _operand(scope: Scope, node: Node, variable: Variable) -> Array:
     array = scope.whole(variable, node)
     is_plain = not (scope.rows(variable) or scope.member(variable))
-    if is_plain and whole_reads.reads_all_of(node, variable):
+    is_table_sized = whole_reads.is_large(variable) and scope.is_stored(variable)
+    if is_plain and is_table_sized and whole_reads.reads_all_of(node, variable):
         return scope.marked_read(array, WholeUse(variable, node))
     return array
 

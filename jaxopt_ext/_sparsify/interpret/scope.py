@@ -24,7 +24,7 @@ from jaxopt_ext._engine.lag import Stored
 from jaxopt_ext._sparsify.analysis import aliases, ranges
 from jaxopt_ext._sparsify.analysis.lag import LagPlan
 from jaxopt_ext._sparsify.analysis.survey import Survey
-from jaxopt_ext._sparsify.analysis.whole_reads import unmoved
+from jaxopt_ext._sparsify.analysis.whole_reads import is_large, summaries_of, unmoved
 from jaxopt_ext._sparsify.interpret.findings import Findings, Pass, PassKind, WholeUse
 from jaxopt_ext._sparsify.interpret.members import Member, Version
 from jaxopt_ext._sparsify.interpret.rows import Results, Rows, Value, is_sparse
@@ -254,7 +254,7 @@ class Scope:
         if is_in_branch or is_after_loop:
             return array
         note = object()
-        self.findings.whole_reads[note] = use
+        self.findings.plain_reads[note] = use
         return mark(jnp.asarray(array), note)
 
     def is_zero(self, variable: Variable) -> bool:
@@ -297,5 +297,11 @@ class Scope:
         return self.after_reads(table, ids)
 
     def after_reads(self, table: Variable, ids: Array) -> Array:
-        """Returns `ids`, made to depend on every recorded read of `table`."""
-        return indexing.after(ids, self.reads.get(aliases.storage(table), ()))
+        """Returns `ids`, made to depend on every recorded read of `table`, and on its summaries."""
+        table = aliases.storage(table)
+
+        def is_array(variable: Variable) -> bool:
+            return isinstance(self.values.get(variable), Array)
+
+        summaries = summaries_of(self.survey.program, table, is_array) if is_large(table) else []
+        return indexing.after(ids, [*self.reads.get(table, ()), *map(self.array, summaries)])

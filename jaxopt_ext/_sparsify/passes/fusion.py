@@ -99,7 +99,7 @@ def fuse_updates(graph: Graph) -> None:
         step, fused, others, is_read_later = Step.of(node), [], [], False
         for leaf, result in step.pairs:
             found = application_of(graph, result.out) if result.ids is None else None
-            if found and _may_write(graph, node, leaf.param, found):
+            if found and may_write(graph, node, leaf.param, found):
                 replacements |= {absorbed: [] for absorbed in found.nodes}
                 is_read_later |= found.is_read_after(graph, node)
                 fused.append((replace(leaf, param=found.param), result._replace(out=found.new)))
@@ -123,7 +123,7 @@ def postpone_sums(graph: Graph, updates: Iterable[Update]) -> None:
     graph.postpone([x.node for x in updates if role(x.node) == Role.SUM and is_too_early(x)])
 
 
-def _may_write(graph: Graph, step: Node, param: Variable | None, found: Application) -> bool:
+def may_write(graph: Graph, step: Node, param: Variable | None, found: Application) -> bool:
     # An optimizer that was given no parameter reads none, so any stored array will do.
     return found.param is param if param else found.can_move_to(graph, step)
 

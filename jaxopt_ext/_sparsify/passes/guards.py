@@ -40,7 +40,7 @@ IsTable = Callable[[Variable], bool]
 def branch_on_choices(graph: Graph, is_table: IsTable, body: Body | None = None) -> bool:
     """Turns the choices between tables into guards, and returns whether the graph changed."""
     body = body or graph
-    conds = [node for node in body.nodes if _only_chooses(node, is_table)]
+    conds = [node for node in body.nodes if _only_chooses(graph, node, is_table)]
     graph.replace({cond: _as_choices(cond) for cond in conds})
     is_changed = bool(conds)
 
@@ -60,11 +60,17 @@ def branch_on_choices(graph: Graph, is_table: IsTable, body: Body | None = None)
     return is_changed
 
 
-def _only_chooses(node: Node, is_table: IsTable) -> bool:
-    """Returns whether it is a `cond` between tables that were both computed before it."""
+def _only_chooses(graph: Graph, node: Node, is_table: IsTable) -> bool:
+    """Returns whether it is a `cond` between tables, of which one was computed only for it."""
     if node.primitive is not lax.cond_p or role(node) != Role.BRANCHES:
         return False
-    return [x.nodes for x in node.bodies] == [[], []] and any(map(is_table, node.inputs[1:]))
+
+    def is_only_chosen(x: Variable) -> bool:
+        uses = graph.uses(x)
+        return x.maker is not None and all(y.node is node or y.body in node.bodies for y in uses)
+
+    tables = filter(is_table, node.inputs[1:])
+    return [x.nodes for x in node.bodies] == [[], []] and any(map(is_only_chosen, tables))
 
 
 def _as_choices(cond: Node) -> list[Node]:

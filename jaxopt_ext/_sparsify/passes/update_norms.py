@@ -27,7 +27,7 @@ from jaxopt_ext._kernels.leaf import Leaf
 from jaxopt_ext._rules.formula import Scalars
 from jaxopt_ext._sparsify.analysis import patterns
 from jaxopt_ext._sparsify.analysis.survey import Survey
-from jaxopt_ext._sparsify.passes.fusion import application_by
+from jaxopt_ext._sparsify.passes.fusion import application_by, may_write
 from jaxopt_ext._sparsify.passes.guards import guard_p
 from jaxopt_ext._sparsify.primitives import Role, role, steps
 from jaxopt_ext._sparsify.primitives.steps import Step
@@ -91,14 +91,12 @@ def _logged(graph: Graph, step: Step, leaf: Any, update: Variable) -> _Logged | 
     others = [user for user in users if user not in norms]
     is_returned = any(use.node is None for use in graph.uses(update))
     found = application_by(graph, update, others[0]) if len(others) == 1 else None
-    if is_returned or not found or leaf.param not in (None, found.param):
+    if is_returned or not (found and may_write(graph, step.node, leaf.param, found)):
         return None
     # The norm would miss the rounding of the update, or the decay of the listed rows.
     if formula.rounds_param and is_16_bit(found.param.aval.dtype):
         return None
     if formula.rule.decays_only_listed_rows(step.scalars.rule) or step.scalars.has_arrays:
-        return None
-    if not found.can_move_to(graph, step.node):
         return None
     return _Logged(step, replace(leaf, param=found.param), update, list(norms.values()))
 
@@ -120,7 +118,10 @@ def _norm_from(graph: Graph, square: Node, step: Node) -> _Norm | None:
         return _Norm(nodes, None)
     conds = (x for x in beside_step.nodes if role(x) == Role.BRANCHES and body in x.bodies)
     cond = next(conds, None)
-    return _Norm(nodes, cond) if cond and step not in upstream(cond.inputs[:1]) else None
+    if cond is None or step in upstream(cond.inputs[:1]):
+        return None
+    differs_by_device = any(x.aval.mat.varying for x in (cond.inputs[0], *nodes[-1].outputs))
+    return None if differs_by_device else _Norm(nodes, cond)
 
 
 def _traced_norm(graph: Graph, logged: _Logged, norm: _Norm) -> tuple[list[Node], Variable]:
@@ -132,7 +133,9 @@ def _traced_norm(graph: Graph, logged: _Logged, norm: _Norm) -> tuple[list[Node]
     def if_logged(index: Array, scalars: Scalars, leaf: Leaf) -> Array:
         assert cond
         logs = index == cond.bodies.index(graph.body_of(norm.total))
-        return lax.cond(logs, partial(summed, scalars, leaf), lambda: jnp.zeros_like(total.aval))
+        return lax.cond(
+            logs, partial(summed, scalars, leaf), partial(jnp.zeros, (), total.aval.dtype)
+        )
 
     given = logged.step.scalars, logged.leaf
     if cond:

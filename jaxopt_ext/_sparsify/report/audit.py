@@ -9,7 +9,7 @@ that survives the removal of dead code is work that really runs.
 """
 
 import math
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from enum import Enum, auto
 from itertools import chain
 from typing import NamedTuple
@@ -21,7 +21,7 @@ from jaxopt_ext._core.shapes import exceeds, longest
 from jaxopt_ext._sparsify.analysis.flow import Axis, Edge, axes_of
 from jaxopt_ext._sparsify.analysis.lag import PARTED, READ_WHOLE, LagPlan, Reach, Refusal, StepLeaf
 from jaxopt_ext._sparsify.analysis.survey.tables import Table, stored_behind
-from jaxopt_ext._sparsify.analysis.whole_reads import is_large, unmoved
+from jaxopt_ext._sparsify.analysis.whole_reads import unmoved
 from jaxopt_ext._sparsify.interpret.findings import Findings, PassKind, WholeUse
 from jaxopt_ext._sparsify.primitives import POINTWISE, Role, role
 from jaxopt_ext._sparsify.primitives.axes import Coupling
@@ -109,17 +109,10 @@ class Audit:
                 worst[slowdown.table] = slowdown
         return [worst[x] for x in self.survey.tables if x in worst and not x.is_rejected]
 
-    def written_arguments(self, slow: Collection[Table]) -> dict[Variable, Node]:
-        """Returns the large arguments that are written by rows, each with what writes it.
-
-        They are for `copies.py` to check, so the tables that are `slow` anyway are left out.
-        """
-        shapes = {shape for table in slow for shape in table.shapes}
-        found: dict[Variable, Node] = {}
-        for array, writer in self.findings.written.items():
-            if is_large(array) and array.shape not in shapes:
-                found.setdefault(self._argument_behind(array), writer)
-        return found
+    def written_arguments(self) -> dict[Variable, Node]:
+        """Returns the arguments that are written by rows, each with an operation that does that."""
+        writes = reversed(self.findings.written.items())
+        return {self._argument_behind(array): writer for array, writer in writes}
 
     def _argument_behind(self, array: Variable) -> Variable:
         """Returns the argument of which `array` is a later value or a part, or else `array`."""
@@ -176,7 +169,7 @@ class Audit:
 
     def plain_reads(self) -> Iterator[Slowdown]:
         """Does as `whole_reads` for tables that do not lag, and for work on the way to a lookup."""
-        uses = [use for note, use in self.findings.whole_reads.items() if note in self._notes]
+        uses = [use for note, use in self.findings.plain_reads.items() if note in self._notes]
         owners = self._owners() if uses else {}
         for use in uses:
             if use.user is use.variable.maker:
@@ -187,7 +180,7 @@ class Audit:
 
     def _owners(self) -> dict[Variable, Table]:
         """Returns the table for each argument that is written by rows: itself, or its state."""
-        written = {self._argument_behind(x) for x in self.findings.written}
+        written = self.written_arguments()
         owners = {table.variable: table for table in self.survey.tables if table.expects_rows}
         for node, gradient, _, _ in self.survey.updates.optimizer_inputs:
             for table in self.survey.tables_of(gradient)[:1]:

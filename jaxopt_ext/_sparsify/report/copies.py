@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 
+from jaxopt_ext._core.jax_internals import argument_names
 from jaxopt_ext._sparsify.report.hlo import CompiledText
 from jaxopt_ext._sparsify.report.reports import ONLY_COST, Report
 
@@ -20,35 +21,32 @@ _OLD_JAX = " If you already do, upgrade from jax 0.10."
 
 
 class WrittenArgument(NamedTuple):
-    """A large table, or a part of its state, of which the program writes only some rows."""
+    """A table, or a part of its state, of which the program writes only some rows."""
 
-    position: int  # Among the leaves of the program's arguments.
+    position: int  # Among the arguments of the compiled function, which takes `*given`.
     title: str
     operation: str  # It writes the rows, at `line`.
     line: str
     is_in_loop: bool
+    is_large: bool  # The copies of others are not worth looking for.
 
 
 def reports_of_copies(
-    compiled: jax.stages.Compiled, written: Sequence[WrittenArgument]
+    lowered: jax.stages.Lowered, compiled: jax.stages.Compiled, written: Sequence[WrittenArgument]
 ) -> dict[str, Report]:
-    """Returns a report for each of those arguments that is copied, by its title."""
-    text = compiled.as_text() if written else None
+    """Returns a report for each of those arguments that is large and is copied, by its title."""
+    by_name = {f"given[{x.position}]": x for x in written if x.is_large}
+    text = compiled.as_text() if by_name else None
     if not text:
         return {}
-    program = CompiledText(text)
-    shardings = jax.tree.leaves(compiled.input_shardings, lambda x: x is None)
-    donated = [x.donated for x in jax.tree.leaves(compiled.args_info)]
-    # JAX drops the arguments that are not used, and puts tokens and constants before the others.
-    arrays = zip(jax.tree.leaves(compiled.args_info, lambda x: x is None), shardings, strict=True)
-    is_kept = [sharding is not None for array, sharding in arrays if array is not None]
-    kept = [position for position, flag in enumerate(is_kept) if flag]
-    numbers = {x: i for i, x in enumerate(kept, program.num_arguments - len(kept))}
-    by_number = {numbers[x.position]: x for x in written if x.position in numbers}
+    # JAX drops the arguments that are not used, and adds others, so they are matched by name.
+    names = enumerate(argument_names(lowered))
+    by_number = {number: by_name[name] for number, name in names if name in by_name}
+    (arguments, _), program = lowered.args_info, CompiledText(text)
 
     def report(argument: WrittenArgument) -> Report:
         cure = _DONATED + (_OLD_JAX if jax.__version_info__ < (0, 11) else "")
-        is_donated = donated[argument.position]
+        is_donated = arguments[argument.position].donated
         # One copy for a whole loop of steps may be what the user wants, to keep the old table.
         is_error = is_donated or not argument.is_in_loop
         cure = cure if is_donated else _NOT_DONATED

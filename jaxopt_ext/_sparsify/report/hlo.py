@@ -55,14 +55,11 @@ class CompiledText:
                 name, shape, opcode, rest = found.groups()
                 current[name] = _Instruction(name, shape, opcode, rest, " ROOT %" in line)
 
-    @property
-    def num_arguments(self) -> int:
-        return sum(x.opcode == "parameter" for x in self._computations[self._entry].values())
-
     def copied(self, arguments: Collection[int]) -> set[int]:
         """Returns those of the arguments that are copied."""
         copied: set[int] = set()
-        origins = [i if i in arguments else None for i in range(self.num_arguments)]
+        count = sum(x.opcode == "parameter" for x in self._computations[self._entry].values())
+        origins = [i if i in arguments else None for i in range(count)]
         self._follow(self._entry, origins, copied)
         return copied
 
@@ -91,17 +88,22 @@ class CompiledText:
         self, opcode: str, called: list[str], operands: list[_Origin], copied: set[int]
     ) -> _Origin:
         if opcode == "conditional":  # Its operands are the index, and then one for each branch.
-            pairs = zip(called, operands[1:], strict=False)
-            return _merged([self._follow_branch(*pair, copied) for pair in pairs])
+            return self._follow_branches(called, operands[1:], copied)
         results = [self._follow(name, operands, copied) for name in called]
         return operands[0] if opcode == "while" else results[0]
 
-    def _follow_branch(self, branch: str, operand: _Origin, copied: set[int]) -> _Origin:
-        """A branch may return one array twice, as to overwrite another. That copy is the user's."""
+    def _follow_branches(
+        self, branches: list[str], operands: list[_Origin], copied: set[int]
+    ) -> _Origin:
+        """A copy counts only if each branch hands the array on once.
+
+        Otherwise it is one that the user has asked for in some steps, as for a target network.
+        """
         own: set[int] = set()
-        result = self._follow(branch, [operand], own)
-        copied.update(x for x in own if not (isinstance(result, Sequence) and result.count(x) > 1))
-        return result
+        results = [self._follow(x, [y], own) for x, y in zip(branches, operands, strict=False)]
+        elements = [x if isinstance(x, Sequence) else [x] for x in results]
+        copied.update(x for x in own if all(result.count(x) == 1 for result in elements))
+        return _merged(results)
 
 
 def _origin_of(x: _Instruction, operands: list[_Instruction], known: list[_Origin]) -> _Origin:

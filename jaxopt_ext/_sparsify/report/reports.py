@@ -189,9 +189,8 @@ class Reporter(NamedTuple):
         node, cure = self._diagnosis(slowdown)
         is_dense = slowdown.cause in (Cause.DENSE_GRADIENT, Cause.DENSE_STEP)
         is_error = is_dense or slowdown.cause is Cause.LATE_LOOKUP
-        if node is None:
-            return Report("returning it", self.definition, consequence, cure, is_dense, is_error)
-        return Report(operation_of(node), node.site.line, consequence, cure, is_dense, is_error)
+        place = (operation_of(node), node.site.line) if node else ("returning it", self.definition)
+        return Report(*place, consequence, cure, is_dense, is_error)
 
     def _diagnosis(self, slowdown: Slowdown) -> tuple[Node | None, str]:
         noticed = slowdown.noticed

@@ -82,6 +82,9 @@ def trace_body(
         if enter:
             enter(*arrays)
         values = inner.run(body)
+        for i, variable in enumerate(body.outputs):
+            if isinstance(values[i], Member) and _is_also_returned(inner, node, variable):
+                values[i] = inner.whole(variable, node)  # It is a copy, as for a target network.
         forms = [_forms(inner, node, *pair) for pair in zip(body.outputs, values, strict=True)]
         for member in map(inner.latest, extra_results):
             forms.append(Forms(inner.settled_member(member, node), member=member))
@@ -90,6 +93,13 @@ def trace_body(
         return forms
 
     return TracedBody(inner, sparse, held, jaxprs.pruned(run, *avals))
+
+
+def _is_also_returned(scope: Scope, node: Node, variable: Variable) -> bool:
+    """Returns whether a variable from outside `node` is also a result of the body around it."""
+    program = scope.survey.program
+    around = program.body_of(node) if variable in node.inputs else None
+    return around is not None and variable in around.outputs
 
 
 def _forms(scope: Scope, node: Node, variable: Variable, value: Value) -> Forms:

@@ -22,6 +22,7 @@ from jax import Array
 
 from jaxopt_ext._core import indexing
 from jaxopt_ext._core.graph import Node, Variable
+from jaxopt_ext._core.shapes import row_shape
 from jaxopt_ext._core.sharding import replicate
 from jaxopt_ext._engine import lag
 from jaxopt_ext._engine.lag import Group, Grouping, Stored
@@ -30,7 +31,7 @@ from jaxopt_ext._kernels.backends import DEFINITION
 from jaxopt_ext._kernels.leaf import Job, Leaf, Result
 from jaxopt_ext._row_sparse import flat_rows
 from jaxopt_ext._rules.catch_up import PARAM, SEEN_AT, CatchUp
-from jaxopt_ext._rules.formula import Scalars, dependence
+from jaxopt_ext._rules.formula import Formula, Scalars, dependence
 from jaxopt_ext._rules.norms import SQUARES, SquaredNorm
 from jaxopt_ext._rules.rule import Slots
 from jaxopt_ext._sparsify.analysis import aliases
@@ -142,29 +143,35 @@ def _squares_of_update(scope: Scope, step: Step, rule: SquaredNorm, scalars: Sca
     """Runs a step from `passes/update_norms.py`, which reads the table and changes nothing."""
     node, (given,), (result,), job = step.node, step.leaves, step.results, step.job
     key, read = StepLeaf(node, 0), {PARAM: given.param, **given.slots}
-    member = members.as_one_table({k: scope.member(x) for k, x in read.items() if k != SQUARES})
-    gradient = _gradient(scope, job, key, given.slots)
+    del read[SQUARES]
+    member = members.as_one_table({name: scope.member(x) for name, x in read.items()})
+    # The gradient of a stack lists the rows of its tables, so those each get a sum of squares.
+    rows_shape = lag.seen_at_shape(replace(job, formula=Formula(rule.inner, False)), given.shape)
+    by_rows = given.slots | {SQUARES: jax.ShapeDtypeStruct(rows_shape, jnp.float32)}
+    gradient = _gradient(scope, job, key, by_rows)
     gradient = gradient if isinstance(gradient, _Gradient) else None
-    lags = member and member.table.rule == rule.inner and (gradient or given.ids is not None)
-    if member and lags:
+    if member and not (member.table.rule == rule.inner and (gradient or given.ids is not None)):
+        member = None
+    if member:
         job = replace(job, formula=replace(job.formula, rule=replace(rule, lags=True)))
         scalars = scalars._replace(history=member.history.entries)
         slots = member.table.members | {SEEN_AT: member.table.seen_at}
-        slots[SQUARES] = scope.array(given.slots[SQUARES], node)
     else:
         slots = _arrays(scope, node, read)
+    param = slots.pop(PARAM)
+    slots[SQUARES] = lag.no_squares(param, rows_shape if gradient else row_shape(given.shape))
 
-    leaf = _leaf(scope, job, key, gradient and gradient.without_fill(), slots.pop(PARAM), slots)
+    leaf = _leaf(scope, job, key, gradient and gradient.without_fill(), param, slots)
     squares = primitive.step(job, scalars, [leaf])[0].slots[SQUARES]
     if gradient:
-        nan = nan_unless_zero(gradient.rows.fill).sum().astype(squares.dtype)
-        squares = gradient.flat.restored(squares) + nan
-    if member and lags:
+        squares = gradient.flat.restored(squares).sum(range(1, len(given.shape)), keepdims=True)
+        squares += nan_unless_zero(gradient.rows.fill).sum().astype(squares.dtype)
+    if member:
         total = scope.survey.program.only_user(result.slots[SQUARES])
         squares = scope.marked_pass(squares, member, total, PassKind.TAKES_NORM)
     for variable in read.values():
         scope.record_read(variable, squares)
-    unused = jax.tree.map(lambda x: jnp.zeros_like(x.aval), result)
+    unused = jax.tree.map(lambda x: jnp.zeros(x.shape, x.aval.dtype), result)
     return unused._replace(slots=unused.slots | {SQUARES: squares})
 
 
@@ -315,31 +322,37 @@ def _leaf(
     if not job.formula.rule.has_update:
         overwritten = []
 
-    def after_reads(ids: Array) -> Array:
-        for written in overwritten:
-            ids = scope.for_write(written, ids, key.node)
+    writes_rows = job.lazy or job.formula.rule.rests(scope.plan.scalars(key).rule)
+
+    def for_write(ids: Array) -> Array:
+        for array in overwritten:
+            ids = (
+                scope.for_write(array, ids, key.node)
+                if writes_rows
+                else scope.after_reads(array, ids)
+            )
         return ids
 
     if gradient is None:
         grad = _arrays(scope, key.node, given.grad)
         if given.ids is not None:  # The program itself has passed a `RowSparse`.
-            grad = replace(grad, ids=after_reads(grad.ids))
+            grad = replace(grad, ids=for_write(grad.ids))
         return replace(given, grad=grad, param=param, slots=slots, salt=salt)
 
     scope.findings.received.add((key.node, given.grad))
     rows, flat = gradient
     if not job.lazy and rows.zero != Zero.EXACT:
-        nans = replace(rows, ids=after_reads(rows.ids), fill=nan_unless_zero(rows.fill))
+        nans = replace(rows, ids=for_write(rows.ids), fill=nan_unless_zero(rows.fill))
         param = add_fill(param, nans) if param is not None and applies else param
         slots = {name: add_fill(x, nans) for name, x in slots.items()}
     param, slots = jax.tree.map(flat.flattened, (param, slots))
     grad = rows.for_backend(flat.layout, returns_rows=not applies)
     if grad.weights is None:
-        grad = replace(grad, ids=after_reads(grad.ids))
+        grad = replace(grad, ids=for_write(grad.ids))
     else:
         # The weights can carry that order too. The ids then stay those that norm clipping has
         # sorted, and XLA merges the two sorts.
-        grad = replace(grad, weights=after_reads(grad.weights))
+        grad = replace(grad, weights=for_write(grad.weights))
     return Leaf(grad, param, slots, salt, flat.shape, flat.stored_shape)
 
 
