@@ -52,7 +52,7 @@ def choose(job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]) -> li
         if 0 in (leaf.grad.shape if job.skips_rows(scalars, leaf) else leaf.shape)
     }
     objections: list[list[str]] = [[] for _ in leaves]
-    usual = "the default on this device" if job.implementation is None else "asked for by name"
+    usual = "the default on this device" if job.implementation is None else job.why_named
     for backend in _candidates(job, target):
         left = [i for i in range(len(leaves)) if i not in choices]
         refusals = backend.refusals(job, target, scalars, [leaves[i] for i in left])

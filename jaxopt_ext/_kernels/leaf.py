@@ -91,6 +91,7 @@ class Job:
     catches_up: bool = False
     longest_gap: int = LONGEST  # The most steps for which a row may lag.
     why_dense: str | None = None  # Why these options cannot skip rows, in words for the user.
+    why_named: str = "asked for by name"  # Why it has an `implementation`, likewise.
 
     def __hash__(self) -> int:
         return self._hash

@@ -141,7 +141,7 @@ def test_the_norm_of_the_update_is_right_for_a_stack_whose_gradient_is_dense():
     assert_close(norm(jx, jx.jit), norm(optax, jax.jit), 1e-4)
 
 
-@pytest.mark.filterwarnings("ignore:The step of")
+@pytest.mark.filterwarnings("ignore:The (step|gradient) of")
 @pytest.mark.parametrize("in_cond", [False, True])
 def test_the_norm_of_the_update_is_right_on_each_device_of_a_shard_map(in_cond):
     def norms(library, jit):

@@ -95,7 +95,7 @@ def test_a_step_costs_its_rows_or_else_is_reported_and_needs_no_more_than_optax(
         ours = temporary_bytes(step.lower(*args).compile())
     reports = [str(x.message) for x in caught if " of " in str(x.message)]
 
-    if any("XLA copies it" in report for report in reports):
+    if reports and all("XLA copies it" in report for report in reports):
         assert generate is edit_in_step  # Some of those swap or duplicate tables.
     elif reports:
         assert all("tests/" in report for report in reports)  # Each has the user's line.

@@ -52,8 +52,9 @@ class Findings:
     sparse: set[Variable] = field(default_factory=set)
     # The arrays of which only some rows were computed.
     read_by_rows: set[Variable] = field(default_factory=set)
-    # The arrays of which only some rows were written, each with an operation that wrote them.
+    # The arrays that were written from a few rows, each with an operation that wrote them.
     written: dict[Variable, Node] = field(default_factory=dict)
+    written_whole: set[Variable] = field(default_factory=set)  # Those that took a dense step.
     # The lookups, and the sums of lookups, that a kernel may take over (`_kernels/shortcuts.py`).
     pooled: set[Node] = field(default_factory=set)
     # Each optimizer's operation, with a gradient that it received as rows.

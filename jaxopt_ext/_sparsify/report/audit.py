@@ -112,7 +112,8 @@ class Audit:
     def written_arguments(self) -> dict[Variable, Node]:
         """Returns the arguments that are written by rows, each with an operation that does that."""
         writes = reversed(self.findings.written.items())
-        return {self._argument_behind(array): writer for array, writer in writes}
+        whole = self.findings.written_whole
+        return {self._argument_behind(x): writer for x, writer in writes if x not in whole}
 
     def _argument_behind(self, array: Variable) -> Variable:
         """Returns the argument of which `array` is a later value or a part, or else `array`."""
@@ -180,7 +181,7 @@ class Audit:
 
     def _owners(self) -> dict[Variable, Table]:
         """Returns the table for each argument that is written by rows: itself, or its state."""
-        written = self.written_arguments()
+        written = set(map(self._argument_behind, self.findings.written))
         owners = {table.variable: table for table in self.survey.tables if table.expects_rows}
         for node, gradient, _, _ in self.survey.updates.optimizer_inputs:
             for table in self.survey.tables_of(gradient)[:1]:

@@ -57,6 +57,7 @@ from jaxopt_ext._sparsify.primitives.steps import Step
 from jaxopt_ext._sparsify.primitives.values import Zero
 
 _DECIDED = "The rewrite has chosen to step on every row."
+_FUSES = "a kernel would store arrays that XLA fuses away"
 _NOT_FLAT = "Its rows do not lie along its first axes. Store the table as [rows, width]."
 
 
@@ -100,7 +101,7 @@ def step(scope: Scope, node: Node) -> Results | None:
     if plain:
         results |= _step_plain(scope, given.job, scalars, plain)
     if fused:
-        in_xla = replace(given.job, implementation=DEFINITION)
+        in_xla = replace(given.job, implementation=DEFINITION, why_named=_FUSES)
         results |= _step_plain(scope, in_xla, scalars, fused)
     return jax.tree.leaves([results[key] for key in keys], lambda x: isinstance(x, Member))
 
@@ -322,17 +323,14 @@ def _leaf(
     if not job.formula.rule.has_update:
         overwritten = []
 
-    writes_rows = job.lazy or job.formula.rule.rests(scope.plan.scalars(key).rule)
 
     def for_write(ids: Array) -> Array:
         for array in overwritten:
-            ids = (
-                scope.for_write(array, ids, key.node)
-                if writes_rows
-                else scope.after_reads(array, ids)
-            )
+            ids = scope.for_write(array, ids, key.node)
         return ids
 
+    if not (job.lazy or job.formula.rule.rests(scope.plan.scalars(key).rule)):
+        scope.findings.written_whole.update(overwritten)
     if gradient is None:
         grad = _arrays(scope, key.node, given.grad)
         if given.ids is not None:  # The program itself has passed a `RowSparse`.
