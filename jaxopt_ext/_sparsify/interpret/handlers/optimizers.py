@@ -323,7 +323,6 @@ def _leaf(
     if not job.formula.rule.has_update:
         overwritten = []
 
-
     def for_write(ids: Array) -> Array:
         for array in overwritten:
             ids = scope.for_write(array, ids, key.node)
