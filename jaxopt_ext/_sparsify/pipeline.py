@@ -35,8 +35,7 @@ from jaxopt_ext._row_sparse import RowSparse, is_row_sparse
 from jaxopt_ext._sparsify.analysis.lag import LagPlan, Reach, Refusal, StepLeaf
 from jaxopt_ext._sparsify.analysis.laziness import Verdict
 from jaxopt_ext._sparsify.analysis.survey import Survey
-from jaxopt_ext._sparsify.analysis.survey.tables import Table
-from jaxopt_ext._sparsify.analysis.whole_reads import is_large
+from jaxopt_ext._sparsify.analysis.survey.tables import Table, is_large
 from jaxopt_ext._sparsify.interpret import interpreter, members
 from jaxopt_ext._sparsify.interpret.boundary import Boundary, Deferral
 from jaxopt_ext._sparsify.interpret.findings import Findings

@@ -73,7 +73,8 @@ COUNTS = {
     chain: 16,
     edit_in_step: len(uses.INSIDE),
 }
-# The known exceptions to the second rule, where XLA happens to share fewer buffers.
+# The known exceptions to the second rule, where XLA happens to share fewer buffers. On jax 0.10
+# they need two more tables.
 ONE_MORE_TABLE = [f"{x}, axis 0" for x in ("dynamic_slice", "fft", "reduce_window_max", "sort")]
 
 
@@ -103,7 +104,7 @@ def test_a_step_costs_its_rows_or_else_is_reported_and_needs_no_more_than_optax(
         # A dense step on listed rows has an index of four bytes for each row.
         allowed = table_bytes // 3
         if generate is operation_before_lookup and list(OPERATIONS)[seed] in ONE_MORE_TABLE:
-            allowed += table_bytes
+            allowed += table_bytes * (1 if jax.__version_info__ >= (0, 11) else 2)
         assert ours <= temporary_bytes(step.lower(*args).compile()) + allowed, reports
     else:
         assert ours < table_bytes / 4

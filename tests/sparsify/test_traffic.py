@@ -78,7 +78,8 @@ def both(kind, spec, encode, tx, alone=None, **sizes):
     sparse = partial(jx.jit, strict=True)
     given, stock = arguments(tx, **sizes), clipped(optax.adam(0.1))
     ours, found = on_mesh(kind, spec, sparse, training_step(loss_of(encode), tx), *given)
-    expected = sparse(training_step(loss_of(alone or encode), tx))(*fresh(given))
+    on_one_device = sparse(training_step(loss_of(alone or encode), tx), donate_argnums=(0, 1))
+    expected = on_one_device(*fresh(given))
     assert_close(found[::2], expected[::2], tolerance=1e-4)
     plain = training_step(loss_of(encode), stock)
     return ours, on_mesh(kind, spec, jax.jit, plain, *arguments(stock, **sizes))[0]

@@ -170,7 +170,9 @@ class LagPlan:
             describe(x) for table in tables for x in table.lookups if (describe := known(x).picks)
         ]
         picked = sum(x.rows_in(x.layout) * leaf.grad.size // x.layout.count for x in picks)
-        return exceeds(leaf.grad.size, picked) and not is_small_and_busy(leaf.grad.size, picked)
+        if is_small_and_busy(leaf.grad.size, picked) and not self.survey.shares_launches:
+            return False
+        return exceeds(leaf.grad.size, picked)
 
     def _obstacle(self, key: StepLeaf) -> Refusal | None:
         """Returns why the leaf cannot lag wherever its table comes from, if there is a reason."""

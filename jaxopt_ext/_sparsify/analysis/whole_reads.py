@@ -8,14 +8,8 @@ from jaxopt_ext._core.graph import Graph, Node, Variable, reachable
 from jaxopt_ext._core.shapes import exceeds
 from jaxopt_ext._sparsify.analysis import aliases
 from jaxopt_ext._sparsify.analysis.lag import passes_on, writes_rows
+from jaxopt_ext._sparsify.analysis.survey.tables import is_large
 from jaxopt_ext._sparsify.primitives import MOVES, Role, role
-
-_LARGE = 2**20  # In bytes. Reading or copying less takes about as long as calling a step.
-
-
-def is_large(variable: Variable) -> bool:
-    is_array = isinstance(variable.aval, ShapedArray)
-    return is_array and exceeds(variable.size * variable.aval.dtype.itemsize + 1, _LARGE)
 
 
 def reads_all_of(node: Node, operand: Variable) -> bool:

@@ -9,6 +9,7 @@ from jax import Array, lax
 from jaxopt_ext._core.graph import Node, Variable
 from jaxopt_ext._core.sharding import mesh_of, typed_like
 from jaxopt_ext._sparsify.analysis import whole_reads
+from jaxopt_ext._sparsify.analysis.survey.tables import is_large
 from jaxopt_ext._sparsify.interpret.findings import WholeUse
 from jaxopt_ext._sparsify.interpret.handlers import (
     arithmetic,
@@ -78,7 +79,7 @@ def evaluate(scope: Scope, node: Node) -> None:
 def _operand(scope: Scope, node: Node, variable: Variable) -> Array:
     array = scope.whole(variable, node)
     is_plain = not (scope.rows(variable) or scope.member(variable))
-    is_table_sized = whole_reads.is_large(variable) and scope.is_stored(variable)
+    is_table_sized = is_large(variable) and scope.is_stored(variable)
     if is_plain and is_table_sized and whole_reads.reads_all_of(node, variable):
         return scope.marked_read(array, WholeUse(variable, node))
     return array

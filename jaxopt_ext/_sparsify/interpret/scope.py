@@ -24,7 +24,8 @@ from jaxopt_ext._engine.lag import Stored
 from jaxopt_ext._sparsify.analysis import aliases, ranges
 from jaxopt_ext._sparsify.analysis.lag import LagPlan
 from jaxopt_ext._sparsify.analysis.survey import Survey
-from jaxopt_ext._sparsify.analysis.whole_reads import is_large, summaries_of, unmoved
+from jaxopt_ext._sparsify.analysis.survey.tables import is_large
+from jaxopt_ext._sparsify.analysis.whole_reads import summaries_of, unmoved
 from jaxopt_ext._sparsify.interpret.findings import Findings, Pass, PassKind, WholeUse
 from jaxopt_ext._sparsify.interpret.members import Member, Version
 from jaxopt_ext._sparsify.interpret.rows import Results, Rows, Value, is_sparse

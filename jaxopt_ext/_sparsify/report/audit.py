@@ -93,6 +93,8 @@ class Audit:
 
         The pass is cheaper if it stores nothing and its rows are wide, or if it serves many steps.
         """
+        if key in self.plan.short:  # It would need a kernel call of its own.
+            return False
         if kind is PassKind.TAKES_NORM and not exceeds(_WIDE_ROW, self.plan.row_size(key)):
             return False
         tables, others = self._tables_of(key), (x for x in self.plan.lagging if x.node != key.node)

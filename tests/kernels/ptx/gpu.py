@@ -60,6 +60,7 @@ def emulated(edit=lambda ptx: ptx):
     jax.clear_caches()
     with (
         mock.patch.object(gpu, "call", call),
+        mock.patch.object(jax, "default_backend", lambda: "gpu"),
         mock.patch.object(lowering, "target_of", lambda _, ctx: real_target("cuda", ctx)),
     ):
         yield launches

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from jax import lax
+from jax.core import ShapedArray
 from jax.extend.core.primitives import get_p
 
 from jaxopt_ext._core.graph import Node, Variable
@@ -225,3 +226,9 @@ def _sum_into_table(node: Node, tables: Tables) -> list[Update]:
         if held.shape == change.shape and (table := tables.held_in(held)):
             return [Update(table, node, change)]
     return []
+
+
+def is_large(variable: Variable) -> bool:
+    """Returns whether it has a MiB or more. A pass over less takes as long as calling a step."""
+    is_array = isinstance(variable.aval, ShapedArray)
+    return is_array and exceeds(variable.size * variable.aval.dtype.itemsize + 1, 2**20)

@@ -38,7 +38,6 @@ from jaxopt_ext._sparsify.analysis.bags.stages import is_ordinary
 from jaxopt_ext._sparsify.analysis.flow import Axis
 from jaxopt_ext._sparsify.analysis.lag import Reach
 from jaxopt_ext._sparsify.analysis.survey.lookups import index_operands
-from jaxopt_ext._sparsify.analysis.whole_reads import is_large
 from jaxopt_ext._sparsify.interpret import recipes
 from jaxopt_ext._sparsify.interpret.handlers import lagging
 from jaxopt_ext._sparsify.interpret.handlers.arithmetic import by_rows, change_one_row
@@ -49,7 +48,7 @@ from jaxopt_ext._sparsify.primitives.layout import Layout
 from jaxopt_ext._sparsify.primitives.picks import Picks
 
 # A short table with at most this many ids for each row also keeps its unsummed rows, so that it can
-# be updated in the same sort and kernel call as the large tables, if there are any.
+# be updated in the same sort and kernel call as the other tables.
 IDS_WORTH_SORTING = 64
 
 
@@ -185,8 +184,7 @@ def _gradient_of_short_table(scope: Scope, node: Node, picks: Picks) -> Rows:
     else:
         totals = _dense_gradient(scope, node, layout)
         ids, values = _row_for_each_id(scope, node, picks)
-        has_large = any(is_large(table.variable) for table in scope.survey.tables)
-        if has_large and not exceeds(ids.size, IDS_WORTH_SORTING * layout.count):
+        if scope.survey.shares_launches and not exceeds(ids.size, IDS_WORTH_SORTING * layout.count):
             weighted = _plain_rows(node, ids, values)
         if node.primitive is lax.scatter_add_p:
             totals = sums.in_fixed_order(totals, zeros, ids, values)
