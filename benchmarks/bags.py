@@ -22,7 +22,6 @@ from benchmarks.workloads import megabytes, on_table, through_update
 
 RATE = 0.01
 CHART = Path("fbgemm.png")
-NATIVE_BYTES_AN_ID = 16  # For its sort. XLA's count of temporaries leaves them out.
 
 
 def summed(table: jax.Array, batch: BagBatch) -> jax.Array:
@@ -53,14 +52,14 @@ def regression(pooling: Callable[..., jax.Array], kind: str, bags: int = BAGS) -
 
 def one_table() -> dict[str, Seconds]:
     steps = {}
-    for pooling, target in ((summed, 1.3), (weighted, 1.1), (jagged, 1.1)):
+    for pooling in summed, weighted, jagged:
         for kind in ("uniform", "Zipf"):
             run = regression(pooling, kind)
             with torch_peer("bags", kind, pooling.__name__) as torch:
                 seconds = race({"ours": run} | torch, rounds=15)
             work = f"{pooling.__name__} bags, {kind} ids"
             steps[work] = Seconds(fastest_torch(seconds), seconds["ours"])
-            compare(f"{work}: FBGEMM / ours", *steps[work], megabytes(run), at_least=target)
+            compare(f"{work}: FBGEMM / ours", *steps[work], megabytes(run), at_least=2.5)
     return steps
 
 
@@ -68,10 +67,10 @@ def growth() -> None:
     runs = {"more": regression(summed, "uniform", 10 * BAGS), "few": regression(summed, "uniform")}
     compare("bags: ten times the ids / once", *race(runs).values(), at_most=12)
     count = BAGS * BAG_LENGTH
-    held = runs["few"].temporary_bytes + NATIVE_BYTES_AN_ID * count
+    held = runs["few"].temporary_bytes
     allowed = 4 * (BAGS * WIDTH * 4) + 32 * count
     work = "bags: temporaries / (4x the output + 32 bytes an id)"
-    report(work, held / allowed, f"{held / 1e6:.1f} MB with the sort's", at_most=1)
+    report(work, held / allowed, f"{held / 1e6:.1f} MB", at_most=1)
 
 
 class Dlrm(nn.Module):

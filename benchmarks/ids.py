@@ -14,6 +14,11 @@ DLRM_LENGTHS = (3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100
 DLRM_NUMBERS, DLRM_BOTTOM, DLRM_TOP = 13, (512, 256, WIDTH), (512, 256)
 
 
+def rows_for(width: int) -> int:
+    """A million rows, or fewer if they are so wide that the table would be over 512 MB."""
+    return min(ROWS, 128 * ROWS // width)
+
+
 def draw_ids(kind: str, rows: int = ROWS, count: int = IDS) -> np.ndarray:
     """Sixteen batches, so that no step finds its rows in the cache."""
     rng = np.random.default_rng(0)

@@ -17,8 +17,7 @@ import optax
 
 import jaxopt_ext as jx
 from benchmarks.catch_up import RATE, looked_up, ours, step_of
-from benchmarks.ids import IDS, ROWS, WIDTH, draw_ids
-from benchmarks.released import COMMIT, released_peer, timed_steps
+from benchmarks.ids import ROWS, WIDTH, draw_ids
 from benchmarks.timing import OURS, Jitted, compare, milliseconds, race, report
 from jaxopt_ext._rules.history import capacity_of
 from jaxopt_ext._sparsify.deferred.programs import Programs
@@ -44,13 +43,6 @@ def settling(run: Jitted) -> Callable[[], float]:
         return time.perf_counter() - start
 
     return timed
-
-
-def against_the_release() -> None:
-    for kind in ("uniform", "Zipf"):
-        with released_peer(kind) as released:
-            seconds = race({"ours": timed_steps(OURS, kind), "released": released}, rounds=31)
-        compare(f"{IDS:,} {kind} ids: a whole step / {COMMIT}'s", *seconds.values(), at_most=1)
 
 
 def slow_betas() -> None:
@@ -173,7 +165,6 @@ def python_for_each_call() -> None:
 
 
 def main() -> None:
-    against_the_release()
     slow_betas()
     long_against_short(128, 16_000_000, (16,))
     long_against_short(2048, 100_000_000, ())

@@ -1,7 +1,8 @@
-"""A whole AdamW step of release 0.4 as a contestant. It runs in another process, from git."""
+"""Whole steps of an earlier commit as a contestant. It runs in another process, from git."""
 
 import contextlib
 import itertools
+import json
 import os
 import subprocess
 import sys
@@ -9,52 +10,70 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
 import jaxopt_ext as jx
-from benchmarks.ids import ROWS, WIDTH, draw_ids
+from benchmarks.ids import IDS, WIDTH, draw_ids, rows_for
 
-COMMIT = "223fc9b"
+RELEASE = "223fc9b"
 ROOT = Path(__file__).parent.parent
-STEPS = 16  # In one timing, so that waking the process counts for little.
+SECONDS = 0.01  # Of one timing, so that waking the process counts for little.
 
 
-def timed_steps(jit: Callable[..., Any], kind: str) -> Callable[[], float]:
-    """A function that trains, and gives the seconds of a step. Both releases can run it."""
-    tx, table = jx.adamw(0.01), jnp.full((ROWS, WIDTH), 0.01)
+class Work(NamedTuple):
+    optimizer: str = "adamw"
+    kind: str = "uniform"  # Of the ids.
+    width: int = WIDTH
+    count: int = IDS
+    bag_length: int = 1
+    dtype: str = "float32"
+    options: tuple[tuple[str, Any], ...] = ()
+
+
+def timed_steps(work: Work) -> Callable[[], float]:
+    """Returns a function that trains, and gives the seconds of a step. Any commit can run it."""
+    tx = getattr(jx, work.optimizer)(0.01, **dict(work.options))
+    table = jnp.full((rows_for(work.width), work.width), 0.01, work.dtype)
+
+    def loss(table: jax.Array, ids: jax.Array) -> Any:
+        rows = table[ids] if work.bag_length == 1 else table[ids].sum(1)
+        return optax.l2_loss(rows.astype(jnp.float32) - 1).sum()
 
     def step(table: jax.Array, state: Any, ids: jax.Array) -> Any:
-        grad = jax.grad(lambda table: optax.l2_loss(table[ids] - 1).mean())(table)
-        updates, state = tx.update(grad, state, table)
+        updates, state = tx.update(jax.grad(loss)(table, ids), state, table)
         return optax.apply_updates(table, updates), state
 
+    jit = getattr(jx, "jit", lambda step, **options: jax.jit(jx.sparsify(step), **options))
     jitted, carry = jit(step, donate_argnums=(0, 1)), (table, tx.init(table))
-    batches = itertools.cycle(list(jax.device_put(draw_ids(kind))))
+    ids = draw_ids(work.kind, len(table), work.count)
+    ids = ids if work.bag_length == 1 else ids.reshape(len(ids), -1, work.bag_length)
+    batches = itertools.cycle(list(jax.device_put(ids)))
 
     def run() -> float:
         nonlocal carry
-        start = time.perf_counter()
-        for _ in range(STEPS):
-            carry = jax.block_until_ready(jitted(*carry, next(batches)))
-        return (time.perf_counter() - start) / STEPS
+        start, steps = time.perf_counter(), 0
+        while time.perf_counter() < start + SECONDS:
+            carry, steps = jax.block_until_ready(jitted(*carry, next(batches))), steps + 1
+        return (time.perf_counter() - start) / steps
 
-    for _ in range(20):
+    for _ in range(30):
         run()
     return run
 
 
 @contextlib.contextmanager
-def released_peer(kind: str) -> Iterator[Callable[[], float]]:
+def peer_from(commit: str) -> Iterator[Callable[[Work], float]]:
+    """Gives a function that does as `timed_steps(work)()`, with the package of that commit."""
     with tempfile.TemporaryDirectory() as folder:
-        packages = ["git", "archive", COMMIT, "jaxopt_ext", "pallas_kernels"]
+        packages = ["git", "archive", commit, "jaxopt_ext", "pallas_kernels"]
         archive = subprocess.check_output(packages, cwd=ROOT)
         subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
         with subprocess.Popen(
-            [sys.executable, "-m", "benchmarks.released", kind],
+            [sys.executable, "-m", "benchmarks.released"],
             cwd=folder,  # Python looks there first.
             env=os.environ | {"PYTHONPATH": str(ROOT)},
             stdin=subprocess.PIPE,
@@ -62,15 +81,18 @@ def released_peer(kind: str) -> Iterator[Callable[[], float]]:
             text=True,
         ) as peer:
 
-            def run() -> float:
-                print(file=peer.stdin, flush=True)
+            def run(work: Work) -> float:
+                assert peer.stdout
+                print(json.dumps(work), file=peer.stdin, flush=True)
                 return float(peer.stdout.readline())
 
             yield run
 
 
 if __name__ == "__main__":
-    assert not hasattr(jx, "jit"), "This is not the released package."
-    run = timed_steps(lambda step, **options: jax.jit(jx.sparsify(step), **options), sys.argv[1])
-    for _ in sys.stdin:
-        print(run(), flush=True)
+    assert not Path(jx.__file__).is_relative_to(ROOT), "This is not the earlier package."
+    for line, requests in itertools.groupby(sys.stdin):
+        run = timed_steps(Work(*json.loads(line)))
+        for _ in requests:
+            print(run(), flush=True)
+        del run

@@ -59,7 +59,7 @@ def rowwise_adagrad(kind: str) -> None:
     with torch_peer("FBGEMM", kind) as torch:
         seconds = race(runs | torch, rounds=15)
     work, wide = f"row-wise Adagrad, {kind} ids", seconds["float32"]
-    compare(f"{work}: FBGEMM / ours", fastest_torch(seconds), wide, at_least=1.2)
+    compare(f"{work}: FBGEMM / ours", fastest_torch(seconds), wide, at_least=1.3)
     note = megabytes(runs["bfloat16"])
     compare(f"{work}: bfloat16, stochastic / float32", seconds["bfloat16"], wide, note, at_most=1.3)
     if kind == "uniform":

@@ -24,12 +24,12 @@ def optimizer_steps(name: str, kind: str) -> Steps:
         yield optimizer.step
 
 
-def fbgemm_tables(sizes: list[int]) -> torch.nn.Module:
+def fbgemm_tables(sizes: list[int], width: int = WIDTH) -> torch.nn.Module:
     """One operator for all of them, with row-wise Adagrad fused into its backward pass."""
     from fbgemm_gpu import split_table_batched_embeddings_ops_training as ops
 
     return ops.SplitTableBatchedEmbeddingBagsCodegen(
-        [(rows, WIDTH, ops.EmbeddingLocation.HOST, ops.ComputeDevice.CPU) for rows in sizes],
+        [(rows, width, ops.EmbeddingLocation.HOST, ops.ComputeDevice.CPU) for rows in sizes],
         optimizer=ops.OptimType.EXACT_ROWWISE_ADAGRAD,
         stochastic_rounding=False,
     )
@@ -61,6 +61,20 @@ def bag_steps(kind: str, pooling: str) -> Steps:
         return [torch.from_numpy(x) for x in given]
 
     return itertools.cycle([partial(step, *arrays(x)) for x in shared.bag_batches(kind)])
+
+
+def whole_steps(kind: str, *sizes: str) -> Steps:
+    """The steps of `timed_steps` in released.py, with row-wise Adagrad."""
+    width, count, bag_length = map(int, sizes)
+    rows = shared.rows_for(width)
+    table, offsets = fbgemm_tables([rows], width), torch.arange(0, count + 1, bag_length)
+
+    def step(ids: torch.Tensor) -> None:
+        pooled = table(ids, offsets)
+        pooled.backward(pooled.detach() - 1)
+
+    batches = torch.from_numpy(shared.draw_ids(kind, rows, count)).long()
+    return itertools.cycle([partial(step, ids) for ids in batches])
 
 
 def relu_layers(*widths: int) -> list[torch.nn.Module]:
@@ -129,6 +143,7 @@ if __name__ == "__main__":
         "fused Adam": fused_adam_steps,
         "clicks": click_steps,
         "bags": bag_steps,
+        "whole": whole_steps,
         "DLRM": dlrm_steps,
     }
     steps = special[name](*arguments) if name in special else optimizer_steps(name, *arguments)

@@ -162,7 +162,7 @@ class Bags:
     rows: WeightedRows  # Their source is the table. It has any shape, and is read as `[-1, width]`.
     count: int = field(metadata={"static": True})
     width: int = field(metadata={"static": True})
-    # If this is false, all bags are equally long and in order, so `rows.ids` need not be read.
+    # If this is false, `rows.ids` are those of equally long bags in order, and may go unread.
     is_jagged: bool = field(default=True, metadata={"static": True})
     reading: PositionState | None = None  # Brings each row up to date, if the table's rows lag.
     # Each row is converted to these dtypes, one after another, as it is read.

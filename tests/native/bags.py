@@ -10,9 +10,9 @@ from jaxopt_ext._kernels.leaf import Bags
 from tests.compare import assert_allclose, assert_array_equal
 
 HOSTILE_IDS = [-1, -2, -(2**31), 2**31 - 1, 2**30]
-# Width, bags and their length: on both sides of a vector and of the 512 columns that are summed
-# at once, and enough work for every thread.
-SIZES = [(1, 9, 1), (17, 1, 70), (64, 700, 40), (513, 5, 3), (1040, 3, 33)]
+# Width, bags and their length: on both sides of a vector and of the 256 columns that are summed
+# at once, enough work for every thread, and bags so long that threads share them.
+SIZES = [(1, 9, 1), (17, 1, 70), (64, 700, 40), (513, 5, 3), (1040, 3, 33), (17, 2, 5000)]
 
 
 def eighths(rng, shape, dtype):

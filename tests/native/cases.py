@@ -14,10 +14,11 @@ from jaxopt_ext._row_sparse import from_valid_rows
 from tests import compare
 from tests.kernels import edges
 from tests.native.bags import HOSTILE_IDS, check_bags, eighths
+from tests.native.sorts import check_sort
 from tests.training import EVERY, advance, run_lagging
 
-# On both sides of a vector's 16 lanes, a tile's 512 elements and its 256 columns.
-ROW_SHAPES = [(), (1,), (10,), (16,), (17,), (64,), (3, 5), (2, 16), (513,), (1040,), (3, 272)]
+# On both sides of a vector's 16 lanes, a span's 2,048 elements, and 256 lines side by side.
+ROW_SHAPES = [(), (1,), (10,), (16,), (17,), (64,), (3, 5), (2, 16), (513,), (2050,), (3, 272)]
 SPECIAL = [np.nan, np.inf, -np.inf, 0.0, -0.0]
 
 
@@ -95,6 +96,7 @@ def main():
     check_hostile_ids(lazy=False, mode="step")
     check_many_chunks()
     check_bags()
+    check_sort(140_000, 5000)
     print("agreed")
 
 

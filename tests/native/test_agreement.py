@@ -7,16 +7,20 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import jaxopt_ext as jx
 from jaxopt_ext._engine.optimizer import Optimizer
 from jaxopt_ext._engine.options import Options
+from jaxopt_ext._kernels.cpu import layout
 from jaxopt_ext._rules.rule import Rule
 from tests.compare import assert_allclose, assert_array_equal, assert_same_bits
 from tests.kernels import edges
 from tests.native import bags, cases
-from tests.native.cases import ROW_SHAPES, check, random_leaves
+from tests.native.cases import ROW_SHAPES, check, random_leaves, two_steps
+from tests.native.common import native_sorts
+from tests.native.sorts import check_sort
 from tests.training import EVERY, MODES, run
 
 
@@ -64,6 +68,50 @@ def test_float64_keeps_its_precision(name):
     with jax.enable_x64():
         leaves = random_leaves(0, np.float64, row_shapes=ROW_SHAPES[::3])
         check(EVERY[name], leaves, rtol=1e-11, atol=1e-12)
+
+
+@pytest.mark.sweep(3)
+@pytest.mark.parametrize(
+    ("name", "mode", "rows"),
+    [
+        ("rowwise_adagrad", "step", [(1,), (100,), (2050,)]),
+        ("adamw_catch_up", "step", [(3,), (2, 16), (64,)]),
+        ("group_ftrl", "update", [(3, 5), (17,), (2, 16)]),
+    ],
+)
+def test_a_width_that_is_compiled_in_changes_no_bit(name, mode, rows, monkeypatch):
+    leaves = random_leaves(1, row_shapes=rows)
+    leaves = [(param / 3, ids, values / 7) for param, ids, values in leaves]  # Sums now round.
+
+    def trained(threshold):
+        monkeypatch.setattr(layout, "_ROWS_WORTH_COMPILING", threshold)
+        monkeypatch.setattr(layout, "_ELEMENTS_WORTH_COMPILING", threshold)
+        return two_steps(EVERY[name](implementation="native"), leaves, mode)
+
+    assert_same_bits(trained(0), trained(2**31))
+
+
+@pytest.mark.parametrize(
+    ("count", "num_rows"),
+    [(1, 1), (17, 2), (300, 2**31 - 1), (5000, 2048), (140_000, 3), (270_001, 10**6)],
+)
+def test_ids_are_sorted_as_in_numpy(count, num_rows):
+    check_sort(count, num_rows)
+
+
+@pytest.mark.parametrize("pool", [lambda x: x, lambda x: x.sum(1)], ids=["ids", "bags"])
+def test_the_norm_of_a_gradient_and_the_step_share_one_sort(pool):
+    tx = optax.chain(optax.clip_by_global_norm(1.0), jx.rowwise_adagrad(0.1))
+    table = jax.ShapeDtypeStruct((100_000, 16), jnp.float32)
+
+    def step(table, state, ids):
+        grad = jax.grad(lambda table: jnp.sin(pool(table[ids])).sum())(table)
+        updates, state = tx.update(grad, state, table)
+        return optax.apply_updates(table, updates), state
+
+    step = jx.jit(step, donate_argnums=(0, 1))
+    lowered = step.lower(table, jax.eval_shape(tx.init, table), np.zeros((64, 8), np.int32))
+    assert native_sorts(lowered) == 1
 
 
 def test_work_for_many_threads():

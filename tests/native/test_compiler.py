@@ -23,6 +23,7 @@ tx, table = jx.sgd(0.5, implementation="native"), jnp.ones(3)
 print(jx.step(tx, jx.RowSparse([1, 1], jnp.ones(2), 3), tx.init(table), table)[0].tolist())
 """
 STEPPED = "[1.0, 0.0, 1.0]"
+LIBRARIES = 2  # That step needs its own, and the sort.
 TABLE, IDS = np.ones((50, 4), np.float32), np.int32([3, 3])
 
 
@@ -119,15 +120,26 @@ def test_a_flag_that_would_round_constants_gives_xla(monkeypatch):
         assert_stepped(training_step()(TABLE))
 
 
-def test_one_library_and_one_call_serve_leaves_of_all_shapes(wrap_compiler):
-    builds = wrap_compiler()
+def lowered_step(shapes, id_count):
     tx = jx.rowwise_adam(0.1, catch_up=False)
+    params = [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes]
+
+    def step(params):
+        grads = [jx.RowSparse(np.arange(id_count), x[:id_count], len(x)) for x in params]
+        return jx.step(tx, grads, tx.init(params), params)
+
+    return jax.jit(step).lower(params)
+
+
+def test_small_steps_share_a_library_and_large_ones_get_one_for_each_width(wrap_compiler):
+    builds = wrap_compiler()
     for widths in ((1, 10, 64), (7, 300)):
-        params = [np.ones((5 + width, width), np.float32) for width in widths]
-        grads = [params[0], *(jx.RowSparse([0], x[:1], len(x)) for x in params[1:])]
-        lowered = jax.jit(lambda g, p: jx.step(tx, g, tx.init(p), p)).lower(grads, params)
-        assert len(native_calls(lowered)) == 1
-    assert builds() == 1
+        assert len(native_calls(lowered_step([(5000, width) for width in widths], 5))) == 1
+    assert builds() == 2  # The other is the sort's.
+    for id_count in (2000, 3000):
+        shapes = [(id_count * size, width) for size in (10, 20) for width in (4, 16)]
+        assert len(native_calls(lowered_step(shapes, id_count))) == 2
+    assert builds() == 4
 
 
 @pytest.mark.slow
@@ -139,7 +151,7 @@ def test_the_cache_is_filled_at_once_reused_and_mended(wrap_compiler, tmp_path):
     assert finish(start("-c", STEP)) == STEPPED and builds() == before
     for path in libraries(tmp_path):
         path.write_bytes(path.read_bytes()[:9000])
-    assert finish(start("-c", STEP)) == STEPPED and builds() == before + 1
+    assert finish(start("-c", STEP)) == STEPPED and builds() == before + LIBRARIES
 
 
 @pytest.mark.slow
@@ -160,7 +172,7 @@ def test_another_processor_gets_its_own_library(wrap_compiler, tmp_path):
     builds = wrap_compiler('set -- "-DFEATURE=$FEATURE" "$@"')
     for feature in (1, 2, 1):
         assert finish(start("-c", STEP, FEATURE=feature)) == STEPPED
-    assert builds() == len(libraries(tmp_path)) == 2
+    assert builds() == len(libraries(tmp_path)) == 2 * LIBRARIES
 
 
 def test_a_home_that_cannot_be_written_costs_the_cache_and_one_warning(wrap_compiler, tmp_path):
@@ -234,7 +246,7 @@ def test_a_cache_that_cannot_be_loaded_is_reported(tmp_path, monkeypatch):
 
 def test_a_failed_allocation_is_an_error(tmp_path, monkeypatch):
     (header := tmp_path / "scarce.h").write_text(
-        "#include <stdlib.h>\n#define malloc(size) ((size) > 4000 ? NULL : malloc(size))\n"
+        "#include <stdlib.h>\n#define malloc(size) ((size) > 400 ? NULL : malloc(size))\n"
     )
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("CC", f"cc -include {header}")
@@ -243,7 +255,7 @@ def test_a_failed_allocation_is_an_error(tmp_path, monkeypatch):
     step = jax.jit(lambda ids: jx.step(tx, rows(ids), tx.init(TABLE), TABLE)[0])
     assert_stepped(step(IDS))
     with pytest.raises(Exception, match=r"RESOURCE_EXHAUSTED.*out of memory"):
-        step(np.zeros(1000, np.int32)).block_until_ready()
+        step(np.zeros(30_000, np.int32)).block_until_ready()
 
 
 @pytest.mark.slow

@@ -74,6 +74,9 @@ bags = random_bags(np.random.default_rng(0), 40, 700, 40, jagged=True)
 bags = dataclasses.replace(bags, rows=dataclasses.replace(bags.rows, source=table))
 for x in jax.jit(native_results)(bags):
     digest.update(np.asarray(x).tobytes())
+many = np.random.default_rng(0).zipf(1.7, 500_000).clip(0, 9999)  # Half of them are 1.
+grad = jx.RowSparse(many, normal(2, len(many), 3), len(table))
+digest.update(np.asarray(table[:, :3] + jax.numpy.zeros(3) + grad).tobytes())
 print(digest.hexdigest())
 """
 
@@ -164,10 +167,11 @@ def test_the_sanitizers_find_nothing():
 @needs_linux
 def test_the_sanitizers_would_find_a_row_beyond_the_table():
     script = """
-from jaxopt_ext._kernels.cpu import call
+from jaxopt_ext._kernels.cpu import call, sort
 from tests.native import cases
-geometry = call._geometry
-call._geometry = lambda *args: geometry(*args)._replace(rows=8, all_rows=8)
+geometry_of, sort_ids = call.geometry_of, sort.call
+call.geometry_of = lambda *args: geometry_of(*args)._replace(rows=8)
+sort.call = lambda name, ids, num_rows: sort_ids(name, ids, 8)
 cases.check_hostile_ids(lazy=True, mode="step")
 """
     with pytest.raises(AssertionError, match="heap-buffer-overflow"):

@@ -47,7 +47,8 @@ def check_training(loss, tx, params=TABLE, batch=BATCH, **options):
 def test_each_spelling_stays_pooled(name):
     lookups = 2 if name == "two lookups" else 1
     tolerance = 2e-2 if name in ("flax, bfloat16", "cast after") else 2e-5
-    options = {"temporaries": lookups * POOLED, "tolerance": tolerance}
+    sort_by_bag = 16 * BAGS * LENGTH if name.startswith("jagged") else 0
+    options = {"temporaries": lookups * POOLED + sort_by_bag, "tolerance": tolerance}
     check_training(loss_of(POOLINGS[name]), jx.sgd(0.1), **options)
 
 
@@ -365,7 +366,7 @@ def test_each_device_pools_its_own_bags_inside_shard_map():
 
 @pytest.mark.parametrize("implementation", ["native", "mosaic"])
 def test_tables_of_one_width_share_a_call(implementation):
-    """Short and long, pooled and not."""
+    """Short and long. Natively, the pooled tables have one call, and the others another."""
     params = [TABLE, TABLE[:20], -TABLE, TABLE[:5], TABLE[:900]]
     poolings = [POOLINGS["where"], POOLINGS["einsum"], *[lambda t, b: t[b.ids[:, 1]]] * 3]
 
@@ -379,5 +380,5 @@ def test_tables_of_one_width_share_a_call(implementation):
     sparse = jx.jit(step, strict=True)
     text = sparse.lower(*args).as_text()
     assert text.count("stablehlo.sort") == (implementation == "mosaic")
-    assert text.count("geometries") == (implementation == "native")
+    assert text.count("geometries") == 2 * (implementation == "native")
     assert_close(sparse(*args), jax.jit(training_step(loss_of(pooling), make()))(*args))

@@ -7,6 +7,7 @@ import pytest
 
 import jaxopt_ext as jx
 from jaxopt_ext._core.jaxprs import equations
+from tests.native.common import native_sorts
 from tests.sparsify.common import IDS, ROWS, WIDTH, assert_close, normal
 
 PARAMS = {"table": normal(ROWS, WIDTH), "head": normal(WIDTH, seed=1)}
@@ -129,7 +130,8 @@ def test_a_step_with_clipping_sums_repeats_natively_and_sorts_nothing_in_xla():
     tx = optax.chain(optax.clip_by_global_norm(1.0), jx.adam(0.1, catch_up=False))
     lowered = jx.jit(step_with(tx, optax.apply_updates)).lower(PARAMS, tx.init(PARAMS))
     calls = lowered.compile().as_text().count('custom_call_target="jaxopt_ext_')
-    assert calls == 2  # One for the norm, and one for Adam.
+    assert calls == 4  # The table's sort, its norm and its step, and the head's step.
+    assert native_sorts(lowered) == 1
     assert "stablehlo.sort" not in lowered.as_text()
 
 

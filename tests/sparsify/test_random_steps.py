@@ -4,6 +4,7 @@
 """
 
 import os
+import re
 import warnings
 from typing import Any, NamedTuple
 
@@ -163,7 +164,10 @@ def outcome(case, tx, decorator):
     results = jax.device_get(compiled(*fresh(args)))
     jax.effects_barrier()
     reports = [str(x.message) for x in caught if "made dense" in str(x.message)]
-    return Outcome(results, log, compiled.memory_analysis().temp_size_in_bytes, reports)
+    # A native sort takes 16 bytes for each id, however narrow the rows are.
+    sorts = re.findall(r"= s32\[(\d+)\]\S* custom-call.*jaxopt_ext_", compiled.as_text())
+    besides_sort = compiled.memory_analysis().temp_size_in_bytes - 4 * max(map(int, [0, *sorts]))
+    return Outcome(results, log, besides_sort, reports)
 
 
 @pytest.mark.slow

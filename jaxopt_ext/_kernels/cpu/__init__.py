@@ -5,18 +5,19 @@ scatters. The C does all but the sort in one pass, in place, while it prefetches
 
 1. `expressions.py` turns the formula, traced on one element, into C expressions. Each knows whether
    it changes with the element, only with the row, or only with the step.
-2. `loops.py` prints them as flat loops over a *tile*, which is up to 512 elements of a leaf. A sum
-   over a group ends one loop and starts the next.
-3. `program.py` joins those loops with `runtime/`: fixed C that sorts the ids, cuts the leaf into
-   tiles, and shares them among XLA's threads. No shape is compiled in, so one library serves every
-   leaf that has the same options and dtypes.
-4. `compiler.py` builds the library with the machine's C compiler, and `cache.py` keeps it on disk.
-5. `call.py` passes the arrays of many leaves to it in one call.
+2. `layout.py` chooses how to walk over a leaf. For large work it compiles the width in, so that a
+   row is a few registers, and its update is straight-line code.
+3. `loops.py` prints the expressions as loops over a block of rows.
+4. `program.py` joins those loops with `runtime/`: fixed C that sums the repeats of each id, cuts
+   the leaf into blocks, and shares them among XLA's threads.
+5. `compiler.py` builds the libraries with the machine's C compiler, and `cache.py` keeps them.
+6. `call.py` passes the arrays of many leaves to a library in one call.
 
-A row belongs to one tile, and its repeats are summed in the order in which they were given, so the
-bits do not depend on the threads. `pool.py` is a second, smaller program, for pooled lookups.
+Two smaller programs stand beside that one: `sort.py` sorts the ids, and `pool.py` sums bags of
+rows. The order of every sum depends only on the ids, so the bits do not depend on the threads.
 """
 
+import contextlib
 import warnings
 from functools import partial
 
@@ -24,8 +25,9 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxopt_ext._kernels import shards
-from jaxopt_ext._kernels.cpu import call, compiler, pool
+from jaxopt_ext._kernels.cpu import call, compiler, pool, sort
 from jaxopt_ext._kernels.cpu.expressions import Unprintable
+from jaxopt_ext._kernels.cpu.layout import line_axes
 from jaxopt_ext._kernels.cpu.program import program_for
 from jaxopt_ext._kernels.leaf import Bags, Job, Leaf, Result, group_by, run_in_groups
 from jaxopt_ext._kernels.lowering import Target
@@ -37,12 +39,13 @@ _warned: set[compiler.Command] = set()
 
 
 def refusals(job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]) -> list[str | None]:
-    return [
-        _why_slower(job, target, scalars, leaf)
-        or _why_unable(job, target, scalars, leaf)
-        or _why_not_compiled(job, scalars, leaf)
+    reasons = [
+        _why_slower(job, target, scalars, leaf) or _why_unable(job, target, scalars, leaf)
         for leaf in leaves
     ]
+    pairs = list(zip(reasons, leaves, strict=True))
+    _build_side_by_side(job, scalars, [leaf for reason, leaf in pairs if not reason])
+    return [reason or _why_not_compiled(job, scalars, leaf) for reason, leaf in pairs]
 
 
 def run(job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]) -> list[Result]:
@@ -51,7 +54,8 @@ def run(job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]) -> list[
 
     def one_call(group: list[Leaf]) -> list[Result]:
         program = program_for(job, scalars, group[0])
-        step = partial(call.step, job, program, compiler.target_name(command, program.source))
+        target_name = compiler.target_name(command, program.source)
+        step = partial(call.step, job, program, target_name, partial(_sorted, command))
         return shards.step(job, step, scalars, group)
 
     calls = [
@@ -67,12 +71,31 @@ def bag_sums(bags: Bags, dtype: DTypeLike, squared: bool) -> Array | None:
     command = compiler.find()
     if command is None or bags.rows.ids.size >= 2**31:
         return None
+    source = pool.source_for(bags, dtype, squared)
     try:
-        target_name = compiler.target_name(command, pool.source_for(bags, dtype, squared))
+        target_name = compiler.target_name(command, source)
+        return pool.call(target_name, partial(_sorted, command), bags, dtype, squared)
     except compiler.CompilerFailed as error:
         _warn_once(command, error)
         return None
-    return pool.call(target_name, bags, dtype, squared)
+
+
+def _sorted(command: compiler.Command, ids: Array, num_rows: int) -> Array:
+    return sort.call(compiler.target_name(command, sort.SOURCE), ids, num_rows)
+
+
+def _sources_for(job: Job, scalars: Scalars, leaf: Leaf) -> list[str]:
+    source = program_for(job, scalars, leaf).source
+    return [source] if leaf.ids is None else [source, sort.SOURCE]
+
+
+def _build_side_by_side(job: Job, scalars: Scalars, leaves: list[Leaf]) -> None:
+    sources = []
+    for leaf in leaves:
+        with contextlib.suppress(Unprintable):  # `_why_not_compiled` gives the reason.
+            sources += _sources_for(job, scalars, leaf)
+    if command := compiler.find():
+        compiler.build(command, sources)
 
 
 def _why_slower(job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> str | None:
@@ -96,7 +119,7 @@ def _why_unable(job: Job, target: Target, scalars: Scalars, leaf: Leaf) -> str |
     if reason := shards.refusal(job, target, scalars, leaf):
         return reason
     ndim = len(leaf.shape)
-    if job.formula.rule.group_axes(ndim) not in ((), call.line_axes(job, ndim)):
+    if job.formula.rule.group_axes(ndim) not in ((), line_axes(job, ndim)):
         return "it has row slots, and groups that are not rows"
     if leaf.salt is not None and shards.shard_shape(job, leaf)[1:] != leaf.shape[1:]:
         return "it is rounded stochastically, and its columns are split over devices"
@@ -111,7 +134,8 @@ def _why_not_compiled(job: Job, scalars: Scalars, leaf: Leaf) -> str | None:
     if command is None:
         return "no C compiler was found ($CC, or else cc)"
     try:
-        compiler.target_name(command, program_for(job, scalars, leaf).source)
+        for source in _sources_for(job, scalars, leaf):
+            compiler.target_name(command, source)
     except Unprintable as error:
         return str(error)
     except compiler.CompilerFailed as error:

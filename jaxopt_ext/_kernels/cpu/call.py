@@ -1,9 +1,6 @@
 """Calls a compiled step on leaves. runtime/handler.h reads the operands in the same order."""
 
-import math
 from collections.abc import Sequence
-from enum import IntEnum
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,34 +8,19 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxopt_ext._kernels.cpu.layout import geometry_of
 from jaxopt_ext._kernels.cpu.program import Program, is_float
+from jaxopt_ext._kernels.cpu.sort import Sort
 from jaxopt_ext._kernels.leaf import Job, Leaf, Result
 from jaxopt_ext._kernels.shards import Shard
 from jaxopt_ext._rules.formula import Scalars
-
-
-class Traversal(IntEnum):
-    DENSE = 0
-    LISTED_ROWS = 1
-    ALL_ROWS = 2
-
-
-class Geometry(NamedTuple):
-    """The sizes of one leaf. `Geometry` in runtime/leaf.h explains the fields."""
-
-    kind: Traversal
-    rows: int
-    all_rows: int
-    width: int
-    length: int
-    inner: int
-    bags: int
 
 
 def step(
     job: Job,
     program: Program,
     target_name: str,
+    sort: Sort,
     scalars: Scalars,
     leaves: list[Leaf],
     shards: list[Shard],
@@ -56,7 +38,7 @@ def step(
     results: list[jax.ShapeDtypeStruct] = []
     aliases = {}
     for leaf, shard in zip(leaves, shards, strict=True):
-        operands += _gradient_operands(leaf)
+        operands += _gradient_operands(leaf, sort)
         returns_rows = job.returns_rows(scalars, leaf)
         arrays = leaf.slots if leaf.param is None else {"param": leaf.param, **leaf.slots}
         if leaf.ids is not None or leaf.stored_shape:
@@ -76,7 +58,8 @@ def step(
     call = jax.ffi.ffi_call(
         target_name, results, input_output_aliases=aliases, vmap_method="sequential"
     )
-    geometries = [_geometry(job, scalars, *pair) for pair in zip(leaves, shards, strict=True)]
+    pairs = zip(leaves, shards, strict=True)
+    geometries = [geometry_of(job, scalars, leaf, shard.shape) for leaf, shard in pairs]
     outputs = iter(call(*operands, geometries=np.array(geometries, np.int64).ravel()))
 
     def result(leaf: Leaf) -> Result:
@@ -91,10 +74,11 @@ def step(
     return [result(leaf) for leaf in leaves]
 
 
-def _gradient_operands(leaf: Leaf) -> list[Array]:
+def _gradient_operands(leaf: Leaf, sort: Sort) -> list[Array]:
     if leaf.ids is None:
         return [leaf.stored_grad]
-    return [leaf.stored_grad, *(leaf.rows.factors() if leaf.is_weighted else ()), leaf.ids]
+    factors = leaf.rows.factors() if leaf.is_weighted else ()
+    return [leaf.stored_grad, sort(leaf.ids, leaf.shape[0]), *factors]
 
 
 def _as_stored(leaf: Leaf, table: Array) -> Array:
@@ -123,22 +107,3 @@ def _stack_axes(leaf: Leaf) -> tuple[int, ...]:
 
 def _vector(numbers: Sequence[ArrayLike], dtype: DTypeLike) -> Array:
     return jnp.array(numbers or [0], dtype)
-
-
-def _geometry(job: Job, scalars: Scalars, leaf: Leaf, shard: Shard) -> Geometry:
-    kind = Traversal.LISTED_ROWS if job.skips_rows(scalars, leaf) else Traversal.ALL_ROWS
-    if leaf.ids is None:
-        kind = Traversal.DENSE
-    shape = shard.shape
-    along = line_axes(job, len(shape))
-    length = math.prod(shape[axis] for axis in along)
-    inner = math.prod(shape[along[-1] + 1 :]) if along else 1
-    rows, all_rows = math.prod(shape[:1]), math.prod(leaf.shape[:1])
-    bags = leaf.stored_grad.shape[0] if leaf.is_weighted else -1
-    return Geometry(kind, rows, all_rows, math.prod(shape[1:]), length, inner, bags)
-
-
-def line_axes(job: Job, ndim: int) -> tuple[int, ...]:
-    """Returns the axes along which elements share their row slots and their group sums."""
-    rule = job.formula.rule
-    return tuple(range(1, ndim)) if rule.row_slots else rule.group_axes(ndim)

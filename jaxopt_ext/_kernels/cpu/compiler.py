@@ -10,6 +10,8 @@ import shutil
 import subprocess
 import tempfile
 import threading
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
@@ -52,6 +54,9 @@ class CompilerFailed(Exception):
     """The library could not be built or loaded. The message quotes the compiler."""
 
 
+_outcomes: dict[tuple[Command, str], str | CompilerFailed] = {}
+
+
 def find() -> Command | None:
     """Returns the command for `$CC`, or else for `cc`, or None if there is no such program."""
     try:
@@ -63,18 +68,28 @@ def find() -> Command | None:
     return (*words, *_FLAGS, *_FOR_THIS_PROCESSOR.get(platform.machine(), ()))
 
 
+def build(compiler: Command, sources: Iterable[str]) -> None:
+    """Compiles side by side those of the sources that this process has not yet loaded."""
+    with _lock:
+        new = [source for source in dict.fromkeys(sources) if (compiler, source) not in _outcomes]
+        if not new:
+            return
+        with ThreadPoolExecutor(os.cpu_count()) as threads:
+            outcomes = threads.map(functools.partial(_outcome, compiler), new)
+            _outcomes.update({(compiler, x): y for x, y in zip(new, outcomes, strict=True)})
+
+
 def target_name(compiler: Command, source: str) -> str:
     """Returns the FFI name of the function `handler` in `source`, which it compiles if need be."""
-    with _lock:
-        outcome = _outcome(compiler, source)
+    build(compiler, [source])
+    outcome = _outcomes[compiler, source]
     if isinstance(outcome, CompilerFailed):
         raise CompilerFailed(*outcome.args)
     return outcome
 
 
-@functools.cache
 def _outcome(compiler: Command, source: str) -> str | CompilerFailed:
-    """Returns a failure instead of raising it, so that the failure is cached too."""
+    """Returns a failure instead of raising it, so that the failure is kept too."""
     # The name enters JAX's own cache key, so it leaves out what differs between machines.
     name = f"jaxopt_ext_{_digest(source, _runtime_text(), *compiler, *_LINKING)}"
     try:

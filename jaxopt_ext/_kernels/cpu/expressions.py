@@ -88,7 +88,7 @@ class Unprintable(Exception):
 
 
 class Level(IntEnum):
-    """How often a value changes. A line is a row or a group, as runtime/tile.h explains."""
+    """How often a value changes. A line is a row or a group, as runtime/block.h explains."""
 
     STEP = 0
     LINE = 1
@@ -107,7 +107,7 @@ class Expression:
 
 
 class Reduction(NamedTuple):
-    """A sum or a maximum over a group. The runtime keeps both kinds in `tile->sums`."""
+    """A sum or a maximum over a group. The runtime keeps both kinds in `block->sums`."""
 
     terms: Expression
     is_max: bool
@@ -124,9 +124,7 @@ def c_type(dtype: DTypeLike) -> str:
 class Translator:
     """Turns jaxprs on scalars into expressions, and collects what must be computed before them."""
 
-    reductions: list[Reduction] = field(default_factory=list)  # Each has its place in `tile->sums`.
-    # Slow functions of the step's scalars, which are computed ahead into `tile->prepared`.
-    prepared: list[Expression] = field(default_factory=list)
+    reductions: list[Reduction] = field(default_factory=list)  # In the order of `block->sums`.
     _known: dict[Hashable, Expression] = field(default_factory=dict)
 
     def translate(self, jaxpr: ClosedJaxpr, inputs: Sequence[Expression]) -> list[Expression]:
@@ -141,7 +139,7 @@ class Translator:
             (terms,) = operands
             if terms.type not in _FLOATS:
                 raise Unprintable(f"its formula has {eqn.primitive.name} on ({terms.type})")
-            text = f"tile->sums[{len(self.reductions)}][i]"
+            text = f"block->sums[{len(self.reductions)}][i]"
             self.reductions.append(Reduction(terms, is_max=eqn.primitive is group_max_p))
             return [Expression(terms.type, Level.LINE, text, stage=terms.stage + 1)]
         if eqn.primitive is lax.integer_pow_p and operands[0].type in _ARITHMETIC:
@@ -151,10 +149,6 @@ class Translator:
             return operands
         if eqn.primitive is lax.select_n_p and operands[1] is operands[2]:  # As in `rule.root`.
             return [operands[1]]
-        if result.level == Level.STEP and eqn.primitive.name in _SLOW:
-            text = f"({result.type})tile->prepared[{len(self.prepared)}]"
-            self.prepared.append(result)
-            return [Expression(result.type, Level.STEP, text)]
         return [result]
 
 
@@ -179,7 +173,8 @@ def _integer_power(x: Expression, exponent: int) -> Expression:
     """Raises `x` to a power by repeated squaring, in XLA's order, so that both round alike."""
 
     def combined(text: str, *operands: Expression) -> Expression:
-        return Expression(x.type, x.level, _for_type(text, x.type), operands, x.stage)
+        is_costly = x.is_costly or exponent < 0
+        return Expression(x.type, x.level, _for_type(text, x.type), operands, x.stage, is_costly)
 
     if exponent == 0:
         return Expression(x.type, Level.STEP, "1")
@@ -203,7 +198,7 @@ def _text(eqn: JaxprEqn, operands: list[str], result: str) -> str | None:
     if primitive.name in _IDENTITIES:
         return "{0}"
     if primitive is look_up_p:
-        return "history[{0}]"
+        return "HISTORY[{0}]"
     if primitive is lax.convert_element_type_p:
         return conversion(operands[0], result)
     if primitive is lax.bitcast_convert_type_p:

@@ -1,35 +1,23 @@
-"""Prints expressions as C functions on a tile.
+"""Prints expressions as C functions on a block of lines. runtime/block.h defines those terms.
 
-A *line* is a row or a group, and a *segment* is a stretch of a tile that is contiguous in memory.
-runtime/tile.h defines both. `real` is the C type of the arithmetic, and of a tile's buffers.
+A formula runs in *stages*, each of which is one pass over the block. All but the last only take
+sums or maxima over lines, which later stages read. Row-wise Adagrad has two: the first sums the
+squares of each row, and the second updates. Each value is computed as seldom as its `Level` allows:
 
-A formula runs in *stages*, each of which is one pass over the tile. All but the last only take sums
-or maxima over lines, which later stages read. Row-wise Adagrad has two: the first sums the squares
-of each row, and the second updates. A stage computes each value as seldom as its `Level` allows:
+    find_constants:  rate = -floats[0];
+    on_elements(0):  for each element j:  terms[j] = grad[j] * grad[j];
+    on_lines(1):     for each line i:     scale[i] = rate / sqrt(slot[i] + sums[i] / group_size);
+    on_elements(1):  for each element j:  param[j] += scale[line] * grad[j];
 
-    f32 rate = tile->floats[0];                    // once
-    for each line i:     scale[i] = rate / sqrt(slot[i] + sums[i] / group_size);
-    spread(...);                                   // copies each scale to its line's elements
-    for each element j:  param[j] -= scale[j] * grad[j];
+A value that another function needs is passed on in the block, in `constants` or in `of_lines`.
 """
 
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from jaxopt_ext._kernels.cpu.expressions import Expression, Level, Reduction, Unprintable
 
 Names = dict[Expression, str]  # The C variable that holds each expression.
-
-# For each type, the C that puts a line's value into a `real`, and the C that takes it out again.
-_AS_REAL = {
-    "f32": ("(real){}", "(f32)({})"),
-    "f64": ("(real){}", "(f64)({})"),
-    "flag": ("(real){}", "(flag)({} != 0)"),
-    "i32": ("hide_word((u32){})", "(i32)hidden_word({})"),
-    "u32": ("hide_word({})", "hidden_word({})"),
-}
-_EACH_LINE = "for (int i = 0; i < tile->lines; i++) "
 
 
 class Store(NamedTuple):
@@ -38,158 +26,136 @@ class Store(NamedTuple):
     value: Expression
 
 
-class Stage(NamedTuple):
-    number: int
-    reductions: dict[int, Reduction]  # The keys are their places in `tile->sums`.
-    stores: list[Store]
+class Stages:
+    """The C of a formula's stages. With `keeps`, costly values of elements are computed once."""
 
+    def __init__(
+        self,
+        reductions: list[Reduction],
+        stores: list[Store],
+        is_across: bool,
+        keeps: bool,
+        real: str,
+    ) -> None:
+        if any(store.value.level > store.level for store in stores):
+            raise Unprintable("its formula gives a row slot a value for each element")
+        self._reductions, self._is_across = reductions, is_across
+        self.count = 1 + max((x.terms.stage + 1 for x in reductions), default=0)
+        self._names = _named_in_order([*(x.terms for x in reductions), *(x.value for x in stores)])
+        self._passed_on: dict[Expression, str] = {}  # The place in the block of each such value.
+        self.kept = 0
+        self._may_keep = lambda x: keeps and x.is_costly and x.type == real
 
-class StageFunction(NamedTuple):
-    text: str
-    spares: int  # How many buffers of `tile->spare` it uses.
-    reads_indices: bool  # It needs the flat index of each element, for stochastic rounding.
+        # Functions are printed from the last to the first, so each knows what it has to pass on.
+        of_elements = [x for x in stores if x.level == Level.ELEMENT]
+        of_lines = [x for x in stores if x.level == Level.LINE]
+        elements, lines = {}, {}
+        for stage in reversed(range(self.count)):
+            is_last = stage == self.count - 1
+            elements[stage] = self._on_elements(stage, of_elements if is_last else [])
+            lines[stage] = self._on_lines(stage, of_lines if is_last else [])
+        constants = self._statements(self._stores_of(lambda x: x.level == Level.STEP), _is_always)
+        self.functions = "\n".join(
+            [
+                *_block("INLINE void find_constants(Block *block) ", _lines_of(constants)),
+                *_by_stage("on_lines(int stage, Block *block)", lines),
+                *_by_stage("on_elements(int stage, Block *block, const Span *span)", elements),
+            ]
+        )
 
+    def fields(self, level: Level) -> str:
+        """Declares the members of `Constants` or of `LineValues`."""
+        size = "[LINES]" if level == Level.LINE else ""
+        own = [x for x in self._passed_on if x.level == level]
+        return " ".join(f"{x.type} {self._names[x]}{size};" for x in own) or "char none;"
 
-def stages_for(reductions: list[Reduction], stores: list[Store]) -> list[Stage]:
-    """Returns stages that take only sums and maxima from earlier ones, and recompute all else.
+    def _on_lines(self, stage: int, stores: list[Store]) -> list[str]:
+        def is_own(x: Expression) -> bool:
+            return x.level == Level.LINE and x.stage == stage
 
-    Lines longer than a tile need such stages, since the tile's buffers cannot hold their values.
-    """
-    last = max((x.terms.stage + 1 for x in reductions), default=0)
-    sums = [{k: x for k, x in enumerate(reductions) if x.terms.stage == i} for i in range(last)]
-    return [*(Stage(i, own, []) for i, own in enumerate(sums)), Stage(last, {}, stores)]
+        statements = self._statements(stores + self._stores_of(is_own), is_own)
+        # A vector loop runs past the last line, and each lane would cost a call of the C library.
+        is_scalar = any(x.calls_library for x in self._names if is_own(x))
+        loop = "for (int i = 0; i < block->lines; i++) " if is_scalar else "EACH_LINE(i, block) "
+        return _in_loop(loop, statements, Level.LINE)
 
+    def _on_elements(self, stage: int, stores: list[Store]) -> list[str]:
+        def is_own(x: Expression) -> bool:
+            return x.level == Level.ELEMENT and (x.stage == stage or not self._may_keep(x))
 
-def keeping_costly_values(plain: list[Stage], real: str) -> tuple[list[Stage], int]:
-    """Rewrites stages so that each stores the costly values that later ones need in `tile->kept`.
+        sums = {k: x for k, x in enumerate(self._reductions) if x.terms.stage == stage}
+        terms = [Store(f"block->terms[{k}][j]", Level.ELEMENT, x.terms) for k, x in sums.items()]
+        kept = self._stores_of(lambda x: x.level == Level.ELEMENT and x.stage == stage)
+        statements = self._statements(terms + kept + stores, is_own)
+        if self._is_across:
+            body = _in_loop(
+                "EACH_COLUMN(j, span->count) ", statements, Level.LINE, "const int i = j;"
+            )
+        else:
+            body = _in_loop("EACH_COLUMN(j, span->count) ", statements, Level.ELEMENT)
+            body = ["const int i = span->line;", "(void)i;", *body]
+        for k, reduction in sums.items():
+            function = "keep_greatest" if reduction.is_max else "add_up"
+            body.append(f"{function}(block->sums[{k}], block->terms[{k}], span);")
+        return body
 
-    That works if a tile holds whole lines. The second result is the number of buffers used.
-    """
-    stages: list[Stage] = []
-    # For each costly value, the stage that computes it, and its expression there.
-    makers: dict[Expression, tuple[int, Expression]] = {}
-    reads: dict[Expression, Expression] = {}
+    def _stores_of(self, is_chosen: Callable[[Expression], bool]) -> list[Store]:
+        return [Store(place, x.level, x) for x, place in self._passed_on.items() if is_chosen(x)]
 
-    def kept(x: Expression) -> Expression:
-        if x not in reads:
-            number, value = makers[x]
-            reads[x] = Expression(x.type, x.level, f"tile->kept[{len(reads)}][i]")
-            stages[number].stores.append(Store(reads[x].text, x.level, value))
-        return reads[x]
+    def _statements(
+        self, stores: list[Store], is_own: Callable[[Expression], bool]
+    ) -> list[tuple[Level, str]]:
+        """Defines what the stores need, and then assigns them. Each statement has its level.
 
-    def rewritten(x: Expression, own: dict[Expression, Expression]) -> Expression:
-        if x not in own:
-            if x in makers:
-                return kept(x)
-            own[x] = replace(x, operands=tuple(rewritten(y, own) for y in x.operands))
-        return own[x]
+        What is not this function's own to compute is read from where another passes it on.
+        """
 
-    for number, reductions, stores in plain:
-        own: dict[Expression, Expression] = {}
-        sums = {k: x._replace(terms=rewritten(x.terms, own)) for k, x in reductions.items()}
-        stores = [x._replace(value=rewritten(x.value, own)) for x in stores]
-        stages.append(Stage(number, sums, stores))
-        worth_keeping = (x for x in own if x.is_costly and x.level > Level.STEP and x.type == real)
-        makers |= {x: (number, own[x]) for x in worth_keeping}
-    return stages, len(reads)
+        def is_computed(x: Expression) -> bool:
+            return is_own(x) or not x.operands
 
+        needed = _named_in_order((store.value for store in stores), is_computed)
+        statements = []
+        for x in needed:
+            operands = (self._names[y] for y in x.operands)
+            value = x.text.format(*operands) if is_computed(x) else self._place_of(x)
+            statements.append((x.level, f"const {x.type} {self._names[x]} = {value};"))
+        return statements + [(x.level, f"{x.place} = {self._names[x.value]};") for x in stores]
 
-def prepare_function(prepared: list[Expression]) -> str:
-    """Prints the function that fills `tile->prepared` in order, as one may read earlier ones."""
-    body = []
-    for k, result in enumerate(prepared):
-        names = _named_in_order([result])
-        body += _block("", [*_definitions(names), f"tile->prepared[{k}] = {names[result]};"])
-    return "\n".join(_block("static void prepare(Tile *tile) ", body))
-
-
-def stage_function(name: str, stage: Stage) -> StageFunction:
-    number, reductions, stores = stage
-    if any(store.value.level > store.level for store in stores):
-        raise Unprintable("its formula gives a row slot a value for each element")
-    terms = [
-        Store(f"tile->spare[{i}][i]", Level.ELEMENT, x.terms)
-        for i, x in enumerate(reductions.values())
-    ]
-    stores = stores + terms
-    names = _named_in_order(store.value for store in stores)
-
-    # A line's value that its elements need takes two spare buffers: before and after `spread`.
-    shared = _shared_by_lines(names, stores)
-    of_lines, of_elements = len(terms), len(terms) + len(shared)
-    handed, received = [], []
-    for i, x in enumerate(shared):
-        put, take = _AS_REAL[x.type]
-        handed.append(f"tile->spare[{of_lines + i}][i] = {put.format(names[x])};")
-        value = take.format(f"tile->spare[{of_elements + i}][spread_at + (j - first)]")
-        received.append(f"{x.type} {names[x]} = {value};")
-
-    def statements(level: Level) -> list[str]:
-        own = [f"{x.place} = {names[x.value]};" for x in stores if x.level == level]
-        return _definitions(names, level) + own
-
-    # The C compiler can keep local copies of these pointers in registers.
-    body = ["const Pointers at = tile->at;", "const real *const history = tile->history;"]
-    body += ["(void)history;", *statements(Level.STEP)]
-    on_lines = statements(Level.LINE) + handed
-    if on_lines:
-        # The vector loop runs past the last line to fill its lanes. Each of those lanes would cost
-        # a call into the C library, so a loop with such calls is a plain one.
-        is_scalar = any(x.calls_library for x in names if x.level == Level.LINE)
-        loop = _EACH_LINE if is_scalar else "EACH_STEP(first, tile->lines) EACH_LANE(i, first) "
-        body += _block(loop, on_lines)
-    if shared:
-        spares = f"tile->spare + {of_elements}, tile->spare + {of_lines}"
-        body.append(f"spread(tile, {spares}, {len(shared)});")
-    body += _over_elements(number, received + statements(Level.ELEMENT), bool(shared))
-    for i, (k, reduction) in enumerate(reductions.items()):
-        function = "keep_greatest" if reduction.is_max else "add_up"
-        body.append(f"{function}(tile, tile->sums[{k}], tile->spare[{i}]);")
-
-    text = "\n".join(_block(f"static void {name}_{number}(Tile *tile) ", body))
-    reads_indices = any("element_index" in x.text for x in names)
-    return StageFunction(text, of_elements + len(shared), reads_indices)
-
-
-def _over_elements(stage: int, statements: list[str], reads_lines: bool) -> list[str]:
-    """Prints the loop over elements. Each is the `i`th of its tile and the `j`th of its segment."""
-    on_tile = [f"const bool prefetches = STAGES == {stage + 1} || tile->prefetches_early;"]
-    on_step = ["if (prefetches) prefetch_next(&segment, &at, first);"]
-    if reads_lines:
-        on_tile.append("const uint32_t rate = spread_rate(tile);")
-        on_step.append("const int64_t spread_at = spread_place(rate, segment.start + first);")
-    on_lane = ["const int64_t i = segment.start + j;", "(void)i;", *statements]
-    on_step += _block("EACH_LANE(j, first) ", on_lane)
-    steps = _block("EACH_STEP(first, segment.count) ", on_step)
-    return on_tile + _block("EACH_SEGMENT(own, tile) ", ["const Segment segment = *own;", *steps])
+    def _place_of(self, x: Expression) -> str:
+        if x not in self._passed_on:
+            self._passed_on[x] = {
+                Level.STEP: f"block->constants.{self._names[x]}",
+                Level.LINE: f"block->of_lines.{self._names[x]}[i]",
+                Level.ELEMENT: f"block->kept[{self.kept}][span->kept_at + j]",
+            }[x.level]
+            self.kept += x.level == Level.ELEMENT
+        return self._passed_on[x]
 
 
 def row_function(head: str, place: str, value: Expression) -> str:
     """Prints a function that assigns `value` to `place` for each column `i` of one row."""
     names = _named_in_order([value])
-    on_columns = [*_definitions(names, Level.ELEMENT), f"{place} = {names[value]};"]
-    body = [*_definitions(names, Level.STEP), *_definitions(names, Level.LINE)]
-    return "\n".join(_block(head, [*body, *_block("EACH_COLUMN(i, count) ", on_columns)]))
+    statements = [
+        (x.level, f"const {x.type} {name} = {x.text.format(*(names[y] for y in x.operands))};")
+        for x, name in names.items()
+    ]
+    statements.append((Level.ELEMENT, f"{place} = {names[value]};"))
+    return "\n".join(_block(head, _in_loop("EACH_COLUMN(i, count) ", statements, Level.ELEMENT)))
 
 
-def _shared_by_lines(names: Names, stores: list[Store]) -> list[Expression]:
-    """Returns the values of lines that the loop over elements reads."""
-    wanted = [y for x in names if x.level == Level.ELEMENT for y in x.operands]
-    wanted += [store.value for store in stores if store.level == Level.ELEMENT]
-    shared = list(dict.fromkeys(x for x in wanted if x.level == Level.LINE))
-    for x in shared:
-        if x.type not in _AS_REAL:
-            raise Unprintable(f"its formula combines elements with a value ({x.type}) of their row")
-    return shared
+def _is_always(x: Expression) -> bool:
+    return True
 
 
-def _named_in_order(results: Iterable[Expression]) -> Names:
+def _named_in_order(
+    results: Iterable[Expression], descends: Callable[[Expression], bool] = _is_always
+) -> Names:
     """Names every expression that `results` need, each after its operands."""
     names: Names = {}
 
     def visit(x: Expression) -> None:
         if x not in names:
-            for operand in x.operands:
+            for operand in x.operands if descends(x) else ():
                 visit(operand)
             names[x] = f"v{len(names)}"
 
@@ -198,12 +164,23 @@ def _named_in_order(results: Iterable[Expression]) -> Names:
     return names
 
 
-def _definitions(names: Names, level: Level = Level.STEP) -> list[str]:
-    return [
-        f"{x.type} {name} = {x.text.format(*(names[y] for y in x.operands))};"
-        for x, name in names.items()
-        if x.level == level
-    ]
+def _lines_of(statements: Iterable[tuple[Level, str]]) -> list[str]:
+    return [text for _, text in statements]
+
+
+def _in_loop(
+    loop: str, statements: list[tuple[Level, str]], level: Level, *first: str
+) -> list[str]:
+    """Puts the statements of `level` and above into the loop, and the others before it."""
+    inside = _lines_of(x for x in statements if x[0] >= level)
+    before = _lines_of(x for x in statements if x[0] < level)
+    head = [*first, "(void)i;"] if first else []
+    return before + _block(loop, head + inside) if inside else []
+
+
+def _by_stage(head: str, bodies: dict[int, list[str]]) -> list[str]:
+    cases = [_block(f"if (stage == {stage}) ", body) for stage, body in sorted(bodies.items())]
+    return _block(f"INLINE void {head} ", [line for case in cases for line in case])
 
 
 def _block(head: str, body: list[str]) -> list[str]:

@@ -15,12 +15,16 @@ from jax.typing import DTypeLike
 
 from jaxopt_ext._core.dtypes import at_least_float32
 from jaxopt_ext._kernels.cpu.expressions import Expression, Translator, c_type, conversion
+from jaxopt_ext._kernels.cpu.layout import known_width
 from jaxopt_ext._kernels.cpu.loops import row_function
 from jaxopt_ext._kernels.cpu.program import Operand
+from jaxopt_ext._kernels.cpu.sort import Sort
 from jaxopt_ext._kernels.elementwise import flat_jaxpr, look_up_p, scalar
 from jaxopt_ext._kernels.leaf import Bags
 from jaxopt_ext._rules.catch_up import PARAM, position
 from jaxopt_ext._rules.rule import Rule
+
+_LONG_BAG = 4096  # Threads share a bag with more ids than this.
 
 _TEMPLATE = """\
 #include "arithmetic.h"
@@ -31,7 +35,9 @@ typedef {result} stored_sum;
 #define WIDEN_TERM(x) {widen}
 #define NARROW_SUM(x) {narrow}
 typedef {real} real;
-enum {{ SQUARED = {squared}, ARRAYS = {count} }};
+#define HISTORY history
+enum {{ SQUARED = {squared}, IS_SORTED = {is_sorted}, WIDTH = {width}, ARRAYS = {count} }};
+enum {{ CASTS = {casts} }};
 static const Array ARRAY[ARRAYS] = {{{arrays}}};
 
 #include "terms.h"
@@ -52,7 +58,6 @@ class Sizes(NamedTuple):
     width: int
     ids: int
     bags: int
-    is_jagged: bool
 
 
 def source_for(bags: Bags, dtype: DTypeLike, squared: bool) -> str:
@@ -63,12 +68,20 @@ def source_for(bags: Bags, dtype: DTypeLike, squared: bool) -> str:
         result=c_type(dtype),
         widen=_conversions([bags.rows.dtype, *bags.casts, summed]),
         narrow=_conversions([summed, dtype]),
+        casts=len(bags.casts),
         squared=int(squared),
+        is_sorted=int(_is_sorted(bags)),
+        width=known_width(bags.rows.ids.size, bags.width),
         real=c_type(at_least_float32(bags.rows.dtype)),
         count=len(operands),
         arrays=", ".join(x.initializer() for x in operands),
         read=_read_function(None if bags.reading is None else bags.reading.rule, operands),
     )
+
+
+def _is_sorted(bags: Bags) -> bool:
+    """Returns whether the ids are sorted by their bags. Only then can threads share one bag."""
+    return bags.is_jagged or bags.rows.ids.size > _LONG_BAG * bags.count
 
 
 def _operands(bags: Bags) -> tuple[Operand, ...]:
@@ -100,18 +113,18 @@ def _read_function(rule: Rule | None, operands: tuple[Operand, ...]) -> str:
     return row_function(_READ_HEAD, "position[i]", value)
 
 
-def call(target_name: str, bags: Bags, dtype: DTypeLike, squared: bool) -> Array:
+def call(target_name: str, sort: Sort, bags: Bags, dtype: DTypeLike, squared: bool) -> Array:
     rows = bags.rows
     table_rows = rows.source.size // bags.width
-    sizes = Sizes(table_rows, bags.width, rows.ids.size, bags.count, bags.is_jagged)
+    sizes = Sizes(table_rows, bags.width, rows.ids.size, bags.count)
     operands = [rows.source]
     if bags.reading is not None:
         entries = bags.reading.entries.astype(at_least_float32(rows.dtype))
         operands += [*jax.tree.leaves(bags.reading.others), entries]
     source_ids, weights = rows.factors()
     operands += [source_ids, weights.astype(bags.summed_dtype(dtype))]
-    if bags.is_jagged:
-        operands.append(rows.ids)
+    if _is_sorted(bags):
+        operands.append(sort(rows.ids, bags.count))
     result = jax.ShapeDtypeStruct(() if squared else (bags.count, bags.width), dtype)
     return jax.ffi.ffi_call(target_name, result)(*operands, sizes=np.array(sizes, np.int64))
 

@@ -18,6 +18,7 @@ from jaxopt_ext._kernels.cpu.expressions import (
     c_type,
     conversion,
 )
+from jaxopt_ext._kernels.cpu.layout import SPAN, Layout, Visits, layout_of
 from jaxopt_ext._kernels.leaf import Job, Leaf
 from jaxopt_ext._rules.formula import Block, FlatIndex, Scalars
 
@@ -28,24 +29,19 @@ typedef {real} real;
 typedef {stored_term} stored_term;
 typedef {summed_term} summed_term;
 #define WIDEN_TERM(x) {widen_term}
+#define HISTORY block->history
 enum {{ {constants} }};
 static const Array ARRAY[ARRAYS] = {{{arrays}}};
 static const real EMPTY_SUM[SUMS + 1] = {{{empty_sums}}};
+typedef struct {{ {of_step} }} Constants;
+typedef struct {{ {of_lines} }} LineValues;
 
-#include "tile.h"
+#include "block.h"
 
-{prepare}
-
-{stages}
-
-static void formula(int stage, Tile *tile) {{
-{calls}
-}}
+{functions}
 
 #include "handler.h"
 """
-_CALL = "  if (stage == {0}) stage_{0}(tile);"
-_KEEPING_CALL = "  if (stage == {0}) (holds_whole_lines(tile) ? keeping_{0} : stage_{0})(tile);"
 
 
 class Operand(NamedTuple):
@@ -61,12 +57,12 @@ class Operand(NamedTuple):
     def level(self) -> Level:
         return Level.LINE if self.per_row else Level.ELEMENT
 
-    def place(self, pointer: str) -> str:
-        """Returns the C for the entry that a loop is at, given the pointer to the array."""
+    def place(self, number: int, row_slots: str) -> str:
+        """Returns the C for the entry that a loop is at. `row_slots` is a field of the block."""
         stored = "uint8_t" if self.dtype == jnp.bool_ else c_type(self.dtype)
         if self.per_row:
-            return _entry(stored, pointer)
-        return _entry(stored, pointer, "segment.stored + j" if self.read else "segment.visited + j")
+            return f"(({stored} *)block->{row_slots}[{number}])[i]"
+        return f"(({stored} *)span->at[{number}])[j]"
 
     def initializer(self) -> str:
         """Returns the C for its `Array`, which runtime/arithmetic.h declares."""
@@ -81,8 +77,9 @@ class Program(NamedTuple):
 
 
 def program_for(job: Job, scalars: Scalars, leaf: Leaf) -> Program:
-    """Returns the program for a leaf, or raises `Unprintable`. It depends on no shape."""
-    return _program(elementwise.trace(job, scalars, leaf, group_size=None))
+    """Returns the program for a leaf, or raises `Unprintable`."""
+    formula = elementwise.trace(job, scalars, leaf, group_size=None)
+    return _program(formula, layout_of(job, scalars, leaf))
 
 
 def is_float(x: Array) -> bool:
@@ -90,7 +87,7 @@ def is_float(x: Array) -> bool:
 
 
 @functools.cache
-def _program(formula: elementwise.Elementwise) -> Program:
+def _program(formula: elementwise.Elementwise, layout: Layout) -> Program:
     operands, real = _operands(formula), formula.real
     stored_term = c_type(formula.leaf.grad.dtype)
     summed_term = c_type(formula.inputs.block.grad.dtype)
@@ -104,25 +101,26 @@ def _program(formula: elementwise.Elementwise) -> Program:
     unchanged = {name for name, x in slots.items() if x is inputs.block.slots[name]}
     operands = tuple(x._replace(written=False) if x.name in unchanged else x for x in operands)
     stores = [
-        loops.Store(x.place(f"at.new[{k}]"), x.level, outputs[x.name])
+        loops.Store(x.place(k, "new_slots"), x.level, outputs[x.name])
         for k, x in enumerate(operands)
         if x.written
     ]
-    stages = loops.stages_for(translator.reductions, stores)
-    keeping, kept = loops.keeping_costly_values(stages, c_type(real))
-    functions = [loops.stage_function("stage", stage) for stage in stages]
-    if kept:
-        functions += [loops.stage_function("keeping", stage) for stage in keeping]
+    printed = loops.Stages(
+        translator.reductions, stores, layout.across, layout.is_whole, c_type(real)
+    )
     constants = {
+        **{visits.name: visits for visits in Visits},
+        **{name.upper(): value for name, value in layout._asdict().items()},
+        "SPAN": SPAN,
+        "CASTS": 0,
+        "LINES": 256 if layout.across else 16,
         "ARRAYS": len(operands),
         "RETURNS_UPDATE": operands[0].name == "update",
         "HAS_ROW_SLOTS": any(x.per_row for x in operands),
-        "ROUNDS": any(function.reads_indices for function in functions),
-        "STAGES": len(stages),
-        "KEPT": kept,
+        "IS_SALTED": formula.inputs.salt is not None,
+        "STAGES": printed.count,
+        "KEPT": printed.kept,
         "SUMS": len(translator.reductions),
-        "PREPARED": len(translator.prepared),
-        "SPARES": max(function.spares for function in functions),
     }
     source = _TEMPLATE.format(
         real=c_type(real),
@@ -133,9 +131,9 @@ def _program(formula: elementwise.Elementwise) -> Program:
         arrays=", ".join(x.initializer() for x in operands),
         empty_sums=", ".join("-INFINITY" if x.is_max else "0" for x in translator.reductions)
         or "0",
-        prepare=loops.prepare_function(translator.prepared),
-        stages="\n\n".join(function.text for function in functions),
-        calls="\n".join((_KEEPING_CALL if kept else _CALL).format(x.number) for x in stages),
+        of_step=printed.fields(Level.STEP),
+        of_lines=printed.fields(Level.LINE),
+        functions=printed.functions,
     )
     return Program(source, real, operands)
 
@@ -163,19 +161,19 @@ def _inputs(formula: elementwise.Elementwise, operands: tuple[Operand, ...]) -> 
 
     given, real = formula.inputs, c_type(formula.real)
     scalars = jax.tree.unflatten(jax.tree.structure(given.scalars), _scalars(given.scalars, real))
-    grad = read(c_type(given.block.grad.dtype), Level.ELEMENT, "segment.grad[j]")
+    grad = read(c_type(given.block.grad.dtype), Level.ELEMENT, "span->grad[j]")
     arrays = {
-        x.name: read(c_type(x.dtype), x.level, x.place(f"at.old[{k}]"))
+        x.name: read(c_type(x.dtype), x.level, x.place(k, "old_slots"))
         for k, x in enumerate(operands)
         if x.read
     }
     salt, position = None, None
     if given.salt is not None:
-        salt = read("u32", Level.STEP, "tile->salt")
-        row = read("u32", Level.LINE, _entry("u32", "tile->row_index"))
-        position = FlatIndex(row, read("u32", Level.ELEMENT, _entry("u32", "tile->element_index")))
+        salt = read("u32", Level.STEP, "block->salt")
+        row = read("u32", Level.LINE, "block->row_index[i]")
+        position = FlatIndex(row, read("u32", Level.ELEMENT, "span->index + (u32)j"))
     block = Block(grad, arrays.pop("param", None), arrays, position)
-    return elementwise.Inputs(scalars, block, salt, read(real, Level.STEP, "tile->group_size"))
+    return elementwise.Inputs(scalars, block, salt, read(real, Level.STEP, "block->group_size"))
 
 
 def _scalars(scalars: Scalars, real: str) -> Iterator[Expression]:
@@ -183,15 +181,11 @@ def _scalars(scalars: Scalars, real: str) -> Iterator[Expression]:
     floats = integers = 0
     for x in jax.tree.leaves(scalars):
         if is_float(x):
-            yield Expression(real, Level.STEP, f"tile->floats[{floats}]")
+            yield Expression(real, Level.STEP, f"block->floats[{floats}]")
             floats += 1
         elif x.dtype in (jnp.uint32, jnp.int32, jnp.bool_):
             own = c_type(x.dtype)
-            yield Expression(own, Level.STEP, f"({own})tile->integers[{integers}]")
+            yield Expression(own, Level.STEP, f"({own})block->integers[{integers}]")
             integers += 1
         else:
             raise Unprintable(f"one of its scalars has dtype {x.dtype}")
-
-
-def _entry(type: str, buffer: str, index: str = "i") -> str:
-    return f"(({type} *){buffer})[{index}]"

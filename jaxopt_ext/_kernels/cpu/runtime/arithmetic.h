@@ -5,6 +5,9 @@
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
+#define ALIGNED __attribute__((aligned(64)))
+#define EACH_COLUMN(i, count) _Pragma("omp simd") for (int i = 0; i < count; i++)
+#define EACH_ARRAY(k) _Pragma("GCC unroll 16") for (int k = 0; k < ARRAYS; k++)
 
 _Static_assert(sizeof 0.1 == sizeof(double), "a flag in CC rounds constants to float32");
 
@@ -26,6 +29,7 @@ typedef struct {
 
 INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t divide_up(int64_t total, int64_t part) { return (total + part - 1) / part; }
+INLINE int bit_length(uint64_t positive) { return 64 - __builtin_clzll(positive); }
 
 // Prefetches a table's row into the L2 cache, which can have more loads in flight than the L1.
 INLINE void prefetch_far(const void *address) {

@@ -21,7 +21,7 @@ static bool gave_version(const XLA_FFI_CallFrame *frame) {
   return true;
 }
 
-static XLA_FFI_Error *out_of_memory(const XLA_FFI_CallFrame *frame) {
+INLINE XLA_FFI_Error *out_of_memory(const XLA_FFI_CallFrame *frame) {
   return frame->api->XLA_FFI_Error_Create(&(XLA_FFI_Error_Create_Args){
       .struct_size = XLA_FFI_Error_Create_Args_STRUCT_SIZE,
       .message = "jaxopt_ext ran out of memory while preparing a step.",

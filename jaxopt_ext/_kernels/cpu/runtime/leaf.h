@@ -1,127 +1,106 @@
-// One leaf's arrays, and how the rows that a step visits are cut into tiles and chunks.
-//
-// tile.h defines tiles and lines. A chunk is a range of tiles that one thread updates.
-
-// The gradient is dense; or it lists rows, and the step visits only those, or else all rows.
-enum { DENSE, LISTED_ROWS, ALL_ROWS };
+// One leaf's sizes and arrays, and the rows of its gradient.
 
 enum { OUTPUT = 0 };  // The index of the new parameter, or of the update, among the arrays.
 
-enum {
-  WIDEST_TILE = 256,     // The most columns of a tile, if its lines are strided.
-  ROWS_IN_TILE = 64,     // The most listed rows of a tile, and so the most that are prefetched.
-  LONGEST_LEAP = 16384,  // So many elements ahead, a prefetch is still in cache when needed.
-};
-
-// The sizes of a leaf, which call.py passes in this order.
+// The sizes of a leaf, which layout.py lists in this order. The elements that a step visits are
+// seen as an array [slabs][length][inner], whose lines (block.h) run along the middle axis.
 typedef struct {
-  int64_t kind;
-  int64_t rows, all_rows, width;  // This device holds `rows` of the table's `all_rows`.
-  int64_t length, inner;          // The elements of a line, and the stride between them.
-  int64_t bags;                   // The rows of a pooled gradient, or else -1.
+  int64_t rows, width;  // Of the part that this device holds.
+  int64_t length, inner;
+  int64_t ids, sources;  // The numbers of the gradient's ids, and of the rows that it stores.
 } Geometry;
 
 typedef struct {
   Geometry is;
   u32 salt;
   int64_t first_row;  // The id of the first row that this device holds.
-  const stored_term *grad;
-  const i32 *ids, *bags;       // For a pooled gradient, `bags` has each id's row of `grad`.
-  // Each id's factor in a pooled gradient. It is NULL if all equal `weight`, and then the
-  // `position` of each entry of `runs` is its row of `grad`, so that `bags` need not be read.
-  const summed_term *weights;
-  summed_term weight;
-  int64_t id_count;
   char *arrays[ARRAYS];
   i32 *merged_ids;  // The result for the distinct ids, if the update is returned as rows.
 
-  int64_t first_chunk, chunks;  // Its range among the step's chunks, which threads take one by one.
-  void *run_memory;
+  const stored_term *grad;
+  const i32 *source_ids;       // Each id's row of `grad`, if IS_WEIGHTED.
+  const summed_term *weights;  // Each id's factor. It is NULL if all equal `weight`.
+  summed_term weight;
+  Runs runs;  // Those of the rows that this device holds.
+  int64_t last_entry;
+  Parts *parts;
 
-  _Atomic bool is_prepared;  // It turns true once the fields below are set.
-  Runs runs;
-
-  // The elements that the step visits are seen as an array [slabs][length][inner], whose lines run
-  // along the middle axis. A full tile is a block [outers][depth][columns] of that array.
-  int64_t slabs;
-  int outers, depth, columns;
-  int64_t tiles_across, tiles;
-  int64_t ahead;  // How far it prefetches: in listed rows, or else in elements.
+  int64_t slabs, blocks;
+  int64_t first_part, first_chunk, chunks;  // Its tasks among those of the step.
 } Leaf;
+
+// If a size is compiled in, the compiler unrolls the loops over it, and keeps a row in registers.
+INLINE int64_t width_of(const Leaf *leaf) { return WIDTH ? WIDTH : leaf->is.width; }
+INLINE int64_t length_of(const Leaf *leaf) { return LENGTH ? LENGTH : leaf->is.length; }
+INLINE int64_t inner_of(const Leaf *leaf) { return ACROSS ? leaf->is.inner : 1; }
+INLINE int64_t slab_size(const Leaf *leaf) { return length_of(leaf) * inner_of(leaf); }
+
+INLINE int64_t lines_in_block(const Leaf *leaf) {
+  if (ACROSS) return LINES;
+  return IS_WHOLE ? least(LINES, SPAN / length_of(leaf)) : 1;
+}
 
 INLINE int64_t row_of_run(const Leaf *leaf, int64_t run) {
   return leaf->runs.ids[run] - leaf->first_row;
 }
 
-static bool are_equal(const summed_term *numbers, int64_t count) {
-  return count > 0 && memcmp(numbers, numbers + 1, (count - 1) * sizeof *numbers) == 0;
+typedef Leaf Terms;
+
+INLINE int64_t position_of(const Leaf *leaf, int64_t index) {
+  return leaf->runs.entries[least(index, leaf->last_entry)].position;
 }
 
-// Finds the runs of equal ids, and keeps those whose rows this device holds. If the update is
-// returned as rows, this zeroes the ones that no tile will write: other devices' rows, and padding.
-static void list_rows(Leaf *leaf) {
-  if (leaf->weights && are_equal(leaf->weights, leaf->id_count)) {
-    leaf->weight = *leaf->weights;
-    leaf->weights = NULL;
+INLINE Term stored_term_of(const Leaf *leaf, int64_t position, summed_term weight) {
+  if (!IS_WEIGHTED) return (Term){leaf->grad + position * width_of(leaf), false, 1};
+  return term_at(leaf->grad, leaf->is.sources, width_of(leaf), leaf->source_ids[position], weight);
+}
+
+enum { ENTRIES_AHEAD = 16 };
+
+INLINE Term term_of(const Leaf *leaf, int64_t index, int64_t column, int count, void *unused) {
+  const int64_t position = leaf->runs.entries[index].position;
+  const int64_t later = position_of(leaf, index + ENTRIES_AHEAD);
+  if (IS_WEIGHTED)
+    __builtin_prefetch(leaf->source_ids + position_of(leaf, index + 2 * ENTRIES_AHEAD));
+  prefetch(stored_term_of(leaf, later, 1).row + column, count * sizeof(stored_term));
+  summed_term weight = leaf->weight;
+  if (IS_WEIGHTED && leaf->weights) {
+    __builtin_prefetch(leaf->weights + later);
+    weight = leaf->weights[position];
   }
-  const i32 *bags = leaf->weights ? NULL : leaf->bags;
-  Runs all = find_runs(leaf->ids, bags, leaf->id_count, leaf->is.all_rows, leaf->run_memory);
-  int64_t first = first_run_from(&all, leaf->first_row);
-  int64_t end = first_run_from(&all, leaf->first_row + leaf->is.rows);
-  leaf->runs = (Runs){end - first, all.ids + first, all.starts + first, all.entries};
-  if (!leaf->merged_ids) return;
-
-  memcpy(leaf->merged_ids, all.ids, all.count * sizeof(i32));
-  memset(leaf->merged_ids + all.count, -1, (leaf->id_count - all.count) * sizeof(i32));
-  char *update = leaf->arrays[OUTPUT];
-  int64_t row_bytes = leaf->is.width * ARRAY[OUTPUT].size;
-  memset(update, 0, first * row_bytes);
-  memset(update + end * row_bytes, 0, (leaf->id_count - end) * row_bytes);
-  leaf->arrays[OUTPUT] = update + first * row_bytes;
+  Term term = stored_term_of(leaf, position, weight);
+  term.row += column;
+  return term;
 }
 
-INLINE int64_t elements_of_lines(const Leaf *leaf) {
-  return leaf->outers * leaf->is.length * leaf->is.inner;
-}
+#include "sums.h"
 
-INLINE bool prefetches_lines(const Leaf *leaf) { return elements_of_lines(leaf) <= LONGEST_LEAP; }
-
-// Returns whether every stage prefetches, and not only the last. A busy processor drops some
-// prefetches, so repeating them helps. But if lines span several tiles and are prefetched a whole
-// line ahead, an early stage has too little arithmetic to hide the wait for memory.
-INLINE bool prefetches_early(const Leaf *leaf) {
-  return leaf->depth == leaf->is.length || !prefetches_lines(leaf);
-}
-
-static int64_t distance_ahead(const Leaf *leaf) {
-  if (leaf->is.kind == LISTED_ROWS)
-    return prefetches_lines(leaf) ? divide_up(elements_of_lines(leaf), leaf->is.width) : 0;
-  return prefetches_lines(leaf) ? elements_of_lines(leaf) : 2 * leaf->depth * leaf->is.inner;
-}
-
-// Estimates the work before the ids are sorted, and so assumes that none repeats.
-static int64_t cost_of(const Leaf *leaf) {
-  if (leaf->is.kind != LISTED_ROWS) return leaf->is.rows * leaf->is.width;
-  return leaf->id_count * (leaf->is.width + COST_OF_ROW);
-}
-
-// Chooses the shape of the tiles. It must not depend on the number of threads, or the bits would.
-static void cut(Leaf *leaf) {
-  const Geometry is = leaf->is;
-  const bool listed = is.kind == LISTED_ROWS;
-  const int64_t slab = is.length * is.inner, rows = listed ? leaf->runs.count : is.rows;
-  leaf->slabs = rows * is.width / slab;
-  if (slab <= TILE) {
-    int64_t outers = (listed ? least(TILE, ROWS_IN_TILE * is.width) : TILE) / slab;
-    leaf->outers = outers < LANES ? outers : outers - outers % LANES;
-    leaf->depth = is.length;
-    leaf->columns = is.inner;
-  } else {
-    leaf->outers = 1;
-    leaf->columns = least(is.inner, WIDEST_TILE);
-    leaf->depth = least(is.length, TILE / leaf->columns);
+// Returns the gradient of `count` elements from `start` on, for a step on all rows. It is zeros,
+// except where they overlap a listed row. `run` is the first that may, and is moved on.
+INLINE const summed_term *among_zeros(const Leaf *leaf, summed_term *buffer, int64_t *run,
+                                      int64_t start, int count) {
+  static const summed_term zeros[SPAN] ALIGNED;
+  const int64_t width = width_of(leaf), end = start + count, runs = leaf->runs.count;
+  while (*run < runs && (row_of_run(leaf, *run) + 1) * width <= start) ++*run;
+  if (*run == runs || row_of_run(leaf, *run) * width >= end) return zeros;
+  if (count == width && start % width == 0) {  // The elements are exactly that row.
+    sum_run(leaf, buffer, *run, 0, count);
+    return buffer;
   }
-  leaf->ahead = distance_ahead(leaf);
-  leaf->tiles_across = divide_up(is.inner, leaf->columns);
-  leaf->tiles = divide_up(leaf->slabs, leaf->outers) * leaf->tiles_across;
+
+  memset(buffer, 0, count * sizeof *buffer);
+  for (int64_t k = *run; k < runs && row_of_run(leaf, k) * width < end; k++) {
+    const int64_t row_start = row_of_run(leaf, k) * width;
+    const int64_t from = row_start > start ? row_start : start, to = least(row_start + width, end);
+    sum_run(leaf, buffer + (from - start), k, from - row_start, to - from);
+  }
+  return buffer;
+}
+
+INLINE const summed_term *dense_gradient(const Leaf *leaf, summed_term *restrict buffer,
+                                         int64_t start, int count) {
+  const stored_term *restrict stored = leaf->grad + start;
+  if (sizeof(stored_term) == sizeof(summed_term)) return (const void *)stored;
+  EACH_COLUMN(i, count) buffer[i] = WIDEN_TERM(stored[i]);
+  return buffer;
 }

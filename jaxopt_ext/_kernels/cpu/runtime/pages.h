@@ -12,6 +12,7 @@
 enum {
   HUGE_PAGE = 2 << 20,
   SHORTEST_TABLE = 32 << 20,  // In bytes. A shorter table may share its pages with the heap.
+  SHORTEST_RESULT = 8 << 20,
   PIECE = 256 << 20,          // At most so much is copied at once.
   ASKED_FOR_EACH_VISITED = 4,
   COLLAPSE = 25,  // MADV_COLLAPSE, from Linux 6.1, which older headers lack.
@@ -34,7 +35,7 @@ static double next_draw(void) {
   return (u32)(++draws * 0x9e3779b9u) * 0x1p-32;
 }
 
-static void ask_for_huge_pages(char *table, int64_t bytes, int64_t visited_bytes) {
+static inline void ask_for_huge_pages(char *table, int64_t bytes, int64_t visited_bytes) {
   static _Atomic bool cannot_collapse;  // Then marked pages are left for Linux to move, slowly.
   if (bytes < SHORTEST_TABLE || visited_bytes == 0) return;
   const int64_t pieces = divide_up(bytes, PIECE);
@@ -47,6 +48,14 @@ static void ask_for_huge_pages(char *table, int64_t bytes, int64_t visited_bytes
   if (length <= 0 || madvise(table + first, length, MADV_HUGEPAGE) || cannot_collapse) return;
   if (madvise(table + first, length, COLLAPSE) && errno != EAGAIN) cannot_collapse = true;
 }
+
+// Large temporaries are mapped anew for each step, and every small page of them costs a fault.
+INLINE void prefer_huge_pages(void *result, int64_t bytes) {
+  const int64_t first = -(uintptr_t)result % HUGE_PAGE;
+  if (bytes >= SHORTEST_RESULT)
+    madvise((char *)result + first, (bytes - first) / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
+}
 #else
-static void ask_for_huge_pages(char *table, int64_t bytes, int64_t visited_bytes) {}
+INLINE void ask_for_huge_pages(char *table, int64_t bytes, int64_t visited_bytes) {}
+INLINE void prefer_huge_pages(void *result, int64_t bytes) {}
 #endif

@@ -14,7 +14,7 @@ enum {
   MOST_CHUNKS = 128,
 };
 
-static int64_t chunks_for(int64_t cost) {
+INLINE int64_t chunks_for(int64_t cost) {
   return least(divide_up(cost, COST_OF_CHUNK), MOST_CHUNKS);
 }
 
