@@ -7,11 +7,13 @@ from tests.compare import assert_array_equal
 from tests.native.bags import HOSTILE_IDS
 
 
-def check_sort(count, num_rows):
+def check_sort(count, num_rows, in_order=False):
     rng = np.random.default_rng(count)
     ids = rng.integers(num_rows, size=count, dtype=np.int32)
     ids[rng.random(count) < 0.3] = num_rows // 2  # A run that crosses from slice to slice.
     ids[rng.integers(count, size=count // 9)] = rng.choice([num_rows, *HOSTILE_IDS], count // 9)
+    if in_order:
+        ids.view(np.uint32).sort()
     name = compiler.target_name(compiler.find(), sort.SOURCE)
     (runs, half), halves = np.split(np.asarray(sort.call(name, ids, num_rows)), [2])
     entries, (run_ids, starts) = (halves.reshape(2, 2, -1)[k] for k in (half, 1 - half))

@@ -95,8 +95,9 @@ def test_a_width_that_is_compiled_in_changes_no_bit(name, mode, rows, monkeypatc
     ("count", "num_rows"),
     [(1, 1), (17, 2), (300, 2**31 - 1), (5000, 2048), (140_000, 3), (270_001, 10**6)],
 )
-def test_ids_are_sorted_as_in_numpy(count, num_rows):
-    check_sort(count, num_rows)
+@pytest.mark.parametrize("in_order", [False, True])
+def test_ids_are_sorted_as_in_numpy(count, num_rows, in_order):
+    check_sort(count, num_rows, in_order)
 
 
 @pytest.mark.parametrize("pool", [lambda x: x, lambda x: x.sum(1)], ids=["ids", "bags"])

@@ -1,8 +1,9 @@
 // The function that XLA calls to sort ids into runs (runs.h). sort.py lays out its operands.
 //
 // It is a radix sort, which keeps equal ids in their order. Each thread has a slice of the ids, and
-// all go through the same phases: two for each digit, and then two that find the runs. An id
-// outside the table is padding. It is sorted as the first id beyond the table, and gets no run.
+// all go through the same phases: one that reads them, two for each digit, and two that find the
+// runs. An id outside the table is padding. It is sorted as the first id beyond the table, and
+// gets no run.
 #include "arithmetic.h"
 #include "ffi.h"
 #include "pages.h"
@@ -56,7 +57,6 @@ static void read_ids(const Sort *sort, Range range) {
 
 static void count_digit(Sort *sort, int64_t slice, int digit) {
   const Range range = range_of(sort, slice);
-  if (digit == 0) read_ids(sort, range);
   const Entry *restrict entries = entries_after(sort, digit);
   const int shift = digit * sort->digit_bits, mask = (1 << sort->digit_bits) - 1;
   i32 *restrict counts = sort->slices[slice].counts;
@@ -125,11 +125,19 @@ static void do_task(void *context, int64_t task) {
   Sort *sort = context;
   const int64_t phase = task / sort->slice_count, slice = task % sort->slice_count;
   while (sort->done < task - slice) sched_yield();
-  if (phase == 2 * sort->digits + 1) list_runs(sort, slice);
-  else if (phase == 2 * sort->digits) count_runs(sort, slice);
-  else if (phase % 2) move_by_digit(sort, slice, phase / 2);
-  else count_digit(sort, slice, phase / 2);
+  if (phase == 0) read_ids(sort, range_of(sort, slice));
+  else if (phase == 2 * sort->digits + 2) list_runs(sort, slice);
+  else if (phase == 2 * sort->digits + 1) count_runs(sort, slice);
+  else if (phase % 2) count_digit(sort, slice, phase / 2);
+  else move_by_digit(sort, slice, phase / 2 - 1);
   sort->done++;
+}
+
+// The ids that number jagged bags usually are. Negative padding has to come last.
+static bool are_in_order(const u32 *ids, int64_t count) {
+  for (int64_t i = 1; i < count; i++)
+    if (ids[i] < ids[i - 1]) return false;
+  return true;
 }
 
 // sort.py passes these in this order.
@@ -153,8 +161,9 @@ XLA_FFI_Error *handler(XLA_FFI_CallFrame *frame) {
   const int bits = bit_length(is.rows | 1);
   sort.digits = divide_up(bits, least(bit_length(is.count | 16), MOST_DIGIT_BITS));
   sort.digit_bits = divide_up(bits, sort.digits);
+  if (are_in_order((const u32 *)sort.ids, is.count)) sort.digits = 0;
 
-  const int64_t phases = 2 * sort.digits + 2;
+  const int64_t phases = 2 * sort.digits + 3;
   share(frame, slice_count, phases * slice_count, do_task, &sort);
   return NULL;
 }
