@@ -70,10 +70,12 @@ class Audit:
         """Returns the tables that gain nothing by lagging, since every step would settle them."""
         wasted: dict[Hashable, Refusal] = {}
         for origin, user, kind, is_rare, is_late in self._passes:
+            if not origin:
+                continue
             if not isinstance(origin, StepLeaf):
                 # It lags only because it was passed in that way. Settling it before the call is
                 # paid once, but a pass inside the program would be paid in every call.
-                wasted |= {origin: Refusal()} if origin else {}
+                wasted[origin] = Refusal()
             elif kind is PassKind.SETTLES and not is_rare:
                 users = (x.user for x in self._passes if x.origin == origin and x.user)
                 wasted[origin] = Refusal(PARTED, next(users, origin.node))

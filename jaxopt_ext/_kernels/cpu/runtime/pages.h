@@ -1,4 +1,5 @@
-// Moves tables to huge pages, on which a random row's address is translated far sooner.
+// Moves tables to huge pages, on which a random row's address is translated far sooner. Large
+// temporaries get them too, for fewer page faults.
 //
 // XLA allocates a table, so this can only be asked for afterwards, and it costs a copy. Nothing is
 // remembered about a table, whose address may be another's by the next step. Instead each call has
