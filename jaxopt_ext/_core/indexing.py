@@ -113,16 +113,17 @@ def after(ids: Array, reads: Iterable[Array]) -> Array:
     """
     for x in reads:
         if x.size and jax.typeof(x).mat.varying <= jax.typeof(ids).mat.varying:
-            is_key = jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
-            first = _first(jax.random.key_data(x) if is_key else x)
+            first = first_element(x)
             with jax.sharding.use_abstract_mesh(mesh_of(ids)):
                 first = on_current_mesh(first)
             ids = jnp.where((first < 1) & (first > 1), 0, ids)  # XLA cannot see that it is false.
     return ids
 
 
-def _first(x: Array) -> Array:
+def first_element(x: Array) -> Array:
     """Returns the first element of `x`, without gathering the others from their devices."""
+    if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+        x = jax.random.key_data(x)
     read = operator.itemgetter((0,) * x.ndim)
     if any(spec_of(x)):
         return with_automatic_sharding(read, PartitionSpec(), x)

@@ -270,7 +270,9 @@ class Scope:
         if self.records_reads and self.is_stored(table) and result.size:
             # Otherwise XLA may repeat the read in a later fusion, after the table's write.
             result = lax.optimization_barrier(result)
-            self.reads.setdefault(aliases.storage(table), []).append(result)
+            # The write waits for one element, so that XLA can reuse the result's memory before it.
+            result, first = lax.optimization_barrier((result, indexing.first_element(result)))
+            self.reads.setdefault(aliases.storage(table), []).append(first)
         return result
 
     def record_reads_inside(self, node: Node, inner: Sequence[Scope], results: Results) -> None:

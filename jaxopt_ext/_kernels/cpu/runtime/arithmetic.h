@@ -31,9 +31,16 @@ INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t divide_up(int64_t total, int64_t part) { return (total + part - 1) / part; }
 INLINE int bit_length(uint64_t positive) { return 64 - __builtin_clzll(positive); }
 
-// Prefetches a table's row into the L2 cache, which can have more loads in flight than the L1.
-INLINE void prefetch_far(const void *address) {
+// On AMD's processors, a line that another group of cores has read is slow to write, so it is
+// prefetched with the right to write it. Intel's can have more loads in flight to the L2 cache than
+// to the L1.
+INLINE void prefetch_line(const void *address, bool will_write) {
+#ifdef __SSE4A__  // Only AMD has it.
+  if (will_write) __builtin_prefetch(address, 1);
+  else __builtin_prefetch(address, 0);
+#else
   __builtin_prefetch(address, 0, 2);
+#endif
   __asm__ volatile("");  // Without this, GCC drops calls to a function that only prefetches.
 }
 

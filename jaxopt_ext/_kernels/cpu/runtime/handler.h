@@ -73,7 +73,7 @@ static int64_t cost_of(const Leaf *leaf) {
 }
 
 // The first tasks each sum a part of a gradient (sums.h), and the others each update a chunk.
-// Tasks begin in order, so a chunk waits only for parts that are under way.
+// The parts begin first, so a chunk waits only for those that are under way.
 static void do_task(void *context, int64_t task) {
   const Step *step = context;
   const Leaf *leaf = step->leaves;
@@ -122,7 +122,7 @@ XLA_FFI_Error *handler(XLA_FFI_CallFrame *frame) {
     chunks += leaf->chunks;
     cost += cost_of(leaf);
   }
-  share(frame, cost / COST_OF_CHUNK, step.part_count + chunks, do_task, &step);
+  share(frame, cost / COST_OF_CHUNK, (Tasks){step.part_count, chunks}, do_task, &step);
   free(memory);
   return NULL;
 }

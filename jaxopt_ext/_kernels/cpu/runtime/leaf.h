@@ -62,7 +62,7 @@ INLINE Term term_of(const Leaf *leaf, int64_t index, int64_t column, int count, 
   const int64_t later = position_of(leaf, index + ENTRIES_AHEAD);
   if (IS_WEIGHTED)
     __builtin_prefetch(leaf->source_ids + position_of(leaf, index + 2 * ENTRIES_AHEAD));
-  prefetch(stored_term_of(leaf, later, 1).row + column, count * sizeof(stored_term));
+  prefetch(stored_term_of(leaf, later, 1).row + column, count * sizeof(stored_term), false);
   summed_term weight = leaf->weight;
   if (IS_WEIGHTED && leaf->weights) {
     __builtin_prefetch(leaf->weights + later);

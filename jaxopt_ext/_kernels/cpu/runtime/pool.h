@@ -14,6 +14,7 @@ enum { BYTES_AHEAD = 3072 };
 
 enum {
   MOST_ROWS_AHEAD = 48,         // This limits the prefetching of narrow rows.
+  RESULTS_AHEAD = 16,           // How far ahead the rows of the result are prefetched.
   SPAN = 256,                   // So many columns are summed at once.
   READS_POSITION = ARRAYS > 1,  // The rows lag, and are brought up to date as they are read.
 };
@@ -55,8 +56,8 @@ INLINE void prefetch_row(const Pool *pool, int64_t index, int64_t column, int64_
   if ((u64)row >= (u64)pool->is.rows) return;
   EACH_ARRAY(k) {
     const int64_t size = ARRAY[k].size;
-    if (ARRAY[k].per_row) prefetch_far(pool->arrays[k] + row * size);
-    else prefetch(pool->arrays[k] + (row * width_of(pool) + column) * size, count * size);
+    if (ARRAY[k].per_row) prefetch_line(pool->arrays[k] + row * size, false);
+    else prefetch(pool->arrays[k] + (row * width_of(pool) + column) * size, count * size, false);
   }
 }
 
@@ -88,16 +89,25 @@ static double total(const double *terms, int64_t count) {
   return sum;
 }
 
+INLINE stored_sum *result_of(const Pool *pool, int64_t run) {
+  return pool->sums + (IS_SORTED ? pool->runs.ids[run] : run) * width_of(pool);
+}
+
+INLINE int64_t run_count(const Pool *pool) { return IS_SORTED ? pool->runs.count : pool->is.bags; }
+
 INLINE void sum_bag(const Pool *pool, double *restrict squares, int64_t run, int64_t length,
                     int64_t column, int count) {
+  if (!SQUARED) {
+    const int64_t later = least(run + RESULTS_AHEAD, run_count(pool) - 1);
+    prefetch(result_of(pool, later) + column, count * sizeof(stored_sum), true);
+  }
   summed_term sum[SPAN] ALIGNED;
   if (IS_SORTED) sum_run(pool, sum, run, column, count);
   else sum_entries(pool, sum, run * length, (run + 1) * length, column, count);
   if (SQUARED) {
     EACH_COLUMN(i, count) squares[i] += sum[i] * sum[i];
   } else {
-    const int64_t bag = IS_SORTED ? pool->runs.ids[run] : run;
-    stored_sum *restrict result = pool->sums + bag * width_of(pool) + column;
+    stored_sum *restrict result = result_of(pool, run) + column;
     EACH_COLUMN(i, count) result[i] = NARROW_SUM(sum[i]);
   }
 }
@@ -106,7 +116,7 @@ INLINE void sum_bag(const Pool *pool, double *restrict squares, int64_t run, int
 // the number of threads, so neither do the bits of the result.
 static void sum_chunk(const Pool *shared, int64_t chunk) {
   const Pool own = *shared, *pool = &own;  // The compiler can see that no write changes a copy.
-  const int64_t runs = IS_SORTED ? own.runs.count : own.is.bags, width = width_of(pool);
+  const int64_t runs = run_count(pool), width = width_of(pool);
   const int64_t first = chunk * runs / own.chunks, end = (chunk + 1) * runs / own.chunks;
   const int64_t length = own.is.ids / own.is.bags;
   double squares[SPAN] ALIGNED = {0};
@@ -121,7 +131,7 @@ static void sum_chunk(const Pool *shared, int64_t chunk) {
   if (SQUARED) own.squares[chunk] = total(squares, least(SPAN, width));
 }
 
-// Tasks begin in order, so a chunk waits only for parts (sums.h) that are under way.
+// The parts (sums.h) begin first, so a chunk waits only for those that are under way.
 static void do_task(void *context, int64_t task) {
   const Pool *pool = context;
   if (task < pool->parts->count) sum_part(pool, task);
@@ -149,7 +159,7 @@ XLA_FFI_Error *handler(XLA_FFI_CallFrame *frame) {
 
   const int64_t cost = is.ids * (is.width + COST_OF_ROW) * (READS_POSITION ? 3 : 1);
   pool.chunks = chunks_for(cost);
-  share(frame, cost / COST_OF_CHUNK, parts.count + pool.chunks, do_task, &pool);
+  share(frame, cost / COST_OF_CHUNK, (Tasks){parts.count, pool.chunks}, do_task, &pool);
   if (SQUARED) *pool.sums = NARROW_SUM((summed_term)total(squares, pool.chunks));
   free(parts.sums);
   return NULL;

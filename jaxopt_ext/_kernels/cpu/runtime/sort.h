@@ -164,6 +164,6 @@ XLA_FFI_Error *handler(XLA_FFI_CallFrame *frame) {
   if (are_in_order((const u32 *)sort.ids, is.count)) sort.digits = 0;
 
   const int64_t phases = 2 * sort.digits + 3;
-  share(frame, slice_count, phases * slice_count, do_task, &sort);
+  share(frame, slice_count, (Tasks){.ordered = phases * slice_count}, do_task, &sort);
   return NULL;
 }

@@ -14,13 +14,14 @@ typedef struct {
   _Atomic int64_t done;
 } Parts;
 
-INLINE void prefetch(const void *start, int64_t bytes) {
+INLINE void prefetch(const void *start, int64_t bytes, bool will_write) {
   bytes = least(bytes, PREFETCHED_BYTES);
 #pragma GCC unroll 16
   for (int64_t offset = 0; offset < bytes; offset += CACHE_LINE)
-    prefetch_far((const char *)start + offset);
+    prefetch_line((const char *)start + offset, will_write);
   // XLA aligns an array to a cache line, but a row of this size may still reach into one more.
-  if (bytes % CACHE_LINE && CACHE_LINE % bytes) prefetch_far((const char *)start + bytes - 1);
+  if (bytes % CACHE_LINE && CACHE_LINE % bytes)
+    prefetch_line((const char *)start + bytes - 1, will_write);
 }
 
 typedef struct {

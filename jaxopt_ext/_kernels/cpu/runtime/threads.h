@@ -1,4 +1,4 @@
-// Shares numbered tasks, in order, among the threads of XLA's pool.
+// Shares numbered tasks among the threads of XLA's pool.
 //
 // The caller may itself be the pool's only free thread. So it takes tasks too, and waits only for
 // those that have begun. Another thread may start after the call has returned, so whichever
@@ -20,17 +20,45 @@ INLINE int64_t chunks_for(int64_t cost) {
 
 typedef void Work(void *context, int64_t task);
 
+// The ordered tasks have the lowest numbers, and begin in that order and before any other. So a
+// task may wait for an ordered one with a lower number.
+typedef struct {
+  int64_t ordered, others;
+} Tasks;
+
+// The other tasks are cut into a range for each thread. A core starts with the same range in every
+// step, and so finds those rows in its own cache. Then it helps with the rest.
+typedef struct {
+  _Atomic int64_t next;
+  int64_t end;
+} TaskRange;
+
 typedef struct {
   Work *work;
   void *context;
-  int64_t tasks;
   fenv_t floating_point;  // Every thread uses the caller's modes, so that all give the same bits.
-  _Atomic int64_t taken, done, users;
+  _Atomic int64_t done, users;
+  int64_t range_count;
+  TaskRange ordered, ranges[];
 } Queue;
 
-static void take_tasks(Queue *queue) {
-  for (int64_t task; (task = queue->taken++) < queue->tasks; queue->done++)
+#ifdef __linux__
+int sched_getcpu(void);
+static unsigned own_core(void) { return sched_getcpu(); }
+#else
+static unsigned own_core(void) { return 0; }
+#endif
+
+static void take_from(Queue *queue, TaskRange *range) {
+  for (int64_t task; (task = range->next++) < range->end; queue->done++)
     queue->work(queue->context, task);
+}
+
+static void take_tasks(Queue *queue) {
+  take_from(queue, &queue->ordered);
+  const int64_t first = own_core();
+  for (int64_t i = first; i < first + queue->range_count; i++)
+    take_from(queue, &queue->ranges[i % queue->range_count]);
 }
 
 static void leave(Queue *queue) {
@@ -64,15 +92,21 @@ static int64_t pool_size(const XLA_FFI_CallFrame *frame) {
 }
 
 // Runs every task, on at most `threads` threads. It cannot fail: at worst the caller does it all.
-static void share(const XLA_FFI_CallFrame *frame, int64_t threads, int64_t tasks, Work *work,
+static void share(const XLA_FFI_CallFrame *frame, int64_t threads, Tasks tasks, Work *work,
                   void *context) {
-  threads = least(least(threads, tasks), pool_size(frame));
-  Queue *queue = threads > 1 ? malloc(sizeof *queue) : NULL;
+  const int64_t count = tasks.ordered + tasks.others;
+  threads = least(least(threads, count), pool_size(frame));
+  Queue *queue = threads > 1 ? malloc(sizeof *queue + threads * sizeof(TaskRange)) : NULL;
   if (!queue) {
-    for (int64_t task = 0; task < tasks; task++) work(context, task);
+    for (int64_t task = 0; task < count; task++) work(context, task);
     return;
   }
-  *queue = (Queue){.work = work, .context = context, .tasks = tasks, .users = threads};
+  *queue = (Queue){.work = work, .context = context, .users = threads, .range_count = threads};
+  queue->ordered.end = tasks.ordered;
+  for (int64_t i = 0; i < threads; i++) {
+    queue->ranges[i] = (TaskRange){tasks.ordered + i * tasks.others / threads,
+                                   tasks.ordered + (i + 1) * tasks.others / threads};
+  }
   fegetenv(&queue->floating_point);
   for (int64_t helper = 1; helper < threads; helper++) {
     XLA_FFI_ThreadPool_Schedule_Args request = {
@@ -83,6 +117,6 @@ static void share(const XLA_FFI_CallFrame *frame, int64_t threads, int64_t tasks
     if (!succeeded(frame, frame->api->XLA_FFI_ThreadPool_Schedule(&request))) queue->users--;
   }
   take_tasks(queue);
-  while (queue->done < tasks) sched_yield();
+  while (queue->done < count) sched_yield();
   leave(queue);
 }

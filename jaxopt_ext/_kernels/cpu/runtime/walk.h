@@ -1,7 +1,7 @@
 // Takes a leaf through the formula, one block after another. block.h defines blocks and spans.
 
 enum {
-  BYTES_AHEAD = 16384,    // How far listed rows are prefetched, summed over all arrays.
+  BYTES_AHEAD = 8192,     // How far listed rows are prefetched, summed over all arrays.
   MOST_LINES_AHEAD = 48,  // This limits that for narrow rows.
 };
 
@@ -43,7 +43,8 @@ INLINE int64_t slabs_ahead(const Leaf *leaf) {
 INLINE void prefetch_elements(const Leaf *leaf, int64_t start, int count) {
   EACH_ARRAY(k) {
     const int size = ARRAY[k].size;
-    if (ARRAY[k].read && !ARRAY[k].per_row) prefetch(leaf->arrays[k] + start * size, count * size);
+    if (ARRAY[k].read && !ARRAY[k].per_row)
+      prefetch(leaf->arrays[k] + start * size, count * size, ARRAY[k].written);
   }
 }
 
@@ -115,7 +116,7 @@ INLINE void read_row_slots(const Leaf *leaf, Block *block, int64_t first_line) {
       memcpy((char *)block->old_slots[k] + i * size, leaf->arrays[k] + row * size, size);
       if (VISITS != LISTED_ROWS) continue;
       const int64_t later = least(first_line + i + 2 * LINES, leaf->slabs - 1);
-      __builtin_prefetch(leaf->arrays[k] + row_of_run(leaf, later) * size);
+      prefetch_line(leaf->arrays[k] + row_of_run(leaf, later) * size, ARRAY[k].written);
     }
   }
 }
