@@ -7,6 +7,9 @@ import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 
+# Otherwise glibc unmaps the peer's large temporaries in some runs, which triples its time.
+KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
+
 
 @contextlib.contextmanager
 def torch_peer(*work: str) -> Iterator[dict[str, Callable[[], float]]]:
@@ -17,7 +20,7 @@ def torch_peer(*work: str) -> Iterator[dict[str, Callable[[], float]]]:
         return
     command = [python, "-W", "ignore", "-m", "benchmarks.torch_steps", *work]
     with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        command, env=os.environ | KEEP_MEMORY, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     ) as peer:
 
         def step(threads: int) -> float:
