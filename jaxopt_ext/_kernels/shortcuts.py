@@ -169,6 +169,23 @@ def _read_own_rows(
     return lax.psum(jnp.where(is_own, rows, jnp.zeros_like(rows)), axes)
 
 
+def with_first_element(x: Array) -> tuple[Array, Array]:
+    """Returns `x` and its first element, for which a later write can wait in place of all of `x`.
+
+    XLA would take that element only just before the write, and keep `x` in memory until then. On a
+    CPU it is taken at once. Elsewhere that would cost a launch or a collective.
+    """
+    no_offer: PyTreeDef = jax.tree.structure(None)
+    x, first = _at_once_p.bind(x, indexing.first_element(x), trees=(no_offer, no_offer))
+    return x, first
+
+
+def _at_once(target: Target, plains: Sequence[Array], offers: object) -> Sequence[Array]:
+    is_free = target.platform == "cpu" and not target.partitioned
+    return lax.optimization_barrier(plains) if is_free else plains
+
+
+_at_once_p = shortcut("at_once", _at_once)
 _pool_p = shortcut("pool", one_by_one(_pooled))
 norms_p = shortcut("squared_norms", _norms)
 _owners_p = shortcut("read_by_owners", one_by_one(_read_on_shards))

@@ -88,3 +88,14 @@ def test_a_chain_keeps_the_shape_of_a_gradient_with_more_ids_than_rows():
     tx = optax.apply_if_finite(jx.chain(optax.clip(2.5), jx.sgd(1.0)), 1)
     table, grad = jnp.zeros((3, 1)), jx.RowSparse([2, 0, 2, 2], np.ones((4, 1)), 3)
     assert jx.step(tx, grad, tx.init(table), table)[0][:, 0].tolist() == [-1, 0, -2.5]
+
+
+def test_the_gradient_of_looked_up_rows_takes_their_memory():
+    tx, table = jx.rowwise_adagrad(0.1), jax.ShapeDtypeStruct((100_000, 128), jnp.float32)
+
+    def step(table, state, ids):
+        return jx.step(tx, jax.grad(lambda x: (x[ids] ** 2).sum())(table), state, table)
+
+    given = table, jax.eval_shape(tx.init, table), np.arange(1024)
+    memory = jx.jit(step, donate_argnums=(0, 1)).lower(*given).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 1.5 * 1024 * 128 * 4

@@ -166,3 +166,16 @@ def test_ids_that_their_owners_pool_stay_sparse_and_on_their_shards(kind, encode
 )
 def test_rows_that_must_leave_their_shard_give_the_same_result(tx):
     both(AxisType.Explicit, BY_DEVICE, pooled_by_owners, tx, ENCODERS["bags"])
+
+
+def test_ordering_a_write_after_its_lookup_adds_no_collective():
+    tx = jx.adagrad(0.1)
+
+    def step(table, state, ids):
+        loss, grad = jax.value_and_grad(lambda table: jnp.sin(table[ids]).sum())(table)
+        return *jx.step(tx, grad, state, table), loss
+
+    with jax.set_mesh(jax.make_mesh((4,), ("x",), (AxisType.Auto,))):
+        table, ids = jnp.ones((ROWS, WIDTH)), jax.device_put(jnp.arange(BATCH), P("x"))
+        lowered = jx.jit(step, donate_argnums=(0, 1)).lower(table, tx.init(table), ids)
+    assert lowered.compile().as_text().count(" all-reduce(") == 1

@@ -21,6 +21,7 @@ from jaxopt_ext._core.shapes import exceeds
 from jaxopt_ext._core.sharding import typed_like
 from jaxopt_ext._engine import lag
 from jaxopt_ext._engine.lag import Stored
+from jaxopt_ext._kernels import shortcuts
 from jaxopt_ext._sparsify.analysis import aliases, ranges
 from jaxopt_ext._sparsify.analysis.lag import LagPlan
 from jaxopt_ext._sparsify.analysis.survey import Survey
@@ -64,7 +65,7 @@ class Scope:
     layers: MutableMapping[Variable, Layer] = field(default_factory=dict)
     # Maps each result of `table + update` that was computed in place to that table.
     written: MutableMapping[Variable, Variable] = field(default_factory=dict)
-    # The arrays that were read from each table. A write to the table has to depend on all of them,
+    # One element of each read of each table. A write to the table has to depend on all of them,
     # or XLA copies the table (see `after_reads`).
     reads: dict[Variable, list[Array]] = field(default_factory=dict)
     # Maps a variable, a layout and `id(ids)` to those ids and the rows that were computed at them.
@@ -269,9 +270,7 @@ class Scope:
         """Records that `result` was read from `table`, and returns it for the caller to use."""
         if self.records_reads and self.is_stored(table) and result.size:
             # Otherwise XLA may repeat the read in a later fusion, after the table's write.
-            result = lax.optimization_barrier(result)
-            # The write waits for one element, so that XLA can reuse the result's memory before it.
-            result, first = lax.optimization_barrier((result, indexing.first_element(result)))
+            result, first = shortcuts.with_first_element(lax.optimization_barrier(result))
             self.reads.setdefault(aliases.storage(table), []).append(first)
         return result
 

@@ -3,7 +3,7 @@
 // It is a radix sort, which keeps equal ids in their order. Each thread has a slice of the ids, and
 // all go through the same phases: one that reads them, two for each digit, and two that find the
 // runs. An id outside the table is padding. It is sorted as the first id beyond the table, and
-// gets no run.
+// gets no run. Ids that are already in order skip the phases for digits.
 #include "arithmetic.h"
 #include "ffi.h"
 #include "pages.h"
@@ -133,7 +133,8 @@ static void do_task(void *context, int64_t task) {
   sort->done++;
 }
 
-// The ids that number jagged bags usually are. Negative padding has to come last.
+// The ids that number jagged bags usually are in order. They are compared as unsigned, so negative
+// padding is in order only at the end.
 static bool are_in_order(const u32 *ids, int64_t count) {
   for (int64_t i = 1; i < count; i++)
     if (ids[i] < ids[i - 1]) return false;

@@ -25,7 +25,7 @@ INLINE void prefetch(const void *start, int64_t bytes, bool will_write) {
 }
 
 typedef struct {
-  const stored_term *row;  // It points to valid memory even if `is_zero`.
+  const stored_term *row;  // If `is_zero`, this is the first row, and is only prefetched.
   bool is_zero;            // Zeros stand in for the row.
   summed_term weight;
 } Term;

@@ -26,8 +26,9 @@ typedef struct {
   int64_t ordered, others;
 } Tasks;
 
-// The other tasks are cut into a range for each thread. A core starts with the same range in every
-// step, and so finds those rows in its own cache. Then it helps with the rest.
+// The other tasks are cut into a range for each thread. A thread starts with the range that the
+// number of its core picks, and then helps with the rest. So a core tends to update the same part
+// of a table in each step, and finds that part's common rows in its own cache.
 typedef struct {
   _Atomic int64_t next;
   int64_t end;
