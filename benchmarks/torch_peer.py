@@ -20,7 +20,11 @@ def torch_peer(*work: str) -> Iterator[dict[str, Callable[[], float]]]:
         return
     command = [python, "-W", "ignore", "-m", "benchmarks.torch_steps", *work]
     with subprocess.Popen(
-        command, env=os.environ | KEEP_MEMORY, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        command,
+        env=os.environ | KEEP_MEMORY,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
     ) as peer:
 
         def step(threads: int) -> float:

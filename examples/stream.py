@@ -96,7 +96,8 @@ def with_a_row_for_every_id(stream: Stream) -> Score:
 
 def with_hashing(stream: Stream, capacity: int) -> Score:
     """In the memory that a vocabulary of that capacity takes with its table."""
-    num_rows = (jx.vocabulary(capacity).num_rows * BYTES_A_ROW + 12 * capacity) // BYTES_A_ROW
+    vocab = jx.vocabulary(capacity)
+    num_rows = vocab.num_rows + sum(x.nbytes for x in jax.tree.leaves(vocab)) // BYTES_A_ROW
     rows = (stream.ids % num_rows).astype(np.int32)
     return score(train_on, new_model(num_rows), rows, stream.liked)
 
@@ -128,7 +129,7 @@ def main() -> None:
 
     stream = load(args.seed)
     best = with_a_row_for_every_id(stream)
-    print(f"a row for every id: AUC {best.auc:.4f}; slots: {CAPACITIES}")
+    print(f"a row for every id: AUC {best.auc:.4f}; capacities: {CAPACITIES}")
     curves = {
         "hashing": [with_hashing(stream, n) for n in CAPACITIES],
         "a vocabulary": [with_a_vocabulary(stream, n) for n in CAPACITIES],

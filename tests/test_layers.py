@@ -31,8 +31,13 @@ LAYERS = [
     "_per_row",
     "_averaged",
     "_multi_steps",
-    "_upkeep",
+    "_upkeep.fresh_rows",
+    "_upkeep.arguments",
+    "_upkeep.rows",
+    "_upkeep.settle",
     "_vocabulary",
+    "_upkeep.old_formats",
+    "_upkeep.migrate",
     "_aggregate",
     "keras",
 ]
@@ -61,7 +66,7 @@ def test_no_module_imports_from_a_later_layer():
     found = {}
     for path in PACKAGE.rglob("*.py"):
         module = ".".join(path.relative_to(PACKAGE).with_suffix("").parts)
-        if module not in ("__init__", "_sparsify.__init__"):
+        if module not in ("__init__", "_sparsify.__init__", "_upkeep.__init__"):
             found[module] = imports_from_later_layers(module, path.read_text())
     assert len(found) > len(LAYERS)
     assert {module: names for module, names in found.items() if names} == {}

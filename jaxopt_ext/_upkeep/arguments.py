@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from jaxopt_ext._core.sharding import replicate
 from jaxopt_ext._core.trees import Path, PyTree, is_nnx_variable, names_of
 from jaxopt_ext._row_sparse import checked_ids
+from jaxopt_ext._upkeep.fresh_rows import is_fresh_rows
 
 T = TypeVar("T")
 
@@ -63,11 +64,16 @@ def ids_by_table(ids: PyTree, params: optax.Params) -> dict[Path, Array]:
     """
     tables = dict(jax.tree.leaves_with_path(params))
     chosen, covered = dict[Path, Array](), set[Path]()
-    for prefix, own in jax.tree.leaves_with_path(plain(ids), lambda x: x is None):
-        below = paths_below(prefix, tables)
+    for prefix, own in jax.tree.leaves_with_path(
+        plain(ids), lambda x: x is None or is_fresh_rows(x)
+    ):
+        below = _paths_below(prefix, tables)
         if own is not None and not below:
             raise ValueError(_not_a_prefix(f"params has no {jax.tree_util.keystr(prefix)}"))
         covered.update(below)
+        if is_fresh_rows(own):
+            _check_are_long_enough({path: tables[path] for path in below}, own.num_rows)
+            own = own.ids
         if own is not None:
             _check_have_same_rows(prefix, {path: tables[path] for path in below})
             flat = replicate(checked_ids(own, len(tables[below[0]]))).reshape(-1)
@@ -78,12 +84,22 @@ def ids_by_table(ids: PyTree, params: optax.Params) -> dict[Path, Array]:
     return chosen
 
 
-def paths_below(prefix: Path, paths: Iterable[Path]) -> list[Path]:
+def _paths_below(prefix: Path, paths: Iterable[Path]) -> list[Path]:
     return [path for path in paths if names_of(path[: len(prefix)]) == names_of(prefix)]
 
 
 def _not_a_prefix(fact: str) -> str:
     return f"ids must be a prefix of params, but {fact}. Give each table an array, and not a list."
+
+
+def _check_are_long_enough(tables: dict[Path, Array], num_rows: int) -> None:
+    for path, table in tables.items():
+        if np.shape(table)[:1] < (num_rows,):
+            raise ValueError(
+                f"params{jax.tree_util.keystr(path)} has shape {np.shape(table)}, but its "
+                f"vocabulary needs at least vocab.num_rows = {num_rows} rows. Make the table so "
+                "long, or give this leaf None in ids."
+            )
 
 
 def _check_have_same_rows(prefix: Path, tables: dict[Path, Array]) -> None:

@@ -11,6 +11,7 @@ Ledgers are set aside on the way, and `old_formats/` then uses them to bring the
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import overload
 
 import jax
 import jax.numpy as jnp
@@ -21,11 +22,12 @@ from jax.tree_util import GetAttrKey
 from jax.typing import ArrayLike
 
 from jaxopt_ext._averaged import AverageState
-from jaxopt_ext._core.trees import Path, PyTreeDef, names_of
+from jaxopt_ext._core.trees import Path, PyTree, PyTreeDef, names_of
 from jaxopt_ext._multi_steps import MultiStepsState
 from jaxopt_ext._upkeep import arguments
 from jaxopt_ext._upkeep.arguments import SAME_CHAIN, Names, Saved, saved_names, spelled
-from jaxopt_ext._upkeep.old_formats import OldLedgers, keras_variables
+from jaxopt_ext._upkeep.old_formats import OldLedgers, keras_variables, vocabularies
+from jaxopt_ext._vocabulary.vocabulary import Vocabulary
 
 _FROM_OPTAX = {"e_g": "avg_squared_grad", "e_x": "avg_squared_update"}
 # The fields that a state of Optax's may lack. Today `ledger` holds only the number of the format.
@@ -36,13 +38,25 @@ _TO_OURS_FIRST = (
 )
 
 
+@overload
+def migrate(vocab: PyTree, /) -> Vocabulary: ...
+
+
+@overload
 def migrate(
     tx: optax.GradientTransformation, old_state: optax.OptState, params: optax.Params
-) -> tuple[optax.Params, optax.OptState]:
+) -> tuple[optax.Params, optax.OptState]: ...
+
+
+def migrate(
+    tx: PyTree, old_state: optax.OptState = None, params: optax.Params = None
+) -> tuple[optax.Params, optax.OptState] | Vocabulary:
     """Converts a saved state, so that training goes on from it with `tx`.
 
     Earlier releases saved tables whose unused rows were out of date. Those are brought up to date,
     so keep the parameters that it returns.
+
+    `migrate(vocab)`, with one argument, converts a saved vocabulary instead, and returns it.
 
     Args:
         tx: Any chain or wrapper of our optimizers or Optax's, with the hyperparameters of the
@@ -63,6 +77,8 @@ def migrate(
         >>> int(state.count)
         1
     """
+    if old_state is None and params is None:
+        return vocabularies.converted(tx)
     arguments.check_params(params)
     given, params = params, jax.tree.map(jnp.asarray, arguments.plain(params))
     source = _Source(old_state)

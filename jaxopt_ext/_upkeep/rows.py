@@ -5,7 +5,7 @@ which leaves have a row for each row of a table, and new rows are taken from the
 `jit` that state is never built in full, since XLA computes only the rows that are read of it.
 """
 
-import weakref
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -27,9 +27,6 @@ from jaxopt_ext._multi_steps import MultiStepsState
 from jaxopt_ext._upkeep import arguments
 
 ParamsAndState = tuple[optax.Params, optax.OptState]
-
-# Maps the `id` of each `fresh` array from `vocab.assign`, while it lives, to `vocab.num_rows`.
-_expected_rows: dict[int, int] = {}
 
 
 def resize(
@@ -211,7 +208,6 @@ def renew_rows(
     given = params, state
     params, state = jax.tree.map(jnp.asarray, arguments.plain(given))
     tables = dict(jax.tree.leaves_with_path(params))
-    _check_lengths(ids, tables)
     chosen = arguments.ids_by_table(ids, params)
     if not chosen:
         return arguments.as_given((params, state), given)
@@ -252,73 +248,58 @@ def _draw(path: Path, init: Initializer, key: Array, table: Array) -> Array:
     return init(key, (CHUNK, *table.shape[1:]), table.dtype)
 
 
-def expect_table_of(ids: Array, num_rows: int) -> None:
-    """Makes `renew_rows` refuse these ids for a table of another length.
-
-    Under `jit` a lookup in a table that is too short would be clipped, with no error.
-    """
-    _expected_rows[id(ids)] = num_rows
-    weakref.finalize(ids, _expected_rows.pop, id(ids), None)
-
-
-def _check_lengths(ids: PyTree, tables: dict[Path, Array]) -> None:
-    for prefix, own in jax.tree.leaves_with_path(arguments.plain(ids)):
-        expected = _expected_rows.get(id(own))
-        for path in arguments.paths_below(prefix, tables) if expected else ():
-            table = tables[path]
-            if table.shape[:1] != (expected,):
-                raise ValueError(
-                    f"params{keystr(path)} has shape {table.shape}, but its "
-                    f"vocabulary needs vocab.num_rows = {expected} rows. Make the table so long, "
-                    "or give this leaf None in ids."
-                )
-
-
-def move_rows(
+def move_shared_row(
     tx: optax.GradientTransformation,
     state: optax.OptState,
     params: optax.Params,
     tables: PyTree,
-    old_length: int,
-    sources: np.ndarray,
-    shared_row: int,
+    old_row: int,
+    new_row: int,
+    num_rows: int,
 ) -> ParamsAndState:
-    """Rebuilds the flagged `tables` and their state, so that row `i` is the old row `sources[i]`.
+    """Lengthens the flagged `tables` and their state to at least `num_rows`, for `vocab.grow`.
 
-    The row that a vocabulary's unknown keys share is copied to every row that has no key. Any
-    gradients that `multi_steps` holds for it go to only one of those copies, the new `shared_row`.
+    The rows before `old_row` stay. That row, which unknown keys share, is copied to all later ones.
+    Any gradients that `multi_steps` holds for it go to only one of those copies, `new_row`.
     """
     given = params, state
     params, state = arguments.plain(given)
     entries = jax.tree.leaves_with_path(params)
     flags = spread(tables, params, "tables")
-    chosen = {path: x for (path, x), flag in zip(entries, flags, strict=True) if flag}
-    for path, table in chosen.items():
-        if np.shape(table)[:1] != (old_length,):
+    sources = {}
+    for (path, table), is_chosen in zip(entries, flags, strict=True):
+        if is_chosen and np.shape(table)[:1] <= (old_row,):
             raise ValueError(
                 f"params{keystr(path)} has shape {np.shape(table)}, but a table of "
-                f"this vocabulary has {old_length} rows. Pass tables, with False for that leaf."
+                f"this vocabulary has over {old_row} rows. Pass tables, with False for that leaf."
             )
-    targets = np.full(old_length, indexing.PADDING, np.int32)
-    targets[sources] = np.arange(len(sources))
-    targets[sources[shared_row]] = shared_row
+        if is_chosen:
+            length = _evenly_split(max(num_rows, len(table)), jnp.asarray(table))
+            sources[path] = np.minimum(np.arange(length, dtype=np.int32), old_row)
     rows = RowState(tx.init, params)
 
     def moved(path: Path, old: Array, fresh: Array) -> Array:
-        if rows.table_of(path, np.shape(old)) in chosen:
-            return _taken(old, sources)
+        table = rows.table_of(path, np.shape(old))
+        if table in sources:
+            return _taken(old, sources[table])
         if np.shape(old) != fresh.shape:
             raise _hidden(path)
         return old
 
     def renumbered(table: Path, ids: Array) -> Array:
-        if table not in chosen:
-            return ids
-        return jnp.where(ids < 0, ids, indexing.take(jnp.asarray(targets), ids))
+        return jnp.where(ids == old_row, new_row, ids) if table in sources else ids
 
-    params = jax.tree.map_with_path(lambda k, x: _taken(x, sources) if k in chosen else x, params)
+    params = jax.tree.map_with_path(
+        lambda path, x: _taken(x, sources[path]) if path in sources else x, params
+    )
     state = _map_state(moved, renumbered, rows, state, tx.init(params))
     return arguments.as_given((params, state), given)
+
+
+def _evenly_split(length: int, table: Array) -> int:
+    """Rounds a length up to a multiple of the number of devices that split the table's rows."""
+    parts = len(table) // table.sharding.shard_shape(table.shape)[0]
+    return math.ceil(length / parts) * parts
 
 
 def _taken(table: ArrayLike, rows: np.ndarray) -> Array:

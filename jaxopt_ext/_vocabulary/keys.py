@@ -1,8 +1,13 @@
 """A key is two uint32 words, the low one first, since JAX has no 64-bit integers by default."""
 
+import operator
+from collections.abc import Iterable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpy.typing as npt
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -11,47 +16,98 @@ from jaxopt_ext._rules.rounding import advance, scramble
 _ON_THE_HOST = "Call jx.split_keys(ids) on the host, since jit cuts an int64 to 32 bits in silence."
 
 
-def split_keys(ids: ArrayLike) -> np.ndarray:
-    """Makes keys for a vocabulary from integers of up to 64 bits. Call it outside `jit`.
+def split_keys(ids: npt.ArrayLike) -> np.ndarray:
+    """Makes keys for a vocabulary from integers, strings or bytes. Call it outside `jit`.
 
     Args:
-        ids: Integers in any shape, best as a NumPy array: `jnp.asarray` cuts them as `jit`
-            does. A negative one is the same key as the uint64 with its bits.
+        ids: A list, or an array of NumPy, pandas or Arrow, in any shape. An integer has up to 64
+            bits, and a negative one is the same key as the uint64 with its bits. The key of a
+            string is the XXH3 hash of its UTF-8 bytes, and that of the empty one is 0.
 
     Returns:
-        A NumPy array of `uint32[..., 2]`: the low word of each id, and the high one.
+        A NumPy array of `uint32[..., 2]`: the low word of each key, and the high one.
 
     Example:
         >>> import jaxopt_ext as jx
         >>> jx.split_keys([7, 2**40]).tolist()
         [[7, 0], [0, 256]]
+        >>> jx.split_keys(["user/7", "user/8", "user/7"]).shape
+        (3, 2)
     """
-    if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(ids)):
-        raise TypeError(f"ids is traced. {_ON_THE_HOST}")
-    array = np.asarray(ids) if hasattr(ids, "dtype") else _from_python(ids)
-    if array.size and not np.issubdtype(array.dtype, np.integer):
-        raise TypeError(
-            f"ids must be integers of up to 64 bits, not {array.dtype}. A float has lost the low "
-            "bits of a large id, so read ids as int64 or uint64; hash strings to 64 bits."
-        )
-    wide = array.astype(np.uint64)
+    # NumPy would make floats of a list's small integers if others are above 2**63.
+    is_array = hasattr(ids, "__array__")
+    try:
+        array = np.asarray(ids) if is_array else np.asarray(ids, object)
+    except jax.errors.TracerArrayConversionError:
+        raise TypeError(f"ids is traced. {_ON_THE_HOST}") from None
+    if isinstance(ids, np.ma.MaskedArray) and ids.mask.any():
+        raise _missing("a masked one")
+    wide = array.astype(np.uint64) if array.dtype.kind in "iu" else _from_objects(array)
     return np.stack([wide.astype(np.uint32), (wide >> np.uint64(32)).astype(np.uint32)], -1)
 
 
-def _from_python(ids: ArrayLike) -> np.ndarray:
-    """Converts a list exactly. NumPy makes floats of small integers beside some above 2**63."""
-    numbers = np.asarray(ids, object)
-    if not all(type(x) is int or isinstance(x, np.integer) for x in numbers.flat):
-        return np.asarray(ids)
-    if not all(-(2**63) <= int(x) < 2**64 for x in numbers.flat):
-        return numbers
-    return np.array([int(x) % 2**64 for x in numbers.flat], np.uint64).reshape(numbers.shape)
+def _from_objects(array: np.ndarray) -> np.ndarray:
+    ids = array.ravel().tolist() if array.dtype.kind in "OSTU" else list(array.flat)
+    if all(issubclass(x, str | bytes) for x in set(map(type, ids))):
+        keys = _hashes(ids)
+    else:
+        _refuse_missing(ids)
+        keys = map(_as_uint64, ids)
+    return np.fromiter(keys, np.uint64, len(ids)).reshape(array.shape)
 
 
-def joined(keys: np.ndarray) -> np.ndarray:
-    """Undoes `split_keys`."""
+def _hashes(texts: list[Any]) -> Iterable[int]:
+    """Saved vocabularies depend on these values."""
+    from xxhash import xxh3_64_intdigest  # Here, so that all else runs without installing it.
+
+    encoded = (x.encode() if isinstance(x, str) else x for x in texts)
+    return [xxh3_64_intdigest(x) if x else 0 for x in encoded]
+
+
+def _refuse_missing(ids: list[Any]) -> None:
+    """This comes first, since pandas and Arrow make floats of all integers if one is missing."""
+    for x in ids:
+        is_nan = isinstance(x, float | np.floating) and np.isnan(x)
+        if x is None or is_nan or type(x).__name__ in ("NAType", "NaTType"):
+            raise _missing(str(x))
+
+
+def _missing(value: str) -> ValueError:
+    return ValueError(
+        f'ids has a missing value, {value}. Fill it in first, as with 0 or "", and pass '
+        "where=False for it to vocab.assign."
+    )
+
+
+def _as_uint64(x: Any) -> int:
+    if isinstance(x, str | bytes):
+        raise TypeError(
+            f"ids has text, {x!r}, among values of other types. Convert all to one type, since 7 "
+            'and "7" would be different keys.'
+        )
+    if isinstance(x, bool | np.bool_) or not hasattr(x, "__index__"):
+        why = " A float has lost the low bits of a large id." * isinstance(x, float | np.floating)
+        raise TypeError(f"ids must be integers, strings or bytes, not {type(x).__name__}.{why}")
+    number = operator.index(x)
+    if not -(2**63) <= number < 2**64:
+        raise ValueError(f"ids must be integers of up to 64 bits. Pass {number} as a string.")
+    return number % 2**64
+
+
+def joined(keys: np.ndarray, dtype: npt.DTypeLike = np.uint64) -> np.ndarray:
+    """Undoes `split_keys`, for integers of that dtype."""
+    kind = np.dtype(dtype).kind
+    if kind not in "iu":
+        raise TypeError(
+            f"dtype must be an integer type, not {np.dtype(dtype).name}. A vocabulary keeps only "
+            "the hash of a string, so find its row with vocab.lookup."
+        )
     low, high = np.moveaxis(keys.astype(np.uint64), -1, 0)
-    return low | high << np.uint64(32)
+    wide = (low | high << np.uint64(32)).astype(f"{kind}8")
+    ids = wide.astype(dtype)
+    if (ids != wide).any():
+        raise ValueError(f"The id {wide[ids != wide][0]} does not fit in {ids.dtype.name}.")
+    return ids
 
 
 def checked(keys: ArrayLike) -> Array:

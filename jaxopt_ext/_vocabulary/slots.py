@@ -1,11 +1,21 @@
-"""The hash table from keys to rows. The number of a key's slot is its row.
+"""The hash table from keys to rows.
 
-A key hashes to two buckets of eight slots, and lives in one of those sixteen. A new key takes an
-empty one, or else evicts the key that was used longest ago. Time is told by a *clock* that counts
-the calls of `Vocabulary.assign`. A key that was used in the present call, `now`, is never evicted.
+Each row records its key, and the time of its last use. Time is told by a *clock* that counts the
+calls of `Vocabulary.assign`. To find a key's row there are half as many slots again as rows, in
+buckets of 16. A key hashes to two buckets, and to a *tag*. Its slot, in one of those buckets, holds
+the tag in its high bits and the row's number plus 1 in the others. So only the few rows whose tag
+matches have to be read.
 
-New keys are inserted in parallel, a chunk at a time. In each round every waiting key claims its
-best slot. Of those that claim the same one, the first wins, and the others try again.
+New keys are placed in their order, by these rules:
+
+1. If both of its buckets are full, a key is turned away. Since keys go to the emptier bucket, the
+   fullest holds only about four more than the average of 10.5 (Azar et al., "Balanced
+   allocations", 1999). So this happens only to keys that were chosen to collide.
+2. If a row is free, the key takes the first such row, and the next slot of its emptier bucket.
+3. Otherwise it takes the row and the slot of the key in its buckets that was used longest ago. If
+   all of those were used in the present call, `now`, it is turned away.
+
+The code here places a chunk of keys at once, with the same result as placing them one by one.
 """
 
 from typing import NamedTuple
@@ -20,14 +30,25 @@ from jaxopt_ext._core.indexing import PADDING
 from jaxopt_ext._core.queues import CHUNK, over_chunks, queued
 from jaxopt_ext._vocabulary.keys import are_equal, hashed
 
-BUCKET = 8  # Eight keys fill a cache line.
-EMPTY = 0  # The `used_at` of an empty slot. The clock skips this value.
-_OLDEST = np.uint32(2**32 - 1)
+BUCKET = 16  # These slots fill a cache line.
+EMPTY = 0  # An empty slot, and the `used_at` of a free row. The clock skips this value.
 
 
 class Slots(NamedTuple):
-    keys: Array  # uint32[capacity, 2]; zeros in an empty slot.
-    used_at: Array  # uint32[capacity]: the clock of the call that last used each.
+    """Pickles name this class. Those of version 0.4 lack the last two fields."""
+
+    keys: Array  # uint32[capacity, 2]: the key of each row, or zeros.
+    used_at: Array  # uint32[capacity]: the clock of the call that last used each row.
+    buckets: Array = None  # type: ignore[assignment]  # uint32[an even number, BUCKET]
+    next_row: Array = None  # type: ignore[assignment]  # int32: no row before it is free.
+
+
+class Query(NamedTuple):
+    """Keys, with their hashes."""
+
+    keys: Array  # uint32[n, 2]
+    buckets: Array  # int32[n, 2]: one in each half of the table.
+    tags: Array  # uint32[n]
 
 
 class Placed(NamedTuple):
@@ -37,109 +58,166 @@ class Placed(NamedTuple):
     evicted: Array
 
 
-class _Claims(NamedTuple):
-    used_at: Array
-    is_waiting: Array
-    won: Array  # For each key, its slot or padding.
-    evicted: Array
-
-
 def empty(capacity: int) -> Slots:
-    return Slots(jnp.zeros((capacity, 2), jnp.uint32), jnp.full(capacity, EMPTY, jnp.uint32))
+    # Two buckets have room for any 31 keys. A few buckets fill unevenly, so they get spare ones.
+    half = 1 if capacity < 2 * BUCKET else capacity // 21 + 2
+    return Slots(
+        keys=jnp.zeros((capacity, 2), jnp.uint32),
+        used_at=jnp.full(capacity, EMPTY, jnp.uint32),
+        buckets=jnp.full((2 * half, BUCKET), EMPTY, jnp.uint32),
+        next_row=jnp.zeros((), jnp.int32),
+    )
 
 
-def candidates(capacity: int, keys: Array) -> Array:
-    """Returns each key's `[2, BUCKET]` slots: one bucket in each half of the table."""
-    size, buckets = min(BUCKET, capacity), -(-capacity // BUCKET)
-    half = -(-buckets // 2)
-    first = hashed(keys, 0) % np.uint32(half)
-    second = np.uint32(half) + hashed(keys, 1) % np.uint32(max(1, buckets - half))
-    # If the capacity is not a multiple of the size, the last bucket overlaps the one before.
-    starts = jnp.minimum(jnp.stack([first, second], -1).astype(jnp.int32) * BUCKET, capacity - size)
-    return starts[..., None] + jnp.arange(size, dtype=jnp.int32)
+def query_for(slots: Slots, keys: Array) -> Query:
+    half = np.uint32(len(slots.buckets) // 2)
+    buckets = jnp.stack([hashed(keys, 0) % half, half + hashed(keys, 1) % half], -1)
+    return Query(keys, buckets.astype(jnp.int32), hashed(keys, 5) & ~row_bits(slots))
 
 
-def find(slots: Slots, keys: Array) -> Array:
-    """Returns the row of each of `keys[n, 2]`, or the capacity if it has none."""
+def row_bits(slots: Slots) -> np.uint32:
+    """Returns the mask for the part of a slot that is not its tag."""
+    return np.uint32(2 ** len(slots.keys).bit_length() - 1)
+
+
+def find(slots: Slots, query: Query) -> Array:
+    """Returns the row of each key, or the capacity if it has none."""
     capacity = len(slots.keys)
-
-    def first_match(places: Array, is_match: Array) -> Array:
-        return jnp.where(is_match, places, capacity).min((-2, -1))
-
-    places = candidates(capacity, keys)
-    rows = first_match(places, are_equal(_buckets(slots.keys, places), keys[:, None, None]))
-    # Only the key 0 looks like an empty slot, so the others need not read `used_at`.
-    zero = jnp.zeros((1, 2), jnp.uint32)
-    places = candidates(capacity, zero)
-    is_held = are_equal(_buckets(slots.keys, places), zero) & (_buckets(slots.used_at, places) > 0)
-    return jnp.where(are_equal(keys, zero), first_match(places, is_held), rows)
+    # A slot that is empty or has another tag gives a number beyond the rows.
+    rows = (_contents(slots, query) ^ query.tags[:, None]) - 1
+    rows = jnp.minimum(rows, np.uint32(capacity)).astype(jnp.int32)
+    is_own = are_equal(_at(slots.keys, rows), query.keys[:, None])
+    return jnp.where(is_own, rows, capacity).min(1)
 
 
-def insert(slots: Slots, keys: Array, rows: Array, is_new: Array, now: Array) -> Placed:
-    """Finds slots for the keys that are new, among those that were not used at `now`."""
+def insert(slots: Slots, query: Query, rows: Array, is_new: Array, now: Array) -> Placed:
+    """Marks the known keys' `rows` as used, and then places the keys that are new."""
 
     def place_chunk(_: Array, chunks: list[Array], placed: Placed) -> Placed:
         (positions,) = chunks
-        own = _insert_chunk(placed.slots, indexing.take(keys, positions), positions >= 0, now)
+        chunk = jax.tree.map(lambda x: _at(x, positions), query)
+        own = _insert_chunk(placed.slots, chunk, positions >= 0, now)
         rows = indexing.put(placed.rows, positions, own.rows)
         fresh = indexing.put(placed.fresh, positions, own.fresh)
         return Placed(own.slots, rows, fresh, placed.evicted + own.evicted)
 
-    queue = queued(jnp.arange(len(keys), dtype=jnp.int32), is_new)
+    slots = slots._replace(used_at=_touched(slots.used_at, rows, now))
+    queue = queued(jnp.arange(len(rows), dtype=jnp.int32), is_new)
     nothing_fresh = jnp.full_like(rows, PADDING)
     return over_chunks(place_chunk, [queue], Placed(slots, rows, nothing_fresh, jnp.uint32(0)))
 
 
-def _insert_chunk(slots: Slots, keys: Array, is_given: Array, now: Array) -> Placed:
+def _insert_chunk(slots: Slots, query: Query, is_given: Array, now: Array) -> Placed:
     capacity, positions = len(slots.keys), jnp.arange(CHUNK, dtype=jnp.int32)
-    places = candidates(capacity, keys)
-
-    def first_of(is_alike: Array) -> Array:
-        """Returns the position of the first True in each row of a square matrix."""
-        return jnp.where(is_alike, positions, CHUNK).min(1)
-
-    first_copy = first_of(are_equal(keys[:, None], keys) & is_given)
-    known = find(slots, keys)  # An earlier chunk may have had the same key.
-
-    def claim(claims: _Claims) -> _Claims:
-        used_at, is_waiting, won, evicted = claims
-        target, age = _oldest(used_at, places, now)
-        is_waiting &= age > 0
-        wins = is_waiting & (first_of((target[:, None] == target) & is_waiting) == positions)
-        evicted += (wins & (age <= _OLDEST - BUCKET)).sum(dtype=jnp.uint32)
-        # All that is read from `used_at` must be at hand before the write, or XLA copies it.
-        target, is_waiting, evicted = lax.optimization_barrier(
-            (jnp.where(wins, target, PADDING), is_waiting & ~wins, evicted)
-        )
-        return _Claims(touched(used_at, target, now), is_waiting, jnp.maximum(won, target), evicted)
+    is_copy = are_equal(query.keys[:, None], query.keys) & is_given
+    first_copy = jnp.where(is_copy, positions, CHUNK).min(1)
+    known = lax.optimization_barrier(find(slots, query))  # An earlier chunk may have had the key.
 
     is_waiting = (first_copy == positions) & (known == capacity)
-    start = _Claims(slots.used_at, is_waiting, jnp.full_like(positions, PADDING), jnp.uint32(0))
-    used_at, _, won, evicted = lax.while_loop(lambda x: x.is_waiting.any(), claim, start)
-    rows = indexing.take(jnp.where(won >= 0, won, known), first_copy)
-    return Placed(Slots(indexing.put(slots.keys, won, keys), used_at), rows, won, evicted)
+    slots, free_rows, is_waiting = _take_free_rows(slots, query, is_waiting, now)
+    slots, evicted_rows = _evict(slots, query, is_waiting, now)
+    fresh = jnp.maximum(free_rows, evicted_rows)
+    rows = _at(jnp.where(fresh >= 0, fresh, known), first_copy)
+    return Placed(slots, rows, fresh, (evicted_rows >= 0).sum(dtype=jnp.uint32))
 
 
-def _oldest(used_at: Array, places: Array, now: Array) -> tuple[Array, Array]:
-    """Returns each key's least recently used slot, and how many calls ago it was used."""
-    times = _buckets(used_at, places)
-    # Buckets fill from their start, so this prefers the empty slot of the emptier one.
-    if_empty = _OLDEST - jnp.arange(places.shape[-1], dtype=jnp.uint32)
-    ages = jnp.where(times == EMPTY, if_empty, jnp.minimum(now - times, _OLDEST - BUCKET))
-    age = ages.max((1, 2))
-    return jnp.where(ages == age[:, None, None], places, len(used_at)).min((1, 2)), age
+def _take_free_rows(
+    slots: Slots, query: Query, is_waiting: Array, now: Array
+) -> tuple[Slots, Array, Array]:
+    """Returns the new slots, each key's row or padding, and which keys came too late for one."""
+    free = _free_rows(slots, is_waiting.sum(dtype=jnp.int32))
+    room = jnp.tile(jnp.arange(BUCKET, 0, -1, dtype=jnp.uint32), 2)  # From each slot to the end.
+    may_claim = (_contents(slots, query) == EMPTY) & is_waiting[:, None] & (free[0] >= 0)
+    claimed = _claim(query, jnp.where(may_claim, room, 0))
+
+    has_slot = claimed >= 0
+    offered = _at(free, jnp.cumsum(has_slot, dtype=jnp.int32) - has_slot)
+    rows, is_late = jnp.where(has_slot, offered, PADDING), is_waiting & (offered < 0)
+    next_row = jnp.where(is_late.any(), len(slots.keys), rows.max() + 1)
+    slots = slots._replace(next_row=jnp.maximum(slots.next_row, next_row))
+    return _written(slots, query, claimed, rows, now), rows, is_late
 
 
-def touched(used_at: Array, rows: Array, now: Array) -> Array:
+def _free_rows(slots: Slots, wanted: Array) -> Array:
+    """Returns a chunk with the first free rows, at least `wanted` if there are so many.
+
+    They follow one another, except in a vocabulary that was saved by version 0.4.
+    """
+    capacity = len(slots.keys)
+
+    def goes_on(search: tuple[Array, Array]) -> Array:
+        start, found = search
+        return (start < capacity) & ((found >= 0).sum() < wanted)
+
+    def search_chunk(search: tuple[Array, Array]) -> tuple[Array, Array]:
+        start, found = search
+        rows = start + jnp.arange(CHUNK, dtype=jnp.int32)
+        is_free = (rows < capacity) & (_at(slots.used_at, rows) == EMPTY)
+        both = queued(jnp.concatenate([found, rows]), jnp.concatenate([found >= 0, is_free]))
+        return start + CHUNK, both[:CHUNK]
+
+    nothing = jnp.full(CHUNK, PADDING, jnp.int32)
+    return lax.while_loop(goes_on, search_chunk, (slots.next_row, nothing))[1]
+
+
+def _evict(slots: Slots, query: Query, is_waiting: Array, now: Array) -> tuple[Slots, Array]:
+    """Returns the new slots, and each key's row or padding."""
+
+    def rows_in(contents: Array) -> Array:
+        return (contents & row_bits(slots)).astype(jnp.int32) - 1
+
+    held = rows_in(_contents(slots, query))
+    may_claim = (held >= 0) & (is_waiting & (held < 0).any(1))[:, None]
+    claimed = _claim(query, jnp.where(may_claim, now - _at(slots.used_at, held), 0))
+    rows = jnp.where(claimed >= 0, rows_in(_at(slots.buckets.ravel(), claimed)), PADDING)
+    return _written(slots, query, claimed, lax.optimization_barrier(rows), now), rows
+
+
+def _claim(query: Query, preferences: Array) -> Array:
+    """Returns for each key its most preferred slot that no earlier key takes, or else padding.
+
+    A preference of 0 rules a slot out. Each round chooses for all keys at once, given the choices
+    of the round before. After n rounds the first n are final, and usually two rounds settle all.
+    """
+    offsets = jnp.arange(BUCKET, dtype=jnp.int32)
+    numbers = (query.buckets[..., None] * BUCKET + offsets).reshape(preferences.shape)
+    is_earlier = jnp.tri(CHUNK, k=-1, dtype=bool)[:, None]
+
+    def choose(choices: tuple[Array, Array]) -> tuple[Array, Array]:
+        claimed, _ = choices
+        is_rival = is_earlier & (query.buckets[..., None] == claimed // BUCKET)
+        taken_bits = jnp.bitwise_or.reduce(jnp.where(is_rival, 1 << claimed % BUCKET, 0), axis=-1)
+        is_taken = (taken_bits[..., None] >> offsets & 1).astype(bool)
+        left = jnp.where(is_taken.reshape(preferences.shape), 0, preferences)
+        best = jnp.take_along_axis(numbers, left.argmax(1, keepdims=True), 1)[:, 0]
+        new = jnp.where(left.any(1), best, PADDING)
+        return new, (new != claimed).any()
+
+    start = jnp.full(CHUNK, PADDING, jnp.int32), preferences.any()
+    return lax.while_loop(lambda choices: choices[1], choose, start)[0]
+
+
+def _written(slots: Slots, query: Query, claimed: Array, rows: Array, now: Array) -> Slots:
+    """Gives each key that has a row that row, and the slot that it has claimed."""
+    bucket, offset = jnp.divmod(jnp.where(rows >= 0, claimed, PADDING), BUCKET)
+    contents = query.tags | (rows + 1).astype(jnp.uint32)
+    places = slots.buckets.at[bucket, offset]
+    return slots._replace(
+        keys=indexing.put(slots.keys, rows, query.keys),
+        used_at=_touched(slots.used_at, rows, now),
+        buckets=places.set(contents, mode="drop", wrap_negative_indices=False),
+    )
+
+
+def _contents(slots: Slots, query: Query) -> Array:
+    """Returns what the 32 slots of each key hold."""
+    return _at(slots.buckets, query.buckets).reshape(-1, 2 * BUCKET)
+
+
+def _touched(used_at: Array, rows: Array, now: Array) -> Array:
     return indexing.put(used_at, rows, jnp.broadcast_to(now, rows.shape))
 
 
-def _buckets(array: Array, places: Array) -> Array:
-    """Returns `array[places]`, and reads each bucket as one slice."""
-
-    def read(start: Array) -> Array:
-        return lax.dynamic_slice_in_dim(
-            array, start, places.shape[-1], allow_negative_indices=False
-        )
-
-    return jax.vmap(jax.vmap(read))(places[..., 0])
+def _at(array: Array, indices: Array) -> Array:
+    """Unlike `indexing.take`, this leaves a batch that is split over devices as it is."""
+    return array.at[indices].get(mode="clip", wrap_negative_indices=False)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpy.typing as npt
 import optax
 from jax import Array
 from jax.sharding import PartitionSpec
@@ -15,12 +16,14 @@ from jaxopt_ext._core.dtypes import usual_promotion
 from jaxopt_ext._core.sharding import replicate, spec_of, vary_alike, with_automatic_sharding
 from jaxopt_ext._core.trees import PyTree
 from jaxopt_ext._upkeep import arguments
-from jaxopt_ext._upkeep.rows import expect_table_of, move_rows
-from jaxopt_ext._vocabulary import growth, sketch, slots
+from jaxopt_ext._upkeep.fresh_rows import FreshRows
+from jaxopt_ext._upkeep.rows import move_shared_row
+from jaxopt_ext._vocabulary import native, sketch, slots
 from jaxopt_ext._vocabulary.keys import checked, joined
+from jaxopt_ext._vocabulary.rebuild import rebuilt
 from jaxopt_ext._vocabulary.slots import EMPTY, Slots
 
-_MOST_SLOTS = 2**30
+_MOST_ROWS = 2**30
 
 
 class Stats(NamedTuple):
@@ -28,7 +31,7 @@ class Stats(NamedTuple):
     size: int  # The keys that hold a row.
     fullness: float  # Their share of the capacity.
     evicted: int  # How often a key has lost its row to another.
-    turned_away: int  # Sightings of a key that found all of its slots in use by the same call.
+    turned_away: int  # Sightings of a key that found no row that it could take.
     not_admitted: int  # Sightings of a key that had not been seen often enough.
 
 
@@ -48,15 +51,15 @@ class Vocabulary(NamedTuple):
 
     @property
     def num_rows(self) -> int:
-        """How many rows its tables need. It is rounded up, so that devices can split them."""
+        """The fewest rows that its tables may have. Give them more to split them evenly."""
         multiple = min(1024, max(8, 2 ** self.capacity.bit_length() // 256))
         return (self.capacity // multiple + 1) * multiple
 
     @usual_promotion()
     def assign(
         self, keys: ArrayLike, where: ArrayLike | None = None, axis_name: replicas.AxisName = None
-    ) -> tuple["Vocabulary", Array, Array]:
-        """Gives each key its row, and new keys the rows that were used longest ago.
+    ) -> tuple["Vocabulary", Array, FreshRows]:
+        """Gives each key its row. A new key gets a free row, or else one that was used long ago.
 
         Args:
             keys: From `jx.split_keys`.
@@ -68,8 +71,10 @@ class Vocabulary(NamedTuple):
 
         Returns:
             `(vocab, rows, fresh)`, the last two in the shape of the ids. `fresh` lists once each
-            row that went to a new key, and is -1 elsewhere. Pass it to `jx.renew_rows`.
+            row that went to a new key, and is -1 elsewhere. Pass it to `jx.renew_rows`. It acts as
+            an array, and also tells that function how long the tables have to be.
         """
+        self._check_format()
         keys = checked(keys)
         is_given = _flags(where, keys.shape[:-1])
         axes = replicas.splitting_axes((keys, is_given), self, axis_name)
@@ -83,8 +88,7 @@ class Vocabulary(NamedTuple):
             return vocab, rows, fresh
 
         vocab, rows, fresh = with_automatic_sharding(run, specs, self, keys, is_given)
-        expect_table_of(fresh, self.num_rows)
-        return vocab, rows, fresh
+        return vocab, rows, FreshRows(fresh, self.num_rows)
 
     @usual_promotion()
     def lookup(self, keys: ArrayLike) -> Array:
@@ -93,14 +97,19 @@ class Vocabulary(NamedTuple):
         def run(held: Slots, keys: Array) -> Array:
             return _find(held, keys.reshape(-1, 2)).reshape(keys.shape[:-1])
 
+        self._check_format()
         keys = checked(keys)
         return with_automatic_sharding(run, _spec_of_rows(keys), self.slots, keys)
 
-    def items(self) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the keys that hold a row, as uint64, and their rows. Call it outside `jit`."""
-        keys, used_at = jax.device_get(self.slots)
+    def items(self, dtype: npt.DTypeLike = np.uint64) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the ids that hold a row, and their rows. Call it outside `jit`.
+
+        Args:
+            dtype: The integer type of the ids. Pass `np.int64` if you gave it negative ones.
+        """
+        keys, used_at = jax.device_get((self.slots.keys, self.slots.used_at))
         rows = np.flatnonzero(used_at != EMPTY).astype(np.int32)
-        return joined(keys[rows]), rows
+        return joined(keys[rows], dtype), rows
 
     def stats(self) -> Stats:
         """Returns how full it is, and its totals since it was made. Call it outside `jit`."""
@@ -116,13 +125,13 @@ class Vocabulary(NamedTuple):
         params: optax.Params,
         tables: PyTree = None,
     ) -> tuple["Vocabulary", optax.Params, optax.OptState]:
-        """Moves every key to a larger vocabulary, with its weights and state. Call it outside jit.
+        """Enlarges the vocabulary and its tables. Every key keeps its row. Call it outside jit.
 
         Args:
             capacity: The capacity of the new vocabulary.
             tx, state, params: As for `jx.reset_rows`.
             tables: A prefix tree of `params`, which is True for the tables of this vocabulary.
-                It may be left out if only one leaf has `num_rows` rows.
+                It may be left out if only one leaf is long enough to be its table.
 
         Returns:
             The new `(vocab, params, state)`.
@@ -132,26 +141,33 @@ class Vocabulary(NamedTuple):
             raise ValueError(f"capacity is {capacity}, but must be more than {self.capacity}.")
         if tables is None:
             tables = _only_table(params, self.num_rows)
-        new_slots, old_rows = growth.moved(self.slots, capacity)
-        # The rows that no key holds are copies of the shared one.
-        sources = np.full(larger.num_rows, self.capacity, np.int32)
-        sources[:capacity] = old_rows
-        params, state = move_rows(tx, state, params, tables, self.num_rows, sources, capacity)
+        params, state = move_shared_row(
+            tx, state, params, tables, self.capacity, capacity, larger.num_rows
+        )
         larger = larger._replace(
-            slots=new_slots, clock=jnp.array(self.clock), totals=jnp.array(self.totals)
+            slots=rebuilt(self.slots, capacity),
+            clock=jnp.array(self.clock),
+            totals=jnp.array(self.totals),
         )
         return larger, params, state
+
+    def _check_format(self) -> None:
+        if self.slots.buckets is None:
+            raise ValueError(
+                "This vocabulary was saved by version 0.4. Convert it once, with "
+                "vocab = jx.migrate(vocab)."
+            )
 
 
 def vocabulary(capacity: int, admit_after: int = 1) -> Vocabulary:
     """A map from 64-bit keys to the rows of a table, which works inside `jit`.
 
     It is a pytree of plain arrays, to be donated and saved like an optimizer's state. Its tables
-    have `vocab.num_rows` rows. Every key without a row of its own gets the row `capacity`. See
-    the methods `assign`, `lookup`, `items`, `stats` and `grow`.
+    have `vocab.num_rows` rows, or more. Every key without a row of its own gets the row
+    `capacity`. See the methods `assign`, `lookup`, `items`, `stats` and `grow`.
 
     Args:
-        capacity: How many keys it can hold. Beyond about 80% of that, new keys evict old ones.
+        capacity: How many keys it can hold. Once it is full, new keys evict old ones.
         admit_after: At which sighting a key gets a row. Above 1, keys that come only once do not
             evict others, and counting the sightings takes about `8 * capacity` more bytes.
 
@@ -166,7 +182,7 @@ def vocabulary(capacity: int, admit_after: int = 1) -> Vocabulary:
         >>> vocab.lookup(jx.split_keys([5, 6])).tolist()
         [1, 8]
     """
-    _require_count("capacity", capacity, _MOST_SLOTS)
+    _require_count("capacity", capacity, _MOST_ROWS)
     _require_count("admit_after", admit_after, sketch.MOST_SIGHTINGS)
     return Vocabulary(
         slots.empty(capacity),
@@ -177,7 +193,9 @@ def vocabulary(capacity: int, admit_after: int = 1) -> Vocabulary:
     )
 
 
-_find = jax.jit(slots.find)
+@jax.jit
+def _find(held: Slots, keys: Array) -> Array:
+    return native.find(held, slots.query_for(held, keys))
 
 
 @jax.jit
@@ -186,13 +204,13 @@ def _assign(vocab: Vocabulary, keys: Array, is_given: Array) -> tuple[Vocabulary
     if not len(keys):
         return vocab, jnp.zeros(0, jnp.int32), jnp.zeros(0, jnp.int32)
     now = jnp.maximum(vocab.clock + 1, EMPTY + 1)
-    rows = jnp.where(is_given, slots.find(vocab.slots, keys), capacity)
-    held = vocab.slots._replace(used_at=slots.touched(vocab.slots.used_at, rows, now))
+    query = slots.query_for(vocab.slots, keys)
+    rows = jnp.where(is_given, native.find(vocab.slots, query), capacity)
     is_new = is_unknown = is_given & (rows == capacity)
     if sightings.size > 1:
         sightings, counts = sketch.sighted(sightings, keys, is_unknown)
         is_new &= counts >= vocab.admit_after
-    placed = slots.insert(held, keys, rows, is_new, now)
+    placed = native.insert(vocab.slots, query, rows, is_new, now)
 
     turned_away = (is_new & (placed.rows == capacity)).sum(dtype=jnp.uint32)
     not_admitted = (is_unknown & ~is_new).sum(dtype=jnp.uint32)
@@ -202,12 +220,15 @@ def _assign(vocab: Vocabulary, keys: Array, is_given: Array) -> tuple[Vocabulary
 
 
 def _only_table(params: optax.Params, num_rows: int) -> PyTree:
-    flags = jax.tree.map(lambda x: np.shape(x)[:1] == (num_rows,), arguments.plain(params))
+    """Flags the leaf with `num_rows` rows, or if there is none, the one with more."""
+    lengths = jax.tree.map(lambda x: len(x) if np.ndim(x) else 0, arguments.plain(params))
+    has_exact = num_rows in jax.tree.leaves(lengths)
+    flags = jax.tree.map(lambda n: n == num_rows if has_exact else n > num_rows, lengths)
     count = sum(jax.tree.leaves(flags))
     if count != 1:
         raise ValueError(
-            f"A table of this vocabulary has {num_rows} rows, as have {count} leaves of params. "
-            "Pass tables, with True for its own tables and False for the other leaves."
+            f"A table of this vocabulary has {num_rows} rows or more, as have {count} leaves of "
+            "params. Pass tables, with True for its own tables and False for the other leaves."
         )
     return flags
 

@@ -11,7 +11,7 @@ import copy
 import functools
 import itertools
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import NamedTuple, NoReturn, TypeAlias
 
@@ -20,14 +20,16 @@ import jax.numpy as jnp
 import keras
 from jax import Array
 from jax.extend.core import jaxpr_as_fun
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 from keras.src.backend.common.stateless_scope import StatelessScope
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
 import jaxopt_ext as jx
 from jaxopt_ext._core.jaxprs import without_dead_code
 from jaxopt_ext._core.trees import Path, PyTree, PyTreeDef
+from jaxopt_ext._upkeep.fresh_rows import FreshRows
 from jaxopt_ext._vocabulary.vocabulary import Vocabulary
+from jaxopt_ext.keras import _saved_vocabulary
 from jaxopt_ext.keras._accumulation import State, TrainStep
 from jaxopt_ext.keras._optimizer import Optimizer
 
@@ -66,7 +68,7 @@ def sparse_step() -> Iterator[list[Lookup]]:
 
 @keras.saving.register_keras_serializable("jaxopt_ext")
 class VocabularyEmbedding(keras.layers.Layer):
-    """An embedding of 64-bit ids, in which training gives each id a row of its own.
+    """An embedding of 64-bit ids or strings, in which training gives each id a row of its own.
 
     It takes `jx.split_keys(ids)`, which is `uint32[..., 2]`, and gives `[..., output_dim]`. A call
     may pass `mask`, flags in the shape of the ids: where it is False, no key gets a row, and the
@@ -78,7 +80,7 @@ class VocabularyEmbedding(keras.layers.Layer):
         output_dim: The width of a row.
         embeddings_initializer: A Keras initializer, which also draws the row of each new key. It
             is asked for a few rows at a time, so its scale should not depend on their number.
-        mask_zero: Whether the id 0 is padding, as in `keras.layers.Embedding`.
+        mask_zero: Whether the ids 0 and "" are padding, as in `keras.layers.Embedding`.
         **kwargs: The arguments of any layer, such as `name` and `dtype`.
 
     Example:
@@ -139,6 +141,7 @@ class VocabularyEmbedding(keras.layers.Layer):
         entries, self._structure = jax.tree.flatten_with_path(shapes)
         # Saved models hold these by their order, which is that of the vocabulary's leaves.
         self._leaves = [add_leaf(i, *entry) for i, entry in enumerate(entries)]
+        _saved_vocabulary.migrate_when_loaded(self._structure.unflatten(list(self._leaves)))
         # The seed is a weight, since Keras saves neither a `SeedGenerator` nor its own seeds.
         self._seed = self.add_weight(
             shape=(),
@@ -154,6 +157,13 @@ class VocabularyEmbedding(keras.layers.Layer):
         if not self.built:
             raise ValueError(f"{self.name} has no vocabulary yet. Call the layer, or its build().")
         return self._structure.unflatten([leaf.value for leaf in self._leaves])
+
+    def load_own_variables(self, store: Mapping[str, ArrayLike]) -> None:
+        earlier = _saved_vocabulary.of_version_0_4(self.weights)
+        if len(store.keys()) != len(earlier):
+            return super().load_own_variables(store)
+        for i, variable in enumerate(earlier):
+            variable.assign(store[str(i)])
 
     def call(self, keys: Array, mask: Array | None = None) -> Array:
         if in_symbolic_scope():  # `load_model` builds a subclassed model by calling it on floats.
@@ -207,7 +217,7 @@ class VocabularyEmbedding(keras.layers.Layer):
                 f"{mask.dtype}{list(mask.shape)}."
             )
 
-    def _assign(self, keys: Array, is_given: Array) -> tuple[Array, Array]:
+    def _assign(self, keys: Array, is_given: Array) -> tuple[FreshRows, Array]:
         """Assigns rows. Returns those that went to new keys, and a random key to draw them."""
         vocab, _, fresh = self.vocabulary.assign(keys, is_given)
         for leaf, value in zip(self._leaves, jax.tree.leaves(vocab), strict=True):

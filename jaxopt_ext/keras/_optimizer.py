@@ -19,6 +19,7 @@ from jaxopt_ext._core.trees import PyTreeDef
 from jaxopt_ext._engine.state import FORMAT
 from jaxopt_ext._sparsify.deferred.arrays import as_plain
 from jaxopt_ext._sparsify.rewriter import is_sparsifying
+from jaxopt_ext._upkeep.fresh_rows import FreshRows
 from jaxopt_ext.keras import _options, _saved
 from jaxopt_ext.keras._accumulation import Accumulator, Room, Values
 from jaxopt_ext.keras._average import Average, as_weights, check_can_replace
@@ -163,7 +164,9 @@ class Optimizer(keras.optimizers.Optimizer):
             values = average.overwritten_if_due(self.ema_overwrite_frequency, values)
         self._assign(*values)
 
-    def _renew_rows(self, table: keras.Variable, ids: Array, init: Callable, key: Array) -> None:
+    def _renew_rows(
+        self, table: keras.Variable, ids: FreshRows, init: Callable, key: Array
+    ) -> None:
         """Calls `jx.renew_rows` on one table, its state, its average and its held gradients."""
         by_weight = [ids if x is table else None for x in self._trainable_variables]
         params, state = self._values()

@@ -240,8 +240,11 @@ def test_held_ids_under_lookahead_go_with_the_fast_weights():
     for name, expected in ("table", -1), ("head", row):
         ids = dict.fromkeys(params) | {name: row[None]}
         assert held(jx.reset_rows(tx, state, both, optax.LookaheadParams(ids, ids))) == expected
-    larger, _, state = vocab.grow(64, tx, state, both, optax.LookaheadParams(*[TABLE_ONLY] * 2))
-    assert held(state) == larger.lookup(jx.split_keys(77)) != row
+    grow = partial(vocab.grow, 64, tx, params=both, tables=optax.LookaheadParams(*[TABLE_ONLY] * 2))
+    assert held(grow(state)[2]) == row
+    grads["table"] = jx.RowSparse([vocab.capacity], np.ones((1, 4)), vocab.num_rows)
+    state = state._replace(fast_state=inner.update(grads, inner.init(params))[1])
+    assert held(grow(state)[2]) == 64  # The shared row has moved.
 
 
 @pytest.mark.parametrize(

@@ -165,13 +165,53 @@ def test_each_renewed_row_of_each_table_is_drawn_anew():
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, lambda f: jx.jit(f)])
-@pytest.mark.parametrize("rows", [CAPACITY, 2 * CAPACITY])
-def test_a_table_of_another_size_is_refused(wrap, rows):
-    tx, params = jx.sgd(0.1), new_params(rows)
-    with pytest.raises(ValueError, match=rf"has shape \({rows},.*vocab.num_rows = 72"):
+def test_a_table_that_is_too_short_is_refused(wrap):
+    tx, params = jx.sgd(0.1), new_params(CAPACITY)
+    with pytest.raises(ValueError, match=rf"has shape \({CAPACITY},.*vocab.num_rows = 72"):
         wrap(partial(step, tx))(
             jx.vocabulary(CAPACITY), params, tx.init(params), jx.split_keys(IDS[0]), IS_GIVEN[0]
         )
+
+
+def scanned(vocab, keys):
+    def assigned(vocab, keys):
+        vocab, _, fresh = vocab.assign(keys)
+        return vocab, fresh
+
+    return jax.lax.scan(assigned, vocab, keys)[1][0]
+
+
+@pytest.mark.parametrize("jit", [jax.jit, jx.jit])
+@pytest.mark.parametrize(
+    "fresh_from",
+    [
+        lambda vocab, keys: vocab.assign(keys)[2],
+        lambda vocab, keys: jax.device_get(jax.jit(vocab.assign)(keys)[2]),
+        lambda vocab, keys: jx.jit(vocab.assign)(keys)[2][:, 0].reshape(2, 2),
+        scanned,
+    ],
+)
+def test_it_is_refused_however_the_calls_are_split_among_jits(fresh_from, jit):
+    tx, table = jx.sgd(0.1), jnp.zeros((CAPACITY, 2))
+    fresh = fresh_from(jx.vocabulary(CAPACITY), jx.split_keys(IDS[0]))
+    with pytest.raises(ValueError, match="num_rows = 72"):
+        jit(partial(jx.renew_rows, tx, init=INIT["bias"]))(
+            tx.init(table), table, fresh, key=jax.random.key(0)
+        )
+
+
+def test_a_longer_table_trains_split_over_three_devices_and_grows():
+    tx = jx.adagrad(0.1)
+    with jax.set_mesh(jax.make_mesh((3,), ("x",), (AxisType.Auto,))):
+        specs = {"items": jax.P("x"), "bias": jax.P("x"), "head": jax.P()}
+        params = jax.device_put(new_params(75), specs)
+        found = trained(compiled(tx), (jx.vocabulary(CAPACITY), params, tx.init(params)))
+        vocab, params, state = found
+        tables = {"items": True, "bias": True, "head": False}
+        grown = vocab.grow(128, tx, state, params, tables)
+        assert grown[0].num_rows == 136 and grown[1]["items"].addressable_data(0).shape[0] == 46
+    assert_as_on_one_device(tx, found)
+    assert_array_equal(*(by_key(tx, *jax.device_get(x)) for x in (grown, found)), equal_nan=True)
 
 
 def assert_as_on_one_device(tx, found):

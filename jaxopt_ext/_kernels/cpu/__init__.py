@@ -54,8 +54,8 @@ def run(job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]) -> list[
 
     def one_call(group: list[Leaf]) -> list[Result]:
         program = program_for(job, scalars, group[0])
-        target_name = compiler.target_name(command, program.source)
-        step = partial(call.step, job, program, target_name, partial(_sorted, command))
+        name = compiler.target_name(command, program.source)
+        step = partial(call.step, job, program, name, partial(_sorted, command))
         return shards.step(job, step, scalars, group)
 
     calls = [
@@ -73,8 +73,20 @@ def bag_sums(bags: Bags, dtype: DTypeLike, squared: bool) -> Array | None:
         return None
     source = pool.source_for(bags, dtype, squared)
     try:
-        target_name = compiler.target_name(command, source)
-        return pool.call(target_name, partial(_sorted, command), bags, dtype, squared)
+        name = compiler.target_name(command, source)
+        return pool.call(name, partial(_sorted, command), bags, dtype, squared)
+    except compiler.CompilerFailed as error:
+        _warn_once(command, error)
+        return None
+
+
+def target_name(source: str) -> str | None:
+    """Builds `source`, and returns the name by which XLA calls it, or None if that fails."""
+    command = compiler.find()
+    if command is None:
+        return None
+    try:
+        return compiler.target_name(command, source)
     except compiler.CompilerFailed as error:
         _warn_once(command, error)
         return None
