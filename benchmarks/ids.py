@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 ROWS, WIDTH, IDS = 1_000_000, 64, 8192
+VOCABULARY = 2**20  # Its capacity.
 DENSE_SHAPE = 4096, 4096
 CLICK_TABLES = np.geomspace(1e2, 1e6, 26).astype(int).tolist()
 CLICK_BATCH, CLICK_WIDTH, CLICK_HIDDEN = 2048, 16, (256, 64)
@@ -70,3 +71,8 @@ def dlrm_batches() -> list[DlrmBatch]:
         return DlrmBatch(numbers, bags, np.float32(bags[0][:, 0] % 2))
 
     return [batch() for _ in range(16)]
+
+
+def held_keys() -> np.ndarray:
+    """Random 63-bit ids that fill 80% of a vocabulary."""
+    return np.random.default_rng(0).integers(2**63, size=VOCABULARY * 4 // 5)

@@ -77,6 +77,21 @@ def whole_steps(kind: str, *sizes: str) -> Steps:
     return itertools.cycle([partial(step, ids) for ids in batches])
 
 
+def hash_steps(kind: str, method: str) -> Steps:
+    """FBGEMM's zero-collision hash, on keys that it holds, with no times of use to keep."""
+    import fbgemm_gpu  # noqa: F401  It registers the operators.
+
+    keys, operators = torch.from_numpy(shared.held_keys()), torch.ops.fbgemm
+    identities, _ = operators.create_zch_buffer(shared.VOCABULARY, long_type=True)
+    find = partial(
+        operators.zero_collision_hash, identities=identities, max_probe=128, circular_probe=True
+    )
+    find(keys)
+    options = {"readonly": method == "lookup"}
+    batches = keys[torch.from_numpy(shared.draw_ids(kind, len(keys))).long()]
+    return itertools.cycle([partial(find, ids, **options) for ids in batches])
+
+
 def relu_layers(*widths: int) -> list[torch.nn.Module]:
     pairs = itertools.pairwise(widths)
     return [layer for pair in pairs for layer in (torch.nn.Linear(*pair), torch.nn.ReLU())]
@@ -144,6 +159,7 @@ if __name__ == "__main__":
         "clicks": click_steps,
         "bags": bag_steps,
         "whole": whole_steps,
+        "hash": hash_steps,
         "DLRM": dlrm_steps,
     }
     steps = special[name](*arguments) if name in special else optimizer_steps(name, *arguments)

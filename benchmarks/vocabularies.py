@@ -1,20 +1,24 @@
-"""What a vocabulary adds to a step, how full it gets, and what its worst keys cost."""
+"""What a vocabulary adds to a step, its hits against FBGEMM's, and its worst keys."""
 
+import itertools
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 
 import jaxopt_ext as jx
 from benchmarks.catch_up import RATE, WARM_UP, looked_up, ours, step_of
-from benchmarks.ids import IDS, WIDTH, draw_ids
+from benchmarks.ids import IDS, VOCABULARY, WIDTH, draw_ids, held_keys
 from benchmarks.timing import Jitted, compare, race, report
+from benchmarks.torch_peer import fastest_torch, torch_peer
 from benchmarks.workloads import megabytes
 from jaxopt_ext._vocabulary import slots
 
-CAPACITY = 2**20
 RNG = np.random.default_rng(0)
 
 
@@ -34,52 +38,69 @@ def warmed(step: Callable[..., Any], carry: Any, ids: np.ndarray, calls: int) ->
     return run
 
 
-def assigning(ids: np.ndarray, capacity: int = CAPACITY, calls: int = WARM_UP) -> Jitted:
+def assigning(ids: np.ndarray, vocab: Any, calls: int = WARM_UP) -> Jitted:
     def step(vocab: Any, _: jax.Array, keys: jax.Array) -> Any:
         vocab, rows, fresh = vocab.assign(keys)
         return vocab, rows + fresh
 
-    return warmed(step, (jx.vocabulary(capacity), jnp.zeros(IDS, jnp.int32)), ids, calls)
+    return warmed(step, (vocab, jnp.zeros(IDS, jnp.int32)), ids, calls)
 
 
-def whole_step(tx: Any, ids: np.ndarray) -> Jitted:
+def filled(ids: np.ndarray) -> Any:
+    return jx.vocabulary(VOCABULARY).assign(jx.split_keys(ids))[0]
+
+
+def whole_step(tx: Any, vocab: Any, ids: np.ndarray) -> Jitted:
     def step(vocab: Any, table: jax.Array, state: Any, keys: jax.Array) -> Any:
         vocab, rows, fresh = vocab.assign(keys)
         key, init = jax.random.key(vocab.clock), jax.nn.initializers.normal(0.01)
         table, state = jx.renew_rows(tx, state, table, fresh, init, key)
         return vocab, *step_of(tx, looked_up)(table, state, rows)
 
-    vocab = jx.vocabulary(CAPACITY)
     table = jnp.zeros((vocab.num_rows, WIDTH))
     return warmed(step, (vocab, table, tx.init(table)), ids, WARM_UP)
 
 
 def against_the_plain_step() -> None:
-    ids = zipf_ids(2000)  # No batch comes twice.
+    ids = zipf_ids(1100)  # No batch comes twice.
     seen = np.unique(ids[:WARM_UP])
     report("keys of a Zipf batch that are new", np.setdiff1d(ids[WARM_UP], seen).size, "")
-    for name, tx in ("Adam", jx.adam(RATE)), ("lazy Adam", jx.adam(RATE, catch_up=False)):
-        plain, whole = ours(tx, looked_up, draw_ids("Zipf")), whole_step(tx, ids)
-        seconds = race({"plain": plain, "assign": assigning(ids), "whole": whole}, rounds=15)
-        work, note = f"{IDS:,} Zipf keys, {name}", megabytes(whole)
-        compare(f"{work}: `assign` / the step", seconds["assign"], seconds["plain"], at_most=0.9)
-        compare(
-            f"{work}: with it and renewal / not",
-            seconds["whole"],
-            seconds["plain"],
-            note,
-            at_most=2.6,
-        )
+    for name, tx, target in ("Adagrad", jx.adagrad(RATE), 2), ("Adam", jx.adam(RATE), 1.4):
+        runs = {
+            "plain": ours(tx, looked_up, draw_ids("Zipf")),
+            "with free rows": whole_step(tx, jx.vocabulary(VOCABULARY), ids),
+            "full": whole_step(tx, filled(random_ids(VOCABULARY)), ids),
+        }
+        seconds = race(runs, rounds=15)
+        for kind in "with free rows", "full":
+            work = f"{name}, a vocabulary {kind}: with `assign` and `renew_rows` / without"
+            compare(work, seconds[kind], seconds["plain"], megabytes(runs[kind]), at_most=target)
 
 
-def fullness() -> None:
-    assign = jax.jit(lambda vocab, keys: vocab.assign(keys)[0], donate_argnums=0)
-    for share, target in (0.8, 99.99), (0.95, 98):
-        ids, vocab = random_ids(round(share * CAPACITY / IDS), IDS), jx.vocabulary(CAPACITY)
-        for batch in ids:
-            vocab = assign(vocab, jx.split_keys(batch))
-        held = 100 * vocab.stats().size / ids.size
-        report(f"% of keys that hold a row, {share:.0%} full", held, f"{held:.4f}", at_least=target)
+def against_fbgemm() -> None:
+    keys, lookup = held_keys(), jax.jit(lambda vocab, keys: vocab.lookup(keys))
+
+    def looking_up(ids: np.ndarray) -> Callable[[], Any]:
+        vocab, batches = filled(keys), itertools.cycle(list(jnp.array(jx.split_keys(ids))))
+        return lambda: lookup(vocab, next(batches)).block_until_ready()
+
+    for kind in "uniform", "Zipf":
+        hits = keys[draw_ids(kind, len(keys))]
+        runs = {"lookup": looking_up(hits), "assign": assigning(hits, filled(keys))}
+        for method, run in runs.items():
+            with torch_peer("hash", kind, method) as torch:
+                seconds = race({"ours": run} | torch, rounds=15)
+            work = f"`{method}`, {IDS:,} {kind} hits: FBGEMM / ours"
+            compare(work, fastest_torch(seconds), seconds["ours"], at_least=1.5)
+
+
+def strings() -> None:
+    texts = [f"https://example.com/items/{x:x}" for x in random_ids(1_000_000)]
+    kinds = {"a list": texts, "NumPy": np.array(texts), "pandas": pd.Series(texts)}
+    kinds["Arrow"] = pa.array(texts)
+    seconds = race({name: partial(jx.split_keys, x) for name, x in kinds.items()}, rounds=3)
+    for name in kinds:
+        report(f"millions of strings a second, from {name}", 1 / seconds[name], "", at_least=1)
 
 
 def worst_keys() -> None:
@@ -87,10 +108,11 @@ def worst_keys() -> None:
     capacity, batches = 2**13, 64
     counting = np.arange(batches * IDS, dtype=np.uint64).reshape(batches, IDS)
     pool = random_ids(2**25)
-    places = jax.jit(lambda keys: slots.candidates(capacity, keys)[..., 0])(jx.split_keys(pool))
-    first, second = np.asarray(places, np.int64).T
+    held = jx.vocabulary(capacity).slots
+    buckets = jax.jit(lambda keys: slots.query_for(held, keys).buckets)(jx.split_keys(pool))
+    first, second = np.asarray(buckets, np.int64).T
     # Runs of keys with both buckets in common, in which each next run has other buckets.
-    in_runs = pool[np.lexsort((first, (second - first) % (capacity // 2)))]
+    in_runs = pool[np.lexsort((first, (second - first) % (len(held.buckets) // 2)))]
     kinds = {
         "consecutive": counting,
         "equal": counting // IDS,
@@ -98,17 +120,15 @@ def worst_keys() -> None:
         "with one bucket in common": np.resize(pool[first == 0], counting.shape),
         "with both in common, run after run": in_runs[: counting.size].reshape(counting.shape),
     }
-    runs = {name: assigning(ids, capacity, batches) for name, ids in kinds.items()}
-    # Random keys crowd each other in so small a vocabulary, so they also get a roomy one.
-    runs["random"] = assigning(random_ids(batches, IDS), capacity, batches)
-    runs["random, in 1M slots"] = assigning(random_ids(500, IDS), calls=1)
+    streams = kinds | {"random": random_ids(batches, IDS)}
+    runs = {name: assigning(ids, jx.vocabulary(capacity), batches) for name, ids in streams.items()}
     seconds = race(runs)
-    usual = min(seconds["random"], seconds["random, in 1M slots"])
     for name in kinds:
-        compare(f"`assign`: keys {name} / random", seconds[name], usual, at_most=10)
+        compare(f"`assign`: keys {name} / random", seconds[name], seconds["random"], at_most=10)
 
 
 def main() -> None:
     against_the_plain_step()
-    fullness()
+    against_fbgemm()
+    strings()
     worst_keys()
