@@ -77,19 +77,25 @@ def whole_steps(kind: str, *sizes: str) -> Steps:
     return itertools.cycle([partial(step, ids) for ids in batches])
 
 
-def hash_steps(kind: str, method: str) -> Steps:
-    """FBGEMM's zero-collision hash, on keys that it holds, with no times of use to keep."""
+def hash_steps(kind: str) -> Steps:
+    """FBGEMM's zero-collision hash, on keys that it holds. On a CPU it can only look keys up."""
     import fbgemm_gpu  # noqa: F401  It registers the operators.
 
     keys, operators = torch.from_numpy(shared.held_keys()), torch.ops.fbgemm
     identities, _ = operators.create_zch_buffer(shared.VOCABULARY, long_type=True)
-    find = partial(
-        operators.zero_collision_hash, identities=identities, max_probe=128, circular_probe=True
-    )
-    find(keys)
-    options = {"readonly": method == "lookup"}
+
+    def find(keys: torch.Tensor) -> torch.Tensor:
+        return operators.zero_collision_hash(keys, identities, 1024, True, readonly=True)[0]
+
+    # A key that is not found gets the slot of its hash, from which a GPU would probe to insert it.
+    slots = identities.numpy()[:, 0]
+    for key, slot in zip(keys.tolist(), find(keys).tolist(), strict=True):
+        while slots[slot] != -1:
+            slot = (slot + 1) % len(slots)
+        slots[slot] = key
+    assert (identities[find(keys), 0] == keys).all()
     batches = keys[torch.from_numpy(shared.draw_ids(kind, len(keys))).long()]
-    return itertools.cycle([partial(find, ids, **options) for ids in batches])
+    return itertools.cycle([partial(find, ids) for ids in batches])
 
 
 def relu_layers(*widths: int) -> list[torch.nn.Module]:

@@ -87,11 +87,11 @@ def against_fbgemm() -> None:
     for kind in "uniform", "Zipf":
         hits = keys[draw_ids(kind, len(keys))]
         runs = {"lookup": looking_up(hits), "assign": assigning(hits, filled(keys))}
-        for method, run in runs.items():
-            with torch_peer("hash", kind, method) as torch:
-                seconds = race({"ours": run} | torch, rounds=15)
-            work = f"`{method}`, {IDS:,} {kind} hits: FBGEMM / ours"
-            compare(work, fastest_torch(seconds), seconds["ours"], at_least=1.5)
+        with torch_peer("hash", kind) as torch:
+            seconds = race(runs | torch, rounds=15)
+        for method in runs:
+            work = f"{IDS:,} {kind} hits: FBGEMM's lookup / our `{method}`"
+            compare(work, fastest_torch(seconds), seconds[method], at_least=1.5)
 
 
 def strings() -> None:
