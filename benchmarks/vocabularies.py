@@ -19,6 +19,7 @@ from benchmarks.torch_peer import fastest_torch, torch_peer
 from benchmarks.workloads import megabytes
 from jaxopt_ext._vocabulary import slots
 
+NORMAL, ZEROS = jax.nn.initializers.normal(0.01), jax.nn.initializers.zeros
 RNG = np.random.default_rng(0)
 
 
@@ -50,10 +51,10 @@ def filled(ids: np.ndarray) -> Any:
     return jx.vocabulary(VOCABULARY).assign(jx.split_keys(ids))[0]
 
 
-def whole_step(tx: Any, vocab: Any, ids: np.ndarray) -> Jitted:
+def whole_step(tx: Any, vocab: Any, ids: np.ndarray, init: Any = NORMAL) -> Jitted:
     def step(vocab: Any, table: jax.Array, state: Any, keys: jax.Array) -> Any:
         vocab, rows, fresh = vocab.assign(keys)
-        key, init = jax.random.key(vocab.clock), jax.nn.initializers.normal(0.01)
+        key = jax.random.key(vocab.clock)
         table, state = jx.renew_rows(tx, state, table, fresh, init, key)
         return vocab, *step_of(tx, looked_up)(table, state, rows)
 
@@ -69,10 +70,11 @@ def against_the_plain_step() -> None:
         runs = {
             "plain": ours(tx, looked_up, draw_ids("Zipf")),
             "with free rows": whole_step(tx, jx.vocabulary(VOCABULARY), ids),
-            "full": whole_step(tx, filled(random_ids(VOCABULARY)), ids),
+            "whose new rows are zeros": whole_step(tx, jx.vocabulary(VOCABULARY), ids, ZEROS),
+            "that is full": whole_step(tx, filled(random_ids(VOCABULARY)), ids),
         }
         seconds = race(runs, rounds=15)
-        for kind in "with free rows", "full":
+        for kind in list(runs)[1:]:
             work = f"{name}, a vocabulary {kind}: with `assign` and `renew_rows` / without"
             compare(work, seconds[kind], seconds["plain"], megabytes(runs[kind]), at_most=target)
 

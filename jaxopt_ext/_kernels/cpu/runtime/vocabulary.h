@@ -10,6 +10,7 @@ enum {
   EMPTY = 0,
   PADDING = -1,
   KEYS_AHEAD = 16,
+  EVICTIONS_AHEAD = 3,
   KEYS_IN_TASK = 1024,
   KEYS_FOR_THREAD = 4096,  // Fewer are found before another thread has woken.
 };
@@ -39,18 +40,18 @@ INLINE void prefetch_buckets(const Call *call, int64_t key) {
   for (int side = 0; side < 2; side++) prefetch_line(bucket_of(call, key, side), false);
 }
 
+INLINE u32 lower(u32 a, u32 b) { return a < b ? a : b; }
+
 // Returns the lowest row from `first` on that has the key's tag, or else the capacity.
 INLINE u32 row_with_tag(const Call *call, int64_t key, u32 first) {
   const u32 *left = bucket_of(call, key, 0), *right = bucket_of(call, key, 1);
-  const u32 tag = call->tags[key];
-  u32 nearest = call->capacity - first;  // Lower rows and other tags wrap around, or are too high.
-#pragma omp simd reduction(min : nearest)
-  for (int i = 0; i < BUCKET; i++) {
-    const u32 a = (left[i] ^ tag) - 1 - first, b = (right[i] ^ tag) - 1 - first;
-    const u32 own = a < b ? a : b;
-    nearest = own < nearest ? own : nearest;
-  }
-  return first + nearest;
+  const u32 tag = call->tags[key], offset = first + 1;
+  u32 beyond[BUCKET];  // How far beyond `first`. Lower rows and other tags give large numbers.
+  EACH_COLUMN(i, BUCKET) beyond[i] = lower((left[i] ^ tag) - offset, (right[i] ^ tag) - offset);
+  EACH_COLUMN(i, 8) beyond[i] = lower(beyond[i], beyond[8 + i]);
+  EACH_COLUMN(i, 4) beyond[i] = lower(beyond[i], beyond[4 + i]);
+  const u32 nearest = lower(lower(beyond[0], beyond[2]), lower(beyond[1], beyond[3]));
+  return first + lower(nearest, call->capacity - first);
 }
 
 // Goes on from a row with the key's tag to the key's own row, or to the capacity.
@@ -71,11 +72,12 @@ static void find_keys(void *context, int64_t task) {
   for (int64_t key = first; key < end; key++) own.rows[key] = confirmed(call, key, own.rows[key]);
 }
 
+// A bucket fills from its start.
 INLINE int keys_in(const u32 *bucket) {
   int count = 0;
-#pragma omp simd reduction(+ : count)
-  for (int i = 0; i < BUCKET; i++) count += bucket[i] != EMPTY;
-  return count;
+  for (int step = BUCKET / 2; step; step /= 2)
+    count += bucket[count + step - 1] != EMPTY ? step : 0;
+  return count + (bucket[count] != EMPTY);
 }
 
 INLINE i32 row_in(const Call *call, u32 slot) {
@@ -120,23 +122,40 @@ static i32 place(const Call *call, int64_t key, u32 now, u32 *evicted) {
   return row;
 }
 
-static void insert_keys(const Call *call, const i32 *known, const bool *is_new, u32 now,
-                        i32 *fresh, u32 *evicted) {
-  for (int64_t key = 0; key < call->count; key++) {
-    prefetch_line(call->used_at + known[least(key + 2 * KEYS_AHEAD, call->count - 1)], true);
-    if (known[key] < call->capacity) call->used_at[known[key]] = now;
+INLINE void prefetch_ages(const Call *call, int64_t key) {
+  for (int side = 0; side < 2; side++) {
+    const u32 *bucket = bucket_of(call, key, side);
+    for (int i = 0; i < BUCKET; i++) prefetch_line(call->used_at + row_in(call, bucket[i]), false);
   }
-  memcpy(call->rows, known, call->count * sizeof *known);
-  memset(fresh, PADDING, call->count * sizeof *fresh);
-  *evicted = 0;
+}
+
+static void touch(const Call *call, u32 now) {
   for (int64_t key = 0; key < call->count; key++) {
-    const int64_t later = least(key + KEYS_AHEAD, call->count - 1);
-    if (is_new[later]) prefetch_buckets(call, later);
-    if (!is_new[key]) continue;
+    prefetch_line(call->used_at + call->rows[least(key + 4 * KEYS_AHEAD, call->count - 1)], true);
+    u32 ignored, *used_at = call->used_at + call->rows[key];
+    *(call->rows[key] < call->capacity ? used_at : &ignored) = now;
+  }
+}
+
+// Places the new keys among `count` from `first` on, and returns how many others they evicted.
+static u32 insert_keys(const Call *call, int64_t first, int64_t count, const bool *is_new, u32 now,
+                       i32 *fresh) {
+  int64_t new_keys[KEYS_IN_TASK], new_count = 0;
+  for (int64_t key = first; key < first + count; key++) {  // A branch would often be mispredicted.
+    new_keys[new_count] = key;
+    new_count += is_new[key];
+  }
+  u32 evicted = 0;
+  for (int64_t i = 0; i < new_count; i++) {
+    prefetch_buckets(call, new_keys[least(i + KEYS_AHEAD, new_count - 1)]);
+    const bool is_full = *call->next_row == call->capacity;
+    if (is_full) prefetch_ages(call, new_keys[least(i + EVICTIONS_AHEAD, new_count - 1)]);
+    const int64_t key = new_keys[i];
     call->rows[key] = confirmed(call, key, row_with_tag(call, key, 0));  // It may be a repeat.
-    if (call->rows[key] == call->capacity) fresh[key] = place(call, key, now, evicted);
+    if (call->rows[key] == call->capacity) fresh[key] = place(call, key, now, &evicted);
     if (fresh[key] != PADDING) call->rows[key] = fresh[key];
   }
+  return evicted;
 }
 
 XLA_FFI_Error *handler(XLA_FFI_CallFrame *frame) {
@@ -165,6 +184,14 @@ XLA_FFI_Error *handler(XLA_FFI_CallFrame *frame) {
   results += 4;  // These share the buffers of the first four operands.
   call.rows = take(&results);
   i32 *fresh = take(&results);
-  insert_keys(&call, known, is_new, *now, fresh, take(&results));
+  u32 *evicted = take(&results);
+  memcpy(call.rows, known, call.count * sizeof *known);
+  memset(fresh, PADDING, call.count * sizeof *fresh);
+  touch(&call, *now);
+  *evicted = 0;
+  for (int64_t first = 0; first < call.count; first += KEYS_IN_TASK) {
+    const int64_t count = least(KEYS_IN_TASK, call.count - first);
+    *evicted += insert_keys(&call, first, count, is_new, *now, fresh);
+  }
   return NULL;
 }
