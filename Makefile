@@ -6,9 +6,9 @@ TORCH_PYTHON ?= $(VENVS)/torch/bin/python
 # Environments are installed without bytecode, so Python has to keep what it compiles.
 unexport PYTHONDONTWRITEBYTECODE
 
-# XLA's compiler allocates a great deal. If glibc keeps more of what is freed, tests are faster.
-MALLOC = glibc.malloc.tcache_count=1000:glibc.malloc.top_pad=0x4000000
-PYTEST = GLIBC_TUNABLES=$(MALLOC) $(<D)/bin/python -m pytest -n auto --maxprocesses 4 --dist worksteal
+# XLA's compiler allocates a great deal, so tests take a fifth less time with mimalloc.
+MIMALLOC = $(firstword $(wildcard /usr/lib/*/libmimalloc.so.*))
+PYTEST = LD_PRELOAD=$(MIMALLOC) $(<D)/bin/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 # The tests that depend on JAX's version: on its private API, on the programs that it traces, or on
 # what XLA makes of them.
 BY_VERSION = -m 'not slow' tests/jit tests/sparsify tests/test_lazy.py tests/test_per_row.py \

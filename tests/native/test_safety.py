@@ -148,7 +148,7 @@ def sanitized(*arguments):
     find = lambda name: subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True)
     return start(
         *arguments,
-        CC="gcc -g -Wall -Werror -fsanitize=address,undefined -fno-sanitize-recover=all",
+        CC="gcc -g1 -Wall -Werror -fsanitize=address,undefined -fno-sanitize-recover=all",
         LD_PRELOAD=" ".join(find(name).strip() for name in ("libasan.so", "libstdc++.so")),
         ASAN_OPTIONS="detect_leaks=0:malloc_context_size=0",  # Recording stacks is slow.
     )

@@ -37,8 +37,8 @@ def floats(*shape):
 
 
 def operation_before_lookup(seed, library):
-    case, tx = steps.random_case(seed, [(ROWS, 8, 6)]), library.sgd(0.01, 0.5)
-    return tx, case.run(tx, lambda loss: None), floats(*case.table.shape), case.batches
+    case, tx = steps.random_case(seed, [(ROWS, 8, 6)], only_shapes=True), library.sgd(0.01, 0.5)
+    return tx, case.run(tx, lambda loss: None), case.table, case.batches
 
 
 def operation_on_gradients(seed, library):

@@ -122,7 +122,7 @@ class Case(NamedTuple):
     rows_per_id: int  # The most rows of a table that one row of the operation's result comes from.
 
 
-def random_case(seed, sizes=SIZES):
+def random_case(seed, sizes=SIZES, only_shapes=False):
     rng = np.random.default_rng(seed)
     pick = lambda options: options[rng.integers(len(options))]
     # Consecutive seeds go through every operation, so that none depends on luck.
@@ -139,7 +139,9 @@ def random_case(seed, sizes=SIZES):
 
         return lambda table, state, batches: run(step, (table, state), batches, log)
 
-    table = rng.uniform(0.1, 0.9, storage.shape(rows, width)).astype(np.float32)
+    table = jax.ShapeDtypeStruct(storage.shape(rows, width), np.float32)
+    if not only_shapes:
+        table = rng.uniform(0.1, 0.9, table.shape).astype(np.float32)
     batches = rng.integers(0, rows, (1, count)).astype(np.int32)
     batches[0, 0] = 1  # The row that some operations single out.
     rows_per_id = width if name == "reshape with dimensions" else 2
