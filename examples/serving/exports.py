@@ -39,7 +39,8 @@ def quantized(keys: np.ndarray, rows: np.ndarray, unknown: np.ndarray) -> Export
 
 
 def rows_for(export: Export, keys: np.ndarray) -> np.ndarray:
-    is_known, places = _find(export, keys)
+    """Takes integer ids, or the hashes of strings. NumPy would compare an int64 as a float."""
+    is_known, places = _find(export, keys.astype(np.uint64))
     rows = np.broadcast_to(export.unknown, (*keys.shape, len(export.unknown))).copy()
     rows[is_known] = export.codes[places] * export.scales[places, None]
     return rows

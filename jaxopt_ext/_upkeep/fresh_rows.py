@@ -14,6 +14,11 @@ import jax
 import numpy as np
 from jax import Array
 
+_KEEP_THE_IDS = (
+    *("reshape", "ravel", "flatten", "squeeze", "transpose", "swapaxes"),
+    *("copy", "block_until_ready"),
+)
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
@@ -34,19 +39,16 @@ class FreshRows:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "ids":  # Unpickling asks before there are any.
             raise AttributeError(name)
-        return getattr(self.ids, name)
+        own = getattr(self.ids, name)
+        if name in _KEEP_THE_IDS:
+            return lambda *args, **kwargs: replace(self, ids=own(*args, **kwargs))
+        return replace(self, ids=own) if name == "T" else own
 
     def __getitem__(self, index: Any) -> FreshRows:
         return replace(self, ids=self.ids[index])
 
     def __iter__(self) -> Any:
         return (replace(self, ids=x) for x in self.ids)
-
-    def reshape(self, *shape: Any, **options: Any) -> FreshRows:
-        return replace(self, ids=self.ids.reshape(*shape, **options))
-
-    def ravel(self) -> FreshRows:
-        return self.reshape(-1)
 
 
 def is_fresh_rows(x: object) -> bool:
@@ -60,7 +62,9 @@ def _forwarded(name: str) -> Any:
     return method
 
 
-_ARITHMETIC = "add", "sub", "mul", "truediv", "floordiv", "mod", "and", "or", "xor"
-_OTHERS = "eq", "ne", "lt", "le", "gt", "ge", "neg", "invert", "len", "bool", "int", "index", "str"
-for _name in (*_ARITHMETIC, *(f"r{name}" for name in _ARITHMETIC), *_OTHERS):
+_ARITHMETIC = "add", "sub", "mul", "truediv", "floordiv", "mod", "pow"
+_BINARY = *_ARITHMETIC, "and", "or", "xor", "lshift", "rshift"
+_COMPARISONS = "eq", "ne", "lt", "le", "gt", "ge"
+_UNARY = "abs", "neg", "invert", "len", "bool", "int", "index", "str", "format"
+for _name in (*_BINARY, *(f"r{name}" for name in _BINARY), *_COMPARISONS, *_UNARY):
     setattr(FreshRows, f"__{_name}__", _forwarded(f"__{_name}__"))

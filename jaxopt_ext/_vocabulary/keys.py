@@ -34,21 +34,44 @@ def split_keys(ids: npt.ArrayLike) -> np.ndarray:
         >>> jx.split_keys(["user/7", "user/8", "user/7"]).shape
         (3, 2)
     """
-    # NumPy would make floats of a list's small integers if others are above 2**63.
-    is_array = hasattr(ids, "__array__")
     try:
-        array = np.asarray(ids) if is_array else np.asarray(ids, object)
+        array = _as_array(ids)
     except jax.errors.TracerArrayConversionError:
         raise TypeError(f"ids is traced. {_ON_THE_HOST}") from None
-    if isinstance(ids, np.ma.MaskedArray) and ids.mask.any():
-        raise _missing("a masked one")
     wide = array.astype(np.uint64) if array.dtype.kind in "iu" else _from_objects(array)
     return np.stack([wide.astype(np.uint32), (wide >> np.uint64(32)).astype(np.uint32)], -1)
 
 
+def _as_array(ids: Any) -> np.ndarray:
+    """Converts to NumPy, but not where that would change an id or fill in a missing one."""
+    if isinstance(ids, bytearray | memoryview):
+        ids = bytes(ids)
+    elif hasattr(ids, "as_py"):  # A scalar of Arrow's.
+        ids = ids.as_py()
+    if hasattr(ids, "__array__"):
+        if _hides_missing_values(ids):
+            raise _missing("null")
+        return np.asarray(ids)
+    if isinstance(ids, list | tuple) and not _are_all(ids, (str, bytes, int, np.generic)):
+        ids = [_as_array(x)[()] for x in ids]
+    return np.asarray(ids, object)  # Else it makes floats of small integers beside large ones.
+
+
+def _hides_missing_values(array: Any) -> bool:
+    if isinstance(array, np.ma.MaskedArray):
+        return bool(array.mask.any())
+    if not type(array).__module__.startswith("pyarrow"):
+        return False
+    return any(x.null_count for x in getattr(array, "columns", [array]))
+
+
+def _are_all(values: Iterable[Any], types: tuple[type, ...]) -> bool:
+    return all(issubclass(x, types) for x in set(map(type, values)))
+
+
 def _from_objects(array: np.ndarray) -> np.ndarray:
     ids = array.ravel().tolist() if array.dtype.kind in "OSTU" else list(array.flat)
-    if all(issubclass(x, str | bytes) for x in set(map(type, ids))):
+    if _are_all(ids, (str, bytes)):
         keys = _hashes(ids)
     else:
         _refuse_missing(ids)
@@ -65,7 +88,7 @@ def _hashes(texts: list[Any]) -> Iterable[int]:
 
 
 def _refuse_missing(ids: list[Any]) -> None:
-    """This comes first, since pandas and Arrow make floats of all integers if one is missing."""
+    """This comes first, since pandas makes floats of all integers if one is missing."""
     for x in ids:
         is_nan = isinstance(x, float | np.floating) and np.isnan(x)
         if x is None or is_nan or type(x).__name__ in ("NAType", "NaTType"):
@@ -80,18 +103,24 @@ def _missing(value: str) -> ValueError:
 
 
 def _as_uint64(x: Any) -> int:
+    number = x if type(x) is int else _as_int(x)
+    if not -(2**63) <= number < 2**64:
+        raise ValueError(f"ids must be integers of up to 64 bits. Pass {number} as a string.")
+    return number % 2**64
+
+
+def _as_int(x: Any) -> int:
     if isinstance(x, str | bytes):
         raise TypeError(
             f"ids has text, {x!r}, among values of other types. Convert all to one type, since 7 "
             'and "7" would be different keys.'
         )
+    if np.ndim(x):
+        raise TypeError("ids has arrays as its elements. Flatten them, or pad them to one length.")
     if isinstance(x, bool | np.bool_) or not hasattr(x, "__index__"):
         why = " A float has lost the low bits of a large id." * isinstance(x, float | np.floating)
         raise TypeError(f"ids must be integers, strings or bytes, not {type(x).__name__}.{why}")
-    number = operator.index(x)
-    if not -(2**63) <= number < 2**64:
-        raise ValueError(f"ids must be integers of up to 64 bits. Pass {number} as a string.")
-    return number % 2**64
+    return operator.index(x)
 
 
 def joined(keys: np.ndarray, dtype: npt.DTypeLike = np.uint64) -> np.ndarray:

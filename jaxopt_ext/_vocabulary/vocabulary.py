@@ -1,5 +1,6 @@
 """`jx.vocabulary` and the methods of the `Vocabulary` that it returns."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -41,8 +42,10 @@ class Vocabulary(NamedTuple):
     slots: Slots
     sightings: Array  # The cells of `sketch.py`.
     admit_after: Array
-    clock: Array  # It counts the calls of `assign`, modulo 2**32.
-    totals: Array  # uint32[3, 2]: the last three fields of `Stats`, in two words each.
+    clock: Array  # It counts the calls of `assign` that had keys, modulo 2**32.
+    # uint32[2, 3]: the low words of the last three fields of `Stats`, and the high ones. Version
+    # 0.4 had the axes swapped, so this tells the format even if a loader skips missing fields.
+    totals: Array
 
     @property
     def capacity(self) -> int:
@@ -107,14 +110,16 @@ class Vocabulary(NamedTuple):
         Args:
             dtype: The integer type of the ids. Pass `np.int64` if you gave it negative ones.
         """
+        self._check_format()
         keys, used_at = jax.device_get((self.slots.keys, self.slots.used_at))
         rows = np.flatnonzero(used_at != EMPTY).astype(np.int32)
         return joined(keys[rows], dtype), rows
 
     def stats(self) -> Stats:
         """Returns how full it is, and its totals since it was made. Call it outside `jit`."""
+        self._check_format()
         size = int(jnp.count_nonzero(self.slots.used_at))
-        totals = joined(np.asarray(self.totals)).tolist()
+        totals = joined(np.asarray(self.totals).T).tolist()
         return Stats(self.capacity, size, size / self.capacity, *totals)
 
     def grow(
@@ -136,6 +141,7 @@ class Vocabulary(NamedTuple):
         Returns:
             The new `(vocab, params, state)`.
         """
+        self._check_format()
         larger = vocabulary(capacity, int(self.admit_after))
         if capacity <= self.capacity:
             raise ValueError(f"capacity is {capacity}, but must be more than {self.capacity}.")
@@ -152,11 +158,19 @@ class Vocabulary(NamedTuple):
         return larger, params, state
 
     def _check_format(self) -> None:
-        if self.slots.buckets is None:
+        """Checks the shapes and dtypes, on which the native code relies."""
+        if self.slots.buckets is None or np.shape(self.totals) == (3, 2):
             raise ValueError(
                 "This vocabulary was saved by version 0.4. Convert it once, with "
                 "vocab = jx.migrate(vocab)."
             )
+        for name, own, like in zip(Slots._fields, self.slots, _types(self.capacity), strict=True):
+            if (own.shape, own.dtype) != (like.shape, like.dtype):
+                raise ValueError(
+                    f"vocab.slots.{name} is {own.dtype}{list(own.shape)}, but must be "
+                    f"{like.dtype}{list(like.shape)}. If it is a stack of replicas, as after pmap, "
+                    "take one with jax.tree.map(lambda x: x[0], vocab)."
+                )
 
 
 def vocabulary(capacity: int, admit_after: int = 1) -> Vocabulary:
@@ -189,8 +203,13 @@ def vocabulary(capacity: int, admit_after: int = 1) -> Vocabulary:
         sketch.empty(capacity, admit_after),
         admit_after=jnp.array(admit_after, jnp.uint32),
         clock=jnp.zeros((), jnp.uint32),
-        totals=jnp.zeros((3, 2), jnp.uint32),
+        totals=jnp.zeros((2, 3), jnp.uint32),
     )
+
+
+@functools.cache
+def _types(capacity: int) -> Slots:
+    return jax.eval_shape(lambda: slots.empty(capacity))
 
 
 @jax.jit
@@ -220,10 +239,7 @@ def _assign(vocab: Vocabulary, keys: Array, is_given: Array) -> tuple[Vocabulary
 
 
 def _only_table(params: optax.Params, num_rows: int) -> PyTree:
-    """Flags the leaf with `num_rows` rows, or if there is none, the one with more."""
-    lengths = jax.tree.map(lambda x: len(x) if np.ndim(x) else 0, arguments.plain(params))
-    has_exact = num_rows in jax.tree.leaves(lengths)
-    flags = jax.tree.map(lambda n: n == num_rows if has_exact else n > num_rows, lengths)
+    flags = jax.tree.map(lambda x: np.shape(x)[:1] >= (num_rows,), arguments.plain(params))
     count = sum(jax.tree.leaves(flags))
     if count != 1:
         raise ValueError(
@@ -235,8 +251,8 @@ def _only_table(params: optax.Params, num_rows: int) -> PyTree:
 
 def _plus(totals: Array, counts: Array) -> Array:
     """Adds 32-bit counts to totals of two words, with the carry."""
-    low = totals[:, 0] + counts
-    return jnp.stack([low, totals[:, 1] + (low < counts).astype(jnp.uint32)], 1)
+    low = totals[0] + counts
+    return jnp.stack([low, totals[1] + (low < counts).astype(jnp.uint32)])
 
 
 def _flags(where: ArrayLike | None, shape: tuple[int, ...]) -> Array:

@@ -18,9 +18,10 @@ from typing import NamedTuple, NoReturn, TypeAlias
 import jax
 import jax.numpy as jnp
 import keras
+import numpy as np
 from jax import Array
 from jax.extend.core import jaxpr_as_fun
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import DTypeLike
 from keras.src.backend.common.stateless_scope import StatelessScope
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
@@ -126,22 +127,25 @@ class VocabularyEmbedding(keras.layers.Layer):
             name="embeddings",
         )
 
-        def add_leaf(index: int, path: Path, like: jax.ShapeDtypeStruct) -> keras.Variable:
+        def options(index: int, path: Path, like: jax.ShapeDtypeStruct) -> dict[str, object]:
             # Keras may build a layer while it traces, when an array made here would be a tracer.
             # So the initializer makes the array, since Keras calls that after the trace.
-            return self.add_weight(
-                shape=like.shape,
-                initializer=lambda *args, **kwargs: jax.tree.leaves(empty())[index],
-                dtype=like.dtype.name,
-                trainable=False,
-                name=jax.tree_util.keystr(path, simple=True, separator="_"),
-            )
+            return {
+                "shape": like.shape,
+                "initializer": lambda *args, **kwargs: jax.tree.leaves(empty())[index],
+                "dtype": like.dtype.name,
+                "trainable": False,
+                "name": jax.tree_util.keystr(path, simple=True, separator="_"),
+            }
 
         self._structure: PyTreeDef
         entries, self._structure = jax.tree.flatten_with_path(shapes)
         # Saved models hold these by their order, which is that of the vocabulary's leaves.
-        self._leaves = [add_leaf(i, *entry) for i, entry in enumerate(entries)]
-        _saved_vocabulary.migrate_when_loaded(self._structure.unflatten(list(self._leaves)))
+        *others, last = (options(i, *entry) for i, entry in enumerate(entries))
+        variables = [self.add_weight(**x) for x in others]
+        with keras.name_scope(self.name, caller=self):
+            totals = _saved_vocabulary.Totals(**last)
+        totals.others, self._leaves = variables, [*variables, totals]
         # The seed is a weight, since Keras saves neither a `SeedGenerator` nor its own seeds.
         self._seed = self.add_weight(
             shape=(),
@@ -158,12 +162,16 @@ class VocabularyEmbedding(keras.layers.Layer):
             raise ValueError(f"{self.name} has no vocabulary yet. Call the layer, or its build().")
         return self._structure.unflatten([leaf.value for leaf in self._leaves])
 
-    def load_own_variables(self, store: Mapping[str, ArrayLike]) -> None:
+    def load_own_variables(self, store: Mapping[str, np.ndarray]) -> None:
+        self.set_weights([store[str(i)] for i in range(len(store.keys()))])
+
+    def set_weights(self, weights: Sequence[np.ndarray]) -> None:
+        """Sets the layer's weights, which may also be the fewer ones of version 0.4."""
         earlier = _saved_vocabulary.of_version_0_4(self.weights)
-        if len(store.keys()) != len(earlier):
-            return super().load_own_variables(store)
-        for i, variable in enumerate(earlier):
-            variable.assign(store[str(i)])
+        if len(weights) != len(earlier):
+            return super().set_weights(weights)
+        for variable, value in zip(earlier, weights, strict=True):
+            variable.assign(value)
 
     def call(self, keys: Array, mask: Array | None = None) -> Array:
         if in_symbolic_scope():  # `load_model` builds a subclassed model by calling it on floats.

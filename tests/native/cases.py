@@ -16,6 +16,7 @@ from tests.kernels import edges
 from tests.native.bags import HOSTILE_IDS, check_bags, eighths
 from tests.native.sorts import check_sort
 from tests.training import EVERY, advance, run_lagging
+from tests.vocabulary.one_by_one import OneByOne
 
 # On both sides of a vector's 16 lanes, a span's 2,048 elements, and 256 lines side by side.
 ROW_SHAPES = [(), (1,), (10,), (16,), (17,), (64,), (3, 5), (2, 16), (513,), (2050,), (3, 272)]
@@ -83,6 +84,15 @@ def check_many_chunks():
     check(EVERY["rowwise_adam"], leaves)
 
 
+def check_vocabulary():
+    """Fills it, evicts and turns keys away, with enough keys for several threads."""
+    rng, vocab, expected = np.random.default_rng(0), jx.vocabulary(3001), OneByOne(3001)
+    for known in 2000, 4000, 20_000:
+        ids, where = rng.integers(known, size=9001), rng.random(9001) < 0.9
+        vocab, *found = vocab.assign(jx.split_keys(ids), where)
+        compare.assert_array_equal(np.array(found), expected.assign(ids, where))
+
+
 def main():
     odd_ids = edges.EDGES["rows_update"]
     edges.assert_agree(edges.train(odd_ids, "native"), edges.train(odd_ids, "xla"))
@@ -97,6 +107,7 @@ def main():
     check_many_chunks()
     check_bags()
     check_sort(140_000, 5000)
+    check_vocabulary()
     print("agreed")
 
 

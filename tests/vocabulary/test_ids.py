@@ -12,6 +12,7 @@ from tests.compare import assert_array_equal
 
 TEXTS = ["abc", "", "naïve/東京", "abc"]
 ENCODED = [x.encode() for x in TEXTS]
+WITH_NULL = pa.chunked_array([pa.array([5, None, 7]).dictionary_encode()])
 
 
 def as_integers(keys):
@@ -30,6 +31,8 @@ def test_a_text_has_the_same_key_in_every_release():
         ENCODED,
         [TEXTS[0], *ENCODED[1:]],
         list(np.array(TEXTS)),
+        list(map(bytearray, ENCODED)),
+        list(pa.array(TEXTS)),
         np.array(TEXTS),
         np.array(ENCODED),
         np.array(TEXTS, object),
@@ -83,12 +86,17 @@ def test_every_container_of_integers_gives_the_same_keys(ids):
         (pa.array(["a", None]), "missing value"),
         (pa.array([2**62 + 1, None]), "missing value"),
         (pa.array(["a", None]).dictionary_encode(), "missing value"),
+        (WITH_NULL, "missing value"),
+        ([WITH_NULL], "missing value"),
+        (pa.table({"user": WITH_NULL}), "missing value"),
         (np.ma.masked_equal([1, 2], 2), "missing value"),
+        ([np.ma.masked_equal([1, 2], 2)], "missing value"),
         ([1.0], "not float. A float has lost"),
         (np.ones(2, np.float32), "not float32"),
         ([True], "not bool"),
         (np.array(["2020-01-01"], "datetime64[ns]"), "not datetime64"),
-        ([[1, 2], [3]], "not list"),
+        ([[1, 2], [3]], "arrays as its elements"),
+        (pa.array([[1, 2], [3, 4]]), "arrays as its elements"),
         ([7, "7"], "among values of other types"),
         ([2**64], "up to 64 bits"),
     ],

@@ -126,7 +126,7 @@ def test_keys_that_come_once_are_forgotten_and_evict_nothing():
 
 def test_its_totals_pass_32_bits():
     vocab = jx.vocabulary(1)
-    vocab = vocab._replace(totals=vocab.totals.at[1, 0].set(np.uint32(2**32 - 1)))
+    vocab = vocab._replace(totals=vocab.totals.at[0, 1].set(np.uint32(2**32 - 1)))
     assert vocab.assign(jx.split_keys([1, 2, 3]))[0].stats().turned_away == 2**32 + 1
 
 
@@ -147,6 +147,7 @@ def test_fresh_acts_as_an_array():
         lambda x: rows + x,
         lambda x: np.ones(2, int) * x,
         lambda x: x == x,
+        lambda x: abs(x) ** 2 >> 1,
         lambda x: jnp.where(x >= 0, x, 9),
         lambda x: jnp.concatenate([x, x]),
         lambda x: np.arange(9)[x],
@@ -234,7 +235,14 @@ def test_growing_keeps_every_key_of_a_full_vocabulary_and_its_age(capacity):
         (lambda v: jx.vocabulary(8, 0), "admit_after must be"),
         (lambda v: v.grow(16, optax.identity(), (), ()), "must be more than 16"),
         (lambda v: v.grow(32, optax.identity(), (), jnp.ones(16), True), "has over 16 rows"),
-        (lambda v: v.grow(32, optax.identity(), (), [jnp.ones(24)] * 2), "as have 2 leaves"),
+        (
+            lambda v: v.grow(32, optax.identity(), (), [jnp.ones(24), jnp.ones(30)]),
+            "as have 2 leaves",
+        ),
+        (
+            lambda v: jax.tree.map(lambda x: x[None], v).lookup(jx.split_keys(1)),
+            "stack of replicas",
+        ),
     ],
 )
 def test_bad_input_is_refused_by_its_cause(call, message):

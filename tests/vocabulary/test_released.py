@@ -1,9 +1,11 @@
 """What version 0.4 saved opens with every key, weight and moment."""
 
+import copy
 import pickle
 import tarfile
 from pathlib import Path
 
+import equinox as eqx
 import flax.serialization
 import jax
 import keras
@@ -12,7 +14,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 import jaxopt_ext as jx
-from jaxopt_ext.keras import sparsify
+from jaxopt_ext.keras import VocabularyEmbedding, sparsify
 from tests.compare import assert_array_equal, assert_close, assert_same_bits
 from tests.vocabulary.one_by_one import BACKENDS, assigning
 from tests.vocabulary.released import CAPACITY, KEYS, TRAINED, new_model, train
@@ -30,12 +32,27 @@ def unpickled(folder):
     return pickle.loads((folder / "vocab.pickle").read_bytes())
 
 
+def restored_in_part(folder):
+    """Orbax advises this when a template has more fields than the checkpoint."""
+    arguments = ocp.args.PyTreeRestore(jx.vocabulary(CAPACITY, 2), partial_restore=True)
+    return ocp.PyTreeCheckpointer().restore(folder / "vocab", args=arguments)
+
+
+def through_equinox(folder):
+    eqx.tree_serialise_leaves(folder / "vocab.eqx", unpickled(folder))
+    vocab = jx.vocabulary(CAPACITY, 2)
+    like = [*vocab.slots[:2], *vocab[1:4], vocab.totals.T]
+    return eqx.tree_deserialise_leaves(folder / "vocab.eqx", like)
+
+
 LOADERS = {
     "pickle": unpickled,
     "Flax": lambda folder: flax.serialization.msgpack_restore(
         (folder / "vocab.msgpack").read_bytes()
     ),
     "Orbax": lambda folder: ocp.StandardCheckpointer().restore(folder / "vocab"),
+    "Orbax, in part": restored_in_part,
+    "Equinox": through_equinox,
 }
 
 
@@ -60,7 +77,7 @@ def test_the_free_rows_among_its_keys_are_all_used_before_any_key_is_evicted(bac
 
 
 def test_one_that_was_not_migrated_is_refused(folder):
-    for call in unpickled(folder).assign, unpickled(folder).lookup:
+    for call in unpickled(folder).assign, restored_in_part(folder).lookup:
         with pytest.raises(ValueError, match=r"vocab = jx\.migrate\(vocab\)"):
             call(KEYS)
     with pytest.raises(TypeError, match=r"jx\.migrate\(tx, old_state, params\)"):
@@ -97,3 +114,18 @@ def test_a_keras_model_predicts_and_goes_on_as_it_did(kind, folder):
     if kind == "Orbax":  # As for every such checkpoint, this loads the optimizer's state.
         sparsify(model).load_weights(str(folder / "orbax"))
     assert_close(train(model), expected["trained_again"], atol=1e-5)
+
+
+def test_the_layer_takes_a_list_of_its_old_weights(folder):
+    layer, table = VocabularyEmbedding(CAPACITY, 2, admit_after=2), np.ones((304, 2), np.float32)
+    layer.build()
+    layer.set_weights([table, *jax.tree.leaves(unpickled(folder)), np.uint32(7)])
+    assert_array_equal(layer.vocabulary.lookup(KEYS), np.load(folder / "expected.npz")["rows"])
+
+
+def test_copies_of_its_variables_are_independent():
+    layer = new_model().get_layer("items")
+    for variables in copy.deepcopy(layer.weights), pickle.loads(pickle.dumps(layer.weights)):
+        for variable in variables:
+            variable.assign(np.ones(variable.shape))
+    assert layer.vocabulary.stats() == (CAPACITY, 0, 0, 0, 0, 0)

@@ -49,6 +49,9 @@ def test_a_row_is_sent_if_its_codes_or_only_its_scale_changed():
     old = exports.quantized(keys, rows, np.ones(2))
     found = exports.rows_for(old, np.uint64([9, 2**63, 5, 2**64 - 1]))
     assert np.abs(found - [[1, -0.3], [0, 0], [1, 1], [1, 1]]).max() < 1 / 127
+    signed = np.int64([2**62 + 1, 2**62 + 2, -5])
+    export = exports.quantized(signed.astype(np.uint64), np.float32([[1], [2], [3]]), np.zeros(1))
+    assert exports.rows_for(export, signed).tolist() == [[1], [2], [3]]
     new = exports.quantized(keys[:3], rows[:3] * [[0.9999], [1], [2]], np.ones(2))
     delta = exports.difference(old, new)
     assert (delta.changed.keys.tolist(), delta.evicted.tolist()) == ([4], [7])

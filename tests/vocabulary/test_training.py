@@ -187,7 +187,7 @@ def scanned(vocab, keys):
     [
         lambda vocab, keys: vocab.assign(keys)[2],
         lambda vocab, keys: jax.device_get(jax.jit(vocab.assign)(keys)[2]),
-        lambda vocab, keys: jx.jit(vocab.assign)(keys)[2][:, 0].reshape(2, 2),
+        lambda vocab, keys: jx.jit(vocab.assign)(keys)[2][:, 0].reshape(2, 2).T.flatten(),
         scanned,
     ],
 )
