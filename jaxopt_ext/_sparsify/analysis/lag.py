@@ -170,7 +170,7 @@ class LagPlan:
             describe(x) for table in tables for x in table.lookups if (describe := known(x).picks)
         ]
         picked = sum(x.rows_in(x.layout) * leaf.grad.size // x.layout.count for x in picks)
-        if is_small_and_busy(leaf.grad.size, picked) and not self.survey.shares_launches:
+        if is_quicker_whole(leaf.grad.size, picked, self.survey.shares_launches):
             return False
         return exceeds(leaf.grad.size, picked)
 
@@ -255,9 +255,9 @@ class LagPlan:
         return node.inputs[:1] if passes_on(node) or writes_rows(node) else []
 
 
-def is_small_and_busy(size: int, picked: int) -> bool:
-    """Returns whether a table is small, and a step reads a good part of its `size` elements."""
-    return exceeds(_SMALL_TABLE, size) and exceeds(4 * picked, size)
+def is_quicker_whole(size: int, picked: int, shares_launches: bool) -> bool:
+    """Returns whether a small table is best stepped whole, if a step reads so many elements."""
+    return exceeds(_SMALL_TABLE, size) and exceeds(4 * picked, size) and not shares_launches
 
 
 def _overwrites(step: Step) -> Iterator[tuple[Variable, Variable]]:

@@ -12,8 +12,8 @@ from jaxopt_ext._core.graph import Variable, reachable
 from jaxopt_ext._core.graph_builder import to_graph
 from jaxopt_ext._core.shapes import exceeds, longest
 from jaxopt_ext._sparsify.analysis.flow import Axis, Edge, Flow, axes_of
-from jaxopt_ext._sparsify.analysis.lag import is_small_and_busy
-from jaxopt_ext._sparsify.analysis.survey.tables import Table, stored_behind
+from jaxopt_ext._sparsify.analysis.lag import is_quicker_whole
+from jaxopt_ext._sparsify.analysis.survey.tables import Table, share_launches, stored_behind
 from jaxopt_ext._sparsify.primitives import Role, known, role
 from jaxopt_ext._sparsify.primitives.axes import Coupling
 from jaxopt_ext._sparsify.primitives.steps import Step
@@ -28,6 +28,7 @@ class Extent:
     ) -> None:
         self.flow = Flow(to_graph(jaxprs.without_dead_code(traced.jaxpr)))
         self._leaves = dict(zip(self.flow.program.inputs, traced.names, strict=True))
+        self._shares_launches = share_launches(tables)
         self.owners: dict[Variable, str] = {}  # The name of the table that each array grows with.
         self.short: set[str] = set()  # A batch looks up most of their rows anyway.
         self.names: dict[Table, str] = {}
@@ -57,7 +58,8 @@ class Extent:
         count = sum(picks.count for picks in reads)
         is_filled = exceeds(count, shape[number]) or (count == shape[number] and not is_largest)
         size = table.variable.size
-        if is_filled or is_small_and_busy(size, count * size // max(shape[number], 1)):
+        picked = count * size // max(shape[number], 1)
+        if is_filled or is_quicker_whole(size, picked, self._shares_launches):
             self.short.add(name)
         return axes
 

@@ -15,15 +15,18 @@ updates, and `Survey` pairs them with gradients.
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cached_property
 
-import jax
-
 from jaxopt_ext._core.graph import Graph, Node, Variable
 from jaxopt_ext._core.shapes import exceeds
 from jaxopt_ext._sparsify.analysis import ranges
 from jaxopt_ext._sparsify.analysis.bags import pools
 from jaxopt_ext._sparsify.analysis.flow import Axis, Edge, Flow, axes_of
 from jaxopt_ext._sparsify.analysis.survey import lookups
-from jaxopt_ext._sparsify.analysis.survey.tables import Table, Tables, Updates, is_large
+from jaxopt_ext._sparsify.analysis.survey.tables import (
+    Table,
+    Tables,
+    Updates,
+    share_launches,
+)
 from jaxopt_ext._sparsify.primitives import Role, Trait, has, known, role, steps
 from jaxopt_ext._sparsify.primitives.axes import Coupling
 
@@ -84,11 +87,7 @@ class Survey:
 
     @cached_property
     def shares_launches(self) -> bool:
-        """Whether small tables gain by being stepped by rows, in one call with other tables.
-
-        They do if a large table needs that call anyway, and on a GPU, where each call is costly.
-        """
-        return jax.default_backend() != "cpu" or any(is_large(x.variable) for x in self.tables)
+        return share_launches(self.tables)
 
     def involves(self, node: Node) -> bool:
         """Returns whether the interpreter has to rewrite it even if no operand is held as rows."""

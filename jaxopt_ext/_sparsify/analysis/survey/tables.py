@@ -5,10 +5,11 @@ declared with `tables=`. It is updated by an optimizer of ours, or by a sum.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import jax
 from jax import lax
 from jax.core import ShapedArray
 from jax.extend.core.primitives import get_p
@@ -232,3 +233,11 @@ def is_large(variable: Variable) -> bool:
     """Returns whether it has a MiB or more. A pass over less takes as long as calling a step."""
     is_array = isinstance(variable.aval, ShapedArray)
     return is_array and exceeds(variable.size * variable.aval.dtype.itemsize + 1, 2**20)
+
+
+def share_launches(tables: Iterable[Table]) -> bool:
+    """Returns whether small tables gain by being stepped by rows, in one call with the others.
+
+    They do if a large table needs that call anyway, and on a GPU, where each call is costly.
+    """
+    return jax.default_backend() != "cpu" or any(is_large(x.variable) for x in tables)
