@@ -1,4 +1,3 @@
-import gc
 import os
 import shlex
 from collections import Counter
@@ -24,8 +23,6 @@ os.environ["JAX_COMPILATION_CACHE_DIR"] = str(CACHE / "jax")
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 os.environ["KERAS_HOME"] = str(CACHE / "keras")
 os.environ["KERAS_BACKEND"] = "jax"
-# Tracing makes so many objects that the usual threshold costs a twentieth of the time.
-gc.set_threshold(200_000, 50, 100)
 
 
 @pytest.fixture(autouse=True)

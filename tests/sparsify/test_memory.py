@@ -98,4 +98,5 @@ def test_the_gradient_of_looked_up_rows_takes_their_memory():
 
     given = table, jax.eval_shape(tx.init, table), np.arange(1024)
     memory = jx.jit(step, donate_argnums=(0, 1)).lower(*given).compile().memory_analysis()
-    assert memory.temp_size_in_bytes < 1.5 * 1024 * 128 * 4
+    copies = 1 if jax.__version_info__ >= (0, 11) else 2  # Earlier ones drop a barrier too soon.
+    assert memory.temp_size_in_bytes < (copies + 0.5) * 1024 * 128 * 4

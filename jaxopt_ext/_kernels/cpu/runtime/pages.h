@@ -47,8 +47,7 @@ static inline void ask_for_huge_pages(char *table, int64_t bytes, int64_t visite
   const int64_t first = -(uintptr_t)table % HUGE_PAGE + piece * PIECE;
   const int64_t length = least(PIECE, (bytes - first) / HUGE_PAGE * HUGE_PAGE);
   if (length <= 0 || madvise(table + first, length, MADV_HUGEPAGE) || cannot_collapse) return;
-  if (madvise(table + first, length, COLLAPSE) && errno != EAGAIN && errno != ENOMEM)
-    cannot_collapse = true;
+  if (madvise(table + first, length, COLLAPSE) && errno != EAGAIN) cannot_collapse = true;
 }
 
 // Large temporaries are mapped anew for each step, and every small page of them costs a fault.
