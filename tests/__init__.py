@@ -1,4 +1,5 @@
 """A package, so that it wins over the stray `tests` packages that some wheels install."""
+
 import gc
 
 # Tracing makes so many objects that the usual threshold costs a twentieth of the time. This is
