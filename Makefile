@@ -6,7 +6,7 @@ TORCH_PYTHON ?= $(VENVS)/torch/bin/python
 # Environments are installed without bytecode, so Python has to keep what it compiles.
 unexport PYTHONDONTWRITEBYTECODE
 
-# XLA's compiler allocates a great deal, so tests take a fifth less time with mimalloc.
+# XLA's compiler allocates a great deal, so tests are faster with mimalloc.
 MIMALLOC = $(firstword $(wildcard /usr/lib/*/libmimalloc.so.*))
 PYTEST = LD_PRELOAD=$(MIMALLOC) $(<D)/bin/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 # The tests that depend on JAX's version: on its private API, on the programs that it traces, or on

@@ -1,16 +1,16 @@
 """The hash table from keys to rows.
 
 Each row records its key, and the time of its last use. Time is told by a *clock* that counts the
-calls of `Vocabulary.assign`. To find a key's row there are half as many slots again as rows, in
-buckets of 16. A key hashes to two buckets, and to a *tag*. Its slot, in one of those buckets, holds
-the tag in its high bits and the row's number plus 1 in the others. So only the few rows whose tag
-matches have to be read.
+calls of `Vocabulary.assign`. A key's row is found through *slots*, of which there are 1.5 for each
+row, in buckets of 16. A key hashes to two buckets, and to a *tag*. Its slot, in one of those
+buckets, holds the tag in its high bits and the row's number plus 1 in the others. So only the few
+rows whose tag matches have to be read.
 
 New keys are placed in their order, by these rules:
 
-1. If both of its buckets are full, a key is turned away. Since keys go to the emptier bucket, the
-   fullest holds only about four more than the average of 10.5 (Azar et al., "Balanced
-   allocations", 1999). So this happens only to keys that were chosen to collide.
+1. If both of its buckets are full, a key is turned away. A bucket holds 10.5 keys on average, and
+   since each key goes to the emptier of its two, the fullest has only a few more. So this happens
+   only to keys that were chosen to collide.
 2. If a row is free, the key takes the first such row, and the next slot of its emptier bucket.
 3. Otherwise it takes the row and the slot of the key in its buckets that was used longest ago. If
    all of those were used in the present call, `now`, it is turned away.
@@ -59,7 +59,8 @@ class Placed(NamedTuple):
 
 
 def empty(capacity: int) -> Slots:
-    # Two buckets have room for any 31 keys. A few buckets fill unevenly, so they get spare ones.
+    # Fewer than 32 keys cannot fill both buckets of a single pair. A larger table has a pair for
+    # every 21 rows, and spare pairs, since a small number of buckets fills unevenly.
     half = 1 if capacity < 2 * BUCKET else capacity // 21 + 2
     return Slots(
         keys=jnp.zeros((capacity, 2), jnp.uint32),
@@ -126,7 +127,7 @@ def _take_free_rows(
 ) -> tuple[Slots, Array, Array]:
     """Returns the new slots, each key's row or padding, and which keys came too late for one."""
     free = _free_rows(slots, is_waiting.sum(dtype=jnp.int32))
-    room = jnp.tile(jnp.arange(BUCKET, 0, -1, dtype=jnp.uint32), 2)  # From each slot to the end.
+    room = jnp.tile(jnp.arange(BUCKET, 0, -1, dtype=jnp.uint32), 2)  # So the emptier bucket wins.
     may_claim = (_contents(slots, query) == EMPTY) & is_waiting[:, None] & (free[0] >= 0)
     claimed = _claim(query, jnp.where(may_claim, room, 0))
 
@@ -167,7 +168,8 @@ def _evict(slots: Slots, query: Query, is_waiting: Array, now: Array) -> tuple[S
         return (contents & row_bits(slots)).astype(jnp.int32) - 1
 
     held = rows_in(_contents(slots, query))
-    may_claim = (held >= 0) & (is_waiting & (held < 0).any(1))[:, None]
+    are_both_full = (held >= 0).all(1)
+    may_claim = (held >= 0) & (is_waiting & ~are_both_full)[:, None]
     claimed = _claim(query, jnp.where(may_claim, now - _at(slots.used_at, held), 0))
     rows = jnp.where(claimed >= 0, rows_in(_at(slots.buckets.ravel(), claimed)), PADDING)
     return _written(slots, query, claimed, lax.optimization_barrier(rows), now), rows

@@ -25,6 +25,9 @@ from jaxopt_ext._vocabulary.rebuild import rebuilt
 from jaxopt_ext._vocabulary.slots import EMPTY, Slots
 
 _MOST_ROWS = 2**30
+# The shape of `totals` in version 0.4. It gives such a vocabulary away even after a loader has
+# filled in the missing fields from a template.
+OLD_TOTALS_SHAPE = (3, 2)
 
 
 class Stats(NamedTuple):
@@ -43,9 +46,7 @@ class Vocabulary(NamedTuple):
     sightings: Array  # The cells of `sketch.py`.
     admit_after: Array
     clock: Array  # It counts the calls of `assign` that had keys, modulo 2**32.
-    # uint32[2, 3]: the low words of the last three fields of `Stats`, and the high ones. Version
-    # 0.4 had the axes swapped, so this tells the format even if a loader skips missing fields.
-    totals: Array
+    totals: Array  # uint32[2, 3]: the low and the high words of the last three fields of `Stats`.
 
     @property
     def capacity(self) -> int:
@@ -159,7 +160,7 @@ class Vocabulary(NamedTuple):
 
     def _check_format(self) -> None:
         """Checks the shapes and dtypes, on which the native code relies."""
-        if self.slots.buckets is None or np.shape(self.totals) == (3, 2):
+        if self.slots.buckets is None or np.shape(self.totals) == OLD_TOTALS_SHAPE:
             raise ValueError(
                 "This vocabulary was saved by version 0.4. Convert it once, with "
                 "vocab = jx.migrate(vocab)."

@@ -12,7 +12,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 import jaxopt_ext as jx
-from jaxopt_ext._vocabulary.vocabulary import Vocabulary
+from jaxopt_ext._vocabulary.vocabulary import OLD_TOTALS_SHAPE, Vocabulary
 
 
 def of_version_0_4(variables: Sequence[keras.Variable]) -> list[keras.Variable]:
@@ -20,12 +20,12 @@ def of_version_0_4(variables: Sequence[keras.Variable]) -> list[keras.Variable]:
 
 
 class Totals(keras.Variable):
-    """The last of a vocabulary's variables to be loaded. Its shape was another in version 0.4."""
+    """The last of a vocabulary's variables to be loaded. If it is of 0.4, it migrates them all."""
 
     others: list[keras.Variable]
 
     def assign(self, value: ArrayLike) -> ArrayLike:
-        if np.shape(value) == self.shape[::-1]:
+        if np.shape(value) == OLD_TOTALS_SHAPE:
             vocab: Vocabulary = jx.migrate([*(x.value for x in of_version_0_4(self.others)), value])
             *leaves, value = jax.tree.leaves(vocab)
             for variable, leaf in zip(self.others, leaves, strict=True):

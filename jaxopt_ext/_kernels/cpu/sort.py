@@ -1,7 +1,7 @@
 """Calls runtime/sort.h, which sorts ids into runs of equal ones for the other two programs.
 
 The sort is a call of its own, and needs only the ids. So XLA runs it once for both the norm of a
-gradient and the step, and may run it beside the lookup.
+gradient and the step.
 """
 
 from collections.abc import Callable

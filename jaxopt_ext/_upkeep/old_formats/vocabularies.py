@@ -7,7 +7,7 @@ from jaxopt_ext._core.trees import PyTree
 from jaxopt_ext._upkeep.arguments import saved_names
 from jaxopt_ext._vocabulary.rebuild import rebuilt
 from jaxopt_ext._vocabulary.slots import Slots
-from jaxopt_ext._vocabulary.vocabulary import Vocabulary
+from jaxopt_ext._vocabulary.vocabulary import OLD_TOTALS_SHAPE, Vocabulary
 
 _OLD_FIELDS = ("slots", "keys"), ("slots", "used_at"), *((x,) for x in Vocabulary._fields[1:])
 
@@ -26,7 +26,7 @@ def converted(old: PyTree) -> Vocabulary:
     keys, used_at, sightings, admit_after, clock, totals = (
         jnp.array(saved[names]) for names in _OLD_FIELDS
     )
-    if totals.shape == (3, 2):  # Any buckets are then those of a loader's template.
+    if totals.shape == OLD_TOTALS_SHAPE:  # Any buckets are then those of a loader's template.
         slots, totals = rebuilt(Slots(keys, used_at), len(keys)), totals.T
     else:
         slots = Slots(*(jnp.array(saved["slots", name]) for name in Slots._fields))
