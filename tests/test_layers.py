@@ -11,6 +11,7 @@ LAYERS = [
     "_core",
     "_rules",
     "_kernels",
+    "_exchange",
     "_row_sparse",
     "_engine",
     "_optimizers",

@@ -22,6 +22,7 @@ _CALLS = {
     "custom_vjp_call": "call_jaxpr",
     "eval_jaxpr": "call_jaxpr",
     "jit": "jaxpr",
+    "joint": "body",
     "remat2": "jaxpr",
 }
 
@@ -90,7 +91,7 @@ def _body(closed: AnyJaxpr, inputs: list[Variable], caller: Site) -> Body:
 def _can_be_inlined(eqn: JaxprEqn) -> bool:
     params = eqn.params
     if eqn.primitive.name != "jit":
-        return eqn.primitive.name in ("closed_call", "eval_jaxpr")
+        return eqn.primitive.name in ("closed_call", "eval_jaxpr", "joint")
     has_layouts = any(x is not None for x in (*params["in_layouts"], *params["out_layouts"]))
     return not (has_layouts or params["compiler_options_kvs"] or row_aware_function(params))
 

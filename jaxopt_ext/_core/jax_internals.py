@@ -75,6 +75,12 @@ def register_check(identity: Primitive, check: Callable[..., None]) -> None:
     checkify.error_checks[identity] = rule
 
 
+def lower_as(primitive: Primitive, fn: Callable[..., Sequence[Array]]) -> None:
+    """Lowers `primitive` as `fn`. That happens earlier if its jaxpr has high-level operations."""
+    mlir.register_lowering(primitive, mlir.lower_fun(fn))
+    primitive.to_lojax = fn  # type: ignore[method-assign]
+
+
 def jit_options(params: dict[str, Any]) -> dict[str, Any]:
     """Converts the parameters of a `jit` equation to options of `jax.jit` for its flat function."""
 

@@ -1,6 +1,7 @@
 """Helpers that let code without any sharding logic run on sharded arrays."""
 
-from collections.abc import Callable, Hashable, Sequence
+import functools
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
 import jax
 from jax import Array, lax
@@ -12,6 +13,36 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jaxopt_ext._core.jax_internals import forwards_only
 from jaxopt_ext._core.trees import PyTree
+
+# The arguments that are split over mesh axes which their types do not show, by position.
+HiddenShardings = tuple[tuple[int, NamedSharding], ...]
+
+
+def hidden_shardings(shardings: Iterable[object]) -> HiddenShardings:
+    """Picks those of `shardings`, each in one spelling, so that equal ones compare as equal."""
+    found = []
+    for position, sharding in enumerate(shardings):
+        if type(sharding) is NamedSharding and (hidden := _if_hidden(sharding)):
+            found.append((position, hidden))
+    return tuple(found)
+
+
+@functools.lru_cache(256)
+def _if_hidden(sharding: NamedSharding) -> NamedSharding | None:
+    mesh = sharding.mesh.abstract_mesh
+    if not mesh.auto_axes or sharding.is_fully_replicated:
+        return None
+    return NamedSharding(
+        mesh, shortened(PartitionSpec(*(axis_names(x) or None for x in sharding.spec)))
+    )
+
+
+def shortened(spec: PartitionSpec) -> PartitionSpec:
+    """Drops the trailing axes that are not split, so that the spec also fits an array of ids."""
+    entries = [spec[axis] for axis in range(len(spec))]
+    while entries and entries[-1] is None:
+        entries.pop()
+    return spec.update(partitions=entries)
 
 
 def mesh_of(tree: PyTree) -> AbstractMesh:
@@ -60,6 +91,15 @@ def on_current_mesh(x: Array) -> Array:
     if mesh.empty or own.empty or mesh.explicit_axes == own.explicit_axes:
         return x
     return jax.sharding.reshard(x, NamedSharding(mesh, PartitionSpec()))
+
+
+def placed(x: Array, mesh: AbstractMesh, spec: PartitionSpec) -> Array:
+    """Splits `x` over the explicit axes of `mesh` as `spec` says. XLA decides about the others."""
+    if not (mesh.explicit_axes or mesh_of(x).explicit_axes):
+        return x
+    entries = (tuple(a for a in axis_names(own) if a in mesh.explicit_axes) or None for own in spec)
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.reshard(x, PartitionSpec(*entries))
 
 
 def replicate(tree: PyTree) -> PyTree:

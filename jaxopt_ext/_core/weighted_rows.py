@@ -5,16 +5,21 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import ShapedArray
+from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
 from jaxopt_ext._core import indexing
 from jaxopt_ext._core.dtypes import at_least_float32
-from jaxopt_ext._core.sharding import typed_like, vary_alike
+from jaxopt_ext._core.owners import Transit
+from jaxopt_ext._core.sharding import placed, typed_like, vary_alike
+
+_ROOM_FOR_ROUNDING = 4  # A rounded sum is less than twice the sum of the sizes of its terms.
 
 
 @jax.tree_util.register_dataclass
@@ -38,6 +43,15 @@ class WeightedRows:
     # device holds only the ids of its own rows. Code that ignores this field is still right, since
     # ids number the rows of the whole table, and not those of one device.
     split_over: tuple[str, ...] = field(default=(), metadata={"static": True})
+    # It is set in the place of `split_over` if a device may also hold ids of other devices' rows.
+    transit: Transit | None = field(default=None, metadata={"static": True})
+
+    @staticmethod
+    def specs_for(transit: Transit) -> Any:
+        """Returns the partition specs of rows that are in transit."""
+        by_device: Any = PartitionSpec(transit.owners.axes)
+        source: Any = PartitionSpec(*by_device, *(x or None for x in transit.owners.columns))
+        return WeightedRows(by_device, source, by_device, by_device, transit=transit)
 
     @property
     def is_plain(self) -> bool:
@@ -76,6 +90,9 @@ class WeightedRows:
         """Replicates the arrays on the mesh of `aval`, unless they are split over devices."""
         if self.split_over:
             return self
+        if self.transit:
+            mesh, specs = aval.sharding.mesh, self.specs_for(self.transit)
+            return jax.tree.map(lambda x, spec: placed(x, mesh, spec), self, specs)
         return jax.tree.map(lambda x: typed_like(x, aval, rows=True), self)
 
     def expanded(self) -> Array:
@@ -85,6 +102,13 @@ class WeightedRows:
         source_ids, weights = self.factors()
         rows = indexing.without_padding(source_ids, indexing.take(self.source, source_ids))
         return rows.astype(weights.dtype) * indexing.along_rows(weights, rows)
+
+    def bound_of_sums(self) -> Array:
+        """Returns a number above the size of any row's sum, or NaN, without summing the repeats."""
+        _, weights = self.factors()
+        # No element exceeds the norm, which XLA takes far sooner than a maximum, and keeps NaN.
+        norm = jnp.sqrt(jnp.square(self.source.astype(weights.dtype)).sum())
+        return _ROOM_FOR_ROUNDING * norm * jnp.abs(weights).sum()
 
     def as_part(self, axes: tuple[str, ...]) -> WeightedRows:
         """Renumbers one device's sources, for a `shard_map` over `axes` to concatenate them."""

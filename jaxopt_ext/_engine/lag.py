@@ -36,6 +36,7 @@ from jaxopt_ext._core.markers import Note, mark
 from jaxopt_ext._core.shapes import exceeds, row_axes, row_shape
 from jaxopt_ext._core.sharding import is_spread, spec_of, typed_like, vary_alike
 from jaxopt_ext._core.weighted_rows import WeightedRows
+from jaxopt_ext._exchange import steps
 from jaxopt_ext._kernels import backends, primitive
 from jaxopt_ext._kernels.leaf import Job, Leaf, Result
 from jaxopt_ext._rules import history as histories
@@ -193,7 +194,7 @@ def step(
     assert isinstance(rule, CatchUp)
     h = Hyperparameters(history.clock + np.uint32(1), scalars.rule)
     own = scalars._replace(rule=h, history=history.entries, longest_gap=None)
-    results = primitive.step(job, own, leaves)
+    results = steps.step(job, own, leaves)
     readers = [result.slots[SEEN_AT] for result in results]
     return histories.add_step(rule.inner, history, scalars.rule, nan, readers), results
 

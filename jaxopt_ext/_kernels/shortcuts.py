@@ -104,9 +104,10 @@ def _pooled(target: Target, plain: Array, bags: Bags, axis: int) -> Array | None
     return jnp.moveaxis(sums.reshape(jnp.moveaxis(plain, axis, -1).shape), -1, axis)
 
 
-def squared_norm(plain: Array, bags: Bags) -> Array:
-    """Returns `plain`, which is the squared norm of the array that `bags` stand for."""
-    return offer(norms_p, plain, bags)
+def squared_norms(plains: Sequence[Array], offers: Sequence[Bags]) -> list[Array]:
+    """Returns `plains`, which are the squared norms of the arrays that `offers` stand for."""
+    trees = tuple(map(jax.tree.structure, offers))
+    return norms_p.bind(*plains, *jax.tree.leaves(offers), trees=trees)
 
 
 def _norms(target: Target, plains: Sequence[Array], offers: Sequence[Bags]) -> list[Array | None]:

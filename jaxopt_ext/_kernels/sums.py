@@ -68,6 +68,10 @@ def _step(
     table: Array | None = None,
     stored_shape: tuple[int, ...] | None = None,
 ) -> Result:
-    formula = Formula(Sum(), applies=table is not None)
-    job = Job(formula, lazy=True, implementation=DEFINITION if without_kernels.value else None)
-    return primitive.step(job, Scalars(None), [Leaf(rows, table, {}, None, shape, stored_shape)])[0]
+    leaf = Leaf(rows, table, {}, None, shape, stored_shape)
+    return primitive.step(job(applies=table is not None), Scalars(None), [leaf])[0]
+
+
+def job(applies: bool) -> Job:
+    implementation = DEFINITION if without_kernels.value else None
+    return Job(Formula(Sum(), applies), lazy=True, implementation=implementation)

@@ -27,11 +27,13 @@ from jaxopt_ext._core.dtypes import usual_promotion
 from jaxopt_ext._core.graph import Node, Variable
 from jaxopt_ext._core.graph_builder import to_graph
 from jaxopt_ext._core.jaxprs import AnyJaxpr
+from jaxopt_ext._core.sharding import HiddenShardings
 from jaxopt_ext._core.trees import PyTreeDef
 from jaxopt_ext._engine.lag import Group, Grouping, Places
 from jaxopt_ext._kernels import primitive, sums
 from jaxopt_ext._kernels.primitive import step_p
 from jaxopt_ext._row_sparse import RowSparse, is_row_sparse
+from jaxopt_ext._sparsify.analysis import routes
 from jaxopt_ext._sparsify.analysis.lag import LagPlan, Reach, Refusal, StepLeaf
 from jaxopt_ext._sparsify.analysis.laziness import Verdict
 from jaxopt_ext._sparsify.analysis.survey import Survey
@@ -41,7 +43,7 @@ from jaxopt_ext._sparsify.interpret.boundary import Boundary, Deferral
 from jaxopt_ext._sparsify.interpret.findings import Findings
 from jaxopt_ext._sparsify.interpret.scope import Scope
 from jaxopt_ext._sparsify.passes import barriers, fusion, guards, row_rules, update_norms
-from jaxopt_ext._sparsify.passes.shared_norms import with_shared_norms
+from jaxopt_ext._sparsify.passes.joins import with_joined_calls
 from jaxopt_ext._sparsify.primitives import may_look_up, steps
 from jaxopt_ext._sparsify.report import audit, reports
 from jaxopt_ext._sparsify.report.copies import WrittenArgument
@@ -54,6 +56,7 @@ class RewriteOptions(NamedTuple):
     accepts: Callable[[str], bool] | None = None  # The user's `tables=`.
     tags_tables: bool = False  # Leave a mark on each table, for `jx.explain`.
     reach: Reach = Reach.NOWHERE
+    hidden_shardings: HiddenShardings = ()
 
 
 class Rewritten(NamedTuple):
@@ -199,15 +202,18 @@ class Rewrite:
             return unchanged
 
         boundary = Boundary(self._program, plan, groupings, self._rows, options.returns_rows)
+        found_routes = routes.find(survey, self._split_arguments())
 
         def run(inputs: Sequence[Array | RowSparse], groups: Sequence[Group]) -> object:
-            scope = Scope(survey, findings, plan, interpreter.evaluate, options.tags_tables)
+            scope = Scope(
+                survey, findings, plan, interpreter.evaluate, found_routes, options.tags_tables
+            )
             return boundary.run(scope, inputs, groups)
 
         asks_for_xla = any(map(steps.asks_for_xla, self._program.walk()))
         with usual_promotion(), sums.without_kernels(sums.without_kernels.value or asks_for_xla):
             sparse, shapes = jax.make_jaxpr(run, return_shape=True)(inputs, groups)
-        sparse = with_shared_norms(jaxprs.without_dead_code(sparse))
+            sparse = with_joined_calls(jaxprs.without_dead_code(sparse))
 
         checked = audit.Audit(plan, findings, sparse)
         if self._learn(checked.wasted_lag(), boundary.places):
@@ -233,6 +239,14 @@ class Rewrite:
             without_kernel=without_kernel,
             for_derivatives=unchanged.jaxpr if self._stands_for_original(survey) else None,
         )
+
+    def _split_arguments(self) -> dict[Variable, jax.NamedSharding]:
+        """Returns their shardings, unless a `vmap` or a derivative may still be applied."""
+        if self._options.reach != Reach.CALLS:
+            return {}
+        arguments = self._program.inputs
+        typed = {x: x.aval.sharding for x in arguments if x.shape and any(x.aval.sharding.spec)}
+        return typed | {arguments[i]: sharding for i, sharding in self._options.hidden_shardings}
 
     def _written(self, writers: Mapping[Variable, Node]) -> list[WrittenArgument]:
         """Describes the arguments among `writers`, if this rewrite's result is what is compiled."""

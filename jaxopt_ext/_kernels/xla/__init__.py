@@ -78,21 +78,23 @@ def long_bag_sums(bags: Bags, dtype: DTypeLike) -> Array | None:
     source_ids, weights = bags.rows.factors()
     source_ids = in_whole_parts(source_ids, indexing.PADDING)
     weights = in_whole_parts(weights.astype(bags.summed_dtype(dtype)), 0)
-    rows = indexing.without_padding(source_ids, _up_to_date_rows(bags, source_ids))
-    for cast in (*bags.casts, weights.dtype):
-        rows = rows.astype(cast)
-    parts = (rows * weights[:, None]).reshape(-1, _PART, bags.width).sum(1)
+    rows = indexing.without_padding(source_ids, rows_of_bags(bags, source_ids))
+    parts = (rows.astype(weights.dtype) * weights[:, None]).reshape(-1, _PART, bags.width).sum(1)
     parts = lax.optimization_barrier(parts)  # Or XLA would join the two sums again.
     return parts.reshape(bags.count, -1, bags.width).sum(1).astype(dtype)
 
 
-def _up_to_date_rows(bags: Bags, source_ids: Array) -> Array:
+def rows_of_bags(bags: Bags, source_ids: Array) -> Array:
+    """Reads rows of the bags' table, brings them up to date, and casts them."""
     table = bags.rows.source
 
     def rows_of(array: Array) -> Array:
         return indexing.take(array.reshape(table.size // bags.width, -1), source_ids)
 
-    if bags.reading is None:
-        return rows_of(table)
-    reading = replace(bags.reading, others=jax.tree.map(rows_of, bags.reading.others))
-    return reading.position(rows_of(table))
+    rows = rows_of(table)
+    if bags.reading:
+        others = jax.tree.map(rows_of, bags.reading.others)
+        rows = replace(bags.reading, others=others).position(rows)
+    for dtype in bags.casts:
+        rows = rows.astype(dtype)
+    return rows

@@ -22,6 +22,7 @@ from jax import Array
 
 from jaxopt_ext._core import jaxprs, sites
 from jaxopt_ext._core.jax_internals import is_host_callback
+from jaxopt_ext._core.sharding import HiddenShardings, hidden_shardings
 from jaxopt_ext._core.trees import PyTree, PyTreeDef
 from jaxopt_ext._engine import lag
 from jaxopt_ext._engine.lag import Group, Grouping
@@ -116,7 +117,7 @@ class Programs:
         """`donated` and `in_shardings` have an entry for each leaf. `options` are for `jax.jit`."""
         self._trace, self._rewriter, self._name = trace, rewriter, name
         self._donated, self._in_shardings, self._options = donated, in_shardings, options
-        self._programs: dict[Groupings, Program] = {}
+        self._programs: dict[tuple[Groupings, HiddenShardings], Program] = {}
         # The answers of `_NeedsGroups`, by the groups that were offered and the leaves' shapes.
         self._needed: dict[Groupings, dict[object, Groupings]] = {}
         self._call = _Call()
@@ -185,13 +186,13 @@ class Programs:
         """Runs `action` on a program, and again on another for as long as it needs other groups."""
         given = self._call.given = self._given(leaves, deferred)
         groupings: Groupings = given.groupings
-        offered = groupings
+        offered, hidden = groupings, self._hidden_shardings(leaves)
         if offered in self._needed:
             groupings = self._needed[offered].get(_shapes(leaves), offered)
         try:
             while True:
                 try:
-                    return action(self._program(groupings), given, leaves, deferred)
+                    return action(self._program(groupings, hidden), given, leaves, deferred)
                 except _NeedsGroups as needs:
                     (groupings,) = needs.args
                     given = self._call.given = GivenTables.among(leaves, deferred)
@@ -284,19 +285,28 @@ class Programs:
             operands.defer(grouping, own, group, results)
         return info.result.filled(results)
 
-    def _program(self, groupings: Groupings) -> Program:
-        if groupings not in self._programs:
-            self._programs[groupings] = self._jitted(groupings)
-        return self._programs[groupings]
+    def _program(self, groupings: Groupings, hidden: HiddenShardings = ()) -> Program:
+        key = groupings, hidden
+        if key not in self._programs:
+            self._programs[key] = self._jitted(groupings, hidden)
+        return self._programs[key]
 
-    def _jitted(self, groupings: Groupings) -> Program:
+    def _hidden_shardings(self, leaves: Leaves) -> HiddenShardings:
+        """The rewrite depends on these, but JAX's own cache of traces does not tell them apart."""
+        sharding_of = explaining.value.sharding_of if explaining.value else _sharding_of
+        asked = self._in_shardings or [None] * len(leaves)
+        return hidden_shardings(
+            x or sharding_of(leaf) for x, leaf in zip(asked, leaves, strict=True)
+        )
+
+    def _jitted(self, groupings: Groupings, hidden: HiddenShardings) -> Program:
         num_leaves = len(self._donated)
         donated, donates_history = _donation(self._donated, groupings or ())
 
         def run(*given: PyTree) -> Outputs:
             leaves, flat = given[:num_leaves], iter(given[num_leaves:])
             groups = [Group(next(flat), [next(flat) for _ in x.tables]) for x in groupings or ()]
-            return self._rewrite_and_run(groupings, leaves, groups)
+            return self._rewrite_and_run(groupings, hidden, leaves, groups)
 
         run.__name__ = run.__qualname__ = self._name
         options = dict(self._options)
@@ -308,13 +318,13 @@ class Programs:
         return Program(jax.jit(run, **options), groupings, donates_history, _Checked())
 
     def _rewrite_and_run(
-        self, groupings: Groupings, leaves: Leaves, groups: list[Group]
+        self, groupings: Groupings, hidden: HiddenShardings, leaves: Leaves, groups: list[Group]
     ) -> Outputs:
         """Traces the user's function, rewrites it, and runs the result. `jax.jit` traces this."""
         if groupings is None:
-            rewrite, traced = self._begin_rewrite(groupings, leaves)
+            rewrite, traced = self._begin_rewrite(groupings, hidden, leaves)
         else:
-            self._call.traced = self._call.traced or self._begin_rewrite(groupings, leaves)
+            self._call.traced = self._call.traced or self._begin_rewrite(groupings, hidden, leaves)
             rewrite, traced = self._call.traced
             self._check_still_lagging(groupings, traced.jaxpr.consts)
 
@@ -336,11 +346,14 @@ class Programs:
             ResultInfo(traced.result, structure, deferral, capacities, written),
         )
 
-    def _begin_rewrite(self, groupings: Groupings, leaves: Leaves) -> tuple[Rewrite, Traced]:
+    def _begin_rewrite(
+        self, groupings: Groupings, hidden: HiddenShardings, leaves: Leaves
+    ) -> tuple[Rewrite, Traced]:
         with self._rewriter.tracing():
             traced = self._trace(leaves)
         self._has_callbacks |= any(map(is_host_callback, jaxprs.equations(traced.jaxpr)))
         options = self._rewriter.options(defers=groupings is not None and can_defer())
+        options = options._replace(hidden_shardings=hidden)
         return Rewrite(traced.jaxpr, traced.names, leaves, options, bool(groupings)), traced
 
     def _check_still_lagging(
@@ -404,6 +417,10 @@ class _Locked:
     def __exit__(self, *error: object) -> None:
         for group in self._groups:
             group.lock.release()
+
+
+def _sharding_of(leaf: object) -> object:
+    return None if isinstance(leaf, jax.core.Tracer) else getattr(leaf, "sharding", None)
 
 
 def _deferred_among(leaves: Leaves) -> list[int]:

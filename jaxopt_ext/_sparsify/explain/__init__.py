@@ -45,11 +45,16 @@ class _Listener:
     programs: list[tuple[jax.stages.Traced, Sequence[WrittenArgument]]] = field(
         default_factory=list
     )
+    shardings: dict[object, object] = field(default_factory=dict)  # By shape and dtype.
     caller: object = None  # The trace in which the function itself is called.
 
     def is_calling(self) -> bool:
         """Whether the only trace around the current call is that of `explain`."""
         return self.caller == trace_state()
+
+    def sharding_of(self, leaf: PyTree) -> object:
+        """The arguments have become tracers, so the sharding of each is found by its type."""
+        return self.shardings.get((getattr(leaf, "shape", None), getattr(leaf, "dtype", None)))
 
     def hear(self, rewritten: Rewritten, is_decorator: bool) -> None:
         self.is_decorated |= is_decorator
@@ -127,6 +132,12 @@ def _trace(fn: Callable[..., object], args: PyTree, kwargs: PyTree) -> tuple[Tra
         return fn(*args, **kwargs)
 
     def stop(pure: Callable[..., object], args: PyTree, kwargs: PyTree) -> NoReturn:
+        for leaf in jax.tree.leaves((args, kwargs)):
+            sharding = (
+                None if isinstance(leaf, jax.core.Tracer) else getattr(leaf, "sharding", None)
+            )
+            if sharding and not sharding.is_fully_replicated:
+                listener.shardings[leaf.shape, leaf.dtype] = sharding
         raise Stop(trace_call(pure, args, kwargs, rows_look_dense=False))
 
     try:

@@ -6,6 +6,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from jaxopt_ext._core.graph import Node, Variable
+from jaxopt_ext._exchange.collectives import Route
 from jaxopt_ext._sparsify.analysis.lag import Refusal, StepLeaf
 from jaxopt_ext._sparsify.analysis.laziness import Verdict
 
@@ -44,6 +45,15 @@ class Pass(NamedTuple):
     is_late: bool  # A step has overwritten the table by then, so its old arrays have to be copied.
 
 
+class Exchange(NamedTuple):
+    """What each device sends for a lookup in a split table, or for its gradient."""
+
+    route: Route
+    ids: int  # Of the whole batch.
+    bytes_sent: int  # In a step that takes one round.
+    is_pooled: bool  # The owners sum its bags.
+
+
 @dataclass
 class Findings:
     """The record of one run of the interpreter."""
@@ -68,6 +78,7 @@ class Findings:
     refusals: dict[StepLeaf, Refusal] = field(default_factory=dict)
     # The leaves that take a step on every row, although their gradient arrived as rows.
     dense_steps: list[StepLeaf] = field(default_factory=list)
+    exchanges: dict[Node, Exchange] = field(default_factory=dict)
     has_lag: bool = False
     # The markers of `jx.lazy` that could not be translated into a rule, each with the reason.
     without_rule: dict[Node, Verdict] = field(default_factory=dict)

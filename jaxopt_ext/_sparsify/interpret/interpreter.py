@@ -101,7 +101,7 @@ def _with_type_of(variable: Variable, value: Value) -> Value:
     aval = variable.aval
     if isinstance(value, Rows):
         rows = (value if value.aval == aval else replace(value, aval=aval)).capped()
-        return value if rows is value else rows.with_weighted(value.weighted, value.drift)
+        return value if rows is value else rows.with_forms_of(value)
     if isinstance(value, Member) or not isinstance(aval, jax.core.ShapedArray):
         return value
     array, cast = value, lax.convert_element_type_p

@@ -73,8 +73,10 @@ class Rows:
     zero: Zero = Zero.EXACT  # What is known of `fill`.
     order: Order = Order.ANY
     # The same array as weighted copies of a few rows, as in a bag's gradient. See weighting.py.
-    # `dataclasses.replace` drops these two fields, so a handler cannot leave them out of date.
+    # `dataclasses.replace` drops these three fields, so a handler cannot leave them out of date.
     weighted: WeightedRows | None = field(default=None, init=False)
+    # Likewise, but for a split table, with each device holding only some terms. See `_exchange/`.
+    in_transit: WeightedRows | None = field(default=None, init=False)
     drift: Drift = field(default=Drift.NONE, init=False)
 
     @classmethod
@@ -120,14 +122,27 @@ class Rows:
     def with_parts(self, parts: Parts, aval: ShapedArray) -> Rows:
         return replace(self, aval=aval, **parts._asdict())
 
-    def with_weighted(self, weighted: WeightedRows | None, drift: Drift = Drift.NONE) -> Rows:
+    def with_weighted(
+        self,
+        weighted: WeightedRows | None,
+        drift: Drift = Drift.NONE,
+        in_transit: WeightedRows | None = None,
+    ) -> Rows:
         rows = replace(self)
-        if weighted:
-            rows.weighted, rows.drift = weighted, drift
+        if weighted or in_transit:
+            rows.weighted, rows.drift, rows.in_transit = weighted, drift, in_transit
         return rows
 
+    def with_forms_of(self, other: Rows) -> Rows:
+        return self.with_weighted(other.weighted, other.drift, other.in_transit)
+
     def copy(self) -> Rows:
-        return self.with_weighted(self.weighted, self.drift)
+        return self.with_forms_of(self)
+
+    @property
+    def cheapest_ids(self) -> Array:
+        """The listed ids, in any order and perhaps repeated. They may be split over devices."""
+        return self.in_transit.ids if self.in_transit else self.ids
 
     def without_drift(self) -> Rows:
         """Drops the weighted form unless the values may be computed from it."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Callable, Iterable, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import NamedTuple, cast
@@ -21,6 +21,7 @@ from jaxopt_ext._core.shapes import exceeds
 from jaxopt_ext._core.sharding import typed_like
 from jaxopt_ext._engine import lag
 from jaxopt_ext._engine.lag import Stored
+from jaxopt_ext._exchange.collectives import Route
 from jaxopt_ext._kernels import shortcuts
 from jaxopt_ext._sparsify.analysis import aliases, ranges
 from jaxopt_ext._sparsify.analysis.lag import LagPlan
@@ -54,6 +55,7 @@ class Scope:
     findings: Findings
     plan: LagPlan
     evaluate: Callable[[Scope, Node], None]
+    routes: Mapping[Node, Route]  # The lookups in split tables, and their transposes.
     tags_tables: bool = False  # For `explain`, each table's arrays get a mark that names it.
     outer: Scope | None = None
     records_reads: bool = True
@@ -72,6 +74,8 @@ class Scope:
     row_cache: MutableMapping[tuple[Variable, Layout, int], tuple[Array, Array]] = field(
         default_factory=dict
     )
+    # The arrays of the batch that every device has been sent, for bags in a split table.
+    replicated: MutableMapping[Variable, Array] = field(default_factory=dict)
     # Writing to one member of a table changes how the others are stored. This has their new form.
     successors: MutableMapping[tuple[Version, str], Member] = field(default_factory=dict)
     settled_tables: dict[Version, Stored] = field(default_factory=dict)
@@ -92,6 +96,7 @@ class Scope:
             written=ChainMap({}, self.written),
             reads={},
             row_cache=ChainMap({}, self.row_cache),
+            replicated=ChainMap({}, self.replicated),
             successors=ChainMap({}, self.successors),
             settled_tables={},
             overwritten=set(self.overwritten),

@@ -35,6 +35,7 @@ from jaxopt_ext._core.graph import Node, Variable
 from jaxopt_ext._core.shapes import exceeds
 from jaxopt_ext._core.sharding import mesh_of, replicate, vary_alike
 from jaxopt_ext._core.weighted_rows import WeightedRows
+from jaxopt_ext._exchange import gradients, reductions
 from jaxopt_ext._kernels import shortcuts, sums
 from jaxopt_ext._kernels.leaf import Bags
 from jaxopt_ext._sparsify.analysis import aliases, patterns, ranges
@@ -50,12 +51,22 @@ R = TypeVar("R")
 # A constant up to this is of ordinary size. Even if three of them divide a sum that has overflowed,
 # its square still overflows float32, so a norm of the weighted form is infinite when it should be.
 _ORDINARY_SCALE = 2.0**20
-_ROOM_FOR_ROUNDING = 4  # A rounded sum is less than twice the sum of the sizes of its terms.
 
 
 def carry(scope: Scope, node: Node, result: Rows) -> Rows:
-    """Returns the `result` of `node` with a weighted form, if its operands' forms lead to one."""
+    """Returns the `result` of `node` with the weighted forms that its operands' forms lead to."""
     operands = scope.row_operands(node)
+    pooled = _carry(scope, node, result, operands)
+    if not any(x.in_transit for x in operands.values()):
+        return pooled
+    operands = {
+        i: x.with_weighted(x.in_transit or x.weighted, x.drift) for i, x in operands.items()
+    }
+    split = _carry(scope, node, result, operands)
+    return result.with_weighted(pooled.weighted, max(pooled.drift, split.drift), split.weighted)
+
+
+def _carry(scope: Scope, node: Node, result: Rows, operands: dict[int, Rows]) -> Rows:
     forms = {i: x.weighted for i, x in operands.items() if x.weighted}
     if not forms or len(node.outputs) != 1 or not stages.is_ordinary(node.outputs[0]):
         return result
@@ -93,8 +104,12 @@ def _moved(form: WeightedRows, operand: Rows, result: Rows) -> WeightedRows | No
     """Follows a change of sharding, or a reshape in which each row keeps its id."""
     old, new = operand.layout, result.layout
     keeps_ids = old == new or (old.count == new.count and (old, new) == (old.leading, new.leading))
-    if not keeps_ids:
+    is_column_split = form.transit and any(form.transit.owners.columns)
+    if not keeps_ids or (form.transit and new.axes != (0,)) or (is_column_split and old != new):
         return None
+    if form.transit and old != new:
+        owners = form.transit.owners._replace(columns=((),) * len(new.row_shape))
+        form = replace(form, transit=form.transit._replace(owners=owners))
     source = form.source.reshape(form.source.shape[0], *new.row_shape)
     return replace(form, source=source).typed_like(result.aval)
 
@@ -103,6 +118,8 @@ def _sum(operands: list[Rows]) -> WeightedRows | None:
     if len(operands) != 2 or any(x.zero != Zero.EXACT for x in operands):
         return None
     addends = [x.as_weighted() for x in operands]
+    if any(x.transit for x in addends):
+        return gradients.total(addends)
     axes = addends[0].split_over
     if axes != addends[1].split_over:
         return None
@@ -127,7 +144,8 @@ def _scaled(scope: Scope, node: Node, position: int, form: WeightedRows) -> Weig
     """Multiplies or divides the operand at `position` by the other one, if that is a scalar."""
     is_division, other = node.primitive is lax.div_p, node.inputs[1 - position]
     scalar = _broadcast_source(other)
-    if scalar.shape or (is_division and position) or node.outputs[0].aval.dtype != form.dtype:
+    changes_dtype = node.outputs[0].aval.dtype != node.inputs[position].aval.dtype
+    if scalar.shape or (is_division and position) or changes_dtype:
         return None
     factor = scope.array(scalar)
     if not (_is_ordinary_scale(other) or _is_square_root(scalar)):
@@ -193,14 +211,19 @@ def offer_norm(scope: Scope, reduction: Node, plain: Array) -> Array:
     """Returns `plain`, the result of `reduction`. A kernel may take over a squared norm."""
     gradient = patterns.summed_squares_of(reduction)
     rows = scope.rows(gradient) if gradient and stages.is_ordinary(gradient) else None
-    if not (rows and rows.weighted and rows.zero == Zero.EXACT and rows.drift < Drift.LARGE):
+    if not (gradient and rows and rows.zero == Zero.EXACT and rows.drift < Drift.LARGE):
+        return plain
+    if rows.in_transit:
+        return reductions.squared_norm(_delivered(scope, gradient)).astype(plain.dtype)
+    if not rows.weighted:
         return plain
     axes, num_rows = rows.weighted.split_over, rows.layout.count
 
     def offer(plain: Array, form: WeightedRows) -> Array:
         if sums.without_kernels.value:
             return plain
-        return shortcuts.squared_norm(plain, Bags(form, num_rows, width=math.prod(form.shape[1:])))
+        bags = Bags(form, num_rows, width=math.prod(form.shape[1:]))
+        return shortcuts.squared_norms([plain], [bags])[0]
 
     def from_own_rows(part: WeightedRows) -> Array:
         own = part.as_local()
@@ -212,19 +235,30 @@ def offer_norm(scope: Scope, reduction: Node, plain: Array) -> Array:
     return offer(plain, rows.weighted)
 
 
-def all_finite(rows: Rows) -> Array | None:
+def _delivered(scope: Scope, gradient: Variable) -> WeightedRows:
+    """Returns a gradient in transit after its first round, which its later uses then share."""
+    rows = scope.rows(gradient)
+    assert rows and rows.in_transit
+    delivered = gradients.deliver(rows.in_transit)
+    if not scope.survey.is_held(gradient):  # `jx.multi_steps` has no room for the arrivals.
+        rows.in_transit = delivered
+    return delivered
+
+
+def all_finite(scope: Scope, gradient: Variable) -> Array | None:
     """Returns `isfinite(rows).all()` from the weighted form, or None if that cannot tell.
 
     Repeats are summed only in the rare step whose terms are so large that a sum could overflow.
     """
-    if not rows.unmerged or rows.zero != Zero.EXACT or rows.drift != Drift.NONE:
+    rows = scope.rows(gradient)
+    if rows is None or rows.zero != Zero.EXACT or rows.drift != Drift.NONE:
+        return None
+    if rows.in_transit:
+        return reductions.all_finite(_delivered(scope, gradient), rows.aval.dtype)
+    if not rows.unmerged:
         return None
     form = replicate(rows.unmerged)
-    _, weights = form.factors()
-    # No element exceeds the norm, which XLA takes far sooner than a maximum, and which keeps NaN.
-    norm = jnp.sqrt(jnp.square(form.source.astype(weights.dtype)).sum())
-    bound = norm * jnp.abs(weights).sum()
-    cannot_overflow = bound < jnp.finfo(rows.aval.dtype).max / _ROOM_FOR_ROUNDING
+    cannot_overflow = form.bound_of_sums() < jnp.finfo(rows.aval.dtype).max
 
     def check_sums() -> Array:
         ids, totals = sums.merge(form, rows.layout.count)

@@ -19,6 +19,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxopt_ext._core.graph import Node, Variable
+from jaxopt_ext._core.indexing import PADDING
 from jaxopt_ext._core.shapes import exceeds, longest
 from jaxopt_ext._sparsify.primitives.layout import Layout
 
@@ -115,19 +116,40 @@ class Picks(NamedTuple):
         if indices[0].ndim:
             (stacked,) = indices
             indices = [stacked[..., k] for k in range(len(self.columns))]
+        starts, valid = self._in_range([index.reshape(self.count) for index in indices])
+        for axis, dim in self.batching.items():
+            starts[axis] = lax.broadcasted_iota(jnp.int32, self.batch_shape, dim).reshape(-1)
+        return starts, valid
+
+    def _in_range(self, indices: Sequence[Array]) -> tuple[dict[int, Array], Array | None]:
         starts: dict[int, Array] = {}
         valid: Array | None = None
         for axis, index in zip(self.columns, indices, strict=True):
-            index = index.reshape(self.count)
             if index.dtype.itemsize < 4:
                 index = index.astype(jnp.int32)
             clipped = jnp.clip(index, 0, self.shape[axis] - self.sizes[axis])
             starts[axis] = clipped.astype(jnp.int32)
             if not self.clips:
                 valid = index == clipped if valid is None else valid & (index == clipped)
-        for axis, dim in self.batching.items():
-            starts[axis] = lax.broadcasted_iota(jnp.int32, self.batch_shape, dim).reshape(-1)
         return starts, valid
+
+    @property
+    def are_whole_rows(self) -> bool:
+        """Whether each window is one row along the first axis, as the next two methods need.
+
+        They keep the shape of the batch, and so the way in which it is split over devices.
+        """
+        is_one_row = self.sizes == (1, *self.shape[1:]) and self.indexed == [0]
+        return is_one_row and not self.batching and self.layout.has_room_for_ids
+
+    def row_ids(self, indices: Array) -> Array:
+        starts, valid = self._in_range(jnp.unstack(indices, axis=-1))
+        return starts[0] if valid is None else jnp.where(valid, starts[0], PADDING)
+
+    def as_rows(self, picked: Array) -> Array:
+        """Rearranges the picked values as `[*batch_shape, *row_shape]`."""
+        ordered = picked.transpose(*self.batch_dims, *self.window_dims.values())
+        return ordered.reshape(*self.batch_shape, *self.shape[1:])
 
     def ids(self, layout: Layout, starts: dict[int, Array], valid: Array | None) -> Array:
         """Returns the ids of the rows that the windows cover, window by window."""
@@ -149,7 +171,7 @@ class Picks(NamedTuple):
         return ordered.reshape(self.count, *self.sizes)
 
     def picked(self, windows: Array) -> Array:
-        """Undoes `windows`."""
+        """Undoes `windows` or `as_rows`."""
         ordered = windows.reshape(self.batch_shape + tuple(self.sizes[a] for a in self.window_dims))
         dims = [*self.batch_dims, *self.window_dims.values()]
         return jnp.moveaxis(ordered, range(len(dims)), dims)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -41,6 +41,13 @@ class Pool(NamedTuple):
     rows: Axis  # The array that `node` sums, with its width.
     width: int  # The axis of the width in the result of `node`.
     needs_lag: bool = False  # It is worth a kernel only if the rows of its table lag.
+
+    @property
+    def has_explicit_axes(self) -> bool:
+        """Each operation is checked, because `auto_axes` may hide the explicit axes from some."""
+        nodes = self.gathered.node, *(stage.node for stage in self.chain.stages), self.node
+        arrays = (x for node in nodes for x in (*node.inputs, *node.outputs) if x.shape)
+        return any(x.aval.sharding.mesh.explicit_axes for x in arrays)
 
     def bags(self, read: Read, table: Array, reading: PositionState | None) -> Bags:
         """Returns what a kernel is given: for each id its bag, its row and its weight."""
@@ -89,15 +96,16 @@ def find(flow: Flow, lookups: Collection[Node]) -> dict[Node, Pool]:
 
 def _starting_at(program: Graph, lookup: Node) -> Pool | None:
     gathered = Gathered.of(lookup)
-    if gathered is None or _has_explicit_axes(lookup):
+    if gathered is None:
         return None
-    stored = _table_behind(gathered.source)
-    if stored is None:
+    source = gathered.source
+    stored = table_behind(source.variable)
+    if stored is None or math.prod(source.variable.shape[source.number :]) != source.length:
         return None
     table, casts = stored
 
     chain, rows = Chain(gathered), gathered.result
-    while (user := _only_user(program, rows.variable)) and not _has_explicit_axes(user):
+    while user := _only_user(program, rows.variable):
         stage = Stage.using(rows, user)
         if stage is None:
             width = _summed_width(rows, user)
@@ -113,19 +121,15 @@ def _starting_at(program: Graph, lookup: Node) -> Pool | None:
     return Pool(lookup, table, casts, gathered, Chain(gathered), rows, rows.number, not is_large)
 
 
-def _has_explicit_axes(node: Node) -> bool:
-    """Each operation is checked, because `auto_axes` may hide the explicit axes from only some."""
-    arrays = (x for x in (*node.inputs, *node.outputs) if x.shape)
-    return any(x.aval.sharding.mesh.explicit_axes for x in arrays)
-
-
-def _table_behind(width: Axis) -> tuple[Variable, tuple[jnp.dtype, ...]] | None:
-    """Returns the array in memory that holds these rows one after another, and the casts since."""
-    variable, casts = width.variable, list[jnp.dtype]()
-    if math.prod(variable.shape[width.number :]) != width.length:
-        return None
+def table_behind(
+    variable: Variable, stops_at: Callable[[Node], bool] = lambda node: False
+) -> tuple[Variable, tuple[jnp.dtype, ...]] | None:
+    """Returns the array in memory that holds its elements in order, and the casts since."""
+    casts = list[jnp.dtype]()
     while (node := variable.maker) and role(node) not in (Role.OPTIMIZER, Role.OPAQUE):
         if role(node) in _RETURN_TABLES and not node.site.differentiated:
+            break
+        if aliases.is_free(node) and stops_at(node):
             break
         if not aliases.is_free(node):
             if role(node) != Role.CAST or not stages.is_ordinary(node.inputs[0]):

@@ -15,7 +15,7 @@ updates, and `Survey` pairs them with gradients.
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cached_property
 
-from jaxopt_ext._core.graph import Graph, Node, Variable
+from jaxopt_ext._core.graph import Graph, Node, Variable, upstream
 from jaxopt_ext._core.shapes import exceeds
 from jaxopt_ext._sparsify.analysis import ranges
 from jaxopt_ext._sparsify.analysis.bags import pools
@@ -88,6 +88,14 @@ class Survey:
     @cached_property
     def shares_launches(self) -> bool:
         return share_launches(self.tables)
+
+    def is_held(self, gradient: Variable) -> bool:
+        """Returns whether `jx.multi_steps` goes on to store it, or something computed from it."""
+        return gradient.maker in self._before_holds
+
+    @cached_property
+    def _before_holds(self) -> set[Node]:
+        return upstream(node.inputs[0] for node in self.flow.nodes if role(node) == Role.HOLD)
 
     def involves(self, node: Node) -> bool:
         """Returns whether the interpreter has to rewrite it even if no operand is held as rows."""

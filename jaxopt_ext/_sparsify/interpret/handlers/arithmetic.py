@@ -20,6 +20,7 @@ from jaxopt_ext._core import indexing
 from jaxopt_ext._core.graph import Node, Variable
 from jaxopt_ext._core.shapes import exceeds
 from jaxopt_ext._core.sharding import replicate, vary_alike
+from jaxopt_ext._exchange import steps
 from jaxopt_ext._kernels import sums
 from jaxopt_ext._sparsify.analysis import aliases, patterns, ranges
 from jaxopt_ext._sparsify.analysis.row_op import OneRow, RowOp, free_axis_maps, is_uniform
@@ -236,7 +237,7 @@ def _finite_check(scope: Scope, node: Node) -> Results | None:
     uses = scope.survey.program.uses(flags)
     if not (uses and all(_is_all(use.node) for use in uses)):
         return None
-    answer = weighting.all_finite(rows)
+    answer = weighting.all_finite(scope, node.inputs[0])
     if answer is None:
         return None
     ids, fill = jnp.zeros(0, jnp.int32), jnp.full((1, *rows.layout.row_shape), answer)
@@ -296,9 +297,9 @@ def _table_and_rows(scope: Scope, node: Node) -> tuple[Variable, Rows] | None:
         return None
     if not is_difference:
         return table, rows
-    weighted = rows.weighted and rows.weighted.negated()
+    weighted, in_transit = (x and x.negated() for x in (rows.weighted, rows.in_transit))
     negated = replace(rows, values=-rows.values, fill=-rows.fill)
-    return table, negated.with_weighted(weighted, rows.drift)
+    return table, negated.with_weighted(weighted, rows.drift, in_transit)
 
 
 def _add_to_narrow_table(scope: Scope, node: Node) -> Results | None:
@@ -320,9 +321,11 @@ def _add_in_place(scope: Scope, node: Node, table: Variable, rows: Rows) -> Resu
     flat = Flat.of(rows)
     if flat is None or not scope.is_stored(table) or scope.is_zero(table):
         return None
-    ordered = replace(rows, ids=scope.after_reads(table, rows.ids))
+    ordered = replace(rows, ids=scope.after_reads(table, rows.cheapest_ids))
     array = flat.flattened(add_fill(scope.array(table), ordered))
-    listed = rows.for_backend(flat.layout)
+    listed = rows.in_transit or rows.for_backend(flat.layout)
     scope.written[node.outputs[0]] = table
     listed = replace(listed, ids=scope.for_write(table, listed.ids, node))
+    if rows.in_transit:
+        return [steps.add(array, listed)]
     return [flat.restored(sums.add(array, listed, flat.stored_shape))]

@@ -17,7 +17,7 @@ from jax.sharding import PartitionSpec
 from jaxopt_ext._core.graph import Node, Variable
 from jaxopt_ext._core.row_aware import row_aware_function
 from jaxopt_ext._core.shapes import exceeds
-from jaxopt_ext._core.sharding import axis_names, replicate, typed_like, vary_alike
+from jaxopt_ext._core.sharding import axis_names, replicate, shortened, typed_like, vary_alike
 from jaxopt_ext._core.weighted_rows import WeightedRows, offset_by_device
 from jaxopt_ext._engine.lag import Group, Grouping, Stored
 from jaxopt_ext._rules.history import History
@@ -113,21 +113,13 @@ def shard_map(scope: Scope, node: Node) -> Results:
         run,
         mesh=params["mesh"],
         in_specs=tuple(in_specs),
-        out_specs=(tuple(map(_shortened, params["out_specs"])), PartitionSpec()),
+        out_specs=(tuple(map(shortened, params["out_specs"])), PartitionSpec()),
         axis_names=params["newly_manual_axes"],
         check_vma=params["check_vma"],
     )(*operands)
     lagging = groups.unpack(outputs, shared)
     wires = enumerate(zip(outputs, body.outputs, node.outputs, strict=True))
     return [lagging.get(i) or _unpack(x, inner.rows(source), own) for i, (x, source, own) in wires]
-
-
-def _shortened(spec: PartitionSpec) -> PartitionSpec:
-    """Drops the trailing axes that are not split, so that the spec also fits an array of ids."""
-    entries = [spec[axis] for axis in range(len(spec))]
-    while entries and entries[-1] is None:
-        entries.pop()
-    return spec.update(partitions=entries)
 
 
 def _pack(scope: Scope, node: Node, variable: Variable, spec: PartitionSpec) -> Array | Parts:

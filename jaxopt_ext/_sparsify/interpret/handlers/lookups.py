@@ -39,7 +39,7 @@ from jaxopt_ext._sparsify.analysis.flow import Axis
 from jaxopt_ext._sparsify.analysis.lag import Reach
 from jaxopt_ext._sparsify.analysis.survey.lookups import index_operands
 from jaxopt_ext._sparsify.interpret import recipes
-from jaxopt_ext._sparsify.interpret.handlers import lagging
+from jaxopt_ext._sparsify.interpret.handlers import exchanges, lagging
 from jaxopt_ext._sparsify.interpret.handlers.arithmetic import by_rows, change_one_row
 from jaxopt_ext._sparsify.interpret.rows import Results, Rows
 from jaxopt_ext._sparsify.interpret.scope import Scope
@@ -53,7 +53,8 @@ IDS_WORTH_SORTING = 64
 
 
 def gather(scope: Scope, node: Node) -> Results | None:
-    return by_rows(scope, node) or _read_for_bags(scope, node) or read(scope, node)
+    found = by_rows(scope, node) or exchanges.read(scope, node)
+    return found or _read_for_bags(scope, node) or read(scope, node)
 
 
 def scatter(scope: Scope, node: Node) -> Results | None:
@@ -136,6 +137,8 @@ def _read_for_bags(scope: Scope, node: Node) -> Results | None:
 def sum_bags(scope: Scope, node: Node) -> Results | None:
     """Runs `node` if it is the sum that ends a pooled lookup."""
     pool = scope.survey.pools.get(node)
+    if pool and exchanges.takes(scope, pool.gathered.node):
+        return exchanges.sum_bags(scope, pool)
     if not (pool and _suits_a_kernel(scope, pool)):
         return None
     return _offer(scope, pool, *node.bind([scope.whole(x, None) for x in node.inputs]))
@@ -143,7 +146,7 @@ def sum_bags(scope: Scope, node: Node) -> Results | None:
 
 def _suits_a_kernel(scope: Scope, pool: Pool | None) -> bool:
     """Returns whether a kernel may take it. One layer of a stack would first have to be copied."""
-    return pool is not None and pool.table not in scope.layers
+    return pool is not None and pool.table not in scope.layers and not pool.has_explicit_axes
 
 
 def _offer(scope: Scope, pool: Pool, plain: Array) -> Results:
@@ -166,10 +169,14 @@ def gradient(scope: Scope, node: Node) -> Results | None:
     if node not in scope.survey.beginnings or picks is None or not picks.layout.has_room_for_ids:
         return None
     if picks.layout.is_filled_by(picks.rows_in(picks.layout)):
-        return [_gradient_of_short_table(scope, node, picks)]
-    ids, values = _row_for_each_id(scope, node, picks)
-    weighted = _pooled_rows(scope, node, picks) or _plain_rows(node, ids, values)
-    return [Rows.of(node.outputs[0].aval, picks.layout, ids, values).with_weighted(weighted)]
+        rows = _gradient_of_short_table(scope, node, picks)
+    else:
+        ids, values = _row_for_each_id(scope, node, picks)
+        weighted = _pooled_rows(scope, node, picks) or _plain_rows(node, ids, values)
+        rows = Rows.of(node.outputs[0].aval, picks.layout, ids, values).with_weighted(weighted)
+    if node in scope.routes:
+        rows.in_transit = exchanges.gradient(scope, node, _chain(scope, node, picks))
+    return [rows]
 
 
 def _gradient_of_short_table(scope: Scope, node: Node, picks: Picks) -> Rows:
@@ -236,13 +243,18 @@ def _row_for_each_id(scope: Scope, node: Node, picks: Picks) -> tuple[Array, Arr
     return picks.ids(picks.layout, starts, valid), rows
 
 
-def _pooled_rows(scope: Scope, node: Node, picks: Picks) -> WeightedRows | None:
-    """Returns the scattered rows in pooled form, if they are weighted copies of fewer rows."""
+def _chain(scope: Scope, node: Node, picks: Picks) -> Chain | None:
+    """Describes the scattered rows, if they are weighted copies of fewer rows."""
     whole_rows = WholeRows.of(picks)
     if node.primitive is not lax.scatter_add_p or whole_rows is None:
         return None
     chain = Chain.ending_at(Axis(node.inputs[2], whole_rows.picked_width))
-    if chain is None or scope.holds_rows(chain.operands):
+    return None if chain is None or scope.holds_rows(chain.operands) else chain
+
+
+def _pooled_rows(scope: Scope, node: Node, picks: Picks) -> WeightedRows | None:
+    chain, whole_rows = _chain(scope, node, picks), WholeRows.of(picks)
+    if chain is None or whole_rows is None:
         return None
 
     def read(variable: Variable) -> Array:

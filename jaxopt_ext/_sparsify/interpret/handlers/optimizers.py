@@ -26,6 +26,7 @@ from jaxopt_ext._core.shapes import row_shape
 from jaxopt_ext._core.sharding import replicate
 from jaxopt_ext._engine import lag
 from jaxopt_ext._engine.lag import Group, Grouping, Stored
+from jaxopt_ext._exchange import steps
 from jaxopt_ext._kernels import primitive
 from jaxopt_ext._kernels.backends import DEFINITION
 from jaxopt_ext._kernels.leaf import Job, Leaf, Result
@@ -69,8 +70,7 @@ class _Gradient(NamedTuple):
 
     def without_fill(self) -> "_Gradient":
         """Ignores a NaN in the unlisted rows, which the caller then has to account for."""
-        rows = replace(self.rows, zero=Zero.EXACT)
-        return self._replace(rows=rows.with_weighted(self.rows.weighted, self.rows.drift))
+        return self._replace(rows=replace(self.rows, zero=Zero.EXACT).with_forms_of(self.rows))
 
 
 def step(scope: Scope, node: Node) -> Results | None:
@@ -204,7 +204,7 @@ def _step_plain(
         job = replace(job, why_dense=_DECIDED)
     if len(sparse) == len(outs):
         scalars = scalars._replace(rule=jax.tree.map(partial(jnp.add, _nan(sparse)), scalars.rule))
-    results = primitive.step(job, scalars, leaves)
+    results = steps.step(job, scalars, leaves)
     restored = map(partial(_restored, job), results, gradients, outs.values())
     return dict(zip(outs, restored, strict=True))
 
@@ -339,11 +339,14 @@ def _leaf(
     scope.findings.received.add((key.node, given.grad))
     rows, flat = gradient
     if not job.lazy and rows.zero != Zero.EXACT:
-        nans = replace(rows, ids=for_write(rows.ids), fill=nan_unless_zero(rows.fill))
+        nans = replace(rows, ids=for_write(rows.cheapest_ids), fill=nan_unless_zero(rows.fill))
         param = add_fill(param, nans) if param is not None and applies else param
         slots = {name: add_fill(x, nans) for name, x in slots.items()}
     param, slots = jax.tree.map(flat.flattened, (param, slots))
-    grad = rows.for_backend(flat.layout, returns_rows=not applies)
+    if rows.in_transit and steps.can_step(job, scope.plan.scalars(key)):
+        grad = rows.in_transit
+    else:
+        grad = rows.for_backend(flat.layout, returns_rows=not applies)
     if grad.weights is None:
         grad = replace(grad, ids=for_write(grad.ids))
     else:

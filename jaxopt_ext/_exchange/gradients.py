@@ -1,0 +1,166 @@
+"""Makes gradients that are in transit to their owners, adds them, and delivers them.
+
+Outside a `shard_map` such a gradient is `WeightedRows` whose arrays are split over the owners.
+Inside one, `own_terms` gives a device's own part, and `in_transit` turns that back.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import PartitionSpec
+
+from jaxopt_ext._core import weighted_rows
+from jaxopt_ext._core.indexing import PADDING
+from jaxopt_ext._core.joint import jointly
+from jaxopt_ext._core.owners import Owners, Sent, Transit
+from jaxopt_ext._core.weighted_rows import WeightedRows
+from jaxopt_ext._exchange import parcels
+from jaxopt_ext._exchange.collectives import Route, all_gather, all_to_all, on_each_device
+from jaxopt_ext._exchange.parcels import Parcels
+
+R = TypeVar("R")
+
+
+def transit_of(gradient: WeightedRows) -> Transit:
+    assert gradient.transit
+    return gradient.transit
+
+
+def own_terms(gradient: WeightedRows) -> WeightedRows:
+    return replace(gradient, split_over=transit_of(gradient).owners.axes).as_local()
+
+
+def in_transit(terms: WeightedRows, transit: Transit) -> WeightedRows:
+    return replace(terms.as_part(transit.owners.axes), split_over=(), transit=transit)
+
+
+def strays(ids: Array, owners: Owners) -> Array:
+    """Returns `ids`, with padding in the place of those that this device owns."""
+    return jnp.where(owners.of(ids) == lax.axis_index(owners.axes), PADDING, ids)
+
+
+def over_terms(
+    fn: Callable[[list[WeightedRows]], R], gradients: Sequence[WeightedRows], out_specs: object
+) -> R:
+    """Calls `fn` on each device, with its own terms of each gradient."""
+
+    def on_device(gradients: list[WeightedRows]) -> R:
+        return fn(list(map(own_terms, gradients)))
+
+    transits = list(map(transit_of, gradients))
+    in_specs = list(map(WeightedRows.specs_for, transits))
+    return on_each_device(transits[0].owners.mesh, on_device, [*gradients], in_specs, out_specs)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _Slopes:
+    ids: Array
+    rows: Array
+    route: Route = field(metadata={"static": True})
+
+    @property
+    def transit(self) -> Transit:
+        route = self.route
+        count = route.ids_each(self.ids.size) * route.size(route.replicas)
+        return Transit(route.owners, count, Sent.NONE)
+
+
+def of_lookup(ids: Array, rows: Array, route: Route) -> WeightedRows:
+    """Returns the gradient with one of `rows` for each of `ids`, which are split as the batch is.
+
+    Devices that own the same rows have to take the same step. So they first share their terms.
+    """
+    key = route.owners.mesh, route.replicas
+    return jointly(_of_lookups, key, _Slopes(ids, rows, route))
+
+
+def _of_lookups(lookups: list[_Slopes]) -> list[WeightedRows]:
+    route, transits = lookups[0].route, [x.transit for x in lookups]
+
+    def share(x: _Slopes) -> WeightedRows:
+        rows = x.rows.reshape(x.ids.size, *x.rows.shape[x.ids.ndim :])
+        return WeightedRows(x.route.own_share(x.ids.ravel()), x.route.own_share(rows, 0))
+
+    def on_device(lookups: list[_Slopes]) -> list[WeightedRows]:
+        terms = all_gather(list(map(share, lookups)), route.replicas)
+        return list(map(in_transit, terms, transits))
+
+    in_specs = [replace(x, ids=x.route.ids_spec, rows=x.route.rows_spec) for x in lookups]
+    out_specs = list(map(WeightedRows.specs_for, transits))
+    return on_each_device(route.owners.mesh, on_device, lookups, in_specs, out_specs)
+
+
+def of_replicated(terms: WeightedRows, owners: Owners) -> WeightedRows:
+    """Lets each device keep the terms of its own rows, if all have all the terms."""
+    transit = Transit(owners, 0, Sent.ALL)
+
+    def on_device(terms: WeightedRows) -> WeightedRows:
+        ids = jnp.where(strays(terms.ids, owners) >= 0, PADDING, terms.ids)
+        return in_transit(replace(terms, ids=ids), transit)
+
+    columns = PartitionSpec(None, *owners.spec(terms.shape)[1:])
+    in_specs = replace(jax.tree.map(lambda _: PartitionSpec(), terms), source=columns)
+    return on_each_device(owners.mesh, on_device, terms, in_specs, WeightedRows.specs_for(transit))
+
+
+def total(addends: Sequence[WeightedRows]) -> WeightedRows | None:
+    """Adds gradients, of which some are in transit, or returns None if they are split unalike."""
+    owners = next(x.transit.owners for x in addends if x.transit)
+    if any(x.split_over or (x.transit and x.transit.owners != owners) for x in addends):
+        return None
+    addends = [x if x.transit else of_replicated(x, owners) for x in addends]
+    transits = list(map(transit_of, addends))
+    transit = Transit(owners, sum(x.count for x in transits), min(x.sent for x in transits))
+
+    def on_device(terms: list[WeightedRows]) -> WeightedRows:
+        return in_transit(weighted_rows.concatenate(terms), transit)
+
+    return over_terms(on_device, addends, WeightedRows.specs_for(transit))
+
+
+def deliver(gradient: WeightedRows) -> WeightedRows:
+    """Returns the same gradient, after one round has taken all terms that fit to their owners."""
+    transit = transit_of(gradient)
+    if transit.sent != Sent.NONE:
+        return gradient
+    return jointly(_deliver, (transit.owners.mesh, transit.owners.axes), gradient)
+
+
+def _deliver(gradients: list[WeightedRows]) -> list[WeightedRows]:
+    transits = [_after_delivery(transit_of(x)) for x in gradients]
+
+    def pack(terms: WeightedRows, transit: Transit) -> Parcels:
+        owners = transit.owners
+        ids = strays(terms.ids, owners)
+        ranks = parcels.ranks(ids, owners.of(ids), owners.rows_each, owners.devices)
+        return Parcels.of(owners, transit.room, ids, ranks)
+
+    def on_device(all_terms: list[WeightedRows]) -> list[WeightedRows]:
+        sent = list(map(pack, all_terms, transits))
+        kept = [
+            replace(terms, ids=jnp.where(own.places >= 0, PADDING, terms.ids))
+            for terms, own in zip(all_terms, sent, strict=True)
+        ]
+        return list(map(in_transit, with_arrivals(kept, all_terms, sent), transits))
+
+    return over_terms(on_device, gradients, list(map(WeightedRows.specs_for, transits)))
+
+
+def _after_delivery(transit: Transit) -> Transit:
+    all_fit = transit.room >= transit.owners.most_for_one(transit.count)
+    return transit._replace(sent=Sent.ALL if all_fit else Sent.ALL_THAT_FIT)
+
+
+def with_arrivals(
+    kept: list[WeightedRows], all_terms: list[WeightedRows], sent: list[Parcels]
+) -> list[WeightedRows]:
+    """Sends the parcels of `all_terms`, and returns `kept` together with the terms that arrive."""
+    contents = [(own.ids(x.ids), own.sums(x)) for own, x in zip(sent, all_terms, strict=True)]
+    arrived = all_to_all(contents, sent[0].owners.axes)
+    pairs = zip(kept, arrived, strict=True)
+    return [weighted_rows.concatenate([own, parcels.as_terms(*new)]) for own, new in pairs]

@@ -1,0 +1,71 @@
+"""Takes an optimizer's step, or adds to a table, with gradients that may be in transit."""
+
+from dataclasses import replace
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxopt_ext._core.dtypes import at_least_float32
+from jaxopt_ext._core.owners import Sent
+from jaxopt_ext._core.weighted_rows import WeightedRows
+from jaxopt_ext._exchange.gradients import deliver, transit_of
+from jaxopt_ext._exchange.rounds import Gradients, Rounds
+from jaxopt_ext._kernels import primitive, sums
+from jaxopt_ext._kernels.leaf import Job, Leaf, Result
+from jaxopt_ext._rules.formula import Scalars
+
+
+def can_step(job: Job, scalars: Scalars) -> bool:
+    """Returns whether `step` takes gradients in transit for this job."""
+    needs_all_ids = job.catches_up and job.formula.rule.decays_only_listed_rows(scalars.rule)
+    return job.formula.applies and not needs_all_ids
+
+
+def step(job: Job, scalars: Scalars, leaves: list[Leaf]) -> list[Result]:
+    """Does as `primitive.step`, and leaves each gradient that is in transit with its owners."""
+    leaves = [_delivered(job, scalars, leaf) for leaf in leaves]
+    rounds = Rounds({i: leaf.rows for i, leaf in enumerate(leaves) if _is_in_transit(leaf)})
+
+    def first(i: int, gradients: Gradients) -> Leaf:
+        return replace(leaves[i], grad=_as_owned(gradients[i])) if i in gradients else leaves[i]
+
+    def step_again(before: list[Result], gradients: Gradients) -> list[Result]:
+        again = [
+            replace(leaves[i], grad=_as_owned(x), param=before[i].out, slots=before[i].slots)
+            for i, x in gradients.items()
+        ]
+        results = dict(zip(gradients, primitive.step(job, scalars, again), strict=True))
+        return [results.get(i, x) for i, x in enumerate(before)]
+
+    gradients = rounds.first()
+    results = primitive.step(job, scalars, [first(i, gradients) for i in range(len(leaves))])
+    return rounds.later(step_again, results)
+
+
+def add(table: Array, gradient: WeightedRows) -> Array:
+    """Returns `table + gradient`, as `sums.add` does."""
+    leaf = Leaf(gradient, table, {}, None, table.shape)
+    return step(sums.job(applies=True), Scalars(None), [leaf])[0].out
+
+
+def _is_in_transit(leaf: Leaf) -> bool:
+    return leaf.ids is not None and leaf.rows.transit is not None
+
+
+def _delivered(job: Job, scalars: Scalars, leaf: Leaf) -> Leaf:
+    """A step on every row cannot be repeated in rounds. It is given the sum of all rounds."""
+    if not _is_in_transit(leaf):
+        return leaf
+    gradient = deliver(leaf.rows)
+    if job.skips_rows(scalars, leaf) or transit_of(gradient).sent == Sent.ALL:
+        return replace(leaf, grad=gradient)
+    assert leaf.param is not None
+    zeros = jnp.zeros_like(leaf.param, at_least_float32(gradient.dtype))
+    return replace(leaf, grad=add(zeros, gradient))
+
+
+def _as_owned(gradient: WeightedRows) -> WeightedRows:
+    """Tells the backends that each device has all terms of its own rows, and no others."""
+    transit = transit_of(gradient)
+    assert transit.sent == Sent.ALL
+    return replace(gradient, split_over=transit.owners.axes, transit=None)

@@ -1,0 +1,177 @@
+"""Handlers for a lookup that has a route: its table is split by rows, and its ids are split too.
+
+`_exchange/` explains what they send. Each also leaves the usual result, at replicated ids, to its
+caller. That is dead code unless an operation needs the rows of all devices.
+"""
+
+import math
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxopt_ext._core import indexing
+from jaxopt_ext._core.dtypes import at_least_float32
+from jaxopt_ext._core.graph import Node, Variable
+from jaxopt_ext._core.sharding import axis_names, on_current_mesh, placed, spec_of
+from jaxopt_ext._core.weighted_rows import WeightedRows
+from jaxopt_ext._exchange import bags, collectives, gradients
+from jaxopt_ext._exchange.collectives import Route
+from jaxopt_ext._exchange.lookups import look_up
+from jaxopt_ext._exchange.tables import SplitTable
+from jaxopt_ext._sparsify.analysis import aliases
+from jaxopt_ext._sparsify.analysis.bags.chains import Chain, WholeRows
+from jaxopt_ext._sparsify.analysis.bags.pools import Pool, table_behind
+from jaxopt_ext._sparsify.analysis.bags.stages import Read
+from jaxopt_ext._sparsify.analysis.lag import changes_mesh
+from jaxopt_ext._sparsify.interpret.findings import Exchange
+from jaxopt_ext._sparsify.interpret.rows import Results
+from jaxopt_ext._sparsify.interpret.scope import Scope
+from jaxopt_ext._sparsify.primitives import Trait, has
+from jaxopt_ext._sparsify.primitives.picks import Picks
+
+_ID_BYTES = 4
+
+
+def takes(scope: Scope, lookup: Node) -> bool:
+    return _split_table(scope, lookup) is not None
+
+
+def read(scope: Scope, node: Node) -> Results | None:
+    """Runs a lookup by sending its ids to their owners."""
+    route, found = scope.routes.get(node), _split_table(scope, node)
+    if not (route and found):
+        return None
+    (variable, table), picks, (result,) = found, Picks.of_gather(node), node.outputs
+    ids = placed(picks.row_ids(scope.array(node.inputs[1], node)), _mesh(node), route.ids_spec)
+    rows, when_read = look_up(table, ids, route, result.aval.dtype)
+    if not picks.clips:
+        fill = jnp.asarray(node.params["fill_value"], rows.dtype)
+        rows = jnp.where(indexing.along_rows(ids >= 0, rows), rows, fill)
+    if _pool_for_owners(scope, node) is None:  # Otherwise these rows are to become dead code.
+        scope.record_read(variable, when_read)
+        sent = _bytes_by_ids(route, picks.count, table.sent_dtype.itemsize, picks.shape)
+        scope.findings.exchanges[node] = Exchange(route, picks.count, sent, is_pooled=False)
+    scope.findings.read_by_rows.add(node.inputs[0])
+    return [picks.picked(rows)]
+
+
+def sum_bags(scope: Scope, pool: Pool) -> Results | None:
+    """Runs the sum that ends a pooled lookup, if the owners of its rows should take it."""
+    lookup, (result,) = pool.gathered.node, pool.node.outputs
+    route, found = scope.routes[lookup], _split_table(scope, lookup)
+    if found is None or _pool_for_owners(scope, lookup) is None:
+        return None
+    variable, table = found
+    described = pool.bags(_reader(scope, route), table.stored, table.reading)
+    described = replace(described, casts=(*table.casts, *pool.chain.casts))
+    sums, when_read = bags.pool(described, route.owners, result.aval.dtype)
+    scope.record_read(variable, when_read)
+    count = Picks.of_gather(lookup).count
+    sent = _bytes_by_bags(route, count, result)
+    scope.findings.exchanges[lookup] = Exchange(route, count, sent, is_pooled=True)
+    shape = [n for axis, n in enumerate(result.shape) if axis != pool.width]
+    return [jnp.moveaxis(sums.reshape(*shape, -1), -1, pool.width)]
+
+
+def gradient(scope: Scope, node: Node, chain: Chain | None) -> WeightedRows:
+    """Returns a lookup's gradient in transit. `chain` describes its rows if they are pooled."""
+    route, picks = scope.routes[node], Picks.of_scatter(node)
+    (result,), whole_rows = node.outputs, WholeRows.of(picks)
+    itemsize = at_least_float32(result.aval.dtype).itemsize
+    sent = _bytes_by_ids(route, picks.count * route.size(route.replicas), itemsize, picks.shape)
+    if chain and whole_rows and not scope.survey.is_held(result):
+        pooled = _bytes_by_bags(route, picks.count, chain.origin.source.variable)
+        if pooled <= sent:
+            scope.findings.exchanges[node] = Exchange(route, picks.count, pooled, is_pooled=True)
+            everywhere = _reader(scope, route)
+            terms = chain.weighted(
+                whole_rows, whole_rows.ids(everywhere(node.inputs[1])), everywhere
+            )
+            return gradients.of_replicated(terms, route.owners)
+    scope.findings.exchanges[node] = Exchange(route, picks.count, sent, is_pooled=False)
+    ids, updates = (
+        picks.row_ids(scope.array(node.inputs[1], node)),
+        scope.array(node.inputs[2], node),
+    )
+    return gradients.of_lookup(ids, picks.as_rows(updates), route)
+
+
+def _mesh(node: Node) -> jax.sharding.AbstractMesh:
+    return node.outputs[0].aval.sharding.mesh
+
+
+def _split_table(scope: Scope, lookup: Node) -> tuple[Variable, SplitTable] | None:
+    """Returns the array that `lookup` reads, if its rows are in memory but for any casts."""
+    route, operand = scope.routes.get(lookup), lookup.inputs[0]
+    if route is None or scope.rows(operand):
+        return None
+
+    def moves_rows(node: Node) -> bool:
+        return node.inputs[0].shape != operand.shape or changes_mesh(node)
+
+    found = table_behind(operand, stops_at=moves_rows)
+    if found is None or aliases.storage(found[0]) in scope.layers or scope.rows(found[0]):
+        return None
+    variable, casts = found
+    member = scope.member(variable)
+    stored, reading = (member.stored, member.reading) if member else (scope.array(variable), None)
+    sizes = stored.size, len(stored)
+    if reading and not all(x.size in sizes for x in reading.others.values()):
+        return None
+    return variable, SplitTable(stored, reading, route.owners, casts)
+
+
+def _pool_for_owners(scope: Scope, lookup: Node) -> Pool | None:
+    """Returns the pool of `lookup`, if less is sent when the owners sum its bags."""
+    route, pool = scope.routes[lookup], scope.survey.pooled_lookups.get(lookup)
+    if pool is None or pool.node is lookup or len(lookup.inputs[0].shape) != 2:
+        return None
+    (result,), picks = pool.node.outputs, Picks.of_gather(lookup)
+    lengths = [n for axis, n in enumerate(result.shape) if axis != pool.width]
+    if not lengths or lengths[0] % route.owners.devices:
+        return None
+    itemsize = lookup.outputs[0].aval.dtype.itemsize
+    by_ids = _bytes_by_ids(route, picks.count, itemsize, picks.shape)
+    return pool if _bytes_by_bags(route, picks.count, result) <= by_ids else None
+
+
+def _bytes_by_ids(route: Route, count: int, itemsize: int, shape: tuple[int, ...]) -> int:
+    """Returns what a device sends in one round and one direction, for `count` ids in all."""
+    owners = route.owners
+    row = itemsize * math.prod(shape[1:]) // math.prod(map(route.size, owners.columns))
+    return (owners.devices - 1) * owners.room(route.ids_each(count)) * (row + _ID_BYTES)
+
+
+def _bytes_by_bags(route: Route, count: int, sums: Variable) -> int:
+    """Returns what a device sends in one direction, if it has all ids and a row for each bag."""
+    devices, itemsize = route.owners.devices, at_least_float32(sums.aval.dtype).itemsize
+    return (devices - 1) * (count * _ID_BYTES + sums.size * itemsize) // devices
+
+
+def _reader(scope: Scope, route: Route) -> Read:
+    """Reads an array for every device. All lookups share one gather, and no array is sent twice."""
+
+    def read(variable: Variable) -> Array:
+        stored = aliases.storage(variable)
+        if stored.aval.sharding.mesh != variable.aval.sharding.mesh or not stored.shape:
+            stored = variable
+        array = on_current_mesh(scope.array(stored))
+        axes = _along_first_axis(array, route)
+        if not axes or has(stored.maker, Trait.BROADCAST):
+            return on_current_mesh(scope.array(variable))
+        if stored not in scope.replicated:
+            scope.replicated[stored] = collectives.replicated(array, route.owners.mesh, axes)
+        return scope.replicated[stored].reshape(variable.shape)
+
+    return read
+
+
+def _along_first_axis(array: Array, route: Route) -> tuple[str, ...]:
+    """Returns the mesh axes that split an array of the batch, if they split only its first axis."""
+    if not array.ndim or any(spec_of(array)[1:]):
+        return ()
+    if route.owners.mesh.auto_axes:
+        return route.batch[0] if len(array) % route.size(route.batch[0]) == 0 else ()
+    return axis_names(spec_of(array)[0])
