@@ -38,7 +38,9 @@ def usual_bytes(compiled: jax.stages.Compiled) -> float:
 
 def _bytes(shapes: str) -> int:
     arrays = re.findall(r"(?:pred|[a-z]+(\d+))\[([\d,]*)\]", shapes)
-    sizes = (math.prod(int(n) for n in shape.split(",") if n) * int(bits or 8) for bits, shape in arrays)
+    sizes = (
+        math.prod(int(n) for n in shape.split(",") if n) * int(bits or 8) for bits, shape in arrays
+    )
     return sum(sizes) // 8
 
 

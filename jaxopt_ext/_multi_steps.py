@@ -4,6 +4,10 @@ A dense leaf has a running sum. For a table, call number `k` of a step stores it
 and its rows in block `k` of `acc_grads`. Nothing is summed until the last call, when all the blocks
 together are the gradient that the inner optimizer gets, repeated ids and all.
 
+The blocks lie one after another, as `[every_k * max_ids, width]`. For a table that is split by rows
+they are `[every_k, max_ids, width]`. Each block can then be split over the devices too, and every
+device stores the rows of its own part of the batch.
+
 For a stack of tables `[layers, rows, width]`, an id is a pair of a layer and a row, so `ids` has a
 third axis. The blocks are stored as `[layers, ..., width]`, only so that they can be sharded as the
 stack is: a row's place among them says nothing about its layer.
@@ -13,7 +17,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +31,7 @@ from jaxopt_ext._core.dtypes import at_least_float32
 from jaxopt_ext._core.indexing import PADDING
 from jaxopt_ext._core.markers import Note, mark
 from jaxopt_ext._core.shapes import longest
+from jaxopt_ext._core.sharding import axis_names, mesh_of, replicate, size_of, typed_like
 from jaxopt_ext._core.trees import Path, PyTree, PyTreeDef, called_if_function, spread
 from jaxopt_ext._engine.checks import check_real, check_state_type, cure_for_shapes, leaves_like
 from jaxopt_ext._sparsify.primitives.held import hold
@@ -91,12 +96,13 @@ class MultiStepsState(NamedTuple):
             if ids is None or fresh_ids is None:
                 held = change_sum(prefix + path, held, fresh_sums[i])
             elif ids.ndim == 2:
-                ids, held = _widened(change_ids(prefix + path, ids), held, fresh_ids.shape[1])
+                ids = change_ids(prefix + path, ids)
+                if ids.shape[1] < fresh_ids.shape[1]:
+                    ids, held = _widened(ids, held, fresh_ids, fresh_sums[i])
             else:  # What changes is a stack's first axis.
                 ids = ids.at[..., 0].set(change_ids(prefix + path, ids[..., 0]))
                 if ids.shape[1] < fresh_ids.shape[1]:
-                    ids, rows = _widened(ids, _as_rows(ids, held), fresh_ids.shape[1])
-                    held = rows.reshape(fresh_sums[i].shape)
+                    ids, held = _widened(ids, held, fresh_ids, fresh_sums[i])
             leaves.append(held)
             all_ids.append(ids)
         return self._replace(acc_grads=structure.unflatten(leaves), ids=tuple(all_ids))
@@ -206,12 +212,46 @@ def _empty(
     # If the first axis is shorter than `limit` and a later one is long, `limit` slices of the first
     # axis would take more memory than the parameter. So it is taken for a stack of tables.
     if not (axis and limit > shape[0] and shape[axis] > _LONG_AXIS):
+        if _may_be_split(param):
+            ids = _split_like(param, np.int32(PADDING), (every_k, limit))
+            return ids, _split_like(param, np.zeros((), dtype), (every_k, limit, *shape[1:]))
         rows = jnp.zeros((every_k * limit, *shape[1:]), dtype)
         return jnp.full((every_k, limit), PADDING, jnp.int32), rows
     tables = math.prod(shape[:axis])
     each = math.ceil(limit / tables)
     rows = jnp.zeros((*shape[:axis], every_k * each, *shape[axis + 1 :]), dtype)
     return jnp.full((every_k, tables * each, axis + 1), PADDING, jnp.int32), rows
+
+
+def _sharding_of(table: Any) -> jax.NamedSharding | None:
+    """Returns the sharding of a table that is on a mesh, or None if tracing hides it."""
+    if not isinstance(table, jax.core.Tracer):
+        return table.sharding
+    return None if mesh_of(table).auto_axes else jax.typeof(table).sharding
+
+
+def _may_be_split(table: ArrayLike) -> bool:
+    mesh = jax.typeof(table).sharding.mesh
+    if mesh.empty or mesh.manual_axes or mesh.size == 1:
+        return False
+    sharding = _sharding_of(table)
+    return sharding is None or any(sharding.spec[:1])
+
+
+def _split_like(table: Any, value: ArrayLike, shape: tuple[int, ...]) -> Array:
+    """Returns blocks full of `value`, each of which is split over devices as `table` is."""
+    sharding, length = _sharding_of(table), shape[1]
+    if sharding:
+        spec = sharding.spec[: len(shape) - 1]
+        can_split = length % size_of(mesh_of(table), axis_names(spec[0])) == 0
+        sharding = sharding.update(spec=jax.P(None, *spec) if can_split else jax.P())
+        if isinstance(table, jax.core.Tracer):
+            return jnp.broadcast_to(value, shape, out_sharding=sharding)
+        return jax.jit(lambda: jnp.full(shape, value), out_shardings=sharding)()
+    # XLA passes the hidden sharding on from the table, and then drops the table's values.
+    rows = table[:length].sum(range(len(shape) - 1, table.ndim))
+    rows = jnp.pad(rows, [(0, length - len(rows)), *[(0, 0)] * (rows.ndim - 1)])
+    return jnp.where(True, value, jnp.broadcast_to(rows, shape).astype(jnp.result_type(value)))
 
 
 def _hold_stack(
@@ -241,19 +281,23 @@ def _check_fits(name: str, grad: ArrayLike, ids: Array | None, held: Array, ever
             "and inner_opt_state."
         )
     first_axis = 0 if ids is None else math.prod(ids.shape[2:])  # Ids index those before it.
-    if np.shape(grad)[first_axis:] != np.shape(held)[first_axis:]:
+    shape = np.shape(held)
+    if ids is not None and len(shape) > np.ndim(grad) and shape[:2] == ids.shape:
+        shape = shape[1:]
+    if np.shape(grad)[first_axis:] != shape[first_axis:]:
         raise ValueError(
-            f"{name} has shape {np.shape(grad)}, but multi_steps holds {np.shape(held)} for it. "
-            + cure_for_shapes(np.shape(held), np.shape(grad))
+            f"{name} has shape {np.shape(grad)}, but multi_steps holds {shape} for it. "
+            + cure_for_shapes(shape, np.shape(grad))
         )
 
 
-def _widened(ids: Array, rows: Array, room: int) -> tuple[Array, Array]:
-    """Pads the ids and the rows of each call to `room`."""
-    calls, own = ids.shape[:2]
-    if own >= room:
-        return ids, rows
-    spare = [(0, 0), (0, room - own)]
-    rows = jnp.pad(rows.reshape(calls, own, *rows.shape[1:]), spare + [(0, 0)] * (rows.ndim - 1))
-    ids = jnp.pad(ids, spare + [(0, 0)] * (ids.ndim - 2), constant_values=PADDING)
-    return ids, rows.reshape(calls * room, *rows.shape[2:])
+def _widened(ids: Array, held: Array, fresh_ids: Array, fresh: Array) -> tuple[Array, Array]:
+    """Pads the ids and the rows of each call, to the shapes and shardings of the fresh ones."""
+
+    def padded(old: Array, like: Array, filler: int) -> Array:
+        blocks = replicate(old).reshape(*ids.shape[:2], -1)
+        spare = (0, 0), (0, fresh_ids.shape[1] - ids.shape[1]), (0, 0)
+        new = jnp.pad(blocks, spare, constant_values=filler).reshape(like.shape)
+        return typed_like(new, jax.typeof(like))
+
+    return padded(ids, fresh_ids, PADDING), padded(held, fresh, 0)

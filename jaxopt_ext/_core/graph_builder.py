@@ -80,7 +80,8 @@ def _body(closed: AnyJaxpr, inputs: list[Variable], caller: Site) -> Body:
             return _inline(eqn, operands, site, nodes)
         outputs = _fresh(eqn.outvars)
         node = Node(eqn.primitive, eqn.params, operands, outputs, site, bool(eqn.effects))
-        _add_bodies(node, replace(site, names=None))
+        with eqn.ctx.manager:  # A high-level operation is traced here, on its own mesh.
+            _add_bodies(node, replace(site, names=None))
         nodes.append(node)
         return outputs
 

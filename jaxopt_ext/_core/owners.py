@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import AbstractMesh, PartitionSpec
 
+from jaxopt_ext._core.sharding import size_of
+
 MeshAxes = tuple[str, ...]
 
 _SPARE_ROOM = 1.25  # For ids that favour some owners a little, as when the last rows are unused.
@@ -26,7 +28,7 @@ class Owners(NamedTuple):
 
     @property
     def devices(self) -> int:
-        return math.prod(self.mesh.shape[name] for name in self.axes)
+        return size_of(self.mesh, self.axes)
 
     @property
     def rows_each(self) -> int:

@@ -1,6 +1,7 @@
 """Helpers that let code without any sharding logic run on sharded arrays."""
 
 import functools
+import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
 import jax
@@ -58,6 +59,10 @@ def spec_of(x: Array) -> PartitionSpec:
 def axis_names(entry: str | Sequence[str] | None) -> tuple[str, ...]:
     """Returns the mesh axes that one entry of a `PartitionSpec` names."""
     return (entry,) if isinstance(entry, str) else tuple(entry or ())
+
+
+def size_of(mesh: AbstractMesh, axes: Iterable[str]) -> int:
+    return math.prod(mesh.shape[name] for name in axes)
 
 
 def is_spread(tree: PyTree) -> bool:

@@ -46,6 +46,11 @@ class WeightedRows:
     # It is set in the place of `split_over` if a device may also hold ids of other devices' rows.
     transit: Transit | None = field(default=None, metadata={"static": True})
 
+    @classmethod
+    def of_stack(cls, ids: Array, rows: Array) -> WeightedRows:
+        """Takes ids `[a, b]`, and a row for each."""
+        return cls(ids.reshape(-1), rows.reshape(ids.size, *rows.shape[2:]))
+
     @staticmethod
     def specs_for(transit: Transit) -> Any:
         """Returns the partition specs of rows that are in transit."""

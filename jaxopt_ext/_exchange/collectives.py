@@ -14,7 +14,7 @@ from jax.sharding import AbstractMesh, PartitionSpec
 from jaxopt_ext._core.indexing import PADDING
 from jaxopt_ext._core.joint import jointly
 from jaxopt_ext._core.owners import MeshAxes, Owners
-from jaxopt_ext._core.sharding import mesh_of, placed
+from jaxopt_ext._core.sharding import mesh_of, placed, size_of
 from jaxopt_ext._kernels.leaf import group_by, run_in_groups
 
 T = TypeVar("T")
@@ -50,7 +50,7 @@ class Route(NamedTuple):
         return PartitionSpec(*(axes or None for axes in (*self.batch, *self.owners.columns)))
 
     def size(self, axes: MeshAxes) -> int:
-        return math.prod(self.owners.mesh.shape[name] for name in axes)
+        return size_of(self.owners.mesh, axes)
 
     def ids_each(self, total: int) -> int:
         """Returns how many of a lookup's ids each device sends."""

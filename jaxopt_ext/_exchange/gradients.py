@@ -123,6 +123,25 @@ def total(addends: Sequence[WeightedRows]) -> WeightedRows | None:
     return over_terms(on_device, addends, WeightedRows.specs_for(transit))
 
 
+def sum_of_stack(stack: WeightedRows) -> WeightedRows:
+    """Adds the gradients that a `scan` has stacked."""
+    each, length = transit_of(stack), len(stack.ids)
+    transit = each._replace(count=length * each.count)
+
+    def on_device(stack: WeightedRows) -> WeightedRows:
+        terms = jax.vmap(own_terms)(stack)
+        source_ids, weights = terms.factors()
+        firsts = terms.source.shape[1] * jnp.arange(length, dtype=jnp.int32)[:, None]
+        terms = terms.with_factors(
+            jnp.where(source_ids >= 0, source_ids + firsts, PADDING), weights
+        )
+        return in_transit(jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), terms), transit)
+
+    in_specs = jax.tree.map(lambda spec: PartitionSpec(None, *spec), WeightedRows.specs_for(each))
+    out_specs = WeightedRows.specs_for(transit)
+    return on_each_device(each.owners.mesh, on_device, stack, in_specs, out_specs)
+
+
 def deliver(gradient: WeightedRows) -> WeightedRows:
     """Returns the same gradient, after one round has taken all terms that fit to their owners."""
     transit = transit_of(gradient)
@@ -163,4 +182,4 @@ def with_arrivals(
     contents = [(own.ids(x.ids), own.sums(x)) for own, x in zip(sent, all_terms, strict=True)]
     arrived = all_to_all(contents, sent[0].owners.axes)
     pairs = zip(kept, arrived, strict=True)
-    return [weighted_rows.concatenate([own, parcels.as_terms(*new)]) for own, new in pairs]
+    return [weighted_rows.concatenate([own, WeightedRows.of_stack(*new)]) for own, new in pairs]

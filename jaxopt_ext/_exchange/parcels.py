@@ -53,8 +53,3 @@ class Parcels(NamedTuple):
         row_shape, dtype = terms.shape[1:], at_least_float32(terms.dtype)
         zeros = jnp.zeros((math.prod(self.shape), *row_shape), dtype)
         return sums.add(zeros, replace(terms, ids=self.places)).reshape(*self.shape, *row_shape)
-
-
-def as_terms(ids: Array, rows: Array) -> WeightedRows:
-    """Returns the terms in the parcels that a device has received."""
-    return WeightedRows(ids.reshape(-1), rows.reshape(ids.size, *rows.shape[2:]))

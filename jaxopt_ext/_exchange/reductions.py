@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Hashable
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +14,7 @@ from jaxopt_ext._core.dtypes import at_least_float32, narrowed
 from jaxopt_ext._core.joint import jointly
 from jaxopt_ext._core.owners import MeshAxes
 from jaxopt_ext._core.weighted_rows import WeightedRows
-from jaxopt_ext._exchange.gradients import over_terms, transit_of
+from jaxopt_ext._exchange.gradients import deliver, over_terms, transit_of
 from jaxopt_ext._exchange.rounds import Gradients, Rounds
 from jaxopt_ext._kernels import shortcuts, sums
 from jaxopt_ext._kernels.leaf import Bags
@@ -30,8 +29,10 @@ def squared_norm(gradient: WeightedRows) -> Array:
 
 
 def all_finite(gradient: WeightedRows, dtype: DTypeLike) -> Array:
-    """Returns whether all sums are finite in `dtype`. It too must have been through `deliver`."""
-    return jointly(_all_finite, (_key(gradient), jnp.dtype(dtype)), (gradient, jnp.zeros((), dtype)))
+    """Returns whether all sums are finite in `dtype`."""
+    return jointly(
+        _all_finite, (_key(gradient), jnp.dtype(dtype)), (gradient, jnp.zeros((), dtype))
+    )
 
 
 def _key(gradient: WeightedRows) -> Hashable:
@@ -68,9 +69,11 @@ def _all_finite(items: list[tuple[WeightedRows, Array]]) -> list[Array]:
         merged = (indexing.without_padding(*x) for x in map(sums.merge, all_terms, lengths))
         return [(~jnp.isfinite(narrowed(x, dtype))).any().astype(jnp.int32) for x in merged]
 
+    def check_sums() -> Array:
+        return _summed_over_rows(count_faults, list(map(deliver, gradients))) == 0
+
     is_safe = over_terms(bounds, gradients, PartitionSpec()) < jnp.finfo(dtype).max
-    check = partial(_summed_over_rows, count_faults, gradients)
-    return list(lax.cond(is_safe.all(), lambda: is_safe, lambda: check() == 0))
+    return list(lax.cond(is_safe.all(), lambda: is_safe, check_sums))
 
 
 def _summed_over_rows(measure: Measure, gradients: list[WeightedRows]) -> Array:

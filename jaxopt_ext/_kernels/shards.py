@@ -5,7 +5,6 @@ XLA cannot split a kernel, and would gather its operands whole. So the step runs
 two devices split 100 rows and the ids are [3, 70], the second skips 3 and updates its row 20.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -15,7 +14,7 @@ import jax
 from jax import Array, lax
 from jax.sharding import AbstractMesh, PartitionSpec
 
-from jaxopt_ext._core.sharding import axis_names, mesh_of, replicate, spec_of
+from jaxopt_ext._core.sharding import axis_names, mesh_of, replicate, size_of, spec_of
 from jaxopt_ext._kernels.leaf import Job, Leaf, Result
 from jaxopt_ext._kernels.lowering import Target
 from jaxopt_ext._rules.formula import Scalars
@@ -142,7 +141,7 @@ def _has_its_own_rows(job: Job, scalars: Scalars, leaf: Leaf, split: Split) -> b
 
 
 def _divided(shape: tuple[int, ...], split: Split, mesh: AbstractMesh) -> tuple[int, ...]:
-    parts = [math.prod(mesh.shape[name] for name in names) for names in split]
+    parts = [size_of(mesh, names) for names in split]
     return tuple(n // count for n, count in zip(shape, parts, strict=True))
 
 

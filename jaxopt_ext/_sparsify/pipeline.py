@@ -45,7 +45,7 @@ from jaxopt_ext._sparsify.interpret.scope import Scope
 from jaxopt_ext._sparsify.passes import barriers, fusion, guards, row_rules, update_norms
 from jaxopt_ext._sparsify.passes.joins import with_joined_calls
 from jaxopt_ext._sparsify.primitives import may_look_up, steps
-from jaxopt_ext._sparsify.report import audit, reports
+from jaxopt_ext._sparsify.report import audit, reports, traffic
 from jaxopt_ext._sparsify.report.copies import WrittenArgument
 from jaxopt_ext._sparsify.report.reports import Report, Reporter, operation_of
 
@@ -73,6 +73,8 @@ class Rewritten(NamedTuple):
     # The tables that are settled in each call, only because this is not the outermost `jx.jit`.
     settled: Sequence[Table] = ()
     notices: Sequence[str] = ()
+    # For each table that is split by rows, what its lookups and its gradient send.
+    traffic: Mapping[Table, Sequence[str]] = MappingProxyType({})
     # The arguments that must not be copied. Only the compiled program shows whether they are.
     written: Sequence[WrittenArgument] = ()
     # The original, if a `grad` around this function should differentiate that instead. Such a
@@ -202,7 +204,8 @@ class Rewrite:
             return unchanged
 
         boundary = Boundary(self._program, plan, groupings, self._rows, options.returns_rows)
-        found_routes = routes.find(survey, self._split_arguments())
+        split = self._split_arguments()
+        found_routes = routes.find(survey, split)
 
         def run(inputs: Sequence[Array | RowSparse], groups: Sequence[Group]) -> object:
             scope = Scope(
@@ -229,6 +232,12 @@ class Rewrite:
             for marker, verdict in findings.without_rule.items()
             for table in survey.tables_of(marker.inputs[0])
         }
+        gathered = checked.gathered_gradients()
+        sent = {
+            table: list(traffic.describe(survey, table, findings.exchanges, gathered))
+            for table in survey.tables
+            if table.variable in split and any(split[table.variable].spec[:1])
+        }
         written = self._written(checked.written_arguments())
         return unchanged._replace(
             jaxpr=primitive.as_audited(sparse) if any(x.is_large for x in written) else sparse,
@@ -237,6 +246,7 @@ class Rewrite:
             deferral=boundary.deferral,
             survey=survey,
             without_kernel=without_kernel,
+            traffic=sent,
             for_derivatives=unchanged.jaxpr if self._stands_for_original(survey) else None,
         )
 

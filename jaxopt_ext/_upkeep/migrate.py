@@ -22,6 +22,7 @@ from jax.tree_util import GetAttrKey
 from jax.typing import ArrayLike
 
 from jaxopt_ext._averaged import AverageState
+from jaxopt_ext._core.sharding import replicate
 from jaxopt_ext._core.trees import Path, PyTree, PyTreeDef, names_of
 from jaxopt_ext._multi_steps import MultiStepsState
 from jaxopt_ext._upkeep import arguments
@@ -109,7 +110,8 @@ class _Source:
     def with_saved_room(self, fresh: optax.OptState) -> optax.OptState:
         """Gives `multi_steps` the saved shapes for a stack that it held by its first axis.
 
-        Releases before 0.5 did that. The gradients that they hold may not fit today's shapes.
+        Releases before 0.5 did that. The gradients that they hold may not fit today's shapes. The
+        saved rows of a table get the fresh shape, which depends on whether the table is split.
         """
 
         def is_accumulator(x: object) -> bool:
@@ -123,9 +125,14 @@ class _Source:
             all_ids, held = list(state.ids), [x for _, x in entries]
             for i, (path, rows) in enumerate(entries):
                 ids = self._saved.get((*names_of(prefix), "ids", str(i)), 0)
-                saved = self._saved.get((*names_of(prefix), "acc_grads", *saved_names(path)))
-                if np.ndim(all_ids[i]) == 3 and np.ndim(ids) == 2 and saved is not None:
+                names = *names_of(prefix), "acc_grads", *saved_names(path)
+                saved = self._saved.get(names)
+                if saved is None or np.ndim(ids) != 2:
+                    continue
+                if np.ndim(all_ids[i]) == 3:
                     all_ids[i], held[i] = jnp.asarray(ids), jnp.asarray(saved, rows.dtype)
+                elif np.shape(ids) == np.shape(all_ids[i]) and np.size(saved) == rows.size:
+                    self._saved[names] = jnp.reshape(replicate(saved), rows.shape)
             return state._replace(ids=tuple(all_ids), acc_grads=structure.unflatten(held))
 
         return jax.tree.map_with_path(adapted, fresh, is_leaf=is_accumulator)

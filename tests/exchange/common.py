@@ -11,9 +11,8 @@ from jax import P
 from jax.sharding import AxisType, NamedSharding
 
 import jaxopt_ext as jx
-from benchmarks.collectives import collectives
 from tests.compare import assert_close
-from tests.sparsify.common import fresh, normal, training_step
+from tests.sparsify.common import fresh, normal
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 ROWS, WIDTH, BATCH, LENGTH = 24_000, 16, 96, 10  # 2, 3, 4 and 8 all divide the rows and the batch.
@@ -91,7 +90,7 @@ def hard_ids(rows=ROWS, shape=(BATCH, LENGTH), seed=0):
 
 def train(split, step, tx, params, batches, tolerance=1e-4, equal_nan=False):
     """Checks each loss and the final state, and returns the compiled step."""
-    on_one = jax.jit(step) if not needs_rows(tx) else jx.jit(step)
+    on_one = jax.jit(step) if not needs_rows(tx) else jx.jit(step, donate_argnums=(0, 1))
     expected = fresh((params, tx.init(params)))
     losses = []
     for ids in batches.values():
@@ -106,7 +105,13 @@ def train(split, step, tx, params, batches, tolerance=1e-4, equal_nan=False):
             *found, own_loss = ours(*found, ids)
             assert_close({name: own_loss}, {name: loss}, tolerance, tolerance, equal_nan=equal_nan)
         compiled = ours.lower(*found, ids).compile()
-    assert_close(without_held_rows(found), without_held_rows(expected), tolerance, tolerance, equal_nan=equal_nan)
+    assert_close(
+        without_held_rows(found),
+        without_held_rows(expected),
+        tolerance,
+        tolerance,
+        equal_nan=equal_nan,
+    )
     return compiled
 
 

@@ -186,7 +186,9 @@ class Programs:
         """Runs `action` on a program, and again on another for as long as it needs other groups."""
         given = self._call.given = self._given(leaves, deferred)
         groupings: Groupings = given.groupings
-        offered, hidden = groupings, self._hidden_shardings(leaves)
+        offered = groupings
+        is_on_one_device = action == self._run and jax.device_count() == 1
+        hidden = () if is_on_one_device else self._hidden_shardings(leaves)
         if offered in self._needed:
             groupings = self._needed[offered].get(_shapes(leaves), offered)
         try:
@@ -222,7 +224,8 @@ class Programs:
         return self._result(outputs, [group_of(match) for match in matches])
 
     def _check_for_copies(self, program: Program, given: Leaves) -> None:
-        traced = program.run.trace(*given)
+        described = jax.tree.map(explaining.value.described, given) if explaining.value else given
+        traced = program.run.trace(*described)
         written = traced.out_info[2].written
         if explaining.value:
             explaining.value.programs.append((traced, written))

@@ -38,6 +38,7 @@ class _Listener:
     passed_on: list[Table] = field(default_factory=list)  # Given to `jx.chain` as a `RowSparse`.
     stepped: set[Table] = field(default_factory=set)  # Updated by an optimizer of ours.
     without_kernel: dict[Table, str] = field(default_factory=dict)
+    traffic: dict[Table, Sequence[str]] = field(default_factory=dict)
     named_by_user: set[Table] = field(default_factory=set)  # Named after the user's arguments.
     all_rejected: Sequence[str] = ()  # The names offered to `tables`, if it accepted none.
     is_decorated: bool = False  # Whether the function has a `jx.jit` or `jx.sparsify` of its own.
@@ -45,16 +46,24 @@ class _Listener:
     programs: list[tuple[jax.stages.Traced, Sequence[WrittenArgument]]] = field(
         default_factory=list
     )
-    shardings: dict[object, object] = field(default_factory=dict)  # By shape and dtype.
+    shardings: dict[object, jax.NamedSharding] = field(default_factory=dict)  # By shape and dtype.
     caller: object = None  # The trace in which the function itself is called.
 
     def is_calling(self) -> bool:
         """Whether the only trace around the current call is that of `explain`."""
         return self.caller == trace_state()
 
-    def sharding_of(self, leaf: PyTree) -> object:
+    def sharding_of(self, leaf: PyTree) -> jax.NamedSharding | None:
         """The arguments have become tracers, so the sharding of each is found by its type."""
         return self.shardings.get((getattr(leaf, "shape", None), getattr(leaf, "dtype", None)))
+
+    def described(self, leaf: PyTree) -> PyTree:
+        """Describes an operand with its sharding, which XLA needs to update it in place."""
+        aval, sharding = jax.typeof(leaf), self.sharding_of(leaf)
+        meshes = [x.mesh for x in self.shardings.values()]
+        if meshes and aval.sharding.mesh.explicit_axes and not aval.sharding.mesh.auto_axes:
+            sharding = jax.NamedSharding(meshes[0], aval.sharding.spec)
+        return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding) if sharding else leaf
 
     def hear(self, rewritten: Rewritten, is_decorator: bool) -> None:
         self.is_decorated |= is_decorator
@@ -63,6 +72,7 @@ class _Listener:
         if survey is None:
             return
         self.without_kernel |= rewritten.without_kernel
+        self.traffic |= rewritten.traffic
         trained = set(survey.gradients.values())
         for table in survey.tables:
             if table.is_rejected:
@@ -87,8 +97,9 @@ def explain(fn: Callable[..., object]) -> Callable[..., str]:
     """Reports what a step costs under `jx.jit`, without running it.
 
     For each table, the report says whether its gradient is sparse and which implementation updates
-    it, with the reasons. It then lists every operation on an array as large as a table, with its
-    line, the tables that are not donated, and those of 1 MiB or more that XLA copies.
+    it, with the reasons, and what each device sends if the table is split by rows. It then lists
+    every operation on an array as large as a table, with its line, the tables that are not
+    donated, and those of 1 MiB or more that XLA copies.
 
     Args:
         fn: The step. Pass the jitted one, so that its donation can be seen.
@@ -136,7 +147,7 @@ def _trace(fn: Callable[..., object], args: PyTree, kwargs: PyTree) -> tuple[Tra
             sharding = (
                 None if isinstance(leaf, jax.core.Tracer) else getattr(leaf, "sharding", None)
             )
-            if sharding and not sharding.is_fully_replicated:
+            if isinstance(sharding, jax.NamedSharding) and not sharding.is_fully_replicated:
                 listener.shardings[leaf.shape, leaf.dtype] = sharding
         raise Stop(trace_call(pure, args, kwargs, rows_look_dense=False))
 
@@ -168,9 +179,17 @@ def _lines(traced: Traced, heard: _Listener) -> Iterator[str]:
     stepped = [x for x in verdicts if x in heard.stepped]
     without_kernel = {x: why for x, why in heard.without_kernel.items() if x in verdicts}
     yield from operations.implementations(traced, extent, stepped, without_kernel)
+    yield from _traffic(heard)
     yield from operations.table_sized(extent)
     yield from _donation(traced, extent)
     yield from _copies(heard)
+
+
+def _traffic(heard: _Listener) -> Iterator[str]:
+    lines = [f"  {table.name}, {x}" for table, own in heard.traffic.items() for x in own]
+    if lines:
+        yield "Each device sends:"
+        yield from lines
 
 
 def _copies(heard: _Listener) -> Iterator[str]:

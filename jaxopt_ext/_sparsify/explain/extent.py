@@ -11,6 +11,7 @@ from jaxopt_ext._core import jaxprs
 from jaxopt_ext._core.graph import Variable, reachable
 from jaxopt_ext._core.graph_builder import to_graph
 from jaxopt_ext._core.shapes import exceeds, longest
+from jaxopt_ext._sparsify.analysis import ranges
 from jaxopt_ext._sparsify.analysis.flow import Axis, Edge, Flow, axes_of
 from jaxopt_ext._sparsify.analysis.lag import is_quicker_whole
 from jaxopt_ext._sparsify.analysis.survey.tables import Table, share_launches, stored_behind
@@ -92,7 +93,7 @@ class Extent:
         for node in self.flow.nodes:
             for leaf in Step.of(node).leaves if role(node) == Role.OPTIMIZER else ():
                 arrays = [x for x in (leaf.param, *leaf.slots.values()) if x]
-                if arrays and leaf.ids is not None:
+                if arrays and leaf.ids is not None and not ranges.is_zero(arrays[0]):
                     rows = [axes_of(x)[len(node.params["call"].batched)] for x in arrays]
                     name = self.owners.get(arrays[0]) or self._leaf(rows[0]) or "a table"
                     self._claim(rows, name)

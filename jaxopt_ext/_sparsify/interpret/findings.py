@@ -79,6 +79,8 @@ class Findings:
     # The leaves that take a step on every row, although their gradient arrived as rows.
     dense_steps: list[StepLeaf] = field(default_factory=list)
     exchanges: dict[Node, Exchange] = field(default_factory=dict)
+    # By the note of a mark, the gradients in transit that all devices may be given after all.
+    gathered: dict[object, Node] = field(default_factory=dict)
     has_lag: bool = False
     # The markers of `jx.lazy` that could not be translated into a rule, each with the reason.
     without_rule: dict[Node, Verdict] = field(default_factory=dict)

@@ -12,6 +12,7 @@ from jaxopt_ext._sparsify.analysis import whole_reads
 from jaxopt_ext._sparsify.analysis.survey.tables import is_large
 from jaxopt_ext._sparsify.interpret.findings import WholeUse
 from jaxopt_ext._sparsify.interpret.handlers import (
+    accumulation,
     arithmetic,
     branches,
     collectives,
@@ -44,7 +45,7 @@ HANDLERS: dict[Role, Callable[[Scope, Node], Results | None]] = {
     Role.GATHER: lookups.gather,
     Role.SCATTER: lookups.scatter,
     Role.OPTIMIZER: optimizers.step,
-    Role.HOLD: optimizers.hold,
+    Role.HOLD: accumulation.hold,
     Role.LISTED_ROWS: lazy.on_listed_rows,
     Role.LISTED_MASK: lazy.is_listed,
     Role.CHECKPOINT: branches.checkpoint,

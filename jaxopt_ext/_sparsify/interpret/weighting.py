@@ -16,11 +16,12 @@ tracks that difference, and decides who may read the weighted form:
     SMALL    Any scales were constants of ordinary size.  A norm may, and so may an update.
     LARGE    A scale was traced, or extreme.              Only an update may.
 
+A gradient of a split table has a second weighted form, `in_transit`, which goes the same way.
+
 Everything else reads the `values`. In float16 sums overflow in ordinary training, so there the
 weighted form is dropped as soon as it would drift.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
@@ -29,16 +30,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxopt_ext._core import indexing, weighted_rows
-from jaxopt_ext._core.dtypes import narrowed
+from jaxopt_ext._core import weighted_rows
 from jaxopt_ext._core.graph import Node, Variable
 from jaxopt_ext._core.shapes import exceeds
-from jaxopt_ext._core.sharding import mesh_of, replicate, vary_alike
+from jaxopt_ext._core.sharding import mesh_of, vary_alike
 from jaxopt_ext._core.weighted_rows import WeightedRows
-from jaxopt_ext._exchange import gradients, reductions
-from jaxopt_ext._kernels import shortcuts, sums
-from jaxopt_ext._kernels.leaf import Bags
-from jaxopt_ext._sparsify.analysis import aliases, patterns, ranges
+from jaxopt_ext._exchange import gradients
+from jaxopt_ext._sparsify.analysis import aliases, ranges
 from jaxopt_ext._sparsify.analysis.bags import stages
 from jaxopt_ext._sparsify.interpret.rows import Drift, Order, Rows
 from jaxopt_ext._sparsify.interpret.scope import Scope
@@ -128,13 +126,13 @@ def _sum(operands: list[Rows]) -> WeightedRows | None:
         return weighted_rows.concatenate([x.as_local() for x in parts]).as_part(axes)
 
     if axes:
-        return _on_each_device(join_own_parts, addends, axes, jax.P(axes))
+        return over_parts(join_own_parts, addends, axes, jax.P(axes))
     if exceeds(sum(x.source.shape[0] for x in addends), operands[0].layout.count):
         return None  # One total for each row of the table takes less room.
     return weighted_rows.concatenate(addends)
 
 
-def _on_each_device(fn: Callable[[T], R], given: T, axes: tuple[str, ...], out: jax.P) -> R:
+def over_parts(fn: Callable[[T], R], given: T, axes: tuple[str, ...], out: jax.P) -> R:
     return jax.shard_map(
         fn, mesh=mesh_of(given), axis_names=set(axes), in_specs=jax.P(axes), out_specs=out
     )(given)
@@ -143,7 +141,7 @@ def _on_each_device(fn: Callable[[T], R], given: T, axes: tuple[str, ...], out: 
 def _scaled(scope: Scope, node: Node, position: int, form: WeightedRows) -> WeightedRows | None:
     """Multiplies or divides the operand at `position` by the other one, if that is a scalar."""
     is_division, other = node.primitive is lax.div_p, node.inputs[1 - position]
-    scalar = _broadcast_source(other)
+    scalar = broadcast_source(other)
     changes_dtype = node.outputs[0].aval.dtype != node.inputs[position].aval.dtype
     if scalar.shape or (is_division and position) or changes_dtype:
         return None
@@ -176,7 +174,7 @@ def _is_square_root(scalar: Variable) -> bool:
 
 def _selected(scope: Scope, node: Node, cases: dict[int, WeightedRows]) -> WeightedRows | None:
     """Selects by a scalar between two scalings of a gradient, as in clipping, or one and zeros."""
-    condition = _broadcast_source(node.inputs[0])
+    condition = broadcast_source(node.inputs[0])
     if condition.shape or condition.aval.dtype != jnp.bool_ or len(node.inputs) != 3:
         return None
     which = scope.array(condition)
@@ -200,68 +198,8 @@ def _selected(scope: Scope, node: Node, cases: dict[int, WeightedRows]) -> Weigh
     return form.with_factors(*map(select, if_true.factors(), if_false.factors()))
 
 
-def _broadcast_source(variable: Variable) -> Variable:
+def broadcast_source(variable: Variable) -> Variable:
     """Looks through broadcasts, and stops at the first scalar."""
     while variable.shape and (node := variable.maker) and has(node, Trait.BROADCAST):
         (variable,) = node.inputs
     return variable
-
-
-def offer_norm(scope: Scope, reduction: Node, plain: Array) -> Array:
-    """Returns `plain`, the result of `reduction`. A kernel may take over a squared norm."""
-    gradient = patterns.summed_squares_of(reduction)
-    rows = scope.rows(gradient) if gradient and stages.is_ordinary(gradient) else None
-    if not (gradient and rows and rows.zero == Zero.EXACT and rows.drift < Drift.LARGE):
-        return plain
-    if rows.in_transit:
-        return reductions.squared_norm(_delivered(scope, gradient)).astype(plain.dtype)
-    if not rows.weighted:
-        return plain
-    axes, num_rows = rows.weighted.split_over, rows.layout.count
-
-    def offer(plain: Array, form: WeightedRows) -> Array:
-        if sums.without_kernels.value:
-            return plain
-        bags = Bags(form, num_rows, width=math.prod(form.shape[1:]))
-        return shortcuts.squared_norms([plain], [bags])[0]
-
-    def from_own_rows(part: WeightedRows) -> Array:
-        own = part.as_local()
-        merged = sums.merge(own, num_rows)[1].astype(plain.dtype)
-        return lax.psum(offer(jnp.sum(merged * merged), own), axes)
-
-    if axes:
-        return _on_each_device(from_own_rows, rows.weighted, axes, jax.P())
-    return offer(plain, rows.weighted)
-
-
-def _delivered(scope: Scope, gradient: Variable) -> WeightedRows:
-    """Returns a gradient in transit after its first round, which its later uses then share."""
-    rows = scope.rows(gradient)
-    assert rows and rows.in_transit
-    delivered = gradients.deliver(rows.in_transit)
-    if not scope.survey.is_held(gradient):  # `jx.multi_steps` has no room for the arrivals.
-        rows.in_transit = delivered
-    return delivered
-
-
-def all_finite(scope: Scope, gradient: Variable) -> Array | None:
-    """Returns `isfinite(rows).all()` from the weighted form, or None if that cannot tell.
-
-    Repeats are summed only in the rare step whose terms are so large that a sum could overflow.
-    """
-    rows = scope.rows(gradient)
-    if rows is None or rows.zero != Zero.EXACT or rows.drift != Drift.NONE:
-        return None
-    if rows.in_transit:
-        return reductions.all_finite(_delivered(scope, gradient), rows.aval.dtype)
-    if not rows.unmerged:
-        return None
-    form = replicate(rows.unmerged)
-    cannot_overflow = form.bound_of_sums() < jnp.finfo(rows.aval.dtype).max
-
-    def check_sums() -> Array:
-        ids, totals = sums.merge(form, rows.layout.count)
-        return jnp.isfinite(narrowed(indexing.without_padding(ids, totals), rows.aval.dtype)).all()
-
-    return lax.cond(cannot_overflow, lambda: vary_alike(jnp.array(True), form), check_sums)

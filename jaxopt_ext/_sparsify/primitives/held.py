@@ -5,6 +5,8 @@ primitive takes (gradient, held ids `[turns, room]`, held rows `[turns * room, .
 gives (the sum of all turns, held ids, held rows). Only the rewrite knows which rows of a gradient
 were looked up, so its handler does the real work. Without it every row has to be held, which is an
 error unless the table is no longer than `room`.
+
+For a table that is split by rows, the held rows are *in blocks*, as `[turns, room, ...]`.
 """
 
 from collections.abc import Sequence
@@ -18,6 +20,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxopt_ext._core import indexing
 from jaxopt_ext._core.sharding import replicate, spec_of, vary_alike, with_automatic_sharding
+from jaxopt_ext._core.weighted_rows import WeightedRows
 from jaxopt_ext._kernels.lowering import lower
 from jaxopt_ext._sparsify.primitives.layout import Layout
 
@@ -31,7 +34,7 @@ def hold(gradient: Array, ids: Array, rows: Array, turn: Array, name: str) -> Se
 
 def layout_of(gradient_shape: tuple[int, ...], held_shape: tuple[int, ...]) -> Layout:
     """Returns the rows that are held. In a stack of tables, they have several leading axes."""
-    return Layout.of(gradient_shape, range(len(gradient_shape) - len(held_shape) + 1))
+    return Layout.of(gradient_shape, range(max(len(gradient_shape) - len(held_shape), 0) + 1))
 
 
 def stored(
@@ -47,7 +50,18 @@ def stored(
         )
     # Rows beyond the ids are left as they were: padding hides them.
     ids = jnp.pad(ids, (0, room - ids.size), constant_values=indexing.PADDING)
-    return _written(held_ids, ids[None], turn), _written(held_rows, rows, turn * room)
+    held_ids = _written(held_ids, ids[None], turn)
+    if held_rows.ndim > rows.ndim:
+        return held_ids, _written(held_rows, rows[None], turn)
+    return held_ids, _written(held_rows, rows, turn * room)
+
+
+def as_terms(held_ids: Array, held_rows: Array, is_in_blocks: bool) -> WeightedRows:
+    """Returns the ids and rows of all turns. Blocks stay split, as most calls do not use them."""
+    if is_in_blocks:
+        return WeightedRows.of_stack(held_ids.swapaxes(0, 1), held_rows.swapaxes(0, 1))
+    held_ids, held_rows = replicate((held_ids, held_rows))
+    return WeightedRows(held_ids.reshape(-1), held_rows)
 
 
 def _written(held: Array, part: Array, start: Array) -> Array:
@@ -70,7 +84,8 @@ def _with_every_row(
         )
     every = jnp.arange(len(gradient), dtype=jnp.int32)
     held_ids, held_rows = stored(held_ids, held_rows, turn, every, replicate(gradient), name)
-    total = indexing.add_in_bounds(jnp.zeros_like(gradient), held_ids.reshape(-1), held_rows)
+    terms = as_terms(held_ids, held_rows, is_in_blocks=held_rows.ndim > gradient.ndim)
+    total = indexing.add_in_bounds(jnp.zeros_like(gradient), terms.ids, terms.source)
     return [total.reshape(shape), held_ids, held_rows]
 
 

@@ -113,6 +113,10 @@ class Audit:
                 worst[slowdown.table] = slowdown
         return [worst[x] for x in self.survey.tables if x in worst and not x.is_rejected]
 
+    def gathered_gradients(self) -> list[Node]:
+        """Returns the operations whose result is in transit, but is also sent to every device."""
+        return [node for note, node in self.findings.gathered.items() if note in self._notes]
+
     def written_arguments(self) -> dict[Variable, Node]:
         """Returns the arguments that are written by rows, each with an operation that does that."""
         writes = reversed(self.findings.written.items())

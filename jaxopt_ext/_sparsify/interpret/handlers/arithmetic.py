@@ -24,7 +24,7 @@ from jaxopt_ext._exchange import steps
 from jaxopt_ext._kernels import sums
 from jaxopt_ext._sparsify.analysis import aliases, patterns, ranges
 from jaxopt_ext._sparsify.analysis.row_op import OneRow, RowOp, free_axis_maps, is_uniform
-from jaxopt_ext._sparsify.interpret import recipes, weighting
+from jaxopt_ext._sparsify.interpret import norms, recipes, weighting
 from jaxopt_ext._sparsify.interpret.findings import WholeUse
 from jaxopt_ext._sparsify.interpret.handlers import lagging
 from jaxopt_ext._sparsify.interpret.rows import (
@@ -237,7 +237,7 @@ def _finite_check(scope: Scope, node: Node) -> Results | None:
     uses = scope.survey.program.uses(flags)
     if not (uses and all(_is_all(use.node) for use in uses)):
         return None
-    answer = weighting.all_finite(scope, node.inputs[0])
+    answer = norms.all_finite(scope, node.inputs[0])
     if answer is None:
         return None
     ids, fill = jnp.zeros(0, jnp.int32), jnp.full((1, *rows.layout.row_shape), answer)

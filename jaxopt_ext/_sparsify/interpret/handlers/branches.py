@@ -50,6 +50,7 @@ class Forms(NamedTuple):
     rows: Parts | None = None
     merged: Parts | None = None
     weighted: WeightedRows | None = None
+    in_transit: WeightedRows | None = None
     member: Member | None = None
 
 
@@ -109,7 +110,7 @@ def _forms(scope: Scope, node: Node, variable: Variable, value: Value) -> Forms:
     if not is_sparse(value):
         return Forms(dense)
     weighted = value.as_weighted().typed_like(value.aval) if value.is_float else None
-    return Forms(dense, value.parts, value.copy().merge().parts, weighted)
+    return Forms(dense, value.parts, value.copy().merge().parts, weighted, value.in_transit)
 
 
 def group_among(

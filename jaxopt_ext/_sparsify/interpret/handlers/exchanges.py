@@ -4,7 +4,6 @@
 caller. That is dead code unless an operation needs the rows of all devices.
 """
 
-import math
 from dataclasses import replace
 
 import jax
@@ -12,11 +11,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxopt_ext._core import indexing
-from jaxopt_ext._core.dtypes import at_least_float32
 from jaxopt_ext._core.graph import Node, Variable
+from jaxopt_ext._core.markers import mark
 from jaxopt_ext._core.sharding import axis_names, on_current_mesh, placed, spec_of
 from jaxopt_ext._core.weighted_rows import WeightedRows
-from jaxopt_ext._exchange import bags, collectives, gradients
+from jaxopt_ext._exchange import bags, collectives, costs, gradients
 from jaxopt_ext._exchange.collectives import Route
 from jaxopt_ext._exchange.lookups import look_up
 from jaxopt_ext._exchange.tables import SplitTable
@@ -26,12 +25,10 @@ from jaxopt_ext._sparsify.analysis.bags.pools import Pool, table_behind
 from jaxopt_ext._sparsify.analysis.bags.stages import Read
 from jaxopt_ext._sparsify.analysis.lag import changes_mesh
 from jaxopt_ext._sparsify.interpret.findings import Exchange
-from jaxopt_ext._sparsify.interpret.rows import Results
+from jaxopt_ext._sparsify.interpret.rows import Results, Rows
 from jaxopt_ext._sparsify.interpret.scope import Scope
 from jaxopt_ext._sparsify.primitives import Trait, has
 from jaxopt_ext._sparsify.primitives.picks import Picks
-
-_ID_BYTES = 4
 
 
 def takes(scope: Scope, lookup: Node) -> bool:
@@ -51,7 +48,7 @@ def read(scope: Scope, node: Node) -> Results | None:
         rows = jnp.where(indexing.along_rows(ids >= 0, rows), rows, fill)
     if _pool_for_owners(scope, node) is None:  # Otherwise these rows are to become dead code.
         scope.record_read(variable, when_read)
-        sent = _bytes_by_ids(route, picks.count, table.sent_dtype.itemsize, picks.shape)
+        sent = costs.of_lookup(route, picks.count, picks.shape, table.sent_dtype.itemsize)
         scope.findings.exchanges[node] = Exchange(route, picks.count, sent, is_pooled=False)
     scope.findings.read_by_rows.add(node.inputs[0])
     return [picks.picked(rows)]
@@ -69,33 +66,36 @@ def sum_bags(scope: Scope, pool: Pool) -> Results | None:
     sums, when_read = bags.pool(described, route.owners, result.aval.dtype)
     scope.record_read(variable, when_read)
     count = Picks.of_gather(lookup).count
-    sent = _bytes_by_bags(route, count, result)
+    sent = costs.of_bag_sums(route, count, result.aval)
     scope.findings.exchanges[lookup] = Exchange(route, count, sent, is_pooled=True)
     shape = [n for axis, n in enumerate(result.shape) if axis != pool.width]
     return [jnp.moveaxis(sums.reshape(*shape, -1), -1, pool.width)]
 
 
-def gradient(scope: Scope, node: Node, chain: Chain | None) -> WeightedRows:
-    """Returns a lookup's gradient in transit. `chain` describes its rows if they are pooled."""
+def with_gradient_in_transit(scope: Scope, node: Node, rows: Rows, chain: Chain | None) -> Rows:
+    """Takes the gradient of a lookup. `chain` describes its rows, if they are pooled."""
     route, picks = scope.routes[node], Picks.of_scatter(node)
-    (result,), whole_rows = node.outputs, WholeRows.of(picks)
-    itemsize = at_least_float32(result.aval.dtype).itemsize
-    sent = _bytes_by_ids(route, picks.count * route.size(route.replicas), itemsize, picks.shape)
-    if chain and whole_rows and not scope.survey.is_held(result):
-        pooled = _bytes_by_bags(route, picks.count, chain.origin.source.variable)
-        if pooled <= sent:
-            scope.findings.exchanges[node] = Exchange(route, picks.count, pooled, is_pooled=True)
-            everywhere = _reader(scope, route)
-            terms = chain.weighted(
-                whole_rows, whole_rows.ids(everywhere(node.inputs[1])), everywhere
-            )
-            return gradients.of_replicated(terms, route.owners)
-    scope.findings.exchanges[node] = Exchange(route, picks.count, sent, is_pooled=False)
-    ids, updates = (
-        picks.row_ids(scope.array(node.inputs[1], node)),
-        scope.array(node.inputs[2], node),
-    )
-    return gradients.of_lookup(ids, picks.as_rows(updates), route)
+    by_ids = costs.of_gradient(route, picks.count, rows.aval)
+    whole_rows, indices = WholeRows.of(picks), node.inputs[1]
+    if chain and whole_rows and not scope.survey.is_held(node.outputs[0]):
+        new_ids = 0 if aliases.storage(indices) in scope.replicated else picks.count
+        by_bags = costs.of_bag_gradient(route, new_ids, chain.origin.source.variable.aval)
+        if by_bags <= by_ids:
+            scope.findings.exchanges[node] = Exchange(route, picks.count, by_bags, is_pooled=True)
+            read = _reader(scope, route)
+            terms = chain.weighted(whole_rows, whole_rows.ids(read(indices)), read)
+            return with_terms(scope, node, rows, gradients.of_replicated(terms, route.owners))
+    scope.findings.exchanges[node] = Exchange(route, picks.count, by_ids, is_pooled=False)
+    ids, slopes = picks.row_ids(scope.array(indices, node)), scope.array(node.inputs[2], node)
+    return with_terms(scope, node, rows, gradients.of_lookup(ids, picks.as_rows(slopes), route))
+
+
+def with_terms(scope: Scope, node: Node, rows: Rows, in_transit: WeightedRows) -> Rows:
+    """Adds that form to `rows`. The others get a mark, by which `explain` tells if they run."""
+    note = object()
+    scope.findings.gathered[note] = node
+    weighted = rows.weighted and replace(rows.weighted, ids=mark(rows.weighted.ids, note))
+    return replace(rows, ids=mark(rows.ids, note)).with_weighted(weighted, in_transit=in_transit)
 
 
 def _mesh(node: Node) -> jax.sharding.AbstractMesh:
@@ -133,21 +133,8 @@ def _pool_for_owners(scope: Scope, lookup: Node) -> Pool | None:
     if not lengths or lengths[0] % route.owners.devices:
         return None
     itemsize = lookup.outputs[0].aval.dtype.itemsize
-    by_ids = _bytes_by_ids(route, picks.count, itemsize, picks.shape)
-    return pool if _bytes_by_bags(route, picks.count, result) <= by_ids else None
-
-
-def _bytes_by_ids(route: Route, count: int, itemsize: int, shape: tuple[int, ...]) -> int:
-    """Returns what a device sends in one round and one direction, for `count` ids in all."""
-    owners = route.owners
-    row = itemsize * math.prod(shape[1:]) // math.prod(map(route.size, owners.columns))
-    return (owners.devices - 1) * owners.room(route.ids_each(count)) * (row + _ID_BYTES)
-
-
-def _bytes_by_bags(route: Route, count: int, sums: Variable) -> int:
-    """Returns what a device sends in one direction, if it has all ids and a row for each bag."""
-    devices, itemsize = route.owners.devices, at_least_float32(sums.aval.dtype).itemsize
-    return (devices - 1) * (count * _ID_BYTES + sums.size * itemsize) // devices
+    by_ids = costs.of_lookup(route, picks.count, picks.shape, itemsize)
+    return pool if costs.of_bag_sums(route, picks.count, result.aval) <= by_ids else None
 
 
 def _reader(scope: Scope, route: Route) -> Read:

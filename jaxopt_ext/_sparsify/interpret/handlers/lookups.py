@@ -175,7 +175,7 @@ def gradient(scope: Scope, node: Node) -> Results | None:
         weighted = _pooled_rows(scope, node, picks) or _plain_rows(node, ids, values)
         rows = Rows.of(node.outputs[0].aval, picks.layout, ids, values).with_weighted(weighted)
     if node in scope.routes:
-        rows.in_transit = exchanges.gradient(scope, node, _chain(scope, node, picks))
+        rows = exchanges.with_gradient_in_transit(scope, node, rows, _chain(scope, node, picks))
     return [rows]
 
 

@@ -27,6 +27,7 @@ from jaxopt_ext._core.shapes import exceeds
 from jaxopt_ext._core.sharding import typed_like
 from jaxopt_ext._engine import lag
 from jaxopt_ext._engine.lag import Group, Grouping
+from jaxopt_ext._exchange import gradients
 from jaxopt_ext._sparsify.interpret import members
 from jaxopt_ext._sparsify.interpret.handlers.branches import (
     Forms,
@@ -297,13 +298,32 @@ class _SumOfManyRows(_Collector):
         return replace(rows, fill=fill, zero=self.term.zero)
 
 
+@dataclass
+class _SumInTransit(_Collector):
+    """Also stacks the terms that each device has, for the gradient of a split table."""
+
+    usual: _SumOfFewRows | _SumOfManyRows
+
+    def start(self) -> object:
+        return self.usual.start()
+
+    def collect(self, total: Any, result: Forms) -> tuple[object, object]:
+        total, stacked = self.usual.collect(total, result)
+        return total, (stacked, result.in_transit)
+
+    def finish(self, total: Any, stack: Any) -> Rows:
+        rows = self.usual.finish(total, stack[0])
+        return rows.with_weighted(None, self.usual.term.drift, gradients.sum_of_stack(stack[1]))
+
+
 def _collector(node: Node, position: int, term: Rows | None, is_sum: bool) -> _Collector:
     aval = node.outputs[position].aval
     if term is None or not term.is_float:
         return _DenseSum(aval) if is_sum else _Collector(aval)
     if is_sum:
         is_many = exceeds(node.params["length"] * term.size, term.layout.count)
-        return _SumOfManyRows(aval, term) if is_many else _SumOfFewRows(aval, term)
+        usual = _SumOfManyRows(aval, term) if is_many else _SumOfFewRows(aval, term)
+        return _SumInTransit(aval, usual) if term.in_transit and term.zero == Zero.EXACT else usual
     has_no_fill = term.zero == Zero.EXACT or node.site.backward
     fits = has_no_fill and term.layout.stacked(aval.shape[0]).has_room_for_ids
     return _StackOfRows(aval, term) if fits else _Collector(aval)

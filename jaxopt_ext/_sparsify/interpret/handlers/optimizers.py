@@ -1,4 +1,4 @@
-"""Handlers for this package's own operations: an optimizer's step, and `jx.multi_steps`.
+"""The handler for an optimizer's step.
 
 The traced program has one `optimizer_step` on dense gradients. `step` binds it again, with rows in
 place of each gradient that is held as rows. The tables that the plan lets lag get a step of their
@@ -20,17 +20,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_ext._core import indexing
 from jaxopt_ext._core.graph import Node, Variable
 from jaxopt_ext._core.shapes import row_shape
-from jaxopt_ext._core.sharding import replicate
 from jaxopt_ext._engine import lag
 from jaxopt_ext._engine.lag import Group, Grouping, Stored
 from jaxopt_ext._exchange import steps
 from jaxopt_ext._kernels import primitive
 from jaxopt_ext._kernels.backends import DEFINITION
 from jaxopt_ext._kernels.leaf import Job, Leaf, Result
-from jaxopt_ext._row_sparse import flat_rows
 from jaxopt_ext._rules.catch_up import PARAM, SEEN_AT, CatchUp
 from jaxopt_ext._rules.formula import Formula, Scalars, dependence
 from jaxopt_ext._rules.norms import SQUARES, SquaredNorm
@@ -52,7 +49,7 @@ from jaxopt_ext._sparsify.interpret.rows import (
     nan_unless_zero,
 )
 from jaxopt_ext._sparsify.interpret.scope import Scope
-from jaxopt_ext._sparsify.primitives import MOVES, POINTWISE, Role, held, role
+from jaxopt_ext._sparsify.primitives import MOVES, POINTWISE, Role, role
 from jaxopt_ext._sparsify.primitives.layout import Layout
 from jaxopt_ext._sparsify.primitives.steps import Step
 from jaxopt_ext._sparsify.primitives.values import Zero
@@ -378,32 +375,3 @@ def _restored(job: Job, result: Result, gradient: _Gradient | None, variable: Va
     else:
         out = flat.restored(out)
     return Result(out, None, jax.tree.map(flat.restored, slots))
-
-
-def hold(scope: Scope, node: Node) -> Results | None:
-    """Stores a gradient's rows in the state of `jx.multi_steps`, and returns all that it holds."""
-    gradient, *state = node.inputs
-    name, layout = node.params["name"], held.layout_of(gradient.shape, state[1].shape)
-    rows = Rows.empty(gradient.aval, layout) if scope.is_zero(gradient) else scope.rows(gradient)
-    if not is_sparse(rows):
-        return None
-    own, wanted = set(rows.layout.axes), set(layout.axes)
-    if own < wanted and rows.zero == Zero.EXACT:  # As for `stack[:, ids]`.
-        rows = rows.refined(layout)
-    elif own != wanted:
-        fits = wanted < own and rows.layout.longest_axis in wanted
-        rows = rows.coarsened(layout) if fits else None
-    if rows is None:
-        raise ValueError(
-            f"jx.multi_steps holds {name} in rows of the shape {list(layout.row_shape)}, but it is "
-            "not looked up in those. Store a table as [rows, width]. For a stack [layers, rows, "
-            "width], make max_ids larger than the number of layers. Or give it None in max_ids."
-        )
-    if terms := rows.unmerged:  # No merge is needed: the optimizer sorts all held rows anyway.
-        ids, values = replicate((terms.ids, indexing.without_padding(terms.ids, terms.expanded())))
-    else:
-        ids, values = flat_rows(rows.to_row_sparse())
-    held_ids, held_rows, turn = (scope.array(x, node) for x in state)
-    held_ids, held_rows = held.stored(held_ids, held_rows, turn, ids, values, name)
-    ids, values = replicate((held_ids, held_rows))
-    return [Rows.of(node.outputs[0].aval, layout, ids.reshape(-1), values), held_ids, held_rows]

@@ -24,7 +24,7 @@ from jaxopt_ext._core.sharding import is_spread, vary_alike
 from jaxopt_ext._engine import lag
 from jaxopt_ext._sparsify.analysis import aliases, patterns, ranges
 from jaxopt_ext._sparsify.analysis.row_op import unsharded
-from jaxopt_ext._sparsify.interpret import recipes, weighting
+from jaxopt_ext._sparsify.interpret import norms, recipes
 from jaxopt_ext._sparsify.interpret.findings import PassKind
 from jaxopt_ext._sparsify.interpret.handlers import lookups
 from jaxopt_ext._sparsify.interpret.handlers.arithmetic import by_rows
@@ -44,7 +44,7 @@ def reduce(scope: Scope, node: Node) -> Results | None:
         return lookups.sum_bags(scope, node) or _norm_of_lagging_table(scope, node)
     kept = [axis for axis in rows.layout.long_axes if axis not in node.params["axes"]]
     if not kept:
-        return [weighting.offer_norm(scope, node, _reduce_all_rows(node, rows))]
+        return [norms.offer_norm(scope, node, _reduce_all_rows(node, rows))]
     sums_a_stack = len(kept) < len(rows.layout.long_axes) and node.primitive is lax.reduce_sum_p
     if not (sums_a_stack and (stack := scope.rows_among_zeros(operand, node))):
         return by_rows(scope, node)
