@@ -47,8 +47,7 @@ def timed_steps(work: Work) -> Callable[[], float]:
         updates, state = tx.update(jax.grad(loss)(table, ids), state, table)
         return optax.apply_updates(table, updates), state
 
-    jit = getattr(jx, "jit", lambda step, **options: jax.jit(jx.sparsify(step), **options))
-    jitted, carry = jit(step, donate_argnums=(0, 1)), (table, tx.init(table))
+    jitted, carry = jit_of_any_commit(step), (table, tx.init(table))
     ids = draw_ids(work.kind, len(table), work.count)
     ids = ids if work.bag_length == 1 else ids.reshape(len(ids), -1, work.bag_length)
     batches = itertools.cycle(list(jax.device_put(ids)))
@@ -66,27 +65,42 @@ def timed_steps(work: Work) -> Callable[[], float]:
 
 
 @contextlib.contextmanager
-def peer_from(commit: str) -> Iterator[Callable[[Work], float]]:
-    """Gives a function that does as `timed_steps(work)()`, with the package of that commit."""
+def checked_out(commit: str) -> Iterator[str]:
+    """Gives a folder with the package of that commit. A process that starts there imports it."""
     with tempfile.TemporaryDirectory() as folder:
         packages = ["git", "archive", commit, "jaxopt_ext", "pallas_kernels"]
         archive = subprocess.check_output(packages, cwd=ROOT)
         subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
-        with subprocess.Popen(
+        yield folder
+
+
+def jit_of_any_commit(step: Callable[..., Any]) -> Callable[..., Any]:
+    if hasattr(jx, "jit"):
+        return jx.jit(step, donate_argnums=(0, 1))
+    return jax.jit(jx.sparsify(step), donate_argnums=(0, 1))
+
+
+@contextlib.contextmanager
+def peer_from(commit: str) -> Iterator[Callable[[Work], float]]:
+    """Gives a function that does as `timed_steps(work)()`, with the package of that commit."""
+    with (
+        checked_out(commit) as folder,
+        subprocess.Popen(
             [sys.executable, "-m", "benchmarks.released"],
-            cwd=folder,  # Python looks there first.
+            cwd=folder,
             env=os.environ | {"PYTHONPATH": str(ROOT)},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
-        ) as peer:
+        ) as peer,
+    ):
 
-            def run(work: Work) -> float:
-                assert peer.stdout
-                print(json.dumps(work), file=peer.stdin, flush=True)
-                return float(peer.stdout.readline())
+        def run(work: Work) -> float:
+            assert peer.stdout
+            print(json.dumps(work), file=peer.stdin, flush=True)
+            return float(peer.stdout.readline())
 
-            yield run
+        yield run
 
 
 if __name__ == "__main__":

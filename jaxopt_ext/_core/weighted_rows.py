@@ -16,7 +16,7 @@ from jax.typing import DTypeLike
 
 from jaxopt_ext._core import indexing
 from jaxopt_ext._core.dtypes import at_least_float32
-from jaxopt_ext._core.owners import Transit
+from jaxopt_ext._core.owners import Sent, Transit
 from jaxopt_ext._core.sharding import placed, typed_like, vary_alike
 
 _ROOM_FOR_ROUNDING = 4  # A rounded sum is less than twice the sum of the sizes of its terms.
@@ -45,6 +45,8 @@ class WeightedRows:
     split_over: tuple[str, ...] = field(default=(), metadata={"static": True})
     # It is set in the place of `split_over` if a device may also hold ids of other devices' rows.
     transit: Transit | None = field(default=None, metadata={"static": True})
+    # Once all terms that fit in one round have been sent: whether any device has more.
+    has_strays: Array | None = None
 
     @classmethod
     def of_stack(cls, ids: Array, rows: Array) -> WeightedRows:
@@ -56,7 +58,10 @@ class WeightedRows:
         """Returns the partition specs of rows that are in transit."""
         by_device: Any = PartitionSpec(transit.owners.axes)
         source: Any = PartitionSpec(*by_device, *(x or None for x in transit.owners.columns))
-        return WeightedRows(by_device, source, by_device, by_device, transit=transit)
+        flag: Any = PartitionSpec() if transit.sent == Sent.ALL_THAT_FIT else None
+        return WeightedRows(
+            by_device, source, by_device, by_device, transit=transit, has_strays=flag
+        )
 
     @property
     def is_plain(self) -> bool:

@@ -195,7 +195,7 @@ def step(
     h = Hyperparameters(history.clock + np.uint32(1), scalars.rule)
     own = scalars._replace(rule=h, history=history.entries, longest_gap=None)
     results = steps.step(job, own, leaves)
-    readers = [result.slots[SEEN_AT] for result in results]
+    readers = list(map(steps.when_written, leaves, (x.slots[SEEN_AT] for x in results)))
     return histories.add_step(rule.inner, history, scalars.rule, nan, readers), results
 
 

@@ -82,6 +82,13 @@ def all_to_all(tree: T, axes: MeshAxes) -> T:
     return _as_bits(partial(lax.all_to_all, axis_name=axes, split_axis=0, concat_axis=0), tree)
 
 
+def all_to_all_with_max(tree: T, numbers: Array, axes: MeshAxes) -> tuple[T, Array]:
+    """Also returns the greatest of each of `numbers` over the devices, in the same collective."""
+    for_each = jnp.broadcast_to(numbers.astype(jnp.int32), (lax.axis_size(axes), *numbers.shape))
+    tree, from_each = all_to_all((tree, for_each), axes)
+    return tree, from_each.max(0).astype(numbers.dtype)
+
+
 def all_gather(tree: T, axes: MeshAxes) -> T:
     """Concatenates each array of all devices along its first axis."""
     if not axes:
@@ -101,6 +108,8 @@ def _as_bits(collective: Callable[[Array], Array], tree: T) -> T:
     def from_bits(bits: Array, like: Array) -> Array:
         return bits != 0 if like.dtype == jnp.bool_ else bits.view(like.dtype)
 
+    if {x.dtype for x in jax.tree.leaves(tree)} == {jnp.dtype(jnp.float32)}:
+        return packed(collective, tree)  # On a CPU, XLA copies an array to view it.
     return jax.tree.map(from_bits, packed(collective, jax.tree.map(to_bits, tree)), tree)
 
 

@@ -19,7 +19,7 @@ from jaxopt_ext._core.joint import jointly
 from jaxopt_ext._core.owners import Owners, Sent, Transit
 from jaxopt_ext._core.weighted_rows import WeightedRows
 from jaxopt_ext._exchange import parcels
-from jaxopt_ext._exchange.collectives import Route, all_gather, all_to_all, on_each_device
+from jaxopt_ext._exchange.collectives import Route, all_gather, all_to_all_with_max, on_each_device
 from jaxopt_ext._exchange.parcels import Parcels
 
 R = TypeVar("R")
@@ -34,8 +34,12 @@ def own_terms(gradient: WeightedRows) -> WeightedRows:
     return replace(gradient, split_over=transit_of(gradient).owners.axes).as_local()
 
 
-def in_transit(terms: WeightedRows, transit: Transit) -> WeightedRows:
-    return replace(terms.as_part(transit.owners.axes), split_over=(), transit=transit)
+def in_transit(
+    terms: WeightedRows, transit: Transit, has_strays: Array | None = None
+) -> WeightedRows:
+    has_strays = has_strays if transit.sent == Sent.ALL_THAT_FIT else None
+    part = terms.as_part(transit.owners.axes)
+    return replace(part, split_over=(), transit=transit, has_strays=has_strays)
 
 
 def strays(ids: Array, owners: Owners) -> Array:
@@ -117,10 +121,16 @@ def total(addends: Sequence[WeightedRows]) -> WeightedRows | None:
     transits = list(map(transit_of, addends))
     transit = Transit(owners, sum(x.count for x in transits), min(x.sent for x in transits))
 
-    def on_device(terms: list[WeightedRows]) -> WeightedRows:
-        return in_transit(weighted_rows.concatenate(terms), transit)
+    def on_device(addends: list[WeightedRows]) -> WeightedRows:
+        flags = jnp.array([x.has_strays for x in addends if x.has_strays is not None], bool)
+        terms = weighted_rows.concatenate(list(map(own_terms, addends)))
+        return in_transit(terms, transit, flags.any())
 
-    return over_terms(on_device, addends, WeightedRows.specs_for(transit))
+    in_specs, out_specs = (
+        list(map(WeightedRows.specs_for, transits)),
+        WeightedRows.specs_for(transit),
+    )
+    return on_each_device(owners.mesh, on_device, addends, in_specs, out_specs)
 
 
 def sum_of_stack(stack: WeightedRows) -> WeightedRows:
@@ -135,7 +145,8 @@ def sum_of_stack(stack: WeightedRows) -> WeightedRows:
         terms = terms.with_factors(
             jnp.where(source_ids >= 0, source_ids + firsts, PADDING), weights
         )
-        return in_transit(jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), terms), transit)
+        flat = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), terms)
+        return in_transit(flat, transit, jax.tree.map(jnp.any, stack.has_strays))
 
     in_specs = jax.tree.map(lambda spec: PartitionSpec(None, *spec), WeightedRows.specs_for(each))
     out_specs = WeightedRows.specs_for(transit)
@@ -159,13 +170,16 @@ def _deliver(gradients: list[WeightedRows]) -> list[WeightedRows]:
         ranks = parcels.ranks(ids, owners.of(ids), owners.rows_each, owners.devices)
         return Parcels.of(owners, transit.room, ids, ranks)
 
+    def without(terms: WeightedRows, sent: Parcels) -> WeightedRows:
+        return replace(terms, ids=jnp.where(sent.places >= 0, PADDING, terms.ids))
+
     def on_device(all_terms: list[WeightedRows]) -> list[WeightedRows]:
         sent = list(map(pack, all_terms, transits))
-        kept = [
-            replace(terms, ids=jnp.where(own.places >= 0, PADDING, terms.ids))
-            for terms, own in zip(all_terms, sent, strict=True)
-        ]
-        return list(map(in_transit, with_arrivals(kept, all_terms, sent), transits))
+        kept = list(map(without, all_terms, sent))
+        is_left = [strays(x.ids, own.owners).max() >= 0 for x, own in zip(kept, sent, strict=True)]
+        contents = list(map(Parcels.contents, sent, all_terms))
+        arrived, flags = all_to_all_with_max(contents, jnp.stack(is_left), transits[0].owners.axes)
+        return list(map(in_transit, map(with_arrivals, kept, arrived), transits, flags))
 
     return over_terms(on_device, gradients, list(map(WeightedRows.specs_for, transits)))
 
@@ -175,11 +189,5 @@ def _after_delivery(transit: Transit) -> Transit:
     return transit._replace(sent=Sent.ALL if all_fit else Sent.ALL_THAT_FIT)
 
 
-def with_arrivals(
-    kept: list[WeightedRows], all_terms: list[WeightedRows], sent: list[Parcels]
-) -> list[WeightedRows]:
-    """Sends the parcels of `all_terms`, and returns `kept` together with the terms that arrive."""
-    contents = [(own.ids(x.ids), own.sums(x)) for own, x in zip(sent, all_terms, strict=True)]
-    arrived = all_to_all(contents, sent[0].owners.axes)
-    pairs = zip(kept, arrived, strict=True)
-    return [weighted_rows.concatenate([own, WeightedRows.of_stack(*new)]) for own, new in pairs]
+def with_arrivals(kept: WeightedRows, arrived: tuple[Array, Array]) -> WeightedRows:
+    return weighted_rows.concatenate([kept, WeightedRows.of_stack(*arrived)])

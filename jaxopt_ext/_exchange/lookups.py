@@ -12,7 +12,13 @@ from jax.typing import DTypeLike
 from jaxopt_ext._core import indexing
 from jaxopt_ext._core.joint import jointly
 from jaxopt_ext._exchange import parcels
-from jaxopt_ext._exchange.collectives import Route, all_gather, all_to_all, on_each_device
+from jaxopt_ext._exchange.collectives import (
+    Route,
+    all_gather,
+    all_to_all,
+    all_to_all_with_max,
+    on_each_device,
+)
 from jaxopt_ext._exchange.parcels import Parcels
 from jaxopt_ext._exchange.tables import SplitTable
 
@@ -39,7 +45,7 @@ class _Lookup:
 
 def look_up(table: SplitTable, ids: Array, route: Route, dtype: DTypeLike) -> Found:
     """Returns a row for each of `ids`, split as they are. Padding gets zeros."""
-    key = route.owners.mesh, route.owners.axes, route.sharing, route.replicas
+    key = route.owners.mesh, route.owners.axes, route.sharing
     return jointly(_look_up, key, _Lookup(table, ids, route, jnp.dtype(dtype)))
 
 
@@ -79,13 +85,11 @@ class _Wanted(NamedTuple):
 def _on_device(lookups: list[_Lookup]) -> list[Found]:
     route, wanted = lookups[0].route, list(map(_Wanted.of, lookups))
 
-    def take_round(number: Array | int, so_far: list[Array]) -> list[Array]:
-        return _round(wanted, number, so_far)
+    def take_round(number: Array, so_far: list[Array]) -> list[Array]:
+        return _round(wanted, number, so_far)[0]
 
-    rows = take_round(0, [jnp.zeros((), x.table.sent_dtype) for x in wanted])
+    rows, rounds = _round(wanted, 0, [jnp.zeros((), x.table.sent_dtype) for x in wanted])
     if any(x.may_overflow for x in wanted):
-        needed = jnp.stack([x.rounds for x in wanted]).max()
-        rounds = lax.pmax(needed, (*route.owners.axes, *route.replicas))
         rows = lax.fori_loop(jnp.int32(1), rounds, take_round, rows)
 
     def found(lookup: _Lookup, shares: Array, own: Array) -> Found:
@@ -95,16 +99,19 @@ def _on_device(lookups: list[_Lookup]) -> list[Found]:
     return list(map(found, lookups, all_gather(rows, route.sharing), rows))
 
 
-def _round(wanted: list[_Wanted], number: Array | int, so_far: list[Array]) -> list[Array]:
-    """Returns `so_far`, with the rows that arrive in this round in their places."""
+def _round(
+    wanted: list[_Wanted], number: Array | int, so_far: list[Array]
+) -> tuple[list[Array], Array]:
+    """Adds the rows of this round to `so_far`. Also returns how many rounds any device needs."""
     axes, sent = wanted[0].table.owners.axes, [x.parcels(number) for x in wanted]
-    asked = all_to_all([own.ids(x.ids) for own, x in zip(sent, wanted, strict=True)], axes)
-    answers = all_to_all(
-        [x.table.own_rows(ids) for x, ids in zip(wanted, asked, strict=True)], axes
+    questions = [own.ids(x.ids) for own, x in zip(sent, wanted, strict=True)]
+    asked, rounds = all_to_all_with_max(
+        questions, jnp.stack([x.rounds for x in wanted]).max(), axes
     )
+    answers = [x.table.own_rows(ids) for x, ids in zip(wanted, asked, strict=True)]
 
     def unpacked(own: Parcels, answer: Array, before: Array) -> Array:
         rows = indexing.take(answer.reshape(-1, *answer.shape[2:]), own.places)
         return jnp.where(indexing.along_rows(own.places >= 0, rows), rows, before)
 
-    return list(map(unpacked, sent, answers, so_far))
+    return list(map(unpacked, sent, all_to_all(answers, axes), so_far)), rounds

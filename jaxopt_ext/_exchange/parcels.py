@@ -48,8 +48,9 @@ class Parcels(NamedTuple):
         empty = jnp.full(math.prod(self.shape), PADDING, jnp.int32)
         return indexing.put(empty, self.places, ids).reshape(self.shape)
 
-    def sums(self, terms: WeightedRows) -> Array:
-        """Returns the sum of the terms in each place. It is not rounded to 16 bits on its way."""
+    def contents(self, terms: WeightedRows) -> tuple[Array, Array]:
+        """Returns the id in each place, and the sum of its terms, which has at least 32 bits."""
         row_shape, dtype = terms.shape[1:], at_least_float32(terms.dtype)
         zeros = jnp.zeros((math.prod(self.shape), *row_shape), dtype)
-        return sums.add(zeros, replace(terms, ids=self.places)).reshape(*self.shape, *row_shape)
+        rows = sums.add(zeros, replace(terms, ids=self.places))
+        return self.ids(terms.ids), rows.reshape(*self.shape, *row_shape)

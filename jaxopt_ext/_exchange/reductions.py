@@ -14,8 +14,9 @@ from jaxopt_ext._core.dtypes import at_least_float32, narrowed
 from jaxopt_ext._core.joint import jointly
 from jaxopt_ext._core.owners import MeshAxes
 from jaxopt_ext._core.weighted_rows import WeightedRows
+from jaxopt_ext._exchange import rounds
 from jaxopt_ext._exchange.gradients import deliver, over_terms, transit_of
-from jaxopt_ext._exchange.rounds import Gradients, Rounds
+from jaxopt_ext._exchange.rounds import Gradients
 from jaxopt_ext._kernels import shortcuts, sums
 from jaxopt_ext._kernels.leaf import Bags
 
@@ -78,7 +79,7 @@ def _all_finite(items: list[tuple[WeightedRows, Array]]) -> list[Array]:
 
 def _summed_over_rows(measure: Measure, gradients: list[WeightedRows]) -> Array:
     """Returns the sum of `measure` over all devices and rounds, for each gradient."""
-    rounds, axes = Rounds(dict(enumerate(gradients))), _splitting(gradients[0])
+    numbered, axes = dict(enumerate(gradients)), _splitting(gradients[0])
 
     def of_round(given: Gradients) -> Array:
         def on_device(all_terms: list[WeightedRows]) -> Array:
@@ -91,4 +92,5 @@ def _summed_over_rows(measure: Measure, gradients: list[WeightedRows]) -> Array:
 
         return over_terms(on_device, [*given.values()], jax.P())
 
-    return rounds.later(lambda total, given: total + of_round(given), of_round(rounds.first()))
+    first = of_round({i: rounds.first(x) for i, x in numbered.items()})
+    return rounds.later(numbered, lambda total, given: total + of_round(given), first)

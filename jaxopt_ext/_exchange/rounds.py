@@ -9,7 +9,7 @@ A key is a hash of the id. In the order of the ids themselves, devices that have
 them, as in a sorted batch, would take turns, where they can all send at once.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
@@ -23,10 +23,9 @@ from jaxopt_ext._core.indexing import PADDING
 from jaxopt_ext._core.owners import Owners, Sent, Transit
 from jaxopt_ext._core.weighted_rows import WeightedRows
 from jaxopt_ext._exchange import parcels
-from jaxopt_ext._exchange.collectives import on_each_device
+from jaxopt_ext._exchange.collectives import all_to_all, on_each_device
 from jaxopt_ext._exchange.gradients import (
     in_transit,
-    over_terms,
     own_terms,
     strays,
     transit_of,
@@ -44,57 +43,36 @@ _END = np.uint32(2**32 - 1)  # It is above every key, and is also the key of pad
 _GOLDEN_RATIO = 0.6180339887  # Its multiples spread evenly, whatever range they are taken from.
 
 
-class Rounds:
-    """The rounds of some gradients that have been through `deliver`."""
+def first(gradient: WeightedRows) -> WeightedRows:
+    """Returns the first round of a gradient that has been through `deliver`."""
+    ids, has_strays = gradient.ids, gradient.has_strays
+    ids = ids if has_strays is None else jnp.where(has_strays, PADDING, ids)
+    return replace(gradient, ids=ids, transit=_all_sent(transit_of(gradient)), has_strays=None)
 
-    def __init__(self, gradients: Gradients) -> None:
-        self._gradients = gradients
-        unsure = [i for i, x in gradients.items() if transit_of(x).sent != Sent.ALL]
-        groups = group_by(lambda i: transit_of(gradients[i]).owners.axes, unsure)
-        # For each group of gradients, a flag for each that tells whether a term was left behind.
-        self._is_late = {tuple(x): _has_strays([gradients[i] for i in x]) for x in groups}
 
-    def first(self) -> Gradients:
-        found = dict(self._gradients)
-        for group, flags in self._is_late.items():
-            for i, is_late in zip(group, flags, strict=True):
-                transit = _all_sent(transit_of(found[i]))
-                ids = jnp.where(is_late, PADDING, found[i].ids)
-                found[i] = replace(found[i], ids=ids, transit=transit)
-        return found
+def later(gradients: Gradients, use: Callable[[T, Gradients], T], carry: T) -> T:
+    """Calls `use` on its last result and on each further round, of the gradients that have any."""
+    unsure = [i for i, x in gradients.items() if x.has_strays is not None]
+    for group in group_by(lambda i: transit_of(gradients[i]).owners.axes, unsure):
+        carry = _loop({i: gradients[i] for i in group}, use, carry)
+    return carry
 
-    def later(self, use: Callable[[T, Gradients], T], carry: T) -> T:
-        """Calls `use` on its last result and the gradients of each further round."""
-        for group, flags in self._is_late.items():
-            carry = self._loop(group, flags, use, carry)
-        return carry
 
-    def _loop(
-        self, group: Sequence[int], flags: Array, use: Callable[[T, Gradients], T], carry: T
-    ) -> T:
-        gradients = [self._gradients[i] for i in group]
+def _loop(gradients: Gradients, use: Callable[[T, Gradients], T], carry: T) -> T:
+    def advance(state: tuple[Array, T]) -> tuple[Array, T]:
+        limits, terms = _next_round([*gradients.values()], state[0])
+        return limits, use(state[1], dict(zip(gradients, terms, strict=True)))
 
-        def advance(state: tuple[Array, T]) -> tuple[Array, T]:
-            limits, terms = _next_round(gradients, state[0])
-            return limits, use(state[1], dict(zip(group, terms, strict=True)))
+    def first_limits(x: WeightedRows) -> Array:
+        assert x.has_strays is not None
+        return jnp.where(x.has_strays, jnp.zeros(transit_of(x).owners.devices, jnp.uint32), _END)
 
-        zeros = jnp.zeros(transit_of(gradients[0]).owners.devices, jnp.uint32)
-        start = jnp.where(flags[:, None], zeros, _END), carry
-        return lax.while_loop(lambda state: (state[0] < _END).any(), advance, start)[1]
+    start = jnp.stack(list(map(first_limits, gradients.values()))), carry
+    return lax.while_loop(lambda state: (state[0] < _END).any(), advance, start)[1]
 
 
 def _all_sent(transit: Transit) -> Transit:
     return transit._replace(sent=Sent.ALL)
-
-
-def _has_strays(gradients: list[WeightedRows]) -> Array:
-    all_owners = [transit_of(x).owners for x in gradients]
-
-    def on_device(terms: list[WeightedRows]) -> Array:
-        largest = [strays(x.ids, owners).max() for x, owners in zip(terms, all_owners, strict=True)]
-        return lax.pmax(jnp.stack(largest), all_owners[0].axes) >= 0
-
-    return over_terms(on_device, gradients, PartitionSpec())
 
 
 class _Queue(NamedTuple):
@@ -140,8 +118,10 @@ def _next_round(gradients: list[WeightedRows], limits: Array) -> tuple[Array, li
         queues = list(map(_Queue.of, *given))
         limits = lax.pmin(jnp.stack([x.own_limits() for x in queues]), owners.axes)
         kept, sent = zip(*map(_Queue.below, queues, limits), strict=True)
-        terms = with_arrivals([*kept], [x.terms for x in queues], [*sent])
-        return limits, list(map(in_transit, terms, transits))
+        arrived = all_to_all(
+            list(map(Parcels.contents, sent, (x.terms for x in queues))), owners.axes
+        )
+        return limits, list(map(in_transit, map(with_arrivals, kept, arrived), transits))
 
     in_specs = [WeightedRows.specs_for(transit_of(x)) for x in gradients], PartitionSpec()
     out_specs = PartitionSpec(), list(map(WeightedRows.specs_for, transits))

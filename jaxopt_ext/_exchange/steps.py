@@ -4,12 +4,16 @@ from dataclasses import replace
 
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import PartitionSpec
 
+from jaxopt_ext._core import indexing
 from jaxopt_ext._core.dtypes import at_least_float32
 from jaxopt_ext._core.owners import Sent
 from jaxopt_ext._core.weighted_rows import WeightedRows
+from jaxopt_ext._exchange import rounds
+from jaxopt_ext._exchange.collectives import on_each_device
 from jaxopt_ext._exchange.gradients import deliver, transit_of
-from jaxopt_ext._exchange.rounds import Gradients, Rounds
+from jaxopt_ext._exchange.rounds import Gradients
 from jaxopt_ext._kernels import primitive, sums
 from jaxopt_ext._kernels.leaf import Job, Leaf, Result
 from jaxopt_ext._rules.formula import Scalars
@@ -24,10 +28,12 @@ def can_step(job: Job, scalars: Scalars) -> bool:
 def step(job: Job, scalars: Scalars, leaves: list[Leaf]) -> list[Result]:
     """Does as `primitive.step`, and leaves each gradient that is in transit with its owners."""
     leaves = [_delivered(job, scalars, leaf) for leaf in leaves]
-    rounds = Rounds({i: leaf.rows for i, leaf in enumerate(leaves) if _is_in_transit(leaf)})
+    in_transit = {i: leaf.rows for i, leaf in enumerate(leaves) if _is_in_transit(leaf)}
 
-    def first(i: int, gradients: Gradients) -> Leaf:
-        return replace(leaves[i], grad=_as_owned(gradients[i])) if i in gradients else leaves[i]
+    def first(leaf: Leaf) -> Leaf:
+        return (
+            replace(leaf, grad=_as_owned(rounds.first(leaf.rows))) if _is_in_transit(leaf) else leaf
+        )
 
     def step_again(before: list[Result], gradients: Gradients) -> list[Result]:
         again = [
@@ -37,9 +43,18 @@ def step(job: Job, scalars: Scalars, leaves: list[Leaf]) -> list[Result]:
         results = dict(zip(gradients, primitive.step(job, scalars, again), strict=True))
         return [results.get(i, x) for i, x in enumerate(before)]
 
-    gradients = rounds.first()
-    results = primitive.step(job, scalars, [first(i, gradients) for i in range(len(leaves))])
-    return rounds.later(step_again, results)
+    return rounds.later(
+        in_transit, step_again, primitive.step(job, scalars, list(map(first, leaves)))
+    )
+
+
+def when_written(leaf: Leaf, slot: Array) -> Array:
+    """Returns an array to wait for in the place of a new slot, so that waiting sends nothing."""
+    if not _is_in_transit(leaf):
+        return slot
+    owners = transit_of(leaf.rows).owners
+    specs = owners.spec(slot.shape), PartitionSpec()
+    return on_each_device(owners.mesh, indexing.first_element, slot, *specs)
 
 
 def add(table: Array, gradient: WeightedRows) -> Array:
