@@ -13,6 +13,7 @@ from jaxopt_ext._core.indexing import PADDING
 from jaxopt_ext._core.owners import Owners
 from jaxopt_ext._core.weighted_rows import WeightedRows
 from jaxopt_ext._kernels import sums
+from jaxopt_ext._kernels.leaf import Bags
 
 
 def ranks(keys: Array, owner: Array, keys_each: int, devices: int) -> Array:
@@ -50,7 +51,9 @@ class Parcels(NamedTuple):
 
     def contents(self, terms: WeightedRows) -> tuple[Array, Array]:
         """Returns the id in each place, and the sum of its terms, which has at least 32 bits."""
-        row_shape, dtype = terms.shape[1:], at_least_float32(terms.dtype)
-        zeros = jnp.zeros((math.prod(self.shape), *row_shape), dtype)
-        rows = sums.add(zeros, replace(terms, ids=self.places))
+        count, row_shape = math.prod(self.shape), terms.shape[1:]
+        by_place = replace(terms, ids=self.places)
+        zeros = jnp.zeros((count, *row_shape), at_least_float32(terms.dtype))
+        rows = sums.add(zeros, by_place).reshape(count, -1)
+        rows = sums.pooled(rows, Bags(by_place, count, math.prod(row_shape)))
         return self.ids(terms.ids), rows.reshape(*self.shape, *row_shape)

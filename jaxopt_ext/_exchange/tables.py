@@ -13,7 +13,7 @@ from jaxopt_ext._core import indexing
 from jaxopt_ext._core.indexing import PADDING
 from jaxopt_ext._core.owners import Owners
 from jaxopt_ext._core.weighted_rows import WeightedRows
-from jaxopt_ext._kernels import shortcuts, sums, xla
+from jaxopt_ext._kernels import sums, xla
 from jaxopt_ext._kernels.leaf import Bags
 from jaxopt_ext._rules.catch_up import PositionState
 
@@ -48,7 +48,7 @@ class SplitTable:
         each_its_own = jnp.arange(ids.size, dtype=jnp.int32)
         ones = jnp.ones(ids.size, jnp.float32)
         bags = self._bags(each_its_own, ids.ravel(), ones, ids.size, is_jagged=False)
-        rows = _offered(_rows(bags).astype(self.sent_dtype), bags)
+        rows = sums.pooled(_rows(bags).astype(self.sent_dtype), bags)
         return rows.reshape(*ids.shape, *self.stored.shape[1:])
 
     def own_sums(self, terms: WeightedRows, count: int, is_jagged: bool, dtype: DTypeLike) -> Array:
@@ -63,7 +63,7 @@ class SplitTable:
             plain = sums.add(jnp.zeros((count, bags.width), summed), WeightedRows(terms.ids, rows))
         else:
             plain = rows.reshape(count, -1, bags.width).sum(1)
-        return _offered(plain, bags)
+        return sums.pooled(plain, bags)
 
     def _is_own(self, ids: Array) -> Array:
         return (ids >= 0) & (self.owners.of(ids) == lax.axis_index(self.owners.axes))
@@ -80,7 +80,3 @@ class SplitTable:
 def _rows(bags: Bags) -> Array:
     ids, _ = bags.rows.factors()
     return indexing.without_padding(ids, xla.rows_of_bags(bags, ids))
-
-
-def _offered(plain: Array, bags: Bags) -> Array:
-    return plain if sums.without_kernels.value else shortcuts.pool(plain, bags, axis=1)

@@ -9,9 +9,9 @@ from jaxopt_ext._core.sharding import replicate
 from jaxopt_ext._core.weighted_rows import WeightedRows
 from jaxopt_ext._kernels import primitive
 from jaxopt_ext._kernels.backends import DEFINITION
-from jaxopt_ext._kernels.leaf import Job, Leaf, Result
+from jaxopt_ext._kernels.leaf import Bags, Job, Leaf, Result
 from jaxopt_ext._kernels.lowering import Target
-from jaxopt_ext._kernels.shortcuts import offer, one_by_one, shortcut
+from jaxopt_ext._kernels.shortcuts import offer, one_by_one, pool, shortcut
 from jaxopt_ext._rules.formula import Formula, Scalars
 from jaxopt_ext._rules.rule import Sum
 
@@ -35,6 +35,11 @@ def merge(rows: WeightedRows, num_rows: int) -> tuple[Array, Array]:
 def add(table: Array, rows: WeightedRows, stored_shape: tuple[int, ...] | None = None) -> Array:
     """Returns `table + rows`. Repeats are summed first, since one by one they could round away."""
     return _step(rows if rows.split_over else replicate(rows), table.shape, table, stored_shape).out
+
+
+def pooled(plain: Array, bags: Bags) -> Array:
+    """Returns `plain`, the sums `[count, width]` of `bags`, which a kernel may compute instead."""
+    return plain if without_kernels.value else pool(plain, bags, axis=1)
 
 
 def in_fixed_order(plain: Array, table: Array, ids: Array, rows: Array) -> Array:

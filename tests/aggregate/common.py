@@ -86,6 +86,8 @@ def assert_close(found, expected, tolerance=1e-5):
 def run_together(*commands, seconds=240):
     """Runs the commands at once, on one device each, and returns what each printed."""
     env = os.environ | {"JAX_NUM_CPU_DEVICES": "1", "PYTHONPATH": str(ROOT)}
+    # Processes on a CPU can hang on a program from JAX's cache, even under plain `jax.jit`.
+    env["JAX_ENABLE_COMPILATION_CACHE"] = "0"
     env = {name: value for name, value in env.items() if not name.lower().endswith("_proxy")}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     processes = [subprocess.Popen(c, env=env, start_new_session=True, **pipes) for c in commands]

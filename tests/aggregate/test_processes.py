@@ -6,9 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import pytest
 
-from examples import sharded_table
+from examples import clicks, sharded_table
 from tests.aggregate.common import run_together
 
 
@@ -163,9 +164,14 @@ def test_a_worker_ends_only_after_the_thread_that_gave_its_last_mean(workers):
 
 
 @pytest.mark.slow
-def test_a_table_that_is_split_over_two_processes_trains_as_on_four_devices():
-    command = [sys.executable, "-m", "examples.sharded_table", free_address(), "2"]
-    outputs = run_together([*command, "0"], [*command, "1"])
-    first, second = (float(re.search(r"loss: (\S+)", output)[1]) for output in outputs)
-    assert first == second == pytest.approx(sharded_table.main(), abs=1e-4)
-    assert first < 0.1
+def test_a_split_table_trains_on_two_processes_and_resumes_on_three(tmp_path):
+    for processes in 2, 3:
+        command = [sys.executable, "-m", "examples.sharded_table", tmp_path / "run", free_address()]
+        outputs = run_together(*([*command, str(processes), str(i)] for i in range(processes)))
+        (loss,) = {float(re.search(r"loss: (\S+)", output)[1]) for output in outputs}
+
+    plain = jax.jit(sharded_table.train_step.__wrapped__)
+    carry = sharded_table.init().values()
+    for batch in clicks.batches(2 * sharded_table.STEPS, sharded_table.BATCH):
+        *carry, expected = plain(*carry, *batch)
+    assert loss == pytest.approx(float(expected), abs=1e-4) and loss < 0.1

@@ -11,6 +11,7 @@ from jax import P
 from jax.sharding import AxisType, NamedSharding
 
 import jaxopt_ext as jx
+from benchmarks.collectives import collectives
 from tests.compare import assert_close
 from tests.sparsify.common import fresh, normal
 
@@ -66,6 +67,10 @@ def clipped(tx):
     return optax.chain(optax.clip_by_global_norm(0.1), tx)
 
 
+def adam():
+    return jx.adamw(0.01, eps=1e-2)
+
+
 def model(dtype=np.float32, rows=ROWS):
     return {"table": normal(rows, WIDTH, dtype=dtype), "head": normal(WIDTH, seed=1)}
 
@@ -88,37 +93,46 @@ def hard_ids(rows=ROWS, shape=(BATCH, LENGTH), seed=0):
     return {name: ids.reshape(shape).astype(np.int32) for name, ids in kinds.items()}
 
 
-def train(split, step, tx, params, batches, tolerance=1e-4, equal_nan=False):
-    """Checks each loss and the final state, and returns the compiled step."""
-    on_one = jax.jit(step) if not needs_rows(tx) else jx.jit(step, donate_argnums=(0, 1))
-    expected = fresh((params, tx.init(params)))
-    losses = []
-    for ids in batches.values():
-        *expected, loss = on_one(*expected, ids)
-        losses.append(loss)
+def train(
+    split,
+    step,
+    tx,
+    params=None,
+    batches=None,
+    is_lazy=False,
+    expected_losses=None,
+    tolerance=1e-4,
+    equal_nan=False,
+):
+    """Checks each loss and the final state, and returns the compiled step.
+
+    The reference has a dense gradient, unless the optimizer `is_lazy` and so needs the ids.
+    """
+    params, batches = params or model(), batches or hard_ids()
+    on_one = (jx.jit if is_lazy else jax.jit)(step, donate_argnums=(0, 1))
+    expected, losses = fresh((params, tx.init(params))), {}
+    for name, ids in batches.items():
+        *expected, losses[name] = on_one(*expected, ids)
+    assert expected_losses in (None, list(losses.values()))
 
     with jax.set_mesh(split.mesh):
-        params = split.placed(params)
-        found, ours = (params, tx.init(params)), jx.jit(step, donate_argnums=(0, 1), strict=True)
-        for (name, ids), loss in zip(batches.items(), losses, strict=True):
-            ids = jax.tree.map(lambda x: split.put(x, split.batch), ids)
-            *found, own_loss = ours(*found, ids)
-            assert_close({name: own_loss}, {name: loss}, tolerance, tolerance, equal_nan=equal_nan)
-        compiled = ours.lower(*found, ids).compile()
-    assert_close(
-        without_held_rows(found),
-        without_held_rows(expected),
-        tolerance,
-        tolerance,
-        equal_nan=equal_nan,
-    )
+        params, ours = split.placed(params), jx.jit(step, donate_argnums=(0, 1), strict=True)
+        found, own_losses = (params, jax.jit(tx.init)(params)), {}
+        compiled = ours.lower(*found, split.put(ids, split.batch)).compile()
+        for name, ids in batches.items():
+            *found, loss = ours(*found, split.put(ids, split.batch))
+            own_losses[name] = jax.device_get(loss)
+    found, expected = map(without_held_rows, ((own_losses, found), (losses, expected)))
+    assert_close(found, expected, tolerance, tolerance, equal_nan=equal_nan)
     return compiled
-
-
-def needs_rows(tx):
-    return getattr(tx.update, "needs_rows", False)
 
 
 def without_held_rows(tree):
     is_held = lambda x: hasattr(x, "inner_opt_state")
     return jax.tree.map(lambda x: x.inner_opt_state if is_held(x) else x, tree, is_leaf=is_held)
+
+
+def assert_stays_with_owners(compiled, most=0.5):
+    """No collective, even in a rare branch, has `most` of a row for each id of the whole batch."""
+    largest = max(x.result_bytes for x in collectives(compiled))
+    assert largest < most * BATCH * LENGTH * WIDTH * 4

@@ -395,6 +395,41 @@ def two_cards():
         assert compiled.memory_analysis().temp_size_in_bytes < ROWS
 
 
+def eight_cards_exchange_rows_and_step_their_own_shards():
+    tx = optax.chain(optax.clip_by_global_norm(1.0), jx.adamw(0.1))
+
+    def lower(kind):
+        mesh = Mesh(np.array(cards.devices(8)), ("x",), (kind,))
+        split, whole = (NamedSharding(mesh, x) for x in (PartitionSpec("x"), PartitionSpec()))
+        out = split if kind == AxisType.Explicit else None
+
+        def loss(tables, ids):
+            rows, bags = (x.at[ids].get(out_sharding=out) for x in tables)
+            return jnp.sin(rows).sum() + jnp.sin(bags.sum(1)).sum()
+
+        def by_rows(x):
+            return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=split if x.ndim else whole)
+
+        tables = [jax.ShapeDtypeStruct((2**22, 64), jnp.float32)] * 2
+        ids = jax.ShapeDtypeStruct((2048, 32), jnp.int32)
+        args = jax.tree.map(by_rows, (tables, jax.eval_shape(tx.init, tables), ids))
+        return jx.jit(training_step(loss, tx), donate_argnums=(0, 1)).lower(*args), args
+
+    for lowered, args in map(lower, (AxisType.Explicit, AxisType.Auto)):
+        compiled = lowered.compile()
+        text, shard = compiled.as_text(), (2**22 // 8, 64)
+        in_place(compiled, args[:2], devices=8)
+        steps = [x for x in text.splitlines() if "rows_step" in x and launches(x)]
+        assert (
+            sum("f32[{},{}]".format(*shard) in x for x in steps) == 2
+        )  # The first round, and the rest.
+        assert shard not in result_shapes(text, "copy")
+        assert 0 < largest_collective(text) < 1.3 * 8192 * 64
+        assert compiled.memory_analysis().temp_size_in_bytes < 2**26
+        # Atomic additions of floats would make the bits vary from run to run.
+        assert not re.search(r"f32\[\S+ scatter\(", text)
+
+
 ON_EVERY_CARD = [
     whole_steps,
     every_optimizer,
@@ -413,6 +448,7 @@ ON_AN_H100 = [
     tables_share_all_the_code,
     bags_store_no_row_for_each_id,
     two_cards,
+    eight_cards_exchange_rows_and_step_their_own_shards,
     adam_keeps_half_of_the_warps_busy,
     the_widest_rows_spill_nothing,
     readme_step_with_clipping,

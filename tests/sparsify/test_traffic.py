@@ -11,8 +11,8 @@ from jax import P
 from jax.sharding import AxisType, NamedSharding
 
 import jaxopt_ext as jx
-from benchmarks.traffic import collective_bytes
-from examples.sharded_table import pooled_by_owners
+from benchmarks.collectives import collectives
+from benchmarks.traffic import bags_by_hand as pooled_by_owners
 from tests.sparsify.common import assert_close, fresh, normal, temporary_bytes, training_step
 
 pytestmark = pytest.mark.slow
@@ -21,6 +21,10 @@ ROWS, WIDTH, BATCH, LENGTH = 4096, 16, 64, 6
 BY_DEVICE = P("devices")
 
 on_both_kinds = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+
+
+def collective_bytes(compiled):
+    return sum(x.result_bytes for x in collectives(compiled) if x.is_usual)
 
 
 def looked_up(table, ids):

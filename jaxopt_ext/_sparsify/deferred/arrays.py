@@ -313,7 +313,8 @@ def can_defer() -> bool:
     """Registers `DeferredArray` with JAX. Warns and returns False if this JAX rejects it."""
     try:
         jax_internals.register_array_type(DeferredArray, DeferredArray.__jax_array__)
-        with jax.core.eval_context(), jax.transfer_guard("allow"):
+        no_mesh = jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
+        with jax.core.eval_context(), jax.transfer_guard("allow"), no_mesh:
             probe = DeferredArray(None, "", jax.device_put(np.ones(1, np.float32)))
             jax.jit(lambda x: x + probe).lower(probe)
         return True
