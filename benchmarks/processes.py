@@ -112,6 +112,12 @@ def main(commit: str) -> None:
                 medians = np.median(turns[1:], axis=0) / [OUT_AND_BACK, 1e-3, 1e-3]
                 cells = " | ".join(f"{x:.3g}" for x in medians.ravel())
                 print(f"| {processes} | {request} | {cells} |", flush=True)
+    with started(3, ROOT) as few, started(8, ROOT) as many:
+        turns = [
+            many(WORKS[0]).processor_seconds / few(WORKS[0]).processor_seconds
+            for _ in range(1 + 3 * TURNS)
+        ]
+    print(f"\nProcessor time at 8 processes, over that at 3: {statistics.median(turns[1:]):.2f}")
 
 
 if __name__ == "__main__":

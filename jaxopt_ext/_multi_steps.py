@@ -4,9 +4,9 @@ A dense leaf has a running sum. For a table, call number `k` of a step stores it
 and its rows in block `k` of `acc_grads`. Nothing is summed until the last call, when all the blocks
 together are the gradient that the inner optimizer gets, repeated ids and all.
 
-The blocks lie one after another, as `[every_k * max_ids, width]`. For a table that is split by rows
-they are `[every_k, max_ids, width]`. Each block can then be split over the devices too, and every
-device stores the rows of its own part of the batch.
+For a table that is split by rows, the blocks are *interleaved*: the row for `ids[k, i]` is at
+`i * every_k + k`. When that array is split as the table is, every device has a part of each block,
+and can store the rows of its own part of the batch. A last axis of length 1 in `ids` tells this.
 
 For a stack of tables `[layers, rows, width]`, an id is a pair of a layer and a row, so `ids` has a
 third axis. The blocks are stored as `[layers, ..., width]`, only so that they can be sharded as the
@@ -34,7 +34,7 @@ from jaxopt_ext._core.shapes import longest
 from jaxopt_ext._core.sharding import axis_names, mesh_of, replicate, size_of, typed_like
 from jaxopt_ext._core.trees import Path, PyTree, PyTreeDef, called_if_function, spread
 from jaxopt_ext._engine.checks import check_real, check_state_type, cure_for_shapes, leaves_like
-from jaxopt_ext._sparsify.primitives.held import hold
+from jaxopt_ext._sparsify.primitives.held import hold, is_interleaved
 from jaxopt_ext._sparsify.primitives.layout import Layout
 
 _LONG_AXIS = 1024  # An axis that is longer than this may number the rows of a stacked table.
@@ -65,7 +65,7 @@ class MultiStepsState(NamedTuple):
                 share = mark(share, Note.DENSE_SUM)
                 total = so_far + share
                 mean = so_far = jnp.where(self.mini_step == 0, share, total)
-            elif ids.ndim == 2:
+            elif ids.ndim == 2 or is_interleaved(ids):
                 mean, ids, so_far = hold(share, ids, so_far, self.mini_step, name)
             else:
                 mean, ids, so_far = _hold_stack(share, ids, so_far, self.mini_step, name)
@@ -213,8 +213,7 @@ def _empty(
     # axis would take more memory than the parameter. So it is taken for a stack of tables.
     if not (axis and limit > shape[0] and shape[axis] > _LONG_AXIS):
         if _may_be_split(param):
-            ids = _split_like(param, np.int32(PADDING), (every_k, limit))
-            return ids, _split_like(param, np.zeros((), dtype), (every_k, limit, *shape[1:]))
+            return _empty_split(param, every_k, limit, dtype)
         rows = jnp.zeros((every_k * limit, *shape[1:]), dtype)
         return jnp.full((every_k, limit), PADDING, jnp.int32), rows
     tables = math.prod(shape[:axis])
@@ -238,20 +237,26 @@ def _may_be_split(table: ArrayLike) -> bool:
     return sharding is None or any(sharding.spec[:1])
 
 
-def _split_like(table: Any, value: ArrayLike, shape: tuple[int, ...]) -> Array:
-    """Returns blocks full of `value`, each of which is split over devices as `table` is."""
-    sharding, length = _sharding_of(table), shape[1]
-    if sharding:
-        spec = sharding.spec[: len(shape) - 1]
-        can_split = length % size_of(mesh_of(table), axis_names(spec[0])) == 0
-        sharding = sharding.update(spec=jax.P(None, *spec) if can_split else jax.P())
-        if isinstance(table, jax.core.Tracer):
-            return jnp.broadcast_to(value, shape, out_sharding=sharding)
-        return jax.jit(lambda: jnp.full(shape, value), out_shardings=sharding)()
-    # XLA passes the hidden sharding on from the table, and then drops the table's values.
-    rows = table[:length].sum(range(len(shape) - 1, table.ndim))
-    rows = jnp.pad(rows, [(0, length - len(rows)), *[(0, 0)] * (rows.ndim - 1)])
-    return jnp.where(True, value, jnp.broadcast_to(rows, shape).astype(jnp.result_type(value)))
+def _empty_split(table: Any, every_k: int, limit: int, dtype: jnp.dtype) -> tuple[Array, Array]:
+    """Returns interleaved ids and rows, which are split over devices as `table` is."""
+    ids_shape, shape = (every_k, limit, 1), (every_k * limit, *table.shape[1:])
+    sharding = _sharding_of(table)
+    if sharding is None:  # XLA passes the hidden sharding on from the table, and drops its values.
+        widths = [(0, shape[0] - len(table), 0), *[(0, 0, 0)] * (table.ndim - 1)]
+        rows = lax.pad(table.astype(dtype), jnp.zeros((), dtype), widths)
+        one_for_each_id = rows.reshape(limit, every_k, -1).sum(2, keepdims=True).swapaxes(0, 1)
+        return jnp.where(True, PADDING, one_for_each_id.astype(jnp.int32)), jnp.where(True, 0, rows)
+    spec = (
+        sharding.spec if limit % size_of(mesh_of(table), axis_names(sharding.spec[0])) == 0 else ()
+    )
+    shardings = sharding.update(spec=jax.P(None, *spec[:1])), sharding.update(spec=jax.P(*spec))
+
+    def empty() -> tuple[Array, Array]:
+        return jnp.full(ids_shape, PADDING, jnp.int32), jnp.zeros(shape, dtype)
+
+    if isinstance(table, jax.core.Tracer):
+        return jax.sharding.reshard(empty(), shardings)
+    return jax.jit(empty, out_shardings=shardings)()
 
 
 def _hold_stack(
@@ -281,23 +286,29 @@ def _check_fits(name: str, grad: ArrayLike, ids: Array | None, held: Array, ever
             "and inner_opt_state."
         )
     first_axis = 0 if ids is None else math.prod(ids.shape[2:])  # Ids index those before it.
-    shape = np.shape(held)
-    if ids is not None and len(shape) > np.ndim(grad) and shape[:2] == ids.shape:
-        shape = shape[1:]
-    if np.shape(grad)[first_axis:] != shape[first_axis:]:
+    if np.shape(grad)[first_axis:] != np.shape(held)[first_axis:]:
         raise ValueError(
-            f"{name} has shape {np.shape(grad)}, but multi_steps holds {shape} for it. "
-            + cure_for_shapes(shape, np.shape(grad))
+            f"{name} has shape {np.shape(grad)}, but multi_steps holds {np.shape(held)} for it. "
+            + cure_for_shapes(np.shape(held), np.shape(grad))
         )
 
 
 def _widened(ids: Array, held: Array, fresh_ids: Array, fresh: Array) -> tuple[Array, Array]:
     """Pads the ids and the rows of each call, to the shapes and shardings of the fresh ones."""
 
-    def padded(old: Array, like: Array, filler: int) -> Array:
-        blocks = replicate(old).reshape(*ids.shape[:2], -1)
-        spare = (0, 0), (0, fresh_ids.shape[1] - ids.shape[1]), (0, 0)
-        new = jnp.pad(blocks, spare, constant_values=filler).reshape(like.shape)
+    def padded(old: Array, blocks: int, like: Array, filler: int) -> Array:
+        by_block = replicate(old).reshape(blocks, -1)
+        spare = (0, 0), (0, (like.size - old.size) // blocks)
+        new = jnp.pad(by_block, spare, constant_values=filler).reshape(like.shape)
         return typed_like(new, jax.typeof(like))
 
-    return padded(ids, fresh_ids, PADDING), padded(held, fresh, 0)
+    if is_interleaved(ids) != is_interleaved(fresh_ids):
+        held = relaid(ids, held)
+    blocks = 1 if is_interleaved(fresh_ids) else len(ids)
+    return padded(ids, len(ids), fresh_ids, PADDING), padded(held, blocks, fresh, 0)
+
+
+def relaid(ids: Array, rows: Array) -> Array:
+    """Interleaves the held rows of a table, or undoes that if `ids` say that they are."""
+    grid = ids.shape[1::-1] if is_interleaved(ids) else ids.shape[:2]
+    return jnp.asarray(replicate(rows)).reshape(*grid, -1).swapaxes(0, 1).reshape(rows.shape)

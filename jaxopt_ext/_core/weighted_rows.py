@@ -48,11 +48,6 @@ class WeightedRows:
     # Once all terms that fit in one round have been sent: whether any device has more.
     has_strays: Array | None = None
 
-    @classmethod
-    def of_stack(cls, ids: Array, rows: Array) -> WeightedRows:
-        """Takes ids `[a, b]`, and a row for each."""
-        return cls(ids.reshape(-1), rows.reshape(ids.size, *rows.shape[2:]))
-
     @staticmethod
     def specs_for(transit: Transit) -> Any:
         """Returns the partition specs of rows that are in transit."""

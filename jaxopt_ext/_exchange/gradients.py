@@ -190,4 +190,5 @@ def _after_delivery(transit: Transit) -> Transit:
 
 
 def with_arrivals(kept: WeightedRows, arrived: tuple[Array, Array]) -> WeightedRows:
-    return weighted_rows.concatenate([kept, WeightedRows.of_stack(*arrived)])
+    ids, rows = (x.reshape(-1, *x.shape[2:]) for x in arrived)
+    return weighted_rows.concatenate([kept, WeightedRows(ids, rows)])

@@ -1,6 +1,7 @@
 """Keeps the gradients of `jx.multi_steps` on the devices that have them, until a step needs them.
 
-The held ids `[turns, room]` and rows `[turns, room, ...]` are split along their second axis.
+The held ids `[turns, room, 1]` are split along their second axis. The rows are interleaved, as
+`[room * turns, ...]`, and are split along their first.
 """
 
 import jax.numpy as jnp
@@ -26,9 +27,10 @@ def stored(held: Held, turn: Array, gradient: WeightedRows) -> Held:
         spare = held_ids.shape[1] - terms.ids.size
         ids = jnp.pad(terms.ids, (0, spare), constant_values=indexing.PADDING)
         rows = indexing.without_padding(terms.ids, terms.expanded()).astype(held_rows.dtype)
+        by_turn = held_rows.reshape(held_ids.shape[1], len(held_ids), *held_rows.shape[1:])
         return (
-            lax.dynamic_update_index_in_dim(held_ids, ids, turn, 0),
-            lax.dynamic_update_index_in_dim(held_rows, rows, turn, 0),
+            lax.dynamic_update_index_in_dim(held_ids, ids[:, None], turn, 0),
+            lax.dynamic_update_index_in_dim(by_turn, rows, turn, 1).reshape(held_rows.shape),
         )
 
     specs = _specs(transit.owners, held)
@@ -41,11 +43,11 @@ def total(held: Held, owners: Owners) -> WeightedRows:
     transit = Transit(owners, held[0].size // owners.devices, Sent.NONE)
 
     def on_device(held: Held) -> WeightedRows:
-        return in_transit(WeightedRows.of_stack(*held), transit)
+        return in_transit(WeightedRows(held[0].swapaxes(0, 1).reshape(-1), held[1]), transit)
 
     out_specs = WeightedRows.specs_for(transit)
     return on_each_device(owners.mesh, on_device, held, _specs(owners, held), out_specs)
 
 
 def _specs(owners: Owners, held: Held) -> tuple[PartitionSpec, ...]:
-    return tuple(PartitionSpec(None, *owners.spec(x.shape[1:])) for x in held)
+    return PartitionSpec(None, owners.axes), owners.spec(held[1].shape)

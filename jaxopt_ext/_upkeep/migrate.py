@@ -22,9 +22,9 @@ from jax.tree_util import GetAttrKey
 from jax.typing import ArrayLike
 
 from jaxopt_ext._averaged import AverageState
-from jaxopt_ext._core.sharding import replicate
 from jaxopt_ext._core.trees import Path, PyTree, PyTreeDef, names_of
-from jaxopt_ext._multi_steps import MultiStepsState
+from jaxopt_ext._multi_steps import MultiStepsState, relaid
+from jaxopt_ext._sparsify.primitives.held import is_interleaved
 from jaxopt_ext._upkeep import arguments
 from jaxopt_ext._upkeep.arguments import SAME_CHAIN, Names, Saved, saved_names, spelled
 from jaxopt_ext._upkeep.old_formats import OldLedgers, keras_variables, vocabularies
@@ -110,8 +110,9 @@ class _Source:
     def with_saved_room(self, fresh: optax.OptState) -> optax.OptState:
         """Gives `multi_steps` the saved shapes for a stack that it held by its first axis.
 
-        Releases before 0.5 did that. The gradients that they hold may not fit today's shapes. The
-        saved rows of a table get the fresh shape, which depends on whether the table is split.
+        Releases before 0.5 did that. The gradients that they hold may not fit today's shapes.
+
+        It also interleaves the saved rows of a table that is split now, or undoes that.
         """
 
         def is_accumulator(x: object) -> bool:
@@ -124,15 +125,16 @@ class _Source:
             entries, structure = jax.tree.flatten_with_path(state.acc_grads)
             all_ids, held = list(state.ids), [x for _, x in entries]
             for i, (path, rows) in enumerate(entries):
-                ids = self._saved.get((*names_of(prefix), "ids", str(i)), 0)
-                names = *names_of(prefix), "acc_grads", *saved_names(path)
-                saved = self._saved.get(names)
-                if saved is None or np.ndim(ids) != 2:
+                of_ids = *names_of(prefix), "ids", str(i)
+                of_rows = *names_of(prefix), "acc_grads", *saved_names(path)
+                ids, saved, new = self._saved.get(of_ids), self._saved.get(of_rows), all_ids[i]
+                if ids is None or saved is None or new is None or ids.ndim == new.ndim:
                     continue
-                if np.ndim(all_ids[i]) == 3:
+                if ids.size == new.size and (is_interleaved(ids) or is_interleaved(new)):
+                    self._saved[of_rows] = relaid(ids, saved)
+                    self._saved[of_ids] = ids.reshape(new.shape)
+                elif ids.ndim == 2 and not is_interleaved(new):
                     all_ids[i], held[i] = jnp.asarray(ids), jnp.asarray(saved, rows.dtype)
-                elif np.shape(ids) == np.shape(all_ids[i]) and np.size(saved) == rows.size:
-                    self._saved[names] = jnp.reshape(replicate(saved), rows.shape)
             return state._replace(ids=tuple(all_ids), acc_grads=structure.unflatten(held))
 
         return jax.tree.map_with_path(adapted, fresh, is_leaf=is_accumulator)

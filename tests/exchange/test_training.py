@@ -174,8 +174,10 @@ def test_multi_steps_goes_on_between_one_device_and_four_in_the_middle_of_a_step
     params, state = jax.device_get(step(model(), tx.init(model()), a)[:2])
     with jax.set_mesh(split.mesh):
         params, state = jx.migrate(tx, state, split.placed(params))
-        assert state.acc_grads["table"].sharding.spec[1] == "x"
-        params, state = jax.device_get(step(params, state, split.put(b, P("x")))[:2])
+        assert state.acc_grads["table"].sharding.spec[0] == "x"
+        params, state, _ = step(params, state, split.put(b, P("x")))
+        tx = jx.multi_steps(jx.adagrad(0.1), 3, HELD | {"table": 1200})
+        params, state = jax.device_get((params, jx.resize(tx, state, params)))
     params, state = jx.migrate(tx, state, params)
     assert_close(step(params, state, c)[0], expected[0])
 

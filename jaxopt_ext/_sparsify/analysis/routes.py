@@ -20,6 +20,7 @@ from jaxopt_ext._sparsify.analysis.flow import Axis, Edge, axes_of
 from jaxopt_ext._sparsify.analysis.survey import Survey
 from jaxopt_ext._sparsify.primitives import Role, known, role
 from jaxopt_ext._sparsify.primitives.axes import Coupling
+from jaxopt_ext._sparsify.primitives.held import is_interleaved
 
 
 def find(survey: Survey, given: Mapping[Variable, NamedSharding]) -> dict[Node, Route]:
@@ -62,11 +63,13 @@ class _Finder:
 
     def of_hold(self, node: Node) -> Route | None:
         """The rows of each turn are split as the table is, if `init` could see how that is."""
-        gradient, _, held, _ = node.inputs
-        if len(held.shape) <= len(gradient.shape) or not is_ordinary(gradient):
+        gradient, held_ids, held_rows, _ = node.inputs
+        if not (is_interleaved(held_ids) and is_ordinary(gradient)):
             return None
-        owners = self._owners(node, axes_of(held)[1:], gradient.shape[0])
-        return owners and Route(owners, (owners.axes,))
+        owners = self._owners(node, axes_of(held_rows), gradient.shape[0])
+        if owners is None or held_ids.shape[1] % owners.devices:
+            return None
+        return Route(owners, (owners.axes,))
 
     def _owners(self, node: Node, axes: list[Axis], num_rows: int) -> Owners | None:
         """Takes the axes of an array of rows. Returns None unless its first is split evenly."""

@@ -6,7 +6,7 @@ gives (the sum of all turns, held ids, held rows). Only the rewrite knows which 
 were looked up, so its handler does the real work. Without it every row has to be held, which is an
 error unless the table is no longer than `room`.
 
-For a table that is split by rows, the held rows are *in blocks*, as `[turns, room, ...]`.
+If the held ids are `[turns, room, 1]`, the rows are interleaved, as `_multi_steps.py` explains.
 """
 
 from collections.abc import Sequence
@@ -19,8 +19,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxopt_ext._core import indexing
+from jaxopt_ext._core.graph import Variable
 from jaxopt_ext._core.sharding import replicate, spec_of, vary_alike, with_automatic_sharding
-from jaxopt_ext._core.weighted_rows import WeightedRows
 from jaxopt_ext._kernels.lowering import lower
 from jaxopt_ext._sparsify.primitives.layout import Layout
 
@@ -32,9 +32,13 @@ def hold(gradient: Array, ids: Array, rows: Array, turn: Array, name: str) -> Se
     return hold_p.bind(*vary_alike((gradient, ids, rows, turn)), name=name)
 
 
+def is_interleaved(held_ids: Array | Variable) -> bool:
+    return held_ids.shape[2:] == (1,)
+
+
 def layout_of(gradient_shape: tuple[int, ...], held_shape: tuple[int, ...]) -> Layout:
     """Returns the rows that are held. In a stack of tables, they have several leading axes."""
-    return Layout.of(gradient_shape, range(max(len(gradient_shape) - len(held_shape), 0) + 1))
+    return Layout.of(gradient_shape, range(len(gradient_shape) - len(held_shape) + 1))
 
 
 def stored(
@@ -50,18 +54,18 @@ def stored(
         )
     # Rows beyond the ids are left as they were: padding hides them.
     ids = jnp.pad(ids, (0, room - ids.size), constant_values=indexing.PADDING)
-    held_ids = _written(held_ids, ids[None], turn)
-    if held_rows.ndim > rows.ndim:
-        return held_ids, _written(held_rows, rows[None], turn)
-    return held_ids, _written(held_rows, rows, turn * room)
+    if not is_interleaved(held_ids):
+        return _written(held_ids, ids[None], turn), _written(held_rows, rows, turn * room)
+    places = turn + len(held_ids) * jnp.arange(len(rows), dtype=jnp.int32)
+    return _written(held_ids, ids[None, :, None], turn), indexing.put(held_rows, places, rows)
 
 
-def as_terms(held_ids: Array, held_rows: Array, is_in_blocks: bool) -> WeightedRows:
-    """Returns the ids and rows of all turns. Blocks stay split, as most calls do not use them."""
-    if is_in_blocks:
-        return WeightedRows.of_stack(held_ids.swapaxes(0, 1), held_rows.swapaxes(0, 1))
+def as_terms(held_ids: Array, held_rows: Array) -> tuple[Array, Array]:
+    """Returns the ids and rows of all turns. Interleaved ones stay on their devices."""
+    if is_interleaved(held_ids):
+        return held_ids.swapaxes(0, 1).reshape(-1), held_rows
     held_ids, held_rows = replicate((held_ids, held_rows))
-    return WeightedRows(held_ids.reshape(-1), held_rows)
+    return held_ids.reshape(-1), held_rows
 
 
 def _written(held: Array, part: Array, start: Array) -> Array:
@@ -84,8 +88,7 @@ def _with_every_row(
         )
     every = jnp.arange(len(gradient), dtype=jnp.int32)
     held_ids, held_rows = stored(held_ids, held_rows, turn, every, replicate(gradient), name)
-    terms = as_terms(held_ids, held_rows, is_in_blocks=held_rows.ndim > gradient.ndim)
-    total = indexing.add_in_bounds(jnp.zeros_like(gradient), terms.ids, terms.source)
+    total = indexing.add_in_bounds(jnp.zeros_like(gradient), *as_terms(held_ids, held_rows))
     return [total.reshape(shape), held_ids, held_rows]
 
 

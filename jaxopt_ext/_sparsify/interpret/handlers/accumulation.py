@@ -1,6 +1,6 @@
 """The handler for `jx.multi_steps`, which holds a gradient's rows from one call to the next."""
 
-from jax import Array, lax
+from jax import Array
 
 from jaxopt_ext._core import indexing
 from jaxopt_ext._core.graph import Node
@@ -31,10 +31,7 @@ def hold(scope: Scope, node: Node) -> Results | None:
         ids, values = _replicated_terms(_in_rows_of(layout, rows, name))
         held_ids, held_rows = held.stored(held_ids, held_rows, turn, ids, values, name)
 
-    if route:  # Otherwise XLA fuses the write with a later reshape, and so repeats it in a copy.
-        held_rows = lax.optimization_barrier(held_rows)
-    terms = held.as_terms(held_ids, held_rows, is_in_blocks=held_rows.ndim > len(gradient.shape))
-    total = Rows.of(node.outputs[0].aval, layout, terms.ids, terms.source)
+    total = Rows.of(node.outputs[0].aval, layout, *held.as_terms(held_ids, held_rows))
     if route:
         in_transit = split_held.total((held_ids, held_rows), route.owners)
         total = exchanges.with_terms(scope, node, total, in_transit)
