@@ -7,6 +7,7 @@ from jaxopt_ext._chain import chain
 from jaxopt_ext._engine.optimizer import step
 from jaxopt_ext._lazy import lazy
 from jaxopt_ext._multi_steps import multi_steps
+from jaxopt_ext._on_host import on_host
 from jaxopt_ext._optimizers.adadelta import adadelta
 from jaxopt_ext._optimizers.adagrad import adagrad, rowwise_adagrad
 from jaxopt_ext._optimizers.adam import adam, adamw, rowwise_adam
@@ -17,6 +18,7 @@ from jaxopt_ext._row_sparse import RowSparse
 from jaxopt_ext._sparsify.api import grad, sparsify, value_and_grad
 from jaxopt_ext._sparsify.deferred.jit import jit
 from jaxopt_ext._sparsify.explain import explain
+from jaxopt_ext._upkeep.checkpoints import restore, save
 from jaxopt_ext._upkeep.migrate import migrate
 from jaxopt_ext._upkeep.rows import renew_rows, reset_rows, resize
 from jaxopt_ext._upkeep.settle import settle
@@ -44,12 +46,15 @@ __all__ = [
     "lazy",
     "migrate",
     "multi_steps",
+    "on_host",
     "per_row",
     "renew_rows",
     "reset_rows",
     "resize",
+    "restore",
     "rowwise_adagrad",
     "rowwise_adam",
+    "save",
     "settle",
     "sgd",
     "sparsify",

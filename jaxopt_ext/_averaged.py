@@ -17,6 +17,7 @@ from jaxopt_ext._core.trees import StateProbe
 from jaxopt_ext._engine import checks, options
 from jaxopt_ext._engine.catch_up import History
 from jaxopt_ext._engine.optimizer import Optimizer
+from jaxopt_ext._host.filling import beside_tables
 from jaxopt_ext._rules.formula import as_fraction, value_at
 from jaxopt_ext._rules.rule import Sum
 from jaxopt_ext._rules.traced import is_on_listed_rows
@@ -84,12 +85,16 @@ def averaged(
                 "jx.averaged is inside jx.lazy or jx.per_row, where the average of a row that is "
                 "not listed would stand still. Put it around them."
             )
+        return init_average(params)._replace(inner_state=inner.init(params))
+
+    @beside_tables
+    def init_average(params: optax.Params) -> AverageState:
         # The slot starts as zeros with the right dtype and sharding, which adding to them keeps.
         state = averaging.init(params)
         copy = jax.tree.map(
             lambda zero, x: zero + jnp.asarray(x, zero.dtype), state.average, params
         )
-        return state._replace(average=copy, inner_state=inner.init(params))
+        return state._replace(average=copy)
 
     def run(
         advance: optax.TransformUpdateFn,

@@ -15,6 +15,7 @@ from jaxopt_ext._chain import RowsUpdate
 from jaxopt_ext._core.dtypes import with_dtype
 from jaxopt_ext._core.shapes import row_axes
 from jaxopt_ext._core.trees import Path, PyTreeDef, RowState, nodes_of_type
+from jaxopt_ext._host.filling import beside_tables
 from jaxopt_ext._rules.traced import is_on_listed_rows
 from jaxopt_ext._sparsify.primitives.listed import Operands, on_listed_rows
 
@@ -46,6 +47,7 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
     """
     inner = optax.with_extra_args_support(tx)
 
+    @beside_tables
     def init(params: optax.Params) -> optax.OptState:
         with is_on_listed_rows(True):
             return tx.init(params)

@@ -19,6 +19,7 @@ from jaxopt_ext._core.dtypes import with_dtype
 from jaxopt_ext._core.jaxprs import closure_converted
 from jaxopt_ext._core.trees import Path, PyTreeDef
 from jaxopt_ext._engine.checks import cure_for_shapes, leaves_like
+from jaxopt_ext._host.filling import beside_tables
 from jaxopt_ext._rules.traced import is_on_listed_rows
 from jaxopt_ext._sparsify.primitives.listed import Operands, on_listed_rows
 
@@ -49,6 +50,7 @@ def per_row(tx: optax.GradientTransformation) -> optax.GradientTransformationExt
     """
     inner = optax.with_extra_args_support(tx)
 
+    @beside_tables
     def init(params: optax.Params) -> optax.OptState:
         structure: PyTreeDef
         entries, structure = jax.tree.flatten_with_path(params)

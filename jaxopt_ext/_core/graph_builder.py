@@ -16,7 +16,7 @@ from jaxopt_ext._core.row_aware import row_aware_function
 from jaxopt_ext._core.sites import Site, hoisted_from_derivatives
 
 # For each primitive that only calls a body on its operands, the parameter that holds the body.
-_CALLS = {
+CALLS = {
     "closed_call": "call_jaxpr",
     "custom_jvp_call": "call_jaxpr",
     "custom_vjp_call": "call_jaxpr",
@@ -101,7 +101,7 @@ def _inline(
     eqn: JaxprEqn, operands: list[Variable], site: Site, nodes: list[Node]
 ) -> list[Variable]:
     """Appends the nodes of a call to `nodes`, and returns its results."""
-    closed = eqn.params[_CALLS[eqn.primitive.name]]
+    closed = eqn.params[CALLS[eqn.primitive.name]]
 
     def constrained(variables: list[Variable], shardings: Sequence[object]) -> list[Variable]:
         """The shardings that a `jit` asks for become constraints, which outlive the inlining."""
@@ -128,8 +128,8 @@ def _add_bodies(node: Node, site: Site) -> None:
         return _add_scan_body(node, site)
     if node.name == "while":
         return _add_while_bodies(node, site)
-    if node.name in _CALLS and not (node.name == "jit" and row_aware_function(params)):
-        node.bodies = [_body(params[_CALLS[node.name]], node.inputs, site)]
+    if node.name in CALLS and not (node.name == "jit" and row_aware_function(params)):
+        node.bodies = [_body(params[CALLS[node.name]], node.inputs, site)]
     elif body := high_level_body(params, [x.aval for x in node.inputs]):
         node.bodies = [_body(body, node.inputs, site)]
     elif node.name == "cond":

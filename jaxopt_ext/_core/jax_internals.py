@@ -81,6 +81,29 @@ def lower_as(primitive: Primitive, fn: Callable[..., Sequence[Array]]) -> None:
     primitive.to_lojax = fn  # type: ignore[method-assign]
 
 
+def call_python(
+    fn: Callable[..., Sequence[Any]], results: Sequence[core.ShapedArray], operands: Sequence[Array]
+) -> Sequence[Array]:
+    """Calls `fn` on NumPy arrays when the program runs. Only a lowering rule may use this.
+
+    `io_callback` makes JAX arrays of them first, and then takes longer than a whole native step.
+    """
+    return _call_python_p.bind(*operands, fn=fn, results=tuple(results))
+
+
+def _lower_call_python(ctx: Any, *operands: Any, fn: Callable[..., Any], results: Any) -> Any:
+    given = None, list(operands), ctx.avals_in, ctx.avals_out
+    return callback.emit_python_callback(
+        ctx, lambda *x: tuple(fn(*x)), *given, has_side_effect=True, returns_token=False
+    )[0]
+
+
+_call_python_p = Primitive("call_python")
+_call_python_p.multiple_results = True
+_call_python_p.def_abstract_eval(lambda *operands, fn, results: results)
+mlir.register_lowering(_call_python_p, _lower_call_python)
+
+
 def jit_options(params: dict[str, Any]) -> dict[str, Any]:
     """Converts the parameters of a `jit` equation to options of `jax.jit` for its flat function."""
 

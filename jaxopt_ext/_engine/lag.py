@@ -66,7 +66,7 @@ class Stored:
     """A table and its slots as they lie in memory, where some rows are out of date."""
 
     members: Slots
-    seen_at: Array
+    seen_at: Any  # An array, which is on the host if the members are.
     noise_key: Array | None  # It seeds the stochastic rounding of `settled`, if there is any.
     job: Job = field(metadata={"static": True})  # As `job_for_lag` gives it.
 
@@ -221,7 +221,7 @@ def settled(table: Stored, history: History, ids: Array | None = None) -> Stored
     leaf = Leaf(jnp.zeros_like(like), param, slots, salt, like.shape)
     if ids is not None or param is not None:
         listed = jnp.zeros(0, jnp.int32) if ids is None else ids
-        leaf = _with_zero_gradient(_with_one_row_axis(job, leaf), listed)
+        leaf = with_zero_gradient(_with_one_row_axis(job, leaf), listed)
     elif not is_spread(leaf):  # Flattening a sharded stack could move it between devices.
         leaf = _with_one_row_axis(job, leaf)
     (result,) = primitive.step(job, scalars, [leaf])
@@ -236,7 +236,7 @@ def squares_of_member(table: Stored, history: History, name: str) -> Array:
     job, like = _norm_job(table.job, name, lags=True), table_among(table.members)
     slots = table.members | {SEEN_AT: table.seen_at, SQUARES: no_squares(like, table.seen_at.shape)}
     leaf = Leaf(jnp.zeros_like(like), slots.pop(PARAM, None), slots, None, like.shape)
-    leaf = _with_zero_gradient(_with_one_row_axis(job, leaf), jnp.zeros(0, jnp.int32))
+    leaf = with_zero_gradient(_with_one_row_axis(job, leaf), jnp.zeros(0, jnp.int32))
     return primitive.step(job, Scalars(None, history=history.entries), [leaf])[0].slots[SQUARES]
 
 
@@ -272,13 +272,18 @@ def emptied_if_full(group: Group, longest_gap: Array | None) -> Group:
     def empty(_: Array, group: Group) -> Group:
         history = group.history._replace(clock=mark(group.history.clock, Note.RARE_BRANCH))
         tables = [settled(table, history) for table in group.tables]
-        # These are zeros. If XLA could see that, it would make them before the loop, in each step.
-        tables = [replace(table, seen_at=table.seen_at - history.clock) for table in tables]
+        tables = [replace(x, seen_at=restarted_clocks(x.seen_at, history.clock)) for x in tables]
         blank = histories.blank(rule, capacity, history.entries.dtype)
         return like(Group(blank, tables), group)
 
     # A loop of one round or none, since XLA would copy the tables for a `cond`.
     return lax.fori_loop(0, (history.clock >= limit).astype(jnp.int32), empty, group)
+
+
+@jax.jit
+def restarted_clocks(seen_at: Array, clock: Array) -> Array:
+    """Returns zeros. If XLA could see that, it would make them before the loop, in each step."""
+    return seen_at - clock
 
 
 def like(group: Group, other: Group) -> Group:
@@ -316,7 +321,7 @@ def _with_one_row_axis(job: Job, leaf: Leaf) -> Leaf:
     return Leaf(grad, param, slots, leaf.salt, flat(leaf.shape), stored_shape=leaf.shape)
 
 
-def _with_zero_gradient(leaf: Leaf, ids: Array) -> Leaf:
+def with_zero_gradient(leaf: Leaf, ids: Array) -> Leaf:
     """Lists the rows `ids`. Settling reads no gradient, so they all share one row of zeros."""
     zeros = jnp.zeros((1, *leaf.shape[1:]), leaf.grad.dtype)
     ones = jnp.ones(ids.shape, at_least_float32(zeros.dtype))

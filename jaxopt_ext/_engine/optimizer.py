@@ -24,6 +24,7 @@ from jaxopt_ext._core.trees import StateProbe
 from jaxopt_ext._engine import walk
 from jaxopt_ext._engine.options import Options, unless_off
 from jaxopt_ext._engine.state import StateFields
+from jaxopt_ext._host.filling import beside_tables
 from jaxopt_ext._kernels.leaf import Job
 from jaxopt_ext._row_sparse import is_row_sparse
 from jaxopt_ext._rules import history, rounding
@@ -104,7 +105,7 @@ class Optimizer(FusedUpdate):
         return optax.GradientTransformationExtraArgs(self.init, self)
 
     def init(self, params: optax.Params) -> optax.OptState:
-        return self._in_context().layout.init(params)
+        return beside_tables(self._in_context().layout.init)(params)
 
     def __call__(
         self,

@@ -56,12 +56,13 @@ class Call:
         return repr(self.job.formula.rule)
 
 
-def step(job: Job, scalars: Scalars, leaves: list[Leaf]) -> list[Result]:
+def step(job: Job, scalars: Scalars, leaves: list[Leaf], like: Call | None = None) -> list[Result]:
+    """`like` is an earlier call, of whose leaves these are a part."""
     if is_on_listed_rows.value:  # `jx.lazy` and `jx.per_row` need the step as plain arithmetic.
         scalars = jax.tree.map(partial(mark, note=Note.HYPERPARAMETER), scalars)
         return [whole.step(job, scalars, leaf) for leaf in leaves]
     operands, tree = jax.tree.flatten((scalars, vary_alike(leaves, scalars)))
-    outputs = step_p.bind(*operands, call=Call(job, tree))
+    outputs = step_p.bind(*operands, call=replace(like, tree=tree) if like else Call(job, tree))
     likes = [job.result_like(scalars, leaf) for leaf in leaves]
     return jax.tree.unflatten(jax.tree.structure(likes), outputs)
 

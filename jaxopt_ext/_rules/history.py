@@ -100,6 +100,20 @@ def look_up_in(entries: chex.Array) -> LookUp:
 
 
 @partial(jax.jit, static_argnums=0, inline=True)
+def newest_pages(rule: Rule, entries: Array, clock: Array) -> Array:
+    """Returns all that lookups read, and that the last `BLOCK` steps may have changed."""
+    page_size = _page_size(rule)
+    first = _RECORDS + jnp.maximum((clock // BLOCK).astype(jnp.int32) - 2, 0)
+    records = lax.dynamic_slice_in_dim(entries, first * page_size, 3 * page_size)
+    return jnp.concatenate([entries[:page_size], records])
+
+
+def put_newest_pages(rule: Rule, copy: np.ndarray, pages: np.ndarray, clock: int) -> None:
+    page_size = _page_size(rule)
+    start = (_RECORDS + max(clock // BLOCK - 2, 0)) * page_size
+    copy[:page_size], copy[start : start + 3 * page_size] = pages[:page_size], pages[page_size:]
+
+
 def add_step(
     rule: Rule, history: History, h: chex.ArrayTree, nan: chex.Numeric, readers: list[Array]
 ) -> History:

@@ -50,13 +50,20 @@ from jaxopt_ext._sparsify.report.copies import WrittenArgument
 from jaxopt_ext._sparsify.report.reports import Report, Reporter, operation_of
 
 
+class Placement(NamedTuple):
+    """Where the arguments lie, as far as their types do not show that."""
+
+    shardings: HiddenShardings = ()
+    on_host: tuple[int, ...] = ()  # By their positions.
+
+
 class RewriteOptions(NamedTuple):
     definition: str  # The file and line of the user's function.
     returns_rows: bool = False  # Return every gradient as a `RowSparse`, as `jx.grad` does.
     accepts: Callable[[str], bool] | None = None  # The user's `tables=`.
     tags_tables: bool = False  # Leave a mark on each table, for `jx.explain`.
     reach: Reach = Reach.NOWHERE
-    hidden_shardings: HiddenShardings = ()
+    placement: Placement = Placement()
 
 
 class Rewritten(NamedTuple):
@@ -206,10 +213,17 @@ class Rewrite:
         boundary = Boundary(self._program, plan, groupings, self._rows, options.returns_rows)
         split = self._split_arguments()
         found_routes = routes.find(survey, split)
+        on_host = {self._program.inputs[i] for i in options.placement.on_host}
 
         def run(inputs: Sequence[Array | RowSparse], groups: Sequence[Group]) -> object:
             scope = Scope(
-                survey, findings, plan, interpreter.evaluate, found_routes, options.tags_tables
+                survey,
+                findings,
+                plan,
+                interpreter.evaluate,
+                found_routes,
+                on_host,
+                options.tags_tables,
             )
             return boundary.run(scope, inputs, groups)
 
@@ -256,7 +270,7 @@ class Rewrite:
             return {}
         arguments = self._program.inputs
         typed = {x: x.aval.sharding for x in arguments if x.shape and any(x.aval.sharding.spec)}
-        return typed | {arguments[i]: sharding for i, sharding in self._options.hidden_shardings}
+        return typed | {arguments[i]: sharding for i, sharding in self._options.placement.shardings}
 
     def _written(self, writers: Mapping[Variable, Node]) -> list[WrittenArgument]:
         """Describes the arguments among `writers`, if this rewrite's result is what is compiled."""

@@ -55,7 +55,7 @@ def run(job: Job, target: Target, scalars: Scalars, leaves: list[Leaf]) -> list[
     def one_call(group: list[Leaf]) -> list[Result]:
         program = program_for(job, scalars, group[0])
         name = compiler.target_name(command, program.source)
-        step = partial(call.step, job, program, name, partial(_sorted, command))
+        step = partial(call.step, job, program, call.by_xla(name), partial(_sorted, command))
         return shards.step(job, step, scalars, group)
 
     calls = [
@@ -74,7 +74,7 @@ def bag_sums(bags: Bags, dtype: DTypeLike, squared: bool) -> Array | None:
     source = pool.source_for(bags, dtype, squared)
     try:
         name = compiler.target_name(command, source)
-        return pool.call(name, partial(_sorted, command), bags, dtype, squared)
+        return pool.call(call.by_xla(name), partial(_sorted, command), bags, dtype, squared)
     except compiler.CompilerFailed as error:
         _warn_once(command, error)
         return None

@@ -1,6 +1,6 @@
 """Calls a compiled step on leaves. runtime/handler.h reads the operands in the same order."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxopt_ext._core.dtypes import with_dtype
 from jaxopt_ext._kernels.cpu.layout import geometry_of
 from jaxopt_ext._kernels.cpu.program import Program, is_float
 from jaxopt_ext._kernels.cpu.sort import Sort
@@ -15,11 +16,20 @@ from jaxopt_ext._kernels.leaf import Job, Leaf, Result
 from jaxopt_ext._kernels.shards import Shard
 from jaxopt_ext._rules.formula import Scalars
 
+# Takes a kernel's results, and the result that each operand is overwritten by. It gives the kernel.
+Invoke = Callable[[list[jax.ShapeDtypeStruct], dict[int, int]], Callable[..., Sequence[Array]]]
+
+
+def by_xla(target_name: str) -> Invoke:
+    return lambda results, aliases: jax.ffi.ffi_call(
+        target_name, results, input_output_aliases=aliases, vmap_method="sequential"
+    )
+
 
 def step(
     job: Job,
     program: Program,
-    target_name: str,
+    invoke: Invoke,
     sort: Sort,
     scalars: Scalars,
     leaves: list[Leaf],
@@ -31,7 +41,7 @@ def step(
     operands = [
         _vector([x.astype(program.real) for x in numbers if is_float(x)], program.real),
         _vector([x.astype(jnp.uint32) for x in numbers if not is_float(x)], jnp.uint32),
-        _vector([], program.real) if history is None else history.astype(program.real),
+        _vector([], program.real) if history is None else with_dtype(history, program.real),
         _vector([0 if leaf.salt is None else leaf.salt for leaf in leaves], jnp.uint32),
         _vector([shard.origin.get(0, 0) for shard in shards], jnp.uint32),
     ]
@@ -55,9 +65,7 @@ def step(
         if returns_rows:
             results.append(jax.ShapeDtypeStruct(leaf.grad.shape[:1], jnp.int32))
 
-    call = jax.ffi.ffi_call(
-        target_name, results, input_output_aliases=aliases, vmap_method="sequential"
-    )
+    call = invoke(results, aliases)
     pairs = zip(leaves, shards, strict=True)
     geometries = [geometry_of(job, scalars, leaf, shard.shape) for leaf, shard in pairs]
     outputs = iter(call(*operands, geometries=np.array(geometries, np.int64).ravel()))
@@ -89,7 +97,7 @@ def _as_stored(leaf: Leaf, table: Array) -> Array:
     """
     if leaf.stored_shape:
         table = table.reshape(_stack_axes(leaf) + table.shape[1:])
-    return lax.optimization_barrier(table)
+    return lax.optimization_barrier(table) if isinstance(table, Array) else table
 
 
 def _as_given(leaf: Leaf, result: Array) -> Array:

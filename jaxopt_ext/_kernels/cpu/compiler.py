@@ -57,6 +57,9 @@ class CompilerFailed(Exception):
 _outcomes: dict[tuple[Command, str], str | CompilerFailed] = {}
 
 
+libraries: dict[str, ctypes.CDLL] = {}  # By their FFI names.
+
+
 def find() -> Command | None:
     """Returns the command for `$CC`, or else for `cc`, or None if there is no such program."""
     try:
@@ -97,6 +100,7 @@ def _outcome(compiler: Command, source: str) -> str | CompilerFailed:
     except (CompilerFailed, OSError, subprocess.TimeoutExpired) as error:
         return CompilerFailed(str(error))
     jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library.handler), platform="cpu")
+    libraries[name] = library
     return name
 
 

@@ -13,7 +13,8 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxopt_ext._core.dtypes import at_least_float32
+from jaxopt_ext._core.dtypes import at_least_float32, with_dtype
+from jaxopt_ext._kernels.cpu.call import Invoke
 from jaxopt_ext._kernels.cpu.expressions import Expression, Translator, c_type, conversion
 from jaxopt_ext._kernels.cpu.layout import known_width
 from jaxopt_ext._kernels.cpu.loops import row_function
@@ -113,20 +114,20 @@ def _read_function(rule: Rule | None, operands: tuple[Operand, ...]) -> str:
     return row_function(_READ_HEAD, "position[i]", value)
 
 
-def call(target_name: str, sort: Sort, bags: Bags, dtype: DTypeLike, squared: bool) -> Array:
+def call(invoke: Invoke, sort: Sort, bags: Bags, dtype: DTypeLike, squared: bool) -> Array:
     rows = bags.rows
     table_rows = rows.source.size // bags.width
     sizes = Sizes(table_rows, bags.width, rows.ids.size, bags.count)
     operands = [rows.source]
     if bags.reading is not None:
-        entries = bags.reading.entries.astype(at_least_float32(rows.dtype))
+        entries = with_dtype(bags.reading.entries, at_least_float32(rows.dtype))
         operands += [*jax.tree.leaves(bags.reading.others), entries]
     source_ids, weights = rows.factors()
     operands += [source_ids, weights.astype(bags.summed_dtype(dtype))]
     if _is_sorted(bags):
         operands.append(sort(rows.ids, bags.count))
     result = jax.ShapeDtypeStruct(() if squared else (bags.count, bags.width), dtype)
-    return jax.ffi.ffi_call(target_name, result)(*operands, sizes=np.array(sizes, np.int64))
+    return invoke([result], {})(*operands, sizes=np.array(sizes, np.int64))[0]
 
 
 def _conversions(dtypes: Sequence[DTypeLike]) -> str:

@@ -21,8 +21,11 @@ from jaxopt_ext._core.sites import Site
 from jaxopt_ext._core.trees import PyTreeDef
 from jaxopt_ext._engine import lag
 from jaxopt_ext._engine.lag import Stored
+from jaxopt_ext._host.filling import copy_of
+from jaxopt_ext._host.storage import Handle, is_handle
 from jaxopt_ext._kernels.leaf import Job
 from jaxopt_ext._rules.history import History, capacity_of
+from jaxopt_ext._sparsify.offload import programs as offload
 
 # The monitor warns after this many settlings, if at most two calls separate each from the last.
 _SETTLINGS_WORTH_A_WARNING = 10
@@ -102,11 +105,8 @@ class DeferredTable:
         with self.group.lock:
             if self.stored is None:
                 return
-            arrays, structure = jax.tree.flatten(self.stored)
-            shardings = tuple(x.sharding if x.committed else None for x in arrays)
             with self._own_settings():
-                settle = _jitted_settling(structure, shardings)
-                members = settle(self.stored, self.group.history).members
+                members = _settled(self.stored, self.group.history).members
             self.stored = None
             for ref in self._arrays:
                 if (array := ref()) is not None:
@@ -141,7 +141,9 @@ class DeferredTable:
         """Restores the step's JAX settings. The reader may have others, or be inside a trace."""
         assert self.stored
         with (
-            jax.default_device(self.stored.seen_at.addressable_shards[0].device),
+            jax.default_device(
+                jax.tree.leaves(self.stored.seen_at)[0].addressable_shards[0].device
+            ),
             jax.core.eval_context(),
             jax.set_mesh(None),
             jax.enable_x64(self.group.has_x64),
@@ -152,6 +154,22 @@ class DeferredTable:
             usual_promotion(),
         ):
             yield
+
+
+def _settled(table: Stored, history: History) -> Stored:
+    if is_handle(table.seen_at):
+        return offload.call(_settled_on_host, (table, history), _DONATES_THE_TABLE)
+    arrays, structure = jax.tree.flatten(table)
+    shardings = tuple(x.sharding if x.committed else None for x in arrays)
+    return _jitted_settling(structure, shardings)(table, history)
+
+
+_DONATES_THE_TABLE = True, False
+
+
+@jax.jit
+def _settled_on_host(table: Stored, history: History) -> tuple[Stored, Array]:
+    return offload.trace(lag.settled, (table, history), _DONATES_THE_TABLE)
 
 
 @functools.lru_cache(256)
@@ -207,17 +225,42 @@ class DeferredArray(jax.Array):
     # Computes `array[ids]` without settling. It is a `jx.jit` function, so `jit.py` assigns it.
     look_up: Callable[[DeferredArray, object], Array]
 
-    def __init__(self, table: DeferredTable | None, member: str, stored: Array) -> None:
+    def __init__(self, table: DeferredTable | None, member: str, stored: Any) -> None:
         self.table = table  # None once it is settled.
         self.member = member  # The name of this array in its table: the weights' or a slot's.
-        self.stored = stored
+        self.stored = stored  # An array, or the `Handle` of one on the host.
+
+    def with_stored(self, stored: Array | Handle) -> DeferredArray:
+        return DeferredArray(None, "", stored)
 
     def become(self, settled: Array) -> None:
         self.stored, self.table = settled, None
 
     def __jax_array__(self) -> Array:
+        if is_handle(self.stored):
+            raise ValueError(
+                f"An array of shape {list(self.shape)} is on the host, and this would move all of "
+                "it to a device. Pass it as an argument to a function under jx.jit, outside any "
+                "other jit, and call the init of a jx optimizer outside jit. Read it with "
+                "table[ids], table[start:stop] or np.asarray(table), and save it with jx.save."
+            )
         table = self.table
         return self.stored if table is None else table.read(self)
+
+    def __array__(self, dtype: Any = None, *args: Any, **kwargs: Any) -> np.ndarray:
+        if not is_handle(self.stored):
+            return self.__jax_array__().__array__(dtype, *args, **kwargs)
+        if table := self.table:
+            table.settle_for_reader()
+        return copy_of(self.stored).astype(dtype or self.dtype, copy=False)
+
+    def __repr__(self) -> str:
+        if is_handle(self.stored):
+            return f"Array(shape={self.shape}, dtype={self.dtype}, on the host)"
+        return repr(self.__jax_array__())
+
+    def __str__(self) -> str:
+        return repr(self) if is_handle(self.stored) else str(self.__jax_array__())
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or not hasattr(_PLAIN, name):  # `hasattr` must not settle.
@@ -226,7 +269,14 @@ class DeferredArray(jax.Array):
 
     def __getitem__(self, index: object) -> Any:
         is_eager = jax_internals.is_outside_any_trace() and self.is_fully_addressable
-        if self.table and is_eager and _is_ids(index):
+        is_on_host = is_handle(self.stored)
+        if is_on_host and isinstance(index, slice | list):
+            index = (
+                np.arange(*index.indices(len(self)))
+                if isinstance(index, slice)
+                else np.array(index)
+            )
+        if (self.table or is_on_host) and is_eager and _is_ids(index):
             return DeferredArray.look_up(self, index)
         return self.__jax_array__()[index]
 
@@ -261,12 +311,12 @@ def _is_ids(index: object) -> bool:
 
 
 def as_plain(x: Any) -> Any:
-    """Settles a deferred array and returns its plain array. Returns anything else as it is."""
+    """Settles a deferred array and returns its plain array. One on the host stays as it is."""
     if not isinstance(x, DeferredArray):
         return x
     if table := x.table:
         table.settle()
-    return x.stored
+    return x if is_handle(x.stored) else x.stored
 
 
 _PLAIN = jax_internals.PlainArray

@@ -11,10 +11,11 @@ each array of each of the group's tables.
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, ShapeDtypeStruct
 from jax.typing import DTypeLike
 
@@ -23,9 +24,12 @@ from jaxopt_ext._core.sharding import typed_like
 from jaxopt_ext._core.trees import PyTree, PyTreeDef
 from jaxopt_ext._engine import lag
 from jaxopt_ext._engine.lag import Group, Grouping, Places, Stored
+from jaxopt_ext._host import filling
+from jaxopt_ext._host.filling import handle_of
+from jaxopt_ext._host.storage import Handle, is_handle
 from jaxopt_ext._kernels.leaf import Job
 from jaxopt_ext._rules import history as histories
-from jaxopt_ext._sparsify.deferred.arrays import DeferredGroup, DeferredTable
+from jaxopt_ext._sparsify.deferred.arrays import DeferredArray, DeferredGroup, DeferredTable
 
 # The traced leaves of a call: arrays of any kind, their shapes, numbers and `RowSparse`.
 Leaves = Sequence[PyTree]
@@ -107,7 +111,17 @@ def blank_types(grouping: Grouping, leaves: Leaves, in_shardings: Sequence[objec
         return ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding)
 
     tables = tuple(tuple((name, described(i)) for name, i in places) for places in grouping.tables)
-    return _blank_types(grouping.job, tables)
+    group = _blank_types(grouping.job, tables)
+
+    def beside_table(stored: Stored, places: Places) -> Stored:
+        handle = handle_of(leaves[places[0][1]])
+        if handle is None:
+            return stored
+        return replace(
+            stored, seen_at=Handle(stored.seen_at, jax.eval_shape(lambda: handle.leaves))
+        )
+
+    return Group(group.history, list(map(beside_table, group.tables, grouping.tables)))
 
 
 def _is_placed(x: object) -> bool:
@@ -138,6 +152,17 @@ def _on_devices_of(
     if isinstance(sharding, jax.NamedSharding):
         sharding = lag.rows_only(sharding, shape) if splits_rows else sharding.update(spec=jax.P())
     return ShapeDtypeStruct(shape, dtype, sharding=sharding)
+
+
+def blank_table(job: Job, types: Stored, clock: Array, member: object) -> Stored:
+    """Makes the bookkeeping of a table that is up to date at `clock`, and has that `member`."""
+    handle = handle_of(member)
+    if handle is None:
+        return blank(job, types, clock)
+    seen_at = filling.constant(types.seen_at.type, handle.storage.folder, np.asarray(clock))
+    seen_at.storage.mapping.clock = int(clock)
+    key = None if types.noise_key is None else jnp.zeros((), jnp.uint32)
+    return replace(types, seen_at=seen_at, noise_key=key)
 
 
 def blank(job: Job, types: Bookkeeping, clock: Array | None = None) -> Bookkeeping:
@@ -171,3 +196,8 @@ def defer(
         table = DeferredTable(group, stored)
         for name, position in places:
             results[position] = table.array(name)
+
+
+def wrap_handles(results: list[Any]) -> list[Any]:
+    """Gives the user an array for each table on the host that does not lag."""
+    return [DeferredArray(None, "", x) if is_handle(x) else x for x in results]

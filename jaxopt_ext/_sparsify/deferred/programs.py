@@ -26,6 +26,7 @@ from jaxopt_ext._core.sharding import HiddenShardings, hidden_shardings
 from jaxopt_ext._core.trees import PyTree, PyTreeDef
 from jaxopt_ext._engine import lag
 from jaxopt_ext._engine.lag import Group, Grouping
+from jaxopt_ext._host.storage import is_handle
 from jaxopt_ext._rules.history import capacity_of
 from jaxopt_ext._sparsify.deferred import operands
 from jaxopt_ext._sparsify.deferred.arrays import (
@@ -37,7 +38,8 @@ from jaxopt_ext._sparsify.deferred.arrays import (
 from jaxopt_ext._sparsify.deferred.operands import GivenTables, Leaves, Tables, group_of
 from jaxopt_ext._sparsify.interpret import members
 from jaxopt_ext._sparsify.interpret.boundary import Deferral
-from jaxopt_ext._sparsify.pipeline import Rewrite
+from jaxopt_ext._sparsify.offload import programs as offload
+from jaxopt_ext._sparsify.pipeline import Placement, Rewrite
 from jaxopt_ext._sparsify.report.copies import WrittenArgument
 from jaxopt_ext._sparsify.rewriter import Rewriter, explaining, is_outermost
 from jaxopt_ext._sparsify.tracing import Skeleton, Traced
@@ -66,6 +68,7 @@ class ResultInfo:
     written: Sequence[WrittenArgument]
 
 
+# The results, the bookkeeping of their groups, and how to rebuild the user's result from them.
 Outputs = tuple[list[Array], list[Group], ResultInfo]
 
 
@@ -91,8 +94,19 @@ class Program(NamedTuple):
     groupings: Groupings
     donates_history: Sequence[bool]  # For each group.
     checked: _Checked
+    # If it takes tables on the host, whether each operand is donated. It then also returns a token.
+    donated_on_host: Sequence[bool] | None
     types: Sequence[Group] | None = None  # Of the bookkeeping, if it is compiled ahead of time.
     written: Sequence[WrittenArgument] = ()  # It is set along with `types`.
+
+    def __call__(self, operands: Leaves) -> Outputs:
+        if self.donated_on_host is None:
+            return self.run(*operands)
+        return offload.call(self.run, operands, self.donated_on_host)
+
+    def outputs(self, returned: PyTree) -> PyTree:
+        """Drops the token from a description of what `run` returns."""
+        return returned if self.donated_on_host is None else returned[0]
 
 
 class _Call(threading.local):
@@ -117,7 +131,7 @@ class Programs:
         """`donated` and `in_shardings` have an entry for each leaf. `options` are for `jax.jit`."""
         self._trace, self._rewriter, self._name = trace, rewriter, name
         self._donated, self._in_shardings, self._options = donated, in_shardings, options
-        self._programs: dict[tuple[Groupings, HiddenShardings], Program] = {}
+        self._programs: dict[tuple[Groupings, Placement], Program] = {}
         # The answers of `_NeedsGroups`, by the groups that were offered and the leaves' shapes.
         self._needed: dict[Groupings, dict[object, Groupings]] = {}
         self._call = _Call()
@@ -127,7 +141,7 @@ class Programs:
     def __call__(self, leaves: Leaves, deferred: Sequence[int] | None = None) -> PyTree:
         """Calls the function. `deferred` are the positions of the deferred arrays, if known."""
         if not is_outermost():
-            return self._result(self._program(None).run(*leaves))
+            return self._result(self._program(None, Placement()).run(*leaves))
         deferred = _deferred_among(leaves) if deferred is None else deferred
         with _Locked(leaves, deferred):
             return self._with_needed_groups(self._run, leaves, deferred)
@@ -140,10 +154,12 @@ class Programs:
         ) -> tuple[jax.stages.Traced, Program]:
             types = [self._types(grouping, given, leaves) for grouping in program.groupings or ()]
             traced = program.run.trace(*_operands(leaves, deferred, types))
-            return traced, program._replace(types=types, written=traced.out_info[2].written)
+            return traced, program._replace(
+                types=types, written=program.outputs(traced.out_info)[2].written
+            )
 
         if not is_outermost():
-            return trace(self._program(None), GivenTables({}, (), []), leaves, ())
+            return trace(self._program(None, Placement()), GivenTables({}, (), []), leaves, ())
         deferred = _deferred_among(leaves)
         with _Locked(leaves, deferred):
             return self._with_needed_groups(trace, leaves, deferred)
@@ -188,13 +204,16 @@ class Programs:
         groupings: Groupings = given.groupings
         offered = groupings
         is_on_one_device = action == self._run and jax.device_count() == 1
-        hidden = () if is_on_one_device else self._hidden_shardings(leaves)
+        shardings = () if is_on_one_device else self._hidden_shardings(leaves)
+        placement = Placement(
+            shardings, tuple([i for i in deferred if is_handle(leaves[i].stored)])
+        )
         if offered in self._needed:
             groupings = self._needed[offered].get(_shapes(leaves), offered)
         try:
             while True:
                 try:
-                    return action(self._program(groupings, hidden), given, leaves, deferred)
+                    return action(self._program(groupings, placement), given, leaves, deferred)
                 except _NeedsGroups as needs:
                     (groupings,) = needs.args
                     given = self._call.given = GivenTables.among(leaves, deferred)
@@ -219,14 +238,16 @@ class Programs:
         # One that was compiled ahead of time has been checked then.
         if program.types is None and not program.checked.covers(flat):
             self._check_for_copies(program, flat)
-        outputs = program.run(*flat)
+        outputs = program(flat)
         self._monitor.calls += 1
-        return self._result(outputs, [group_of(match) for match in matches])
+        return self._result(
+            outputs, [group_of(match) for match in matches], bool(program.donated_on_host)
+        )
 
     def _check_for_copies(self, program: Program, given: Leaves) -> None:
         described = jax.tree.map(explaining.value.described, given) if explaining.value else given
         traced = program.run.trace(*described)
-        written = traced.out_info[2].written
+        written = program.outputs(traced.out_info)[2].written
         if explaining.value:
             explaining.value.programs.append((traced, written))
         elif any(x.is_large for x in written):
@@ -260,7 +281,8 @@ class Programs:
                 tables.append(operands.bookkeeping_of(match[places], places))
             else:
                 assert types
-                tables.append(operands.blank(job, types.tables[i], history.clock))
+                member = leaves[places[0][1]]
+                tables.append(operands.blank_table(job, types.tables[i], history.clock, member))
         return Group(history, tables)
 
     def _types(self, grouping: Grouping, given: GivenTables, leaves: Leaves) -> Group:
@@ -269,7 +291,9 @@ class Programs:
             return operands.blank_types(grouping, leaves, self._in_shardings)
         return operands.types_of(self._bookkeeping(leaves, grouping, match, None, False))
 
-    def _result(self, outputs: Outputs, given: Sequence[DeferredGroup | None] = ()) -> PyTree:
+    def _result(
+        self, outputs: Outputs, given: Sequence[DeferredGroup | None] = (), on_host: bool = False
+    ) -> PyTree:
         """Rebuilds the user's result, with deferred arrays for the tables that lag."""
         results, bookkeeping, info = outputs
         if "out_shardings" in self._options:
@@ -286,12 +310,12 @@ class Programs:
             else:
                 group.history = own.history  # The same values, but the old buffer may be donated.
             operands.defer(grouping, own, group, results)
-        return info.result.filled(results)
+        return info.result.filled(operands.wrap_handles(results) if on_host else results)
 
-    def _program(self, groupings: Groupings, hidden: HiddenShardings = ()) -> Program:
-        key = groupings, hidden
+    def _program(self, groupings: Groupings, placement: Placement) -> Program:
+        key = groupings, placement
         if key not in self._programs:
-            self._programs[key] = self._jitted(groupings, hidden)
+            self._programs[key] = self._jitted(groupings, placement)
         return self._programs[key]
 
     def _hidden_shardings(self, leaves: Leaves) -> HiddenShardings:
@@ -302,32 +326,44 @@ class Programs:
             x or sharding_of(leaf) for x, leaf in zip(asked, leaves, strict=True)
         )
 
-    def _jitted(self, groupings: Groupings, hidden: HiddenShardings) -> Program:
+    def _jitted(self, groupings: Groupings, placement: Placement) -> Program:
         num_leaves = len(self._donated)
         donated, donates_history = _donation(self._donated, groupings or ())
 
         def run(*given: PyTree) -> Outputs:
             leaves, flat = given[:num_leaves], iter(given[num_leaves:])
             groups = [Group(next(flat), [next(flat) for _ in x.tables]) for x in groupings or ()]
-            return self._rewrite_and_run(groupings, hidden, leaves, groups)
+            return self._rewrite_and_run(groupings, placement, leaves, groups)
 
-        run.__name__ = run.__qualname__ = self._name
+        def run_with_host(*given: PyTree) -> tuple[Outputs, Array]:
+            return offload.trace(run, given, donated)
+
+        run.__name__ = run.__qualname__ = run_with_host.__name__ = self._name
         options = dict(self._options)
+        if placement.on_host:
+            if self._in_shardings is not None or "out_shardings" in options:
+                raise ValueError("A function that takes a table on the host cannot set shardings.")
+            on_host = _operands_on_host(placement.on_host, num_leaves, groupings or ())
+            options["donate_argnums"] = [i for i, x in enumerate(donated) if x and i not in on_host]
+            jitted = jax.jit(run_with_host, **options)
+            return Program(jitted, groupings, donates_history, _Checked(), donated)
         options["donate_argnums"] = [i for i, flag in enumerate(donated) if flag]
         if self._in_shardings is not None:
             options["in_shardings"] = (*self._in_shardings, *[None] * (len(donated) - num_leaves))
         if "out_shardings" in options:
             options["out_shardings"] = options["out_shardings"], None, None
-        return Program(jax.jit(run, **options), groupings, donates_history, _Checked())
+        return Program(jax.jit(run, **options), groupings, donates_history, _Checked(), None)
 
     def _rewrite_and_run(
-        self, groupings: Groupings, hidden: HiddenShardings, leaves: Leaves, groups: list[Group]
+        self, groupings: Groupings, placement: Placement, leaves: Leaves, groups: list[Group]
     ) -> Outputs:
         """Traces the user's function, rewrites it, and runs the result. `jax.jit` traces this."""
         if groupings is None:
-            rewrite, traced = self._begin_rewrite(groupings, hidden, leaves)
+            rewrite, traced = self._begin_rewrite(groupings, placement, leaves)
         else:
-            self._call.traced = self._call.traced or self._begin_rewrite(groupings, hidden, leaves)
+            self._call.traced = self._call.traced or self._begin_rewrite(
+                groupings, placement, leaves
+            )
             rewrite, traced = self._call.traced
             self._check_still_lagging(groupings, traced.jaxpr.consts)
 
@@ -350,13 +386,13 @@ class Programs:
         )
 
     def _begin_rewrite(
-        self, groupings: Groupings, hidden: HiddenShardings, leaves: Leaves
+        self, groupings: Groupings, placement: Placement, leaves: Leaves
     ) -> tuple[Rewrite, Traced]:
         with self._rewriter.tracing():
             traced = self._trace(leaves)
         self._has_callbacks |= any(map(is_host_callback, jaxprs.equations(traced.jaxpr)))
         options = self._rewriter.options(defers=groupings is not None and can_defer())
-        options = options._replace(hidden_shardings=hidden)
+        options = options._replace(placement=placement)
         return Rewrite(traced.jaxpr, traced.names, leaves, options, bool(groupings)), traced
 
     def _check_still_lagging(
@@ -397,6 +433,14 @@ def _donation(
         histories.append(all(tables))
         donated += [all(tables), *tables]
     return donated, histories
+
+
+def _operands_on_host(leaves: Sequence[int], count: int, groupings: Sequence[Grouping]) -> set[int]:
+    """Returns the positions of these leaves, out of `count`, and of their bookkeeping."""
+    flags = [i in leaves for i in range(count)]
+    for grouping in groupings:
+        flags += [False, *(places[0][1] in leaves for places in grouping.tables)]
+    return {i for i, flag in enumerate(flags) if flag}
 
 
 def _room(capacity: int, steps: int | None, given: Sequence[DeferredGroup | None]) -> int:

@@ -11,6 +11,7 @@ import jax
 
 from jaxopt_ext._core.trees import PyTree
 from jaxopt_ext._sparsify.deferred.programs import Outputs, Program
+from jaxopt_ext._sparsify.offload.programs import is_returned
 from jaxopt_ext._sparsify.rewriter import Rewriter
 from jaxopt_ext._sparsify.tracing import Skeleton
 
@@ -44,8 +45,9 @@ class _Stage:
         return arguments.with_only(operands[: len(arguments.chosen)])
 
     def _as_result(self, outputs: Outputs) -> PyTree:
-        results, _, info = outputs
-        result = info.result.filled(info.structure.unflatten(jax.tree.leaves(results)))
+        results, _, info = self._program.outputs(outputs)
+        leaves = [x.type if is_returned(x) else x for x in jax.tree.leaves(results, is_returned)]
+        result = info.result.filled(info.structure.unflatten(leaves))
         return result[0] if self._signature.has_nnx_objects else result
 
 

@@ -342,11 +342,11 @@ def add_fill(table: Array, rows: Rows) -> Array:
     """Adds the fill of `rows` to the unlisted rows of `table`. A fill of zeros costs no pass."""
     if rows.zero == Zero.EXACT or not jnp.issubdtype(table.dtype, jnp.floating):
         return table
-    return _add_unless_zero(rows.layout, *vary_alike((table, rows.ids, rows.fill)))
+    return add_to_unlisted_unless_zero(rows.layout, *vary_alike((table, rows.ids, rows.fill)))
 
 
 @jax.jit(static_argnums=0)
-def _add_unless_zero(layout: Layout, table: Array, ids: Array, fill: Array) -> Array:
+def add_to_unlisted_unless_zero(layout: Layout, table: Array, ids: Array, fill: Array) -> Array:
     def add(table: Array) -> Array:
         return add_to_unlisted(table, layout, ids, mark(fill, Note.RARE_BRANCH))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import NamedTuple, cast
@@ -56,6 +56,7 @@ class Scope:
     plan: LagPlan
     evaluate: Callable[[Scope, Node], None]
     routes: Mapping[Node, Route]  # The lookups in split tables, and their transposes.
+    on_host: Collection[Variable]  # The arguments that `offload/` will keep on the host.
     tags_tables: bool = False  # For `explain`, each table's arrays get a mark that names it.
     outer: Scope | None = None
     records_reads: bool = True

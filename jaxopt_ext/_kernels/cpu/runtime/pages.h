@@ -5,7 +5,7 @@
 // remembered about a table, whose address may be another's by the next step. Instead each call has
 // a chance of asking for one piece of it, in proportion to the bytes that the call visits. Asking
 // again for a piece that has moved costs next to nothing.
-#ifdef __linux__
+#if defined(__linux__) && !defined(ON_HOST)  // A table on the host has been given its pages.
 #include <errno.h>
 #include <stdio.h>
 #include <sys/mman.h>

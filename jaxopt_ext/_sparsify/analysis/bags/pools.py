@@ -67,6 +67,11 @@ class Pool(NamedTuple):
         rows = WeightedRows(owners, table, ids, weights)
         return Bags(rows, count, width, is_jagged, reading, (*self.casts, *self.chain.casts))
 
+    def as_result(self, sums: Array) -> Array:
+        """Rearranges the sums `[count, width]` as the result of `node`."""
+        shape = [n for axis, n in enumerate(self.node.outputs[0].shape) if axis != self.width]
+        return jnp.moveaxis(sums.reshape(*shape, -1), -1, self.width)
+
     def _weighted_by_product(self, factors: Factors, read: Read) -> Factors:
         """Multiplies by the other operand, with the batch axes first and the summed ones last."""
         own = self.node.inputs.index(self.rows.variable)

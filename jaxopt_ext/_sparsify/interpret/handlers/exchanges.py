@@ -21,10 +21,10 @@ from jaxopt_ext._exchange.lookups import look_up
 from jaxopt_ext._exchange.tables import SplitTable
 from jaxopt_ext._sparsify.analysis import aliases
 from jaxopt_ext._sparsify.analysis.bags.chains import Chain, WholeRows
-from jaxopt_ext._sparsify.analysis.bags.pools import Pool, table_behind
+from jaxopt_ext._sparsify.analysis.bags.pools import Pool
 from jaxopt_ext._sparsify.analysis.bags.stages import Read
-from jaxopt_ext._sparsify.analysis.lag import changes_mesh
 from jaxopt_ext._sparsify.interpret.findings import Exchange
+from jaxopt_ext._sparsify.interpret.handlers.sources import source_of
 from jaxopt_ext._sparsify.interpret.rows import Results, Rows
 from jaxopt_ext._sparsify.interpret.scope import Scope
 from jaxopt_ext._sparsify.primitives import Trait, has
@@ -68,8 +68,7 @@ def sum_bags(scope: Scope, pool: Pool) -> Results | None:
     count = Picks.of_gather(lookup).count
     sent = costs.of_bag_sums(route, count, result.aval)
     scope.findings.exchanges[lookup] = Exchange(route, count, sent, is_pooled=True)
-    shape = [n for axis, n in enumerate(result.shape) if axis != pool.width]
-    return [jnp.moveaxis(sums.reshape(*shape, -1), -1, pool.width)]
+    return [pool.as_result(sums)]
 
 
 def with_gradient_in_transit(scope: Scope, node: Node, rows: Rows, chain: Chain | None) -> Rows:
@@ -103,24 +102,11 @@ def _mesh(node: Node) -> jax.sharding.AbstractMesh:
 
 
 def _split_table(scope: Scope, lookup: Node) -> tuple[Variable, SplitTable] | None:
-    """Returns the array that `lookup` reads, if its rows are in memory but for any casts."""
-    route, operand = scope.routes.get(lookup), lookup.inputs[0]
-    if route is None or scope.rows(operand):
+    route = scope.routes.get(lookup)
+    source = route and source_of(scope, lookup)
+    if not (route and source):
         return None
-
-    def moves_rows(node: Node) -> bool:
-        return node.inputs[0].shape != operand.shape or changes_mesh(node)
-
-    found = table_behind(operand, stops_at=moves_rows)
-    if found is None or aliases.storage(found[0]) in scope.layers or scope.rows(found[0]):
-        return None
-    variable, casts = found
-    member = scope.member(variable)
-    stored, reading = (member.stored, member.reading) if member else (scope.array(variable), None)
-    sizes = stored.size, len(stored)
-    if reading and not all(x.size in sizes for x in reading.others.values()):
-        return None
-    return variable, SplitTable(stored, reading, route.owners, casts)
+    return source.variable, SplitTable(source.stored, source.reading, route.owners, source.casts)
 
 
 def _pool_for_owners(scope: Scope, lookup: Node) -> Pool | None:

@@ -39,7 +39,7 @@ from jaxopt_ext._sparsify.analysis.flow import Axis
 from jaxopt_ext._sparsify.analysis.lag import Reach
 from jaxopt_ext._sparsify.analysis.survey.lookups import index_operands
 from jaxopt_ext._sparsify.interpret import recipes
-from jaxopt_ext._sparsify.interpret.handlers import exchanges, lagging
+from jaxopt_ext._sparsify.interpret.handlers import exchanges, hosts, lagging
 from jaxopt_ext._sparsify.interpret.handlers.arithmetic import by_rows, change_one_row
 from jaxopt_ext._sparsify.interpret.rows import Results, Rows
 from jaxopt_ext._sparsify.interpret.scope import Scope
@@ -53,7 +53,7 @@ IDS_WORTH_SORTING = 64
 
 
 def gather(scope: Scope, node: Node) -> Results | None:
-    found = by_rows(scope, node) or exchanges.read(scope, node)
+    found = by_rows(scope, node) or exchanges.read(scope, node) or hosts.read(scope, node)
     return found or _read_for_bags(scope, node) or read(scope, node)
 
 
@@ -139,6 +139,8 @@ def sum_bags(scope: Scope, node: Node) -> Results | None:
     pool = scope.survey.pools.get(node)
     if pool and exchanges.takes(scope, pool.gathered.node):
         return exchanges.sum_bags(scope, pool)
+    if pool and hosts.takes(scope, pool.gathered.node):
+        return hosts.sum_bags(scope, pool)
     if not (pool and _suits_a_kernel(scope, pool)):
         return None
     return _offer(scope, pool, *node.bind([scope.whole(x, None) for x in node.inputs]))

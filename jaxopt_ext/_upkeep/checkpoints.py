@@ -1,0 +1,48 @@
+"""`save` and `restore` write and read Orbax checkpoints, and stream the tables on the host."""
+
+import os
+from pathlib import Path
+
+import jax
+
+from jaxopt_ext._core.trees import PyTree
+from jaxopt_ext._sparsify.deferred.arrays import as_plain
+
+
+def save(folder: str | os.PathLike[str], tree: PyTree) -> None:
+    """Writes a new Orbax checkpoint, and takes the tables on the host a block at a time.
+
+    It returns when the checkpoint is complete. Until then the folder has another name, so a run
+    that is killed leaves nothing that passes for one. Orbax itself can restore it to a device.
+
+    Args:
+        folder: It must not exist yet.
+        tree: A dict, list or tuple of arrays, such as `(params, state)`.
+    """
+    from jaxopt_ext._upkeep import orbax_streams  # Orbax is optional.
+
+    orbax_streams.save(Path(folder).resolve(), jax.tree.map(as_plain, tree))
+
+
+def restore(folder: str | os.PathLike[str], like: PyTree) -> PyTree:
+    """Reads an Orbax checkpoint, whether its tables were saved from the host or from devices.
+
+    Args:
+        folder: The checkpoint.
+        like: A tree as it was saved, whose leaves are arrays or `jax.ShapeDtypeStruct`. Each leaf
+            is restored to the place of this one. One on the host is donated, and filled in place.
+
+    Returns:
+        The saved tree.
+
+    Example:
+        >>> import tempfile, numpy as np, jaxopt_ext as jx
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     jx.save(f"{folder}/0", [jx.on_host(np.arange(3.0))])
+        ...     (table,) = jx.restore(f"{folder}/0", [jx.on_host(np.zeros(3))])
+        >>> table[:].tolist()
+        [0.0, 1.0, 2.0]
+    """
+    from jaxopt_ext._upkeep import orbax_streams
+
+    return orbax_streams.restore(Path(folder).resolve(), like)
