@@ -9,7 +9,7 @@ import jax
 SUITES = (
     *("whole_runs", "catch_up", "jit", "distance", "rules", "rows", "scaling", "dense", "models"),
     *("bags", "floor", "rewrite", "training_loops", "dense_causes", "upkeep", "vocabularies"),
-    *("shapes", "keras", "workers"),
+    *("shapes", "keras", "workers", "host", "disk"),
 )
 
 parser = argparse.ArgumentParser(description=__doc__)

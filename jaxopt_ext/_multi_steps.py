@@ -99,7 +99,7 @@ class MultiStepsState(NamedTuple):
                 ids = change_ids(prefix + path, ids)
                 if ids.shape[1] < fresh_ids.shape[1]:
                     ids, held = _widened(ids, held, fresh_ids, fresh_sums[i])
-            else:  # What changes is a stack's first axis.
+            else:  # An id has a coordinate for each axis of rows, of which the first changes.
                 ids = ids.at[..., 0].set(change_ids(prefix + path, ids[..., 0]))
                 if ids.shape[1] < fresh_ids.shape[1]:
                     ids, held = _widened(ids, held, fresh_ids, fresh_sums[i])
@@ -222,39 +222,35 @@ def _empty(
     return jnp.full((every_k, tables * each, axis + 1), PADDING, jnp.int32), rows
 
 
-def _sharding_of(table: Any) -> jax.NamedSharding | None:
-    """Returns the sharding of a table that is on a mesh, or None if tracing hides it."""
-    if not isinstance(table, jax.core.Tracer):
-        return table.sharding
-    return None if mesh_of(table).auto_axes else jax.typeof(table).sharding
-
-
 def _may_be_split(table: ArrayLike) -> bool:
-    mesh = jax.typeof(table).sharding.mesh
-    if mesh.empty or mesh.manual_axes or mesh.size == 1:
+    """It asks only the table's type, so that `init` gives the same shapes under a trace."""
+    sharding = jax.typeof(table).sharding
+    if sharding.mesh.empty or sharding.mesh.manual_axes or sharding.mesh.size == 1:
         return False
-    sharding = _sharding_of(table)
-    return sharding is None or any(sharding.spec[:1])
+    return bool(sharding.mesh.auto_axes or sharding.spec[0])
 
 
 def _empty_split(table: Any, every_k: int, limit: int, dtype: jnp.dtype) -> tuple[Array, Array]:
     """Returns interleaved ids and rows, which are split over devices as `table` is."""
     ids_shape, shape = (every_k, limit, 1), (every_k * limit, *table.shape[1:])
-    sharding = _sharding_of(table)
-    if sharding is None:  # XLA passes the hidden sharding on from the table, and drops its values.
+    is_traced = isinstance(table, jax.core.Tracer)
+    if is_traced and mesh_of(table).auto_axes:
+        # Tracing hides this sharding. So both arrays are computed from the table, from which XLA
+        # passes it on to them. `where(True, ...)` then lets XLA drop that computation.
         widths = [(0, shape[0] - len(table), 0), *[(0, 0, 0)] * (table.ndim - 1)]
         rows = lax.pad(table.astype(dtype), jnp.zeros((), dtype), widths)
-        one_for_each_id = rows.reshape(limit, every_k, -1).sum(2, keepdims=True).swapaxes(0, 1)
-        return jnp.where(True, PADDING, one_for_each_id.astype(jnp.int32)), jnp.where(True, 0, rows)
-    spec = (
-        sharding.spec if limit % size_of(mesh_of(table), axis_names(sharding.spec[0])) == 0 else ()
-    )
+        ids = rows.reshape(limit, every_k, -1).sum(2, keepdims=True).swapaxes(0, 1)
+        return jnp.where(True, PADDING, ids.astype(jnp.int32)), jnp.where(True, 0, rows)
+
+    sharding = jax.typeof(table).sharding if is_traced else table.sharding
+    owners = size_of(mesh_of(table), axis_names(sharding.spec[0] if sharding.spec else None))
+    spec = sharding.spec if limit % owners == 0 else ()
     shardings = sharding.update(spec=jax.P(None, *spec[:1])), sharding.update(spec=jax.P(*spec))
 
     def empty() -> tuple[Array, Array]:
         return jnp.full(ids_shape, PADDING, jnp.int32), jnp.zeros(shape, dtype)
 
-    if isinstance(table, jax.core.Tracer):
+    if is_traced:
         return jax.sharding.reshard(empty(), shardings)
     return jax.jit(empty, out_shardings=shardings)()
 

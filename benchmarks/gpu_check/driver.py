@@ -20,7 +20,7 @@ import jax
 
 from benchmarks import gpu_check
 from benchmarks.gpu_check import speed, torch_peers
-from benchmarks.gpu_check.jobs import Checking, Job, Line, Timing
+from benchmarks.gpu_check.jobs import Checking, Job, Line, OnHost, Timing
 from benchmarks.gpu_check.races import races
 from jaxopt_ext._kernels.gpu import RESULTS_VARIABLE
 from tests.kernels import cards
@@ -151,7 +151,7 @@ def main(arguments: list[str] | None = None) -> int:
         return [job for job in jobs if any(re.search(options.only, x) for x in job.names())]
 
     rehearse, with_torch = options.rehearse, torch_peers.is_installed(options.rehearse)
-    checks = wanted(checking(rehearse))
+    checks = wanted([*checking(rehearse), OnHost()])
     timings = wanted([Timing(x, rehearse, with_torch, options.profile) for x in races(rehearse)])
     if options.compile_only:
         return count_compile_time([*checks, *timings])

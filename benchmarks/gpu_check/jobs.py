@@ -16,7 +16,10 @@ import jax
 from benchmarks.gpu_check import checks, speed
 from benchmarks.gpu_check.contestants import Step
 from benchmarks.gpu_check.races import OURS, races
+from tests.exchange import common as exchange
+from tests.host.common import assert_trains_alike
 from tests.kernels import cards
+from tests.sparsify.common import training_step
 
 Line = dict[str, Any]
 
@@ -61,6 +64,30 @@ class Checking(NamedTuple):
                 yield lambda fn=fn, x=anchor: cards.lower(lambda *x: (x, fn()), x, x)
 
 
+class OnHost(NamedTuple):
+    """A table on the host is made outside `jit`, so it cannot be one of the batches of checks."""
+
+    @property
+    def platforms(self) -> dict[str, str]:
+        return {}
+
+    def names(self) -> list[str]:
+        return ["a table on the host"]
+
+    def run(self) -> Iterator[Line]:
+        tx = exchange.clipped(exchange.adam())
+        try:
+            for encode in exchange.rows, exchange.bags:
+                step = training_step(exchange.loss_of(encode), tx)
+                assert_trains_alike(step, tx, by_python=True, tolerance=1e-4)
+            yield {"name": self.names()[0], "outcome": "passed"}
+        except Exception as error:
+            yield {"name": self.names()[0], "outcome": checks.described(error)}
+
+    def lowerings(self) -> Iterator[Callable[[], Any]]:
+        return iter(())  # `make test-kernels` compiles it.
+
+
 class Timing(NamedTuple):
     race: str
     rehearse: bool
@@ -95,7 +122,7 @@ class Timing(NamedTuple):
                 yield lambda x=step: cards.lower(x.fn, *jax.eval_shape(x.initial), batch, jit=x.jit)
 
 
-Job = Checking | Timing
+Job = Checking | OnHost | Timing
 
 
 def compile_only(job: Job) -> Iterator[Line]:
@@ -113,7 +140,7 @@ def main(action: str, kind: str, fields: str) -> None:
         print(json.dumps([device.platform, device.device_kind]))
         return
     warnings.filterwarnings("error", "jaxopt_ext does without")  # Or a trial would fail unseen.
-    job = {"Checking": Checking, "Timing": Timing}[kind](*json.loads(fields))
+    job = {"Checking": Checking, "OnHost": OnHost, "Timing": Timing}[kind](*json.loads(fields))
     for line in job.run() if action == "run" else compile_only(job):
         print(json.dumps(line), flush=True)
     print(json.dumps({"done": True}))

@@ -26,6 +26,8 @@ class Note(Enum):
     RARE_BRANCH = auto()
     # On a gradient that `multi_steps` adds to a dense sum, because it has no `max_ids`.
     DENSE_SUM = auto()
+    # On an array of which one element is read, only so that a later write waits for it.
+    WAITED_FOR = auto()
     # On a hyperparameter of an optimizer of ours that is inside `jx.lazy` or `jx.per_row`.
     HYPERPARAMETER = auto()
 

@@ -20,7 +20,7 @@ _CHANCE_OF_OVERFLOW = 0.05  # In one step on evenly spread ids, among all device
 class Owners(NamedTuple):
     """The devices along `axes`, which each hold an equal range of a table's rows, in order."""
 
-    mesh: AbstractMesh
+    mesh: AbstractMesh  # With automatic axes, so that `auto_axes` does not change the owners.
     axes: MeshAxes
     columns: tuple[MeshAxes, ...]  # The mesh axes that split each further axis of the table.
     num_rows: int

@@ -196,6 +196,7 @@ def step(
     own = scalars._replace(rule=h, history=history.entries, longest_gap=None)
     results = steps.step(job, own, leaves)
     readers = list(map(steps.when_written, leaves, (x.slots[SEEN_AT] for x in results)))
+    readers = [mark(x, Note.WAITED_FOR) for x in readers]
     return histories.add_step(rule.inner, history, scalars.rule, nan, readers), results
 
 

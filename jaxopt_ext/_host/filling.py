@@ -40,15 +40,6 @@ def constant(type: jax.ShapeDtypeStruct, folder: Folder | None, row: np.ndarray)
     return filled(type, folder, rows_at if row.any() else None)
 
 
-def copy_of(handle: Handle) -> np.ndarray:
-    """Returns the values. A view would change with the next step."""
-    copy = np.empty(handle.shape, handle.dtype)
-    with lock:
-        for rows in handle.storage.blocks("Copying"):
-            copy[rows] = handle.storage.read(rows)
-    return copy
-
-
 def handle_of(x: object) -> Handle | None:
     """Returns the handle of a user's array, if that is on the host."""
     stored = vars(x).get("stored") if isinstance(x, Array) and hasattr(x, "__dict__") else None

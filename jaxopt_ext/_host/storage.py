@@ -95,8 +95,10 @@ class Storage:
         self.type, self.folder = jax.ShapeDtypeStruct(shape, dtype), folder
         self.size = self.type.size * self.type.dtype.itemsize
         self.version = 0  # Each donation ends one.
-        self._file = folder and folder.new_file(self.size)
-        self.mapping = _mapped(self._file, self.size)
+        self.file = folder and folder.new_file(self.size)
+        if self.file:
+            weakref.finalize(self, self.file.close)
+        self.mapping = _mapped(self.file, self.size)
         start = np.frombuffer(self.mapping, np.uint8).ctypes.data
         _by_address[start] = self.mapping
         with jax.core.eval_context(), jax.transfer_guard("allow"), jax.set_mesh(None):
@@ -133,7 +135,7 @@ class Storage:
 
     def _at_row(self, row: int) -> Any:
         """A file is not read through its mapping, which takes one page at a time."""
-        stream = self._file or self.mapping
+        stream = self.file or self.mapping
         stream.seek(row * self.size // self.type.shape[0])
         return stream
 

@@ -37,11 +37,9 @@ class _StreamHandler(type_handlers.NumpyHandler):
         self, values: Sequence[_Streamed], infos: Sequence[Any], args: Any = None
     ) -> Sequence[Any]:
         for value, info in zip(values, infos, strict=True):
-            spec = type_handlers.get_json_tspec_write(info, use_ocdbt=False)
             chunk = block_length(value.shape), *value.shape[1:]
-            spec["metadata"] = {"shape": value.shape, "chunks": chunk, "compressor": None}
-            spec["dtype"] = value.dtype.name
-            saved = await tensorstore.open(spec, create=True)
+            spec = type_handlers.get_json_tspec_write(info, False, value.shape, chunk, value.dtype)
+            saved = await tensorstore.open(spec, create=True, context=info.ts_context)
             for rows in value.storage.blocks("Saving"):
                 await saved[rows].write(value.storage.read(rows))
         return []
@@ -53,7 +51,7 @@ class _StreamHandler(type_handlers.NumpyHandler):
             spec = type_handlers.get_json_tspec_read(
                 info, use_ocdbt=info.is_ocdbt_checkpoint, raise_array_data_missing_error=True
             )
-            saved.append(await tensorstore.open(spec, open=True))
+            saved.append(await tensorstore.open(spec, open=True, context=info.ts_context))
             if saved[-1].shape != target.shape:
                 raise ValueError(
                     f"{info.name} was saved with the shape {list(saved[-1].shape)}, but the table "

@@ -8,6 +8,7 @@ which leaves have a row for each row of a table, and new rows are taken from the
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -127,7 +128,10 @@ def reset_rows(
         return old
 
     def without_reset(table: Path, held: Array) -> Array:
-        is_reset = table in chosen and jnp.isin(held, chosen[table], method="sort")
+        if table not in chosen:
+            return held
+        is_among = partial(jnp.isin, method="sort")
+        is_reset = with_automatic_sharding(is_among, spec_of(held), held, chosen[table])
         return jnp.where(is_reset, indexing.PADDING, held)
 
     with sampled():

@@ -86,6 +86,13 @@ def linen(params, ids):
     return embed(params["table"], ids)
 
 
+def pooled_outside_auto_axes(params, ids):
+    look_up = lambda table, ids: table[ids]
+    if jax.sharding.get_abstract_mesh().explicit_axes:
+        look_up = jax.sharding.auto_axes(look_up, out_sharding=P("x"))
+    return look_up(params["table"], ids).mean(1)
+
+
 def one_by_one(params, ids):
     """As Equinox's `Embedding` is used."""
     return jnp.sin(jax.vmap(jax.vmap(lambda id: params["table"][id]))(ids)).sum(1)
@@ -107,6 +114,7 @@ def three_times(params, ids):
         (linen, AUTO),
         (linen, EXPLICIT),
         (one_by_one, AUTO),
+        (pooled_outside_auto_axes, EXPLICIT),
         (lambda params, ids: jnp.sin(params["table"][ids.T]).sum(0), AUTO),
     ],
 )
@@ -155,8 +163,28 @@ def test_a_table_with_fewer_rows_than_ids():
 @pytest.mark.parametrize("split", SPLITS, ids=["explicit", "auto"])
 def test_multi_steps_holds_rows_where_they_are(split):
     tx = jx.multi_steps(clipped(adam()), 2, HELD)
-    compiled = train(split, training_step(loss_of(rows), tx), tx, is_lazy=True)
+
+    def step(params, state, ids):
+        state = jx.reset_rows(tx, state, params, {"table": jnp.arange(40), "head": None})
+        return training_step(loss_of(linen), tx)(params, state, ids)
+
+    compiled = train(split, step, tx, is_lazy=True)
     assert_stays_with_owners(compiled, most=0.9)  # A step sends the rows of two calls.
+
+
+@pytest.mark.parametrize("spec", [P(), P("x"), P(None, "x")])
+@pytest.mark.parametrize("split", SPLITS, ids=["explicit", "auto"])
+def test_multi_steps_has_the_same_shapes_if_init_is_traced(split, spec):
+    tx, params = jx.multi_steps(jx.sgd(0.1), 2, HELD), split._replace(table=spec).placed(model())
+    traced, eager = jax.eval_shape(tx.init, params), tx.init(params)
+    assert jax.tree.map(np.shape, traced) == jax.tree.map(np.shape, eager)
+
+
+def test_a_constraint_may_move_an_axis_from_the_rows_to_the_columns():
+    split, table, ids = SPLITS[1], model()["table"], hard_ids()["sorted"]
+    by_columns = jax.NamedSharding(split.mesh, P(None, "x"))
+    look_up = jx.jit(lambda table, ids: jax.lax.with_sharding_constraint(table, by_columns)[ids])
+    assert_same_bits(look_up(split.put(table, P("x")), split.put(ids, P("x"))), table[ids])
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """NVIDIA cards that can be compiled for, down to machine code, on a machine that has none."""
 
+import contextlib
 import importlib.util
 import os
 import re
@@ -9,9 +10,12 @@ import time
 import traceback
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import jax
+from jax._src import compiler
 from jax.experimental import topologies
+from jax.interpreters import mlir
 from jax.sharding import make_single_device_sharding
 
 import jaxopt_ext as jx
@@ -85,6 +89,21 @@ def lower(fn, *args, card=CARD, jit=jx.jit):
     on_card = sharding(card)
     args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=on_card), args)
     return jit(fn, donate_argnums=(0, 1)).lower(*args)
+
+
+@contextlib.contextmanager
+def without_callbacks():
+    """A card that is only compiled for cannot load Python's callbacks, so they are left out."""
+    load = compiler.backend_compile_and_load
+
+    def load_without(backend, module, devices, options, callbacks):
+        return load(backend, module, devices, options, [])
+
+    with (
+        mock.patch.object(mlir.ModuleContext, "get_backend", lambda context: context.backend),
+        mock.patch.object(compiler, "backend_compile_and_load", load_without),
+    ):
+        yield
 
 
 def with_ptx(compile):

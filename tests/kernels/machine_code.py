@@ -430,6 +430,20 @@ def eight_cards_exchange_rows_and_step_their_own_shards():
         assert not re.search(r"f32\[\S+ scatter\(", text)
 
 
+def a_table_on_the_host_never_comes_to_the_card():
+    tx, length = optax.chain(optax.clip_by_global_norm(1.0), jx.adam(0.1)), 3_000_001
+    params = {"table": jx.on_host(jax.ShapeDtypeStruct((length, 64), jnp.float32))}
+    params["head"] = jax.ShapeDtypeStruct((64,), jnp.float32)
+    ids = jax.ShapeDtypeStruct((256, 32), jnp.int32, sharding=cards.sharding())
+    loss = lambda params, ids: jnp.sin(params["table"][ids] @ params["head"]).sum()
+    step = jx.jit(training_step(loss, tx), donate_argnums=(0, 1))
+    with cards.without_callbacks():
+        compiled = step.lower(params, tx.init(params | {"head": jnp.ones(64)}), ids).compile()
+    text = compiled.as_text()
+    assert f"[{length}" not in text and text.count('"xla_ffi_python_gpu_callback"') == 2
+    assert compiled.memory_analysis().temp_size_in_bytes < 8 * 8192 * 64 * 4
+
+
 ON_EVERY_CARD = [
     whole_steps,
     every_optimizer,
@@ -448,6 +462,7 @@ ON_AN_H100 = [
     tables_share_all_the_code,
     bags_store_no_row_for_each_id,
     two_cards,
+    a_table_on_the_host_never_comes_to_the_card,
     eight_cards_exchange_rows_and_step_their_own_shards,
     adam_keeps_half_of_the_warps_busy,
     the_widest_rows_spill_nothing,

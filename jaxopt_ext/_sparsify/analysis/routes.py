@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from operator import mod
 
 from jax import lax
-from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 from jaxopt_ext._core.graph import Node, Variable
 from jaxopt_ext._core.owners import MeshAxes, Owners
@@ -83,6 +83,10 @@ class _Finder:
         parts = [size_of(mesh, names) for names in split]
         if parts[0] == 1 or num_rows % parts[0] or any(map(mod, (x.length for x in axes), parts)):
             return None
+        names = [name for own in split for name in own]
+        if len(set(names)) < len(names):  # The guesses for two axes contradict each other.
+            return None
+        mesh = mesh.update_axis_types(dict.fromkeys(mesh.axis_names, AxisType.Auto))
         return Owners(mesh, by_rows, (*columns,), num_rows, len(self._survey.tables.lookups))
 
     def _table(self, node: Node) -> Variable | None:
@@ -95,8 +99,8 @@ class _Finder:
 
     def _split(self, typed: Axis, mesh: AbstractMesh, origin: Axis) -> MeshAxes:
         """Returns the mesh axes that split `typed`. Automatic ones are those of `origin`."""
-        in_type = _entry(typed.variable.aval.sharding.spec, typed.number)
-        if not mesh.auto_axes:
+        in_type = _entry(typed.variable.aval.sharding.spec, typed.number) or ()
+        if _shows_all_axes(typed.variable):
             return in_type
 
         def follows(edge: Edge) -> bool:
@@ -106,7 +110,9 @@ class _Finder:
         for variable, number in (origin, *earlier):
             sharding = self._given.get(variable) or _constraint_on(variable)
             is_on_mesh = sharding and sharding.mesh.shape_tuple == mesh.shape_tuple
-            if sharding and is_on_mesh and (axes := _entry(sharding.spec, number)):
+            axes = _entry(sharding.spec, number) if sharding and is_on_mesh else None
+            # A constraint may put a table together. Ids are split again, even after a vocabulary.
+            if axes or (axes == () and variable not in self._given and typed == origin):
                 return axes
         return in_type
 
@@ -122,6 +128,7 @@ def _shows_all_axes(array: Variable) -> bool:
     return not (mesh.empty or mesh.auto_axes)
 
 
-def _entry(spec: PartitionSpec, number: int) -> MeshAxes:
-    is_known = number < len(spec) and spec[number] is not PartitionSpec.UNCONSTRAINED
-    return axis_names(spec[number]) if is_known else ()
+def _entry(spec: PartitionSpec, number: int) -> MeshAxes | None:
+    """Returns None for an axis that a constraint leaves open."""
+    entry = spec[number] if number < len(spec) else None
+    return None if entry is PartitionSpec.UNCONSTRAINED else axis_names(entry)

@@ -21,7 +21,7 @@ from jaxopt_ext._core.sites import Site
 from jaxopt_ext._core.trees import PyTreeDef
 from jaxopt_ext._engine import lag
 from jaxopt_ext._engine.lag import Stored
-from jaxopt_ext._host.filling import copy_of
+from jaxopt_ext._host import readers
 from jaxopt_ext._host.storage import Handle, is_handle
 from jaxopt_ext._kernels.leaf import Job
 from jaxopt_ext._rules.history import History, capacity_of
@@ -237,35 +237,34 @@ class DeferredArray(jax.Array):
         self.stored, self.table = settled, None
 
     def __jax_array__(self) -> Array:
+        return self if is_handle(self.stored) else self.whole()
+
+    def whole(self) -> Array:
+        """Returns the values, as one of JAX's own arrays."""
         if is_handle(self.stored):
-            raise ValueError(
-                f"An array of shape {list(self.shape)} is on the host, and this would move all of "
-                "it to a device. Pass it as an argument to a function under jx.jit, outside any "
-                "other jit, and call the init of a jx optimizer outside jit. Read it with "
-                "table[ids], table[start:stop] or np.asarray(table), and save it with jx.save."
-            )
+            return readers.view_for_linen(self.stored)
         table = self.table
         return self.stored if table is None else table.read(self)
 
     def __array__(self, dtype: Any = None, *args: Any, **kwargs: Any) -> np.ndarray:
         if not is_handle(self.stored):
-            return self.__jax_array__().__array__(dtype, *args, **kwargs)
+            return self.whole().__array__(dtype, *args, **kwargs)
         if table := self.table:
             table.settle_for_reader()
-        return copy_of(self.stored).astype(dtype or self.dtype, copy=False)
+        return readers.copy_of(self.stored).astype(dtype or self.dtype, copy=False)
 
     def __repr__(self) -> str:
         if is_handle(self.stored):
             return f"Array(shape={self.shape}, dtype={self.dtype}, on the host)"
-        return repr(self.__jax_array__())
+        return repr(self.whole())
 
     def __str__(self) -> str:
-        return repr(self) if is_handle(self.stored) else str(self.__jax_array__())
+        return repr(self) if is_handle(self.stored) else str(self.whole())
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or not hasattr(_PLAIN, name):  # `hasattr` must not settle.
             raise AttributeError(name)
-        return getattr(self.__jax_array__(), name)
+        return getattr(self.whole(), name)
 
     def __getitem__(self, index: object) -> Any:
         is_eager = jax_internals.is_outside_any_trace() and self.is_fully_addressable
@@ -278,10 +277,10 @@ class DeferredArray(jax.Array):
             )
         if (self.table or is_on_host) and is_eager and _is_ids(index):
             return DeferredArray.look_up(self, index)
-        return self.__jax_array__()[index]
+        return self.whole()[index]
 
     def __buffer__(self, flags: int) -> memoryview:
-        return memoryview(self.__jax_array__())  # type: ignore[arg-type]
+        return memoryview(self.whole())  # type: ignore[arg-type]
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -341,10 +340,10 @@ def _forward_attributes() -> None:
         return property(lambda self: getattr(self.stored, name))
 
     def of_value(name: str) -> property:
-        return property(lambda self: getattr(self.__jax_array__(), name))
+        return property(lambda self: getattr(self.whole(), name))
 
     def method(name: str) -> Callable[..., object]:
-        return lambda self, *args, **kwargs: getattr(self.__jax_array__(), name)(*args, **kwargs)
+        return lambda self, *args, **kwargs: getattr(self.whole(), name)(*args, **kwargs)
 
     for name in set(dir(_PLAIN)) - {*_OWN.split(), *vars(DeferredArray)}:
         if name in _DESCRIPTIONS.split():
@@ -362,7 +361,7 @@ _forward_attributes()
 def can_defer() -> bool:
     """Registers `DeferredArray` with JAX. Warns and returns False if this JAX rejects it."""
     try:
-        jax_internals.register_array_type(DeferredArray, DeferredArray.__jax_array__)
+        jax_internals.register_array_type(DeferredArray, DeferredArray.whole)
         no_mesh = jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
         with jax.core.eval_context(), jax.transfer_guard("allow"), no_mesh:
             probe = DeferredArray(None, "", jax.device_put(np.ones(1, np.float32)))

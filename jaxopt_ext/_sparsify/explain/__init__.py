@@ -14,6 +14,7 @@ import jax
 
 from jaxopt_ext._core.jax_internals import trace_state
 from jaxopt_ext._core.trees import PyTree
+from jaxopt_ext._host.filling import handle_of
 from jaxopt_ext._kernels.primitive import not_outermost
 from jaxopt_ext._sparsify.analysis.survey.tables import Table
 from jaxopt_ext._sparsify.api import sparsify
@@ -149,6 +150,7 @@ def _trace(fn: Callable[..., object], args: PyTree, kwargs: PyTree) -> tuple[Tra
             )
             if isinstance(sharding, jax.NamedSharding) and not sharding.is_fully_replicated:
                 listener.shardings[leaf.shape, leaf.dtype] = sharding
+        args, kwargs = jax.tree.map(_as_if_on_device, (args, kwargs))
         raise Stop(trace_call(pure, args, kwargs, rows_look_dense=False))
 
     try:
@@ -157,6 +159,11 @@ def _trace(fn: Callable[..., object], args: PyTree, kwargs: PyTree) -> tuple[Tra
     except Stop as stopped:
         (traced,) = stopped.args
     return traced, listener
+
+
+def _as_if_on_device(leaf: object) -> object:
+    handle = handle_of(leaf)
+    return handle.type if handle else leaf
 
 
 def _lines(traced: Traced, heard: _Listener) -> Iterator[str]:

@@ -15,6 +15,7 @@ from jax.extend.core import JaxprEqn, jaxprs_in_params
 from jaxopt_ext._core import indexing, jaxprs
 from jaxopt_ext._core.graph import Node, Variable
 from jaxopt_ext._core.indexing import PADDING
+from jaxopt_ext._core.markers import Note
 from jaxopt_ext._core.sites import Site
 from jaxopt_ext._core.weighted_rows import WeightedRows
 from jaxopt_ext._engine import lag
@@ -57,6 +58,8 @@ def _as_node(eqn: JaxprEqn) -> Node:
 
 
 def _alias(host: Interpreter, eqn: JaxprEqn, operands: list[Any]) -> Results:
+    if eqn.params.get("note") is Note.WAITED_FOR:  # XLA does not store this.
+        return [jnp.broadcast_to(host.token, operands[0].shape)]
     return [operands[0].reshape(eqn.outvars[0].aval.shape)]  # type: ignore[attr-defined]
 
 

@@ -10,11 +10,11 @@ from jaxopt_ext._sparsify.interpret.findings import Exchange
 _WHOLE_BATCH = "a row for each id of the whole batch"
 _NO_EXCHANGE = (
     f"{_WHOLE_BATCH}. To send only its own, split the ids over devices too, and look up whole rows "
-    "of the table itself."
+    "of the table itself, which must have floats of 16 bits or more."
 )
 _GATHERED = (
-    f"{_WHOLE_BATCH}, or for each bag. A gradient stays with its owners only through norms, checks "
-    "that it is finite, sums, scalings and the step."
+    f"{_WHOLE_BATCH}, or for each bag. The manual's page on split tables lists the operations "
+    "that keep a gradient with its owners."
 )
 
 

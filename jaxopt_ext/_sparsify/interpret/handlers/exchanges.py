@@ -13,7 +13,7 @@ from jax import Array
 from jaxopt_ext._core import indexing
 from jaxopt_ext._core.graph import Node, Variable
 from jaxopt_ext._core.markers import mark
-from jaxopt_ext._core.sharding import axis_names, on_current_mesh, placed, spec_of
+from jaxopt_ext._core.sharding import axis_names, mesh_of, on_current_mesh, placed, spec_of
 from jaxopt_ext._core.weighted_rows import WeightedRows
 from jaxopt_ext._exchange import bags, collectives, costs, gradients
 from jaxopt_ext._exchange.collectives import Route
@@ -136,7 +136,8 @@ def _reader(scope: Scope, route: Route) -> Read:
             return on_current_mesh(scope.array(variable))
         if stored not in scope.replicated:
             scope.replicated[stored] = collectives.replicated(array, route.owners.mesh, axes)
-        return scope.replicated[stored].reshape(variable.shape)
+        # It may have been gathered on the other side of an `auto_axes`.
+        return on_current_mesh(scope.replicated[stored]).reshape(variable.shape)
 
     return read
 
@@ -145,6 +146,6 @@ def _along_first_axis(array: Array, route: Route) -> tuple[str, ...]:
     """Returns the mesh axes that split an array of the batch, if they split only its first axis."""
     if not array.ndim or any(spec_of(array)[1:]):
         return ()
-    if route.owners.mesh.auto_axes:
+    if mesh_of(array).empty or mesh_of(array).auto_axes:
         return route.batch[0] if len(array) % route.size(route.batch[0]) == 0 else ()
     return axis_names(spec_of(array)[0])
