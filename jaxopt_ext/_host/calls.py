@@ -8,7 +8,6 @@ kernel's other operands have to cross from the device, and two of them are made 
   cross, and the host keeps a copy of the rest with the table's `seen_at`.
 """
 
-import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -23,6 +22,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jaxopt_ext._core import jax_internals
+from jaxopt_ext._host import runners
+from jaxopt_ext._host.runners import Runner
 from jaxopt_ext._host.storage import history_copy_at
 from jaxopt_ext._kernels import lowering
 from jaxopt_ext._kernels.cpu import compiler, sort
@@ -38,7 +39,7 @@ _WRAPPED = '#define ON_HOST\n#define handler kernel\n{}\n#undef handler\n#includ
 class Kernel(NamedTuple):
     """A kernel with its attribute, and what each of its operands and results is."""
 
-    source: str
+    name: str  # From `library_name`.
     attribute: tuple[int, ...]
     row_bytes: tuple[int, ...]  # For each operand. It is 0 unless that is a table's address.
     results: tuple[ShapedArray | int, ...]  # A number is the index of a table that it overwrites.
@@ -66,7 +67,6 @@ def call(what: Call, *operands: Array) -> Sequence[Array]:
     The kernel's operands are followed by the ids of the rows that it visits, and the last token.
     With a history, the address of `seen_at` and the clock come after those.
     """
-    library_name(what.kernel.source)  # A failure should be raised while tracing.
     return _call_p.bind(*operands, call=what)
 
 
@@ -81,6 +81,7 @@ def find_compiler() -> compiler.Command:
 
 
 def library_name(source: str) -> str:
+    """Compiles a kernel so that it can take tables on the host."""
     return compiler.target_name(find_compiler(), _WRAPPED.format(source))
 
 
@@ -92,7 +93,7 @@ def _by_xla(call: Call, *given: Array) -> Sequence[Array]:
             compiler.target_name(find_compiler(), sort.SOURCE), given[i], num_rows
         )
     results = [*kernel.new_results, _TOKEN]
-    run = jax.ffi.ffi_call(library_name(kernel.source), results, has_side_effect=True)
+    run = jax.ffi.ffi_call(kernel.name, results, has_side_effect=True)
     return run(*operands, plan=kernel.plan(ids.size))
 
 
@@ -102,24 +103,25 @@ def _by_python(call: Call, *given: Array) -> Sequence[Array]:
         position, rule = call.history
         entries, clock = given[position], given[-1]
         operands[position], length = histories.newest_pages(rule, entries, clock), entries.size
-    results = [*call.kernel.new_results, _TOKEN]
-    return jax_internals.call_python(partial(_on_host, call, length), results, operands)
+    ids = given[len(call.kernel.row_bytes)]
+    sorts = {i: _sorter(given[i].size, num_rows) for i, num_rows in call.sorts}
+    on_host = partial(_on_host, call, _runner(call.kernel, ids.size), sorts, length)
+    return jax_internals.call_python(on_host, [*call.kernel.new_results, _TOKEN], operands)
 
 
-def _on_host(call: Call, history_length: int, *given: np.ndarray) -> list[np.ndarray]:
-    count = len(call.kernel.row_bytes)
-    operands = list(given[: count + 1])
-    for i, num_rows in call.sorts:
-        sorted_type = ShapedArray(sort.result_shape(given[i].size), np.int32)
-        sorting = Kernel(sort.SOURCE, (given[i].size, num_rows), (0,), (sorted_type,))
-        (operands[i],) = _run(sorting, [given[i], given[i]])
+def _on_host(
+    call: Call, run: Runner, sorts: dict[int, Runner], history_length: int, *given: np.ndarray
+) -> list[np.ndarray]:
+    operands = list(given[: len(call.kernel.row_bytes) + 1])
+    for i, run_sort in sorts.items():
+        (operands[i],) = run_sort([given[i], given[i]])
     if call.history:
         position, rule = call.history
         seen_at, clock = given[-2:]
         operands[position] = _whole_history(
             rule, given[position], int(clock), seen_at, history_length
         )
-    return [*_run(call.kernel, operands), np.zeros((), np.uint32)]
+    return [*run(operands), np.zeros((), np.uint32)]
 
 
 def _whole_history(
@@ -138,19 +140,14 @@ def _whole_history(
     return copy.entries
 
 
-def _run(kernel: Kernel, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
-    operands = [np.ascontiguousarray(x) for x in operands]
-    results = [np.empty(x.shape, x.dtype) for x in kernel.new_results]
-    plan = kernel.plan(operands[-1].size)
+def _sorter(count: int, num_rows: int) -> Runner:
+    sorted_type = ShapedArray(sort.result_shape(count), np.int32)
+    kernel = Kernel(library_name(sort.SOURCE), (count, num_rows), (0,), (sorted_type,))
+    return _runner(kernel, count)
 
-    def pointers(arrays: Sequence[np.ndarray]) -> Any:
-        return (ctypes.c_void_p * len(arrays))(*(x.ctypes.data for x in arrays))
 
-    run = compiler.libraries[library_name(kernel.source)].run_without_xla
-    run.restype = ctypes.c_bool
-    if not run(pointers(operands), pointers(results), plan.ctypes, ctypes.c_int64(plan.size)):
-        raise MemoryError("The host ran out of memory while preparing a step.")
-    return results
+def _runner(kernel: Kernel, ids: int) -> Runner:
+    return runners.runner(kernel.name, kernel.plan(ids), kernel.new_results)
 
 
 def _lower(is_cpu: bool, ctx: mlir.LoweringRuleContext, *operands: object, call: Call) -> Any:

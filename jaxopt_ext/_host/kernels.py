@@ -105,6 +105,7 @@ class Caller:
         self, source: str, ids: Array, num_rows: int, lag: Lag | None = None
     ) -> Callable[..., Callable[..., list[Any]]]:
         """Returns a stand-in for `jax.ffi.ffi_call`, whose operands may be on the host."""
+        name = calls.library_name(source)
 
         def invoke(
             results: Sequence[jax.ShapeDtypeStruct], aliases: dict[int, int]
@@ -116,7 +117,7 @@ class Caller:
             def run(*operands: Any, **attributes: Any) -> list[Any]:
                 (attribute,) = attributes.values()
                 row_bytes = tuple(_row_bytes(x, num_rows) for x in operands)
-                kernel = Kernel(source, tuple(map(int, attribute)), row_bytes, described)
+                kernel = Kernel(name, tuple(map(int, attribute)), row_bytes, described)
                 new = iter(self._call(kernel, operands, ids, lag))
                 return [operands[x] if isinstance(x, int) else next(new) for x in described]
 

@@ -2,7 +2,6 @@
 //
 // It follows a kernel whose `handler` has been renamed to `kernel`. It gives that kernel a call
 // frame in which those tables are ordinary buffers. _host/calls.py lays out the operands.
-#include <pthread.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -17,7 +16,7 @@ typedef struct {
   int64_t operands, results, ids;
 } Plan;
 
-enum { SAMPLE = 16, MOST_THREADS = 16 };
+enum { MOST_PROBES = 16, FEWEST_IDS_PER_PROBE = 32 };
 
 static char *start_of(const Table *table) {
   return (char *)(uintptr_t)((uint64_t)table->address[1] << 32 | table->address[0]);
@@ -27,8 +26,9 @@ static char *start_of(const Table *table) {
 // memory, they are all asked for at once. Asking costs too much to do it in every step.
 static void ask_for_rows(char *table, int64_t row_bytes, const i32 *ids, int64_t count) {
   const int64_t page = sysconf(_SC_PAGESIZE);
+  const int64_t stride = count / MOST_PROBES + FEWEST_IDS_PER_PROBE;
   bool are_in_memory = true;
-  for (int64_t i = 0; i < count && are_in_memory; i += divide_up(count, SAMPLE)) {
+  for (int64_t i = 0; i < count && are_in_memory; i += stride) {
     unsigned char state = 1;
     if (ids[i] >= 0) mincore(table + ids[i] * row_bytes / page * page, 1, (void *)&state);
     are_in_memory = state & 1;
@@ -79,12 +79,10 @@ XLA_FFI_Error *handler(XLA_FFI_CallFrame *frame) {
 
 // The rest stands in for XLA's thread pool and errors, when Python calls the kernel.
 
-static void *run_task(void *argument) {
-  const XLA_FFI_ThreadPool_Schedule_Args request = *(XLA_FFI_ThreadPool_Schedule_Args *)argument;
-  free(argument);
-  request.task(request.data);
-  return NULL;
-}
+typedef struct {
+  bool (*submit)(XLA_FFI_Task *task, void *data);
+  int64_t threads;
+} Helpers;
 
 static XLA_FFI_Error *any_error(XLA_FFI_Error_Create_Args *unused) {
   static char error;
@@ -93,24 +91,22 @@ static XLA_FFI_Error *any_error(XLA_FFI_Error_Create_Args *unused) {
 
 static void forget_error(XLA_FFI_Error_Destroy_Args *unused) {}
 
-static XLA_FFI_Error *start_thread(XLA_FFI_ThreadPool_Schedule_Args *request) {
-  XLA_FFI_ThreadPool_Schedule_Args *copy = malloc(sizeof *copy);
-  pthread_t thread;
-  if (copy) *copy = *request;
-  if (copy && !pthread_create(&thread, NULL, run_task, copy)) return pthread_detach(thread), NULL;
-  free(copy);
-  return any_error(NULL);
+static XLA_FFI_Error *schedule(XLA_FFI_ThreadPool_Schedule_Args *request) {
+  return ((Helpers *)request->ctx)->submit(request->task, request->data) ? NULL : any_error(NULL);
 }
 
 static XLA_FFI_Error *count_threads(XLA_FFI_ThreadPool_NumThreads_Args *query) {
-  *query->num_threads = least(sysconf(_SC_NPROCESSORS_ONLN), MOST_THREADS);
+  *query->num_threads = ((Helpers *)query->ctx)->threads;
   return NULL;
 }
 
-bool run_without_xla(void **operands, void **results, const int64_t *numbers, int64_t count) {
+bool run_without_xla(void **operands, void **results, const int64_t *numbers, int64_t count,
+                     bool (*submit)(XLA_FFI_Task *, void *), int64_t threads) {
   static const XLA_FFI_Api api = {.XLA_FFI_Error_Create = any_error,
                                   .XLA_FFI_Error_Destroy = forget_error,
-                                  .XLA_FFI_ThreadPool_Schedule = start_thread,
+                                  .XLA_FFI_ThreadPool_Schedule = schedule,
                                   .XLA_FFI_ThreadPool_NumThreads = count_threads};
-  return !run((XLA_FFI_CallFrame){.api = &api}, operands, results, numbers, count);
+  Helpers helpers = {submit, threads};
+  const XLA_FFI_CallFrame frame = {.api = &api, .ctx = (XLA_FFI_ExecutionContext *)&helpers};
+  return !run(frame, operands, results, numbers, count);
 }
