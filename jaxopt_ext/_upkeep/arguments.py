@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxopt_ext._core.sharding import replicate
 from jaxopt_ext._core.trees import Path, PyTree, is_nnx_variable, names_of
+from jaxopt_ext._host.filling import handle_of
 from jaxopt_ext._row_sparse import checked_ids
 from jaxopt_ext._upkeep.fresh_rows import is_fresh_rows
 
@@ -54,7 +55,7 @@ def _has_nnx_variables(tree: PyTree) -> bool:
 
 
 def _is_on_a_device(x: object) -> bool:
-    return isinstance(x, Array) and not isinstance(x, jax.core.Tracer)
+    return isinstance(x, Array) and not isinstance(x, jax.core.Tracer) and not handle_of(x)
 
 
 def ids_by_table(ids: PyTree, params: optax.Params) -> dict[Path, Array]:

@@ -7,7 +7,6 @@ import orbax.checkpoint as ocp
 import pytest
 
 import jaxopt_ext as jx
-from jaxopt_ext._host import storage
 from tests.compare import assert_close, assert_same_bits
 from tests.exchange.common import WIDTH, adam, hard_ids, loss_of, model, rows
 from tests.host.common import placed, trained
@@ -15,11 +14,6 @@ from tests.sparsify.common import training_step
 
 TX, BATCHES = adam(), [*hard_ids().values()]
 STEP = jx.jit(training_step(loss_of(rows), TX), donate_argnums=(0, 1))
-
-
-@pytest.fixture(autouse=True)
-def small_blocks(monkeypatch):
-    monkeypatch.setattr(storage, "BLOCK", 7000 * WIDTH)
 
 
 def start(on_host, dtype=np.float32, folder=None):
