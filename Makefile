@@ -14,7 +14,8 @@ PYTEST = LD_PRELOAD=$(MIMALLOC) $(<D)/bin/python -m pytest -n auto --maxprocesse
 BY_VERSION = -m 'not slow' tests/jit tests/sparsify tests/test_lazy.py tests/test_per_row.py \
 	tests/aggregate/test_all_mean.py tests/catch_up/test_random_chains.py \
 	tests/engine/test_memory.py tests/engine/test_repeats.py \
-	tests/kernels/test_donation.py tests/kernels/test_sharded.py
+	tests/kernels/test_donation.py tests/kernels/test_sharded.py \
+	tests/host/test_training.py tests/exchange/test_training.py::test_random_cases
 # Those that use `jax.checkpoint` or `jax.custom_vjp`, for which JAX is trying out new designs.
 WITH_RULES = checkpoint or custom or recomputed or remat or chunked or itself
 

@@ -61,6 +61,13 @@ def counter(path: str, name: str) -> int:
     return int(found[1])
 
 
+def pages_moved() -> np.ndarray:
+    return (
+        np.array([counter("/proc/self/io", f"{x}_bytes") for x in ("read", "write")])
+        / mmap.PAGESIZE
+    )
+
+
 def measure(folder: str, rows: int) -> None:
     start = time.perf_counter()
     table = jx.on_host(jax.nn.initializers.normal(0.01), folder)(jax.random.key(0), (rows, WIDTH))
@@ -72,16 +79,16 @@ def measure(folder: str, rows: int) -> None:
 
     jitted, rng = jx.jit(step, donate_argnums=(0, 1), strict=True), np.random.default_rng(0)
     carry = jax.block_until_ready(jitted(table, state, zipf_ids(rng, rows)))
-    read, start, steps, peak = counter("/proc/self/io", "read_bytes"), time.perf_counter(), 0, 0
+    before, start, steps, peak = pages_moved(), time.perf_counter(), 0, 0
     while (seconds := time.perf_counter() - start) < SECONDS:
         carry, steps = jax.block_until_ready(jitted(*carry, zipf_ids(rng, rows))), steps + 1
         peak = max(peak, counter("/proc/self/status", "RssAnon"))
-    pages = (counter("/proc/self/io", "read_bytes") - read) / mmap.PAGESIZE
+    read, written = (pages_moved() - before) / seconds
 
     work = f"{rows:,} rows, in {ARRAYS * table.nbytes / 1e9:.1f} GB of files"
     report(f"{work}: GB of own memory", peak / 1e6, f"filled in {filling:.0f} s", at_most=2)
     disk = f"the disk gives {alone:,.0f} to one reader, and {together:,.0f} to {READERS}"
-    detail = f"{pages / seconds:,.0f} pages read a second; {disk}"
+    detail = f"{read:,.0f} pages read and {written:,.0f} dirtied a second; {disk}"
     report(f"{work}: thousands of Zipf ids a second", steps * IDS / seconds / 1e3, detail)
     start = time.perf_counter()
     jax.block_until_ready(jx.settle(TX, carry[1], carry[0]))

@@ -7,7 +7,6 @@ from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
@@ -15,12 +14,11 @@ from jax.interpreters import mlir
 from jax.typing import DTypeLike
 
 from jaxopt_ext._core.jax_internals import is_outside_any_trace
-from jaxopt_ext._host import calls, filling
-from jaxopt_ext._host.storage import Folder, block_length
+from jaxopt_ext._host import calls, filling, initializers
+from jaxopt_ext._host.storage import Folder
 from jaxopt_ext._row_sparse import MAX_ROWS
 from jaxopt_ext._sparsify.deferred.arrays import DeferredArray, can_defer
 
-Initializer = Callable[..., Array]
 Path = str | os.PathLike[str]
 
 _DTYPES = "float16", "bfloat16", "float32", "float64"
@@ -34,9 +32,10 @@ def on_host(source: Any, folder: Path | None = None) -> Any:
     Call `tx.init` outside `jit`. It puts the table's slots beside it.
 
     Args:
-        source: An initializer, as in `jax.nn.initializers`, which is asked for a block of rows at a
-            time. Or anything with a `shape` and a `dtype` that can be sliced by rows, such as a
-            memory-mapped array, which is copied. Or a `jax.ShapeDtypeStruct`, for a table of zeros.
+        source: An initializer, as in `jax.nn.initializers`, which must treat all rows alike,
+            since it is asked for a block at a time. Or anything with a `shape` and a `dtype` that
+            can be sliced by rows, such as a memory-mapped array, which is copied. Or a
+            `jax.ShapeDtypeStruct`, for a table of zeros.
         folder: Where to keep the table and its slots, if not in memory. The files have no names,
             and are gone when the process ends, so they are not a checkpoint. See `jx.save`.
 
@@ -64,7 +63,7 @@ def on_host(source: Any, folder: Path | None = None) -> Any:
 
     def init(key: Array, shape: tuple[int, ...], dtype: DTypeLike | None = None) -> Array:
         shape, dtype = tuple(shape), dtype or jnp.result_type(float)
-        return _table(shape, dtype, folder, partial(_drawn, source, key, shape, dtype))
+        return _table(shape, dtype, folder, partial(initializers.drawn, source, key, shape, dtype))
 
     return init
 
@@ -88,30 +87,13 @@ def _table(
         )
     calls.find_compiler()
     type = jax.ShapeDtypeStruct(shape, dtype)
-    return DeferredArray(
-        None, "", filling.filled(type, None if folder is None else Folder(folder), rows_at)
-    )
-
-
-def _drawn(
-    init: Initializer, key: Array, shape: tuple[int, ...], dtype: DTypeLike, rows: slice
-) -> np.ndarray:
-    length = block_length(shape)
-    if length == shape[0]:
-        return np.asarray(init(key, shape, dtype))
-    block = np.asarray(init(jax.random.fold_in(key, rows.start), (length, *shape[1:]), dtype))
-    if rows.start == 0:
-        _check_scale(block, np.asarray(init(key, (max(1, length // 16), *shape[1:]), dtype)))
-    return block[: rows.stop - rows.start]
-
-
-def _check_scale(block: np.ndarray, shorter: np.ndarray) -> None:
-    low, high = sorted(np.abs(x, dtype=np.float64).mean() for x in (block, shorter))
-    if high > 1.25 * low:
-        raise ValueError(
-            "The scale of this initializer depends on the number of rows, as Glorot's does. But a "
-            "table on the host is drawn a block at a time. Use one such as normal(stddev)."
-        )
+    locked = None if folder is None else Folder(folder)
+    try:
+        return DeferredArray(None, "", filling.filled(type, locked, rows_at))
+    except BaseException:
+        if locked:  # Or the traceback would keep it from a second try.
+            locked.release()
+        raise
 
 
 def _refuse(*_: object, **params: object) -> NoReturn:

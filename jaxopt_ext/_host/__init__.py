@@ -8,8 +8,9 @@ on the table's address:
     rows = pool(table, ids)                    rows, token = call(pool, address, ids, token)
     table = step(table, ids, gradient)         token = call(step, address, ids, gradient, token)
 
-The token keeps the calls in order, within a program and from one to the next. On a CPU, XLA makes
-such a call itself (calls.py). On an accelerator it is a callback, and only small operands cross.
+The token keeps the calls of a program in order, and donating the address orders the programs. On a
+CPU, XLA makes such a call itself (calls.py). On an accelerator it is a callback, and only small
+operands cross.
 
 A write changes the storage in place, so there is only ever one value of a table. A step that uses
 an older one is refused when it is traced, and a handle that was donated cannot be read.

@@ -24,8 +24,8 @@ def view_for_linen(handle: Handle) -> Array:
     That gets a view of the storage, as an array on the CPU, where the model then runs once.
     """
     storage = handle.storage
-    modules = (frame.f_globals.get("__name__") for frame, _ in walk_stack(None))
-    if storage.version or "flax.linen.module" not in modules:
+    callers = ((x.f_globals.get("__name__"), x.f_code.co_qualname) for x, _ in walk_stack(None))
+    if storage.version or ("flax.core.scope", "init.<locals>.wrapper") not in callers:
         raise ValueError(
             f"An array of shape {list(handle.shape)} is on the host, and this would move all of it "
             "to a device. Pass it as an argument to a function under jx.jit, outside any other "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import gc
 import math
@@ -51,13 +52,13 @@ class Folder:
         self.path = Path(path).resolve()
         self.path.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(self.path, os.O_RDONLY)
-        weakref.finalize(self, os.close, descriptor)
+        self.release = weakref.finalize(self, os.close, descriptor)
         if not _takes_lock(descriptor):
             gc.collect()  # Its last table may be garbage.
             if not _takes_lock(descriptor):
                 raise FileExistsError(
                     f"Another table or process is using the folder {self.path}. Give each table a "
-                    "folder of its own, or delete the other table and its optimizer's state first."
+                    "folder of its own, or drop the other table and its optimizer's state first."
                 )
 
     def new_file(self, size: int) -> Any:
@@ -103,13 +104,21 @@ class Storage:
         _by_address[start] = self.mapping
         with jax.core.eval_context(), jax.transfer_guard("allow"), jax.set_mesh(None):
             words = np.array([start % 2**32, start >> 32, folder is not None], np.uint32)
-            self.address = jax.device_put(words)
-            self.last_use: Array = jax.device_put(np.uint32(0))  # The token of the last program.
+            # A program that may write is given it by donation, and returns it when it has ended.
+            self.address: Array = jax.device_put(words)
+        self._readers: list[Array] = []  # The tokens of other programs, which may still be running.
 
     def __del__(self) -> None:
         # A program that is still running may be the caller, so it is awaited in another thread.
-        if hasattr(self, "last_use") and not self.last_use.is_ready():  # type: ignore[attr-defined]
-            threading.Thread(target=_keep_until, args=(self.last_use, self.mapping)).start()
+        if hasattr(self, "_readers") and (running := _unfinished([self.address, *self._readers])):
+            threading.Thread(target=_wait_for, args=(running, self.mapping)).start()
+
+    def add_reader(self, token: Array) -> None:
+        self._readers = [*_unfinished(self._readers), token]
+
+    def wait_for_readers(self) -> None:
+        _wait_for(self._readers)
+        self._readers = []
 
     def blocks(self, work: str) -> Iterator[slice]:
         """Yields ranges of rows, with a progress bar if the caller takes long over them."""
@@ -121,13 +130,14 @@ class Storage:
                 progress.update(min(length, rows - start))
 
     def read(self, rows: slice) -> np.ndarray:
-        self.last_use.block_until_ready()
+        self.address.block_until_ready()
         stream, count = self._at_row(rows.start), rows.stop - rows.start
         data = stream.read(count * self.size // self.type.shape[0])
         return np.frombuffer(data, self.type.dtype).reshape(count, *self.type.shape[1:])
 
     def write(self, rows: slice, block: np.ndarray) -> None:
-        self.last_use.block_until_ready()
+        self.address.block_until_ready()
+        self.wait_for_readers()
         stream = self._at_row(rows.start)
         data = memoryview(np.ascontiguousarray(block, self.type.dtype).reshape(-1).view(np.uint8))
         while data:  # A file may take only a part.
@@ -163,15 +173,21 @@ def _mapped(file: Any, size: int) -> _Mapping:
     return memory
 
 
-def _keep_until(token: Array, memory: mmap.mmap) -> None:
-    token.block_until_ready()
+def _unfinished(results: Sequence[Any]) -> list[Array]:
+    return [x for x in results if not (x.is_deleted() or x.is_ready())]
+
+
+def _wait_for(results: Sequence[Array], *kept_alive: object) -> None:
+    for result in results:
+        with contextlib.suppress(jax.errors.JaxRuntimeError):  # Its own caller is told of that.
+            result.block_until_ready()
 
 
 @jax.tree_util.register_pytree_node_class
 class Handle:
-    """One version of a storage. It is a pytree of the address and the token of the last use.
+    """One version of a storage. It is a pytree whose only leaf is the address.
 
-    Inside `jit`, or as a description of an argument, it has those two but no `storage`.
+    Inside `jit`, or as a description of an argument, it has that leaf but no `storage`.
     """
 
     committed = weak_type = False
@@ -195,14 +211,14 @@ class Handle:
         assert self._storage
         if self.is_deleted():
             raise RuntimeError(
-                f"This table on the host, of shape {list(self.shape)}, has been donated. Use the "
-                "one that the function returned."
+                "This table on the host, or its optimizer's state, has been donated. Use the one "
+                "that the function returned."
             )
         return self._storage
 
     @property
     def leaves(self) -> Sequence[Array]:
-        return self._leaves or (self.storage.address, self.storage.last_use)
+        return self._leaves or (self.storage.address,)
 
     @property
     def aval(self) -> ShapedArray:
@@ -210,7 +226,11 @@ class Handle:
 
     @property
     def nbytes(self) -> int:
-        return self.type.size * self.dtype.itemsize
+        return self.type.size * self.itemsize
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
 
     def __getattr__(self, name: str) -> Any:
         """Answers the other questions about an array that do not need its values."""
@@ -221,13 +241,17 @@ class Handle:
         raise AttributeError(name)
 
     def is_deleted(self) -> bool:
-        return self._storage is not None and self._version != self._storage.version
+        storage = self._storage
+        if storage is None:
+            return False
+        # If a step has failed while it ran, only JAX has seen the donation.
+        return self._version != storage.version or storage.address.is_deleted()
 
     def is_ready(self) -> bool:
-        return self.storage.last_use.is_ready()  # type: ignore[attr-defined]
+        return self.storage.address.is_ready()  # type: ignore[attr-defined]
 
     def block_until_ready(self) -> None:
-        self.storage.last_use.block_until_ready()
+        self.storage.address.block_until_ready()
 
     def tree_flatten(self) -> tuple[Sequence[Array], jax.ShapeDtypeStruct]:
         return self.leaves, self.type

@@ -6,6 +6,7 @@ from pathlib import Path
 import jax
 
 from jaxopt_ext._core.trees import PyTree
+from jaxopt_ext._host.filling import handle_of
 from jaxopt_ext._sparsify.deferred.arrays import as_plain
 
 
@@ -31,6 +32,7 @@ def restore(folder: str | os.PathLike[str], like: PyTree) -> PyTree:
         folder: The checkpoint.
         like: A tree as it was saved, whose leaves are arrays or `jax.ShapeDtypeStruct`. Each leaf
             is restored to the place of this one. One on the host is donated, and filled in place.
+            A `jax.ShapeDtypeStruct` without a sharding gives a NumPy array.
 
     Returns:
         The saved tree.
@@ -45,4 +47,9 @@ def restore(folder: str | os.PathLike[str], like: PyTree) -> PyTree:
     """
     from jaxopt_ext._upkeep import orbax_streams
 
-    return orbax_streams.restore(Path(folder).resolve(), like)
+    return orbax_streams.restore(Path(folder).resolve(), jax.tree.map(_settled_if_on_host, like))
+
+
+def _settled_if_on_host(x: object) -> object:
+    """Or overwriting a table would spoil the slots that lag with it, and the reverse."""
+    return as_plain(x) if handle_of(x) else x

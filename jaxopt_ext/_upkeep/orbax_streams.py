@@ -23,6 +23,13 @@ class _Streamed:
     def __init__(self, table: Any) -> None:
         self.table, self.shape, self.dtype = table, table.shape, table.dtype
         self.storage: Storage = table.stored.storage
+        self.saved: Any = None  # The array in the checkpoint, once that is open.
+
+    def restored(self) -> jax.Array:
+        self.storage.version += 1
+        for rows in self.storage.blocks("Restoring"):
+            self.storage.write(rows, self.saved[rows].read().result())
+        return self.table.with_stored(Handle.of(self.storage))
 
 
 @dataclass
@@ -45,23 +52,21 @@ class _StreamHandler(type_handlers.NumpyHandler):
         return []
 
     async def deserialize(self, infos: Sequence[Any], args: Any = None) -> Sequence[Any]:
+        """Only opens them. Nothing is overwritten until all other leaves have been read."""
         targets = [x.target for x in args]
-        saved = []
         for target, info in zip(targets, infos, strict=True):
             spec = type_handlers.get_json_tspec_read(
                 info, use_ocdbt=info.is_ocdbt_checkpoint, raise_array_data_missing_error=True
             )
-            saved.append(await tensorstore.open(spec, open=True, context=info.ts_context))
-            if saved[-1].shape != target.shape:
+            target.saved = await tensorstore.open(spec, open=True, context=info.ts_context)
+            if target.saved.shape != target.shape:
                 raise ValueError(
-                    f"{info.name} was saved with the shape {list(saved[-1].shape)}, but the table "
-                    f"to restore it into has {list(target.shape)}."
+                    f"{info.name} was saved with the shape {list(target.saved.shape)}, but the "
+                    f"table to restore it into has {list(target.shape)}."
                 )
-        for target, own in zip(targets, saved, strict=True):
-            target.storage.version += 1
-            for rows in target.storage.blocks("Restoring"):
-                target.storage.write(rows, await own[rows].read())
-        return [x.table.with_stored(Handle.of(x.storage)) for x in targets]
+            if not (await target.saved.storage_statistics(query_fully_stored=True)).fully_stored:
+                raise ValueError(f"Some rows of {info.name} are missing from the checkpoint.")
+        return targets
 
 
 def _checkpointer() -> ocp.Checkpointer:
@@ -88,4 +93,5 @@ def restore(folder: Path, like: PyTree) -> PyTree:
 
     with storage.lock, _checkpointer() as checkpointer:
         places = jax.tree.map(place_of, like)
-        return checkpointer.restore(folder, args=ocp.args.PyTreeRestore(like, restore_args=places))
+        tree = checkpointer.restore(folder, args=ocp.args.PyTreeRestore(like, restore_args=places))
+        return jax.tree.map(lambda x: x.restored() if isinstance(x, _Streamed) else x, tree)

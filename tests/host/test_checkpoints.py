@@ -67,3 +67,27 @@ def test_filling_saving_and_restoring_take_a_block_at_a_time(tmp_path):
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < table.nbytes / 8 and (np.asarray(table) == 1).all()
+
+
+def test_a_restore_that_is_refused_leaves_the_table(tmp_path):
+    ones = np.ones((8000, WIDTH), np.float32)
+    jx.save(tmp_path / "0", {"table": jx.on_host(2 * ones), "head": jnp.ones(3)})
+    table = jx.on_host(ones)
+    with pytest.raises(ValueError, match="shape"):
+        jx.restore(tmp_path / "0", {"table": table, "head": jnp.ones(4)})
+    (tmp_path / "0/table/1.0").unlink()
+    with pytest.raises(ValueError, match="rows of table are missing"):
+        jx.restore(tmp_path / "0", {"table": table, "head": jnp.ones(3)})
+    assert np.array_equal(table, ones)
+
+
+def test_restoring_only_the_state_keeps_the_weights(tmp_path):
+    results = []
+    for on_host in True, False:
+        params, state = start(on_host)
+        jx.save(tmp_path / str(on_host), state)
+        (params, state), _ = trained(STEP, (params, state), hard_ids().values())
+        carry = params, jx.restore(tmp_path / str(on_host), state)
+        carry, _ = trained(STEP, carry, hard_ids().values())
+        results.append(jax.device_get(carry))
+    assert_close(*results)

@@ -121,9 +121,63 @@ def test_what_is_no_table(source):
         jx.on_host(source)
 
 
-def test_an_initializer_whose_scale_depends_on_the_rows():
-    with pytest.raises(ValueError, match="depends on the number of rows"):
-        jx.on_host(jax.nn.initializers.glorot_normal())(jax.random.key(0), (10**5, 64))
+NORMAL = jax.nn.initializers.normal()
+PRETRAINED = np.arange(20_000 * WIDTH, dtype=np.float32).reshape(-1, WIDTH)
+
+
+@pytest.mark.parametrize(
+    "init",
+    [
+        jax.nn.initializers.glorot_normal(),
+        jax.nn.initializers.orthogonal(),
+        jax.nn.initializers.constant(PRETRAINED),
+        lambda key, shape, dtype: PRETRAINED[: shape[0]],
+        lambda *given: NORMAL(*given).at[0].set(0),
+        lambda *given: NORMAL(*given) / (1 + jnp.arange(given[1][0])[:, None]),
+    ],
+    ids=["glorot", "orthogonal", "constant", "pretrained", "padding row", "by rank"],
+)
+def test_an_initializer_that_cannot_be_drawn_by_blocks(init):
+    with pytest.raises(ValueError, match="treats all rows alike"):
+        jx.on_host(init)(jax.random.key(0), PRETRAINED.shape)
+
+
+def test_an_evaluation_that_fails_leaves_the_table():
+    def refuse(rows):
+        raise ValueError
+
+    table = jx.on_host(SMALL)
+    evaluate = jx.jit(lambda table: jax.pure_callback(refuse, jax.typeof(SMALL[:1]), table[:1]))
+    with pytest.raises(jax.errors.JaxRuntimeError):
+        evaluate(table).block_until_ready()
+    table = jx.jit(lambda table: table.at[0].add(1), donate_argnums=0)(table)
+    assert np.asarray(table)[:2, 0].tolist() == [2, 1]
+
+
+def test_a_step_that_fails_after_writing_cannot_be_tried_again():
+    def refuse(row):
+        raise ValueError
+
+    def step(table):
+        table = table.at[0].add(1)
+        return table, jax.pure_callback(refuse, jax.typeof(SMALL[0]), table[0])
+
+    table = jx.on_host(SMALL)
+    with pytest.raises(jax.errors.JaxRuntimeError):
+        jax.block_until_ready(jx.jit(step, donate_argnums=0)(table))
+    assert table.is_deleted()
+
+
+def test_a_copy_that_would_change_with_the_table():
+    with pytest.raises(ValueError, match="returns a copy of it"):
+        jx.jit(jnp.copy)(jx.on_host(SMALL))
+
+
+@pytest.mark.parametrize("mode", [jax.disable_jit, jax.debug_nans])
+def test_modes_in_which_jax_does_not_donate(mode):
+    table = jx.on_host(SMALL)
+    with mode(True), pytest.raises(ValueError, match="does not work with jax_d"):
+        jx.jit(lambda table: table.at[0].add(1), donate_argnums=0)(table)
 
 
 def test_a_table_that_fits_neither_the_memory_nor_the_disk(tmp_path):
@@ -131,8 +185,9 @@ def test_a_table_that_fits_neither_the_memory_nor_the_disk(tmp_path):
     huge = jax.ShapeDtypeStruct((2**30, width), np.float32)
     with pytest.raises(MemoryError, match="Pass a folder"):
         jx.on_host(huge)
-    with pytest.raises(OSError, match=f"The disk of {tmp_path} has no room"):
+    with pytest.raises(OSError, match=f"The disk of {tmp_path} has no room") as error:
         jx.on_host(huge, tmp_path)
+    assert error.tb and jx.on_host(SMALL, tmp_path).shape == SMALL.shape
 
 
 def test_a_disk_that_fills_later(tmp_path, monkeypatch):

@@ -27,6 +27,8 @@ def test_it_is_an_initializer_in_linen(tmp_path):
     assert "on the host" in repr(table)
     assert np.std(np.asarray(table)) == pytest.approx(0.01, rel=0.01)
     assert len(np.unique(np.asarray(table), axis=0)) == ROWS  # Each block has a key of its own.
+    with pytest.raises(ValueError, match="would move all of it"):  # It would alias the table.
+        jax.jit(lambda ids: layer.apply(params, ids))(IDS)
     loss = lambda params, ids: jnp.mean((layer.apply(params, ids) - 1) ** 2)
     assert_learns(training_step(loss, tx), (params, tx.init(params)))
     with pytest.raises(ValueError, match="cannot make a table under jit"):

@@ -9,7 +9,7 @@ import pytest
 
 import jaxopt_ext as jx
 from jaxopt_ext._host.calls import by_callback
-from tests.compare import assert_close
+from tests.compare import assert_array_equal, assert_close
 from tests.exchange.common import ROWS, WIDTH, adam, bags, clipped, hard_ids, loss_of, model, rows
 from tests.host.common import assert_trains_alike, placed, trained
 from tests.sparsify.common import normal, training_step
@@ -29,6 +29,9 @@ OPTIMIZERS = {
     "lazy stock adagrad": jx.lazy(optax.adagrad(0.1)),
     "per row": jx.per_row(optax.lamb(0.01)),
     "skipped steps": optax.apply_if_finite(jx.rowwise_adam(0.01, eps=1e-2), 3),
+    "frozen": optax.multi_transform(
+        {"table": optax.set_to_zero(), "head": adam()}, {"table": "table", "head": "head"}
+    ),
     "injected": optax.inject_hyperparams(jx.adam)(0.01, eps=1e-2),
 }
 
@@ -156,3 +159,24 @@ def test_reading_between_steps_changes_nothing():
             carry = jx.settle(tx, carry[1], carry[0])
         results.append(seen)
     assert_close(*results)
+
+
+@pytest.mark.parametrize(
+    "index", [np.s_[IDS, :], np.s_[5:1:-2, 3], np.s_[7, 2], np.s_[IDS, ..., 1]]
+)
+def test_indexing_rows_and_columns(index):
+    values = model()["table"]
+    assert_array_equal(jx.on_host(values)[index], np.asarray(values)[index])
+
+
+@pytest.mark.parametrize(
+    ("init", "deviation"),
+    [
+        (jax.nn.initializers.uniform(12**0.5), 1),
+        (jax.nn.initializers.variance_scaling(1, "fan_in", "truncated_normal", out_axis=0), 0.25),
+    ],
+    ids=["uniform", "truncated normal"],
+)
+def test_initializers_keep_their_scale(init, deviation):
+    table = jx.on_host(init)(jax.random.PRNGKey(0), (10_000, WIDTH))
+    assert jax.device_get(table).std() == pytest.approx(deviation, rel=0.01)

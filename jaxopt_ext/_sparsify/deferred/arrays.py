@@ -167,8 +167,8 @@ def _settled(table: Stored, history: History) -> Stored:
 _DONATES_THE_TABLE = True, False
 
 
-@jax.jit
-def _settled_on_host(table: Stored, history: History) -> tuple[Stored, Array]:
+@functools.partial(jax.jit, donate_argnums=0)
+def _settled_on_host(table: Stored, history: History) -> tuple[Stored, offload.End]:
     return offload.trace(lag.settled, (table, history), _DONATES_THE_TABLE)
 
 
@@ -261,6 +261,13 @@ class DeferredArray(jax.Array):
     def __str__(self) -> str:
         return repr(self) if is_handle(self.stored) else str(self.whole())
 
+    def __format__(self, spec: str) -> str:
+        return repr(self) if is_handle(self.stored) else format(self.whole(), spec)
+
+    def copy_to_host_async(self) -> None:
+        if not is_handle(self.stored):
+            self.whole().copy_to_host_async()
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or not hasattr(_PLAIN, name):  # `hasattr` must not settle.
             raise AttributeError(name)
@@ -268,15 +275,19 @@ class DeferredArray(jax.Array):
 
     def __getitem__(self, index: object) -> Any:
         is_eager = jax_internals.is_outside_any_trace() and self.is_fully_addressable
-        is_on_host = is_handle(self.stored)
-        if is_on_host and isinstance(index, slice | list):
-            index = (
-                np.arange(*index.indices(len(self)))
-                if isinstance(index, slice)
-                else np.array(index)
-            )
-        if (self.table or is_on_host) and is_eager and _is_ids(index):
+        if is_eager and is_handle(self.stored):
+            return self._part_from_host(index)
+        if is_eager and self.table and _is_ids(index):
             return DeferredArray.look_up(self, index)
+        return self.whole()[index]
+
+    def _part_from_host(self, index: object) -> Array:
+        ids, *columns = index if isinstance(index, tuple) and index else (index,)
+        if isinstance(ids, slice | list):
+            ids = np.arange(*ids.indices(len(self))) if isinstance(ids, slice) else np.array(ids)
+        if _is_ids(ids) and all(x is ... or type(x) in (slice, int) for x in columns):
+            rows = DeferredArray.look_up(self, ids)
+            return rows[*[slice(None)] * np.ndim(ids), *columns]
         return self.whole()[index]
 
     def __buffer__(self, flags: int) -> memoryview:

@@ -94,7 +94,7 @@ class Program(NamedTuple):
     groupings: Groupings
     donates_history: Sequence[bool]  # For each group.
     checked: _Checked
-    # If it takes tables on the host, whether each operand is donated. It then also returns a token.
+    # With tables on the host, whether each operand is donated. It then returns an `End` too.
     donated_on_host: Sequence[bool] | None
     types: Sequence[Group] | None = None  # Of the bookkeeping, if it is compiled ahead of time.
     written: Sequence[WrittenArgument] = ()  # It is set along with `types`.
@@ -105,7 +105,7 @@ class Program(NamedTuple):
         return offload.call(self.run, operands, self.donated_on_host)
 
     def outputs(self, returned: PyTree) -> PyTree:
-        """Drops the token from a description of what `run` returns."""
+        """Drops the `End` from a description of what `run` returns."""
         return returned if self.donated_on_host is None else returned[0]
 
 
@@ -335,19 +335,17 @@ class Programs:
             groups = [Group(next(flat), [next(flat) for _ in x.tables]) for x in groupings or ()]
             return self._rewrite_and_run(groupings, placement, leaves, groups)
 
-        def run_with_host(*given: PyTree) -> tuple[Outputs, Array]:
+        def run_with_host(*given: PyTree) -> tuple[Outputs, offload.End]:
             return offload.trace(run, given, donated)
 
         run.__name__ = run.__qualname__ = run_with_host.__name__ = self._name
         options = dict(self._options)
+        options["donate_argnums"] = [i for i, x in enumerate(donated) if x]
         if placement.on_host:
             if self._in_shardings is not None or "out_shardings" in options:
                 raise ValueError("A function that takes a table on the host cannot set shardings.")
-            on_host = _operands_on_host(placement.on_host, num_leaves, groupings or ())
-            options["donate_argnums"] = [i for i, x in enumerate(donated) if x and i not in on_host]
             jitted = jax.jit(run_with_host, **options)
             return Program(jitted, groupings, donates_history, _Checked(), donated)
-        options["donate_argnums"] = [i for i, flag in enumerate(donated) if flag]
         if self._in_shardings is not None:
             options["in_shardings"] = (*self._in_shardings, *[None] * (len(donated) - num_leaves))
         if "out_shardings" in options:
@@ -433,14 +431,6 @@ def _donation(
         histories.append(all(tables))
         donated += [all(tables), *tables]
     return donated, histories
-
-
-def _operands_on_host(leaves: Sequence[int], count: int, groupings: Sequence[Grouping]) -> set[int]:
-    """Returns the positions of these leaves, out of `count`, and of their bookkeeping."""
-    flags = [i in leaves for i in range(count)]
-    for grouping in groupings:
-        flags += [False, *(places[0][1] in leaves for places in grouping.tables)]
-    return {i for i, flag in enumerate(flags) if flag}
 
 
 def _room(capacity: int, steps: int | None, given: Sequence[DeferredGroup | None]) -> int:

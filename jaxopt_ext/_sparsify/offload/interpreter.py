@@ -35,7 +35,7 @@ class Interpreter(Caller):
         return cls(token, {x.source: x.version for x in arrays}, donated, Site())
 
     def run(self, jaxpr: AnyJaxpr, inputs: Sequence[Value]) -> list[Value]:
-        caller = self._site
+        caller, frozen = self._site, operations.additions_of_zeros(jaxpr)
 
         def apply(eqn: JaxprEqn, operands: list[Value]) -> Sequence[Value]:
             self._site = caller.of(eqn)
@@ -44,6 +44,9 @@ class Interpreter(Caller):
             with source_info_util.user_context(info.traceback, name_stack=names), eqn.ctx.manager:
                 if not any(map(_is_on_host, operands)):
                     return jaxprs.bind(eqn.primitive, operands, eqn.params)
+                table = next(filter(_is_on_host, operands))
+                if any(x in frozen and x.aval.shape == table.shape for x in eqn.outvars):  # type: ignore[attr-defined]
+                    return [table]
                 return self._apply(as_remat2(eqn), operands)
 
         results = jaxprs.evaluate(jaxpr, inputs, apply)
@@ -75,6 +78,9 @@ class Interpreter(Caller):
     def check_result(self, result: HostArray, given: HostArray) -> None:
         if self.current(result).shape != given.shape:
             raise self.refusal(given, "returns it in another shape")
+        if result is not given and not self._is_donated[given.source]:
+            cure = "Donate it. To keep its values, use np.asarray or jx.save."
+            raise self.refusal(given, "returns a copy of it", cure)
 
     def refusal(self, array: HostArray, fault: str, cure: str = "") -> ValueError:
         eqn = self._site.eqn

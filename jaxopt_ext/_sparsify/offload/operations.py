@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
-from jax.extend.core import JaxprEqn, jaxprs_in_params
+from jax.extend.core import JaxprEqn, Literal, Var, jaxprs_in_params
 
 from jaxopt_ext._core import indexing, jaxprs
 from jaxopt_ext._core.graph import Node, Variable
 from jaxopt_ext._core.indexing import PADDING
+from jaxopt_ext._core.jaxprs import AnyJaxpr
 from jaxopt_ext._core.markers import Note
 from jaxopt_ext._core.sites import Site
 from jaxopt_ext._core.weighted_rows import WeightedRows
@@ -49,7 +51,23 @@ def find(eqn: JaxprEqn) -> Operation | None:
 
 
 def title(eqn: JaxprEqn) -> str:
-    return "the optimizer" if eqn.primitive is primitive.step_p else eqn.primitive.name
+    titles = {primitive.step_p: "the optimizer", bag_sums_p: "the lookup"}
+    return titles.get(eqn.primitive, eqn.primitive.name)
+
+
+def additions_of_zeros(jaxpr: AnyJaxpr) -> set[Var]:
+    """Finds the sums that equal their other operand, as for a table that Optax keeps frozen."""
+    zeros: set[Var] = set()
+    additions = set()
+    for eqn in jaxprs.opened(jaxpr).eqns:
+        has_zeros = any(
+            not np.any(x.val) if isinstance(x, Literal) else x in zeros for x in eqn.invars
+        )
+        if has_zeros and eqn.primitive in (lax.broadcast_in_dim_p, lax.convert_element_type_p):
+            zeros.update(eqn.outvars)
+        elif has_zeros and eqn.primitive is lax.add_p:
+            additions.update(eqn.outvars)
+    return additions
 
 
 def _as_node(eqn: JaxprEqn) -> Node:

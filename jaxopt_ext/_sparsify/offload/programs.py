@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import reduce
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +16,9 @@ from jaxopt_ext._host.kernels import HostArray
 from jaxopt_ext._host.storage import Handle, is_handle
 from jaxopt_ext._sparsify.offload.interpreter import Interpreter
 
+# With these, JAX runs a function one operation at a time, and perhaps twice.
+_RUN_WITHOUT_DONATION = "jax_disable_jit", "jax_debug_nans", "jax_debug_infs"
+
 
 @jax.tree_util.register_static
 @dataclass(frozen=True)
@@ -27,14 +29,21 @@ class Returned:
     type: jax.ShapeDtypeStruct
 
 
+class End(NamedTuple):
+    """Arrays that are ready when a program has ended."""
+
+    token: Array
+    addresses: list[Array]  # Of the arrays that were donated.
+
+
 def is_returned(x: object) -> bool:
     return type(x) is Returned
 
 
 def trace(
     fn: Callable[..., PyTree], arguments: Sequence[PyTree], donated: Sequence[bool]
-) -> tuple[PyTree, Array]:
-    """Runs `fn` under `jit`. Returns its result, and a token that is ready when it has ended."""
+) -> tuple[PyTree, End]:
+    """Runs `fn` under a `jit` that donates the arguments which `donated` marks."""
     structure: PyTreeDef
     leaves, structure = jax.tree.flatten(arguments, is_handle)
     types = structure.unflatten(x.type if is_handle(x) else x for x in leaves)
@@ -45,7 +54,7 @@ def trace(
         HostArray(x.leaves[0], x.shape, x.dtype, source, version=object())
         for source, (x, _) in enumerate(handles)
     ]
-    token = reduce(jnp.bitwise_or, (x.leaves[1] for x, _ in handles))
+    token = jnp.zeros((), jnp.uint32)
     interpreter = Interpreter.of(token, arrays, [is_donated for _, is_donated in handles])
     on_host = iter(arrays)
     with usual_promotion():
@@ -58,24 +67,32 @@ def trace(
         interpreter.check_result(x, arrays[x.source])
         return Returned(x.source, jax.ShapeDtypeStruct(x.shape, x.dtype))
 
-    return jax.tree.unflatten(
-        jax.tree.structure(shapes), map(as_result, results)
-    ), interpreter.token
+    result = jax.tree.unflatten(jax.tree.structure(shapes), map(as_result, results))
+    token = interpreter.token  # It is zero, but XLA cannot know that.
+    return result, End(token, [x.leaves[0] | token for x, is_donated in handles if is_donated])
 
 
 def call(
-    run: Callable[..., tuple[PyTree, Any]], arguments: Sequence[PyTree], donated: Sequence[bool]
+    run: Callable[..., tuple[PyTree, End]], arguments: Sequence[PyTree], donated: Sequence[bool]
 ) -> PyTree:
     """Calls a function that returns what `trace` does, and puts handles in its result."""
+    for option in _RUN_WITHOUT_DONATION:
+        if getattr(jax.config, option):
+            raise ValueError(f"A table on the host does not work with {option}. Use a plain array.")
     with storage.lock:
         handles = _handles(arguments, donated)
         storages = [x.storage for x, _ in handles]
         if len(set(storages)) < len(storages):
             raise ValueError("A table on the host is passed twice. Pass it once, and use it twice.")
-        result, token = run(*arguments)
-        for own, (_, is_donated) in zip(storages, handles, strict=True):
-            own.last_use = token
-            own.version += is_donated
+        written = [x.storage for x, is_donated in handles if is_donated]
+        for own in written:
+            own.wait_for_readers()
+        result, end = run(*arguments)
+        for own, address in zip(written, end.addresses, strict=True):
+            own.address = address
+            own.version += 1
+        for own in set(storages).difference(written):
+            own.add_reader(end.token)
         new = list(map(Handle.of, storages))
     return jax.tree.map(
         lambda x: new[x.source] if is_returned(x) else x, result, is_leaf=is_returned
