@@ -10,7 +10,7 @@ from jaxopt_ext._host.filling import handle_of
 from jaxopt_ext._sparsify.deferred.arrays import as_plain
 
 
-def save(folder: str | os.PathLike[str], tree: PyTree) -> None:
+def save(folder: str | os.PathLike[str], tree: PyTree) -> Path:
     """Writes a new Orbax checkpoint, and takes the tables on the host a block at a time.
 
     It returns when the checkpoint is complete. Until then the folder has another name, so a run
@@ -19,10 +19,21 @@ def save(folder: str | os.PathLike[str], tree: PyTree) -> None:
     Args:
         folder: It must not exist yet.
         tree: A dict, list or tuple of arrays, such as `(params, state)`.
+
+    Returns:
+        The checkpoint's absolute path.
+
+    Example:
+        >>> import tempfile, numpy as np, jaxopt_ext as jx
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     jx.save(f"{folder}/0", {"table": jx.on_host(np.ones((1000, 2)))}).is_dir()
+        True
     """
     from jaxopt_ext._upkeep import orbax_streams  # Orbax is optional.
 
-    orbax_streams.save(Path(folder).resolve(), jax.tree.map(as_plain, tree))
+    path = Path(folder).resolve()
+    orbax_streams.save(path, jax.tree.map(as_plain, tree))
+    return path
 
 
 def restore(folder: str | os.PathLike[str], like: PyTree) -> PyTree:
@@ -40,8 +51,8 @@ def restore(folder: str | os.PathLike[str], like: PyTree) -> PyTree:
     Example:
         >>> import tempfile, numpy as np, jaxopt_ext as jx
         >>> with tempfile.TemporaryDirectory() as folder:
-        ...     jx.save(f"{folder}/0", [jx.on_host(np.arange(3.0))])
-        ...     (table,) = jx.restore(f"{folder}/0", [jx.on_host(np.zeros(3))])
+        ...     path = jx.save(f"{folder}/0", [jx.on_host(np.arange(3.0))])
+        ...     (table,) = jx.restore(path, [jx.on_host(np.zeros(3))])
         >>> table[:].tolist()
         [0.0, 1.0, 2.0]
     """

@@ -52,7 +52,7 @@ class _StreamHandler(type_handlers.NumpyHandler):
         return []
 
     async def deserialize(self, infos: Sequence[Any], args: Any = None) -> Sequence[Any]:
-        """Only opens them. Nothing is overwritten until all other leaves have been read."""
+        """Only checks them. Nothing is overwritten until the whole checkpoint has been read."""
         targets = [x.target for x in args]
         for target, info in zip(targets, infos, strict=True):
             spec = type_handlers.get_json_tspec_read(
@@ -64,8 +64,8 @@ class _StreamHandler(type_handlers.NumpyHandler):
                     f"{info.name} was saved with the shape {list(target.saved.shape)}, but the "
                     f"table to restore it into has {list(target.shape)}."
                 )
-            if not (await target.saved.storage_statistics(query_fully_stored=True)).fully_stored:
-                raise ValueError(f"Some rows of {info.name} are missing from the checkpoint.")
+            for rows in target.storage.blocks("Checking"):
+                await target.saved[rows].read()
         return targets
 
 
@@ -91,6 +91,9 @@ def restore(folder: Path, like: PyTree) -> PyTree:
             return _Into(restore_type=_Streamed, target=_Streamed(x))
         return ocp.checkpoint_utils.construct_restore_args(x)
 
+    storages = [handle.storage for handle in map(handle_of, jax.tree.leaves(like)) if handle]
+    if len(set(storages)) < len(storages):
+        raise ValueError("A table on the host is passed twice. Give each leaf a table of its own.")
     with storage.lock, _checkpointer() as checkpointer:
         places = jax.tree.map(place_of, like)
         tree = checkpointer.restore(folder, args=ocp.args.PyTreeRestore(like, restore_args=places))

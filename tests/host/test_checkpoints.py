@@ -75,9 +75,13 @@ def test_a_restore_that_is_refused_leaves_the_table(tmp_path):
     table = jx.on_host(ones)
     with pytest.raises(ValueError, match="shape"):
         jx.restore(tmp_path / "0", {"table": table, "head": jnp.ones(4)})
-    (tmp_path / "0/table/1.0").unlink()
-    with pytest.raises(ValueError, match="rows of table are missing"):
-        jx.restore(tmp_path / "0", {"table": table, "head": jnp.ones(3)})
+    with pytest.raises(ValueError, match="passed twice"):
+        jx.restore(tmp_path / "0", {"table": table, "head": table})
+    chunk = tmp_path / "0/table/1.0"
+    for damage in lambda: chunk.write_bytes(chunk.read_bytes()[:-10]), chunk.unlink:
+        damage()
+        with pytest.raises(ValueError, match=r"table/1\.0"):
+            jx.restore(tmp_path / "0", {"table": table, "head": jnp.ones(3)})
     assert np.array_equal(table, ones)
 
 

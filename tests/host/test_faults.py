@@ -134,8 +134,19 @@ PRETRAINED = np.arange(20_000 * WIDTH, dtype=np.float32).reshape(-1, WIDTH)
         lambda key, shape, dtype: PRETRAINED[: shape[0]],
         lambda *given: NORMAL(*given).at[0].set(0),
         lambda *given: NORMAL(*given) / (1 + jnp.arange(given[1][0])[:, None]),
+        lambda *given: NORMAL(*given) / jnp.linalg.norm(NORMAL(*given), axis=0),
+        lambda *given: jax.jit(lambda x: x * (np.arange(len(x)) > 0)[:, None])(NORMAL(*given)),
     ],
-    ids=["glorot", "orthogonal", "constant", "pretrained", "padding row", "by rank"],
+    ids=[
+        "glorot",
+        "orthogonal",
+        "constant",
+        "pretrained",
+        "padding row",
+        "by rank",
+        "norm",
+        "mask",
+    ],
 )
 def test_an_initializer_that_cannot_be_drawn_by_blocks(init):
     with pytest.raises(ValueError, match="treats all rows alike"):

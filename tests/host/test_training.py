@@ -162,7 +162,7 @@ def test_reading_between_steps_changes_nothing():
 
 
 @pytest.mark.parametrize(
-    "index", [np.s_[IDS, :], np.s_[5:1:-2, 3], np.s_[7, 2], np.s_[IDS, ..., 1]]
+    "index", [np.s_[IDS, :], np.s_[5:1:-2, 3], np.s_[7, None, np.int64(2)], np.s_[IDS, ..., 1]]
 )
 def test_indexing_rows_and_columns(index):
     values = model()["table"]

@@ -285,7 +285,7 @@ class DeferredArray(jax.Array):
         ids, *columns = index if isinstance(index, tuple) and index else (index,)
         if isinstance(ids, slice | list):
             ids = np.arange(*ids.indices(len(self))) if isinstance(ids, slice) else np.array(ids)
-        if _is_ids(ids) and all(x is ... or type(x) in (slice, int) for x in columns):
+        if _is_ids(ids) and all(map(_is_basic_index, columns)):
             rows = DeferredArray.look_up(self, ids)
             return rows[*[slice(None)] * np.ndim(ids), *columns]
         return self.whole()[index]
@@ -318,6 +318,10 @@ def _is_ids(index: object) -> bool:
     if isinstance(index, jax.Array | np.ndarray | np.integer):
         return jnp.issubdtype(index.dtype, jnp.integer)
     return type(index) is int
+
+
+def _is_basic_index(x: object) -> bool:
+    return x is None or x is ... or type(x) in (slice, int) or isinstance(x, np.integer)
 
 
 def as_plain(x: Any) -> Any:
