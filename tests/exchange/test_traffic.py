@@ -46,7 +46,7 @@ def compiled(split, encode, tx, params):
         return step.lower(*placed(split, tx, params)).compile()
 
 
-@pytest.mark.sweep(2)
+@pytest.mark.slow
 @pytest.mark.parametrize(("encode", "kind"), [(rows, AUTO), (bags, EXPLICIT)])
 def test_tables_share_their_collectives(encode, kind):
     def usual_collectives(count):
@@ -62,7 +62,7 @@ def test_tables_share_their_collectives(encode, kind):
     assert len(one) == 3 and one == three and few == many
 
 
-@pytest.mark.sweep(2)
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize(
     ("encode", "split"),
     [(rows, Split()), (bags, Split((AUTO,))), (rows, Split((AUTO,) * 2, (2, 2), P("y")))],

@@ -103,7 +103,7 @@ def three_times(params, ids):
     return rows(params, ids) * rows(params, ids[:, :3] // 2) + bags(params, ids)
 
 
-@pytest.mark.sweep(4)
+@pytest.mark.sweep(12)
 @pytest.mark.parametrize(
     ("encode", "kind"),
     [
@@ -123,7 +123,7 @@ def test_lookups_as_models_write_them(encode, kind):
     assert_stays_with_owners(train(Split((kind,)), training_step(loss_of(encode), tx), tx))
 
 
-@pytest.mark.sweep(4)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kinds", "table", "batch", "encode"),
     [
@@ -139,7 +139,7 @@ def test_a_second_mesh_axis(kinds, table, batch, encode):
     assert_stays_with_owners(compiled, most=0.9)
 
 
-@pytest.mark.sweep(2)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "tx"),
     [(jnp.bfloat16, clipped(jx.adagrad(0.1))), (jnp.float16, jx.adagrad(0.1))],
@@ -159,7 +159,7 @@ def test_a_table_with_fewer_rows_than_ids():
     assert_stays_with_owners(train(Split(), step, tx, model(rows=240), hard_ids(240)))
 
 
-@pytest.mark.sweep(2)
+@pytest.mark.slow
 @pytest.mark.parametrize("split", SPLITS, ids=["explicit", "auto"])
 def test_multi_steps_holds_rows_where_they_are(split):
     tx = jx.multi_steps(clipped(adam()), 2, HELD)

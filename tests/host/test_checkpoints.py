@@ -85,6 +85,7 @@ def test_a_restore_that_is_refused_leaves_the_table(tmp_path):
     assert np.array_equal(table, ones)
 
 
+@pytest.mark.slow
 def test_restoring_only_the_state_keeps_the_weights(tmp_path):
     results = []
     for on_host in True, False:
