@@ -99,7 +99,6 @@ def look_up_in(entries: chex.Array) -> LookUp:
     return lambda index: entries.at[index].get(mode="promise_in_bounds")
 
 
-@partial(jax.jit, static_argnums=0, inline=True)
 def newest_pages(rule: Rule, entries: Array, clock: Array) -> Array:
     """Returns all that lookups read, and that the last `BLOCK` steps may have changed."""
     page_size = _page_size(rule)
@@ -114,6 +113,7 @@ def put_newest_pages(rule: Rule, copy: np.ndarray, pages: np.ndarray, clock: int
     copy[:page_size], copy[start : start + 3 * page_size] = pages[:page_size], pages[page_size:]
 
 
+@partial(jax.jit, static_argnums=0, inline=True)
 def add_step(
     rule: Rule, history: History, h: chex.ArrayTree, nan: chex.Numeric, readers: list[Array]
 ) -> History:
