@@ -19,6 +19,11 @@ from jaxopt_ext._core.trees import PyTree
 HiddenShardings = tuple[tuple[int, NamedSharding], ...]
 
 
+def concrete_sharding(x: object) -> object:
+    """Returns None for a tracer, and for what is not an array."""
+    return None if isinstance(x, jax.core.Tracer) else getattr(x, "sharding", None)
+
+
 def hidden_shardings(shardings: Iterable[object]) -> HiddenShardings:
     """Picks those of `shardings`, each in one spelling, so that equal ones compare as equal."""
     found = []

@@ -21,8 +21,7 @@ from jaxopt_ext._rules.formula import Scalars
 
 def can_step(job: Job, scalars: Scalars) -> bool:
     """Returns whether `step` takes gradients in transit for this job."""
-    needs_all_ids = job.catches_up and job.formula.rule.decays_only_listed_rows(scalars.rule)
-    return job.formula.applies and not needs_all_ids
+    return job.formula.applies and not job.needs_all_ids(scalars)
 
 
 def step(job: Job, scalars: Scalars, leaves: list[Leaf]) -> list[Result]:

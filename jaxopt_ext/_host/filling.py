@@ -12,7 +12,7 @@ from jax import Array
 from jaxopt_ext._core.trees import PyTree, PyTreeDef
 from jaxopt_ext._host.storage import Folder, Handle, Storage, is_handle, lock
 
-_SAMPLE_LENGTHS = 2, 3  # Of the tables that show `init_beside` what the state has for each row.
+_SAMPLE_LENGTHS = 2, 3  # Of the tables that show `beside_tables` what the state has for each row.
 
 
 def filled(

@@ -103,7 +103,7 @@ class Caller:
 
     def _invoker(
         self, source: str, ids: Array, num_rows: int, lag: Lag | None = None
-    ) -> Callable[..., Callable[..., list[Any]]]:
+    ) -> step_call.Invoke:
         """Returns a stand-in for `jax.ffi.ffi_call`, whose operands may be on the host."""
         name = calls.library_name(source)
 

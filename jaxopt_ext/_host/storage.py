@@ -12,7 +12,7 @@ import shutil
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -263,3 +263,11 @@ class Handle:
 
 def is_handle(x: object) -> bool:
     return type(x) is Handle
+
+
+def distinct_storages(handles: Iterable[Handle]) -> list[Storage]:
+    """Refuses one that comes twice, since a write to either would change both."""
+    storages = [x.storage for x in handles]
+    if len(set(storages)) < len(storages):
+        raise ValueError("A table on the host is passed twice. Pass each table only once.")
+    return storages

@@ -105,6 +105,10 @@ class Job:
         """Returns whether the step touches only the rows that the gradient lists."""
         return leaf.ids is not None and (self.lazy or self.formula.rule.rests(scalars.rule))
 
+    def needs_all_ids(self, scalars: Scalars) -> bool:
+        """Whether the rule treats listed rows differently, and so must see them all at once."""
+        return self.catches_up and self.formula.rule.decays_only_listed_rows(scalars.rule)
+
     def returns_rows(self, scalars: Scalars, leaf: Leaf) -> bool:
         return self.skips_rows(scalars, leaf) and not self.formula.applies
 

@@ -124,7 +124,7 @@ def _implementation(call: Call, target: Target) -> Callable[..., list[Array]]:
     def run(*operands: Array) -> list[Array]:
         scalars, leaves = vary_alike(call.tree.unflatten(operands))
         scalars = scalars._replace(longest_gap=None)
-        if job.catches_up and job.formula.rule.decays_only_listed_rows(scalars.rule):
+        if job.needs_all_ids(scalars):
             return jax.tree.leaves([_with_listed_flags(call, target, scalars, x) for x in leaves])
         return jax.tree.leaves(backends.run(job, target, call.record, scalars, leaves))
 

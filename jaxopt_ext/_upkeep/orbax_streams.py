@@ -91,9 +91,7 @@ def restore(folder: Path, like: PyTree) -> PyTree:
             return _Into(restore_type=_Streamed, target=_Streamed(x))
         return ocp.checkpoint_utils.construct_restore_args(x)
 
-    storages = [handle.storage for handle in map(handle_of, jax.tree.leaves(like)) if handle]
-    if len(set(storages)) < len(storages):
-        raise ValueError("A table on the host is passed twice. Give each leaf a table of its own.")
+    storage.distinct_storages(filter(None, map(handle_of, jax.tree.leaves(like))))
     with storage.lock, _checkpointer() as checkpointer:
         places = jax.tree.map(place_of, like)
         tree = checkpointer.restore(folder, args=ocp.args.PyTreeRestore(like, restore_args=places))

@@ -22,7 +22,7 @@ from jax import Array
 
 from jaxopt_ext._core import jaxprs, sites
 from jaxopt_ext._core.jax_internals import is_host_callback
-from jaxopt_ext._core.sharding import HiddenShardings, hidden_shardings
+from jaxopt_ext._core.sharding import HiddenShardings, concrete_sharding, hidden_shardings
 from jaxopt_ext._core.trees import PyTree, PyTreeDef
 from jaxopt_ext._engine import lag
 from jaxopt_ext._engine.lag import Group, Grouping
@@ -320,7 +320,7 @@ class Programs:
 
     def _hidden_shardings(self, leaves: Leaves) -> HiddenShardings:
         """The rewrite depends on these, but JAX's own cache of traces does not tell them apart."""
-        sharding_of = explaining.value.sharding_of if explaining.value else _sharding_of
+        sharding_of = explaining.value.sharding_of if explaining.value else concrete_sharding
         asked = self._in_shardings or [None] * len(leaves)
         return hidden_shardings(
             x or sharding_of(leaf) for x, leaf in zip(asked, leaves, strict=True)
@@ -454,10 +454,6 @@ class _Locked:
     def __exit__(self, *error: object) -> None:
         for group in self._groups:
             group.lock.release()
-
-
-def _sharding_of(leaf: object) -> object:
-    return None if isinstance(leaf, jax.core.Tracer) else getattr(leaf, "sharding", None)
 
 
 def _deferred_among(leaves: Leaves) -> list[int]:

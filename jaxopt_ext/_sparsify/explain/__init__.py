@@ -13,6 +13,7 @@ from typing import NoReturn
 import jax
 
 from jaxopt_ext._core.jax_internals import trace_state
+from jaxopt_ext._core.sharding import concrete_sharding
 from jaxopt_ext._core.trees import PyTree
 from jaxopt_ext._host.filling import handle_of
 from jaxopt_ext._kernels.primitive import not_outermost
@@ -145,9 +146,7 @@ def _trace(fn: Callable[..., object], args: PyTree, kwargs: PyTree) -> tuple[Tra
 
     def stop(pure: Callable[..., object], args: PyTree, kwargs: PyTree) -> NoReturn:
         for leaf in jax.tree.leaves((args, kwargs)):
-            sharding = (
-                None if isinstance(leaf, jax.core.Tracer) else getattr(leaf, "sharding", None)
-            )
+            sharding = concrete_sharding(leaf)
             if isinstance(sharding, jax.NamedSharding) and not sharding.is_fully_replicated:
                 listener.shardings[leaf.shape, leaf.dtype] = sharding
         args, kwargs = jax.tree.map(_as_if_on_device, (args, kwargs))

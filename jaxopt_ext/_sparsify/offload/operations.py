@@ -169,8 +169,7 @@ def _step_on_host(host: Interpreter, job: Job, scalars: Scalars, leaf: Leaf) -> 
     if not all(isinstance(x, HostArray) for x in arrays):
         cure = "Make the state with tx.init from the table on the host, outside jit."
         raise host.refusal(table, "has other arrays for it on the device", cure)
-    needs_flags = job.catches_up and rule.decays_only_listed_rows(scalars.rule)
-    if job.returns_dense_update(scalars, leaf) or needs_flags:
+    if job.returns_dense_update(scalars, leaf) or job.needs_all_ids(scalars):
         raise host.refusal(table, "needs all of it on the device", "jx.explain says why.")
     if not leaf.ids.size:  # The kernel still has to be shown the history.
         zeros = jnp.zeros((1, *leaf.shape[1:]), leaf.grad.dtype)

@@ -81,9 +81,7 @@ def call(
             raise ValueError(f"A table on the host does not work with {option}. Use a plain array.")
     with storage.lock:
         handles = _handles(arguments, donated)
-        storages = [x.storage for x, _ in handles]
-        if len(set(storages)) < len(storages):
-            raise ValueError("A table on the host is passed twice. Pass it once, and use it twice.")
+        storages = storage.distinct_storages(x for x, _ in handles)
         written = [x.storage for x, is_donated in handles if is_donated]
         for own in written:
             own.wait_for_readers()

@@ -113,7 +113,7 @@ def optimizer_inputs(node: Node) -> Iterator[OptimizerInput]:
     elif (job := job_of(node)) and job.formula.rule.is_optimizer:
         step, rule = Step.of(node), job.formula.rule
         needs_rows = job.lazy and not rule.rests(step.scalars.rule)
-        needs_rows |= job.catches_up and rule.decays_only_listed_rows(step.scalars.rule)
+        needs_rows |= job.needs_all_ids(step.scalars)
         for leaf in step.leaves:
             if leaf.ids is None:
                 yield OptimizerInput(node, leaf.grad, leaf.param, needs_rows)

@@ -7,10 +7,8 @@ caller. That is dead code unless an operation needs the rows of all devices.
 from dataclasses import replace
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_ext._core import indexing
 from jaxopt_ext._core.graph import Node, Variable
 from jaxopt_ext._core.markers import mark
 from jaxopt_ext._core.sharding import axis_names, mesh_of, on_current_mesh, placed, spec_of
@@ -24,7 +22,7 @@ from jaxopt_ext._sparsify.analysis.bags.chains import Chain, WholeRows
 from jaxopt_ext._sparsify.analysis.bags.pools import Pool
 from jaxopt_ext._sparsify.analysis.bags.stages import Read
 from jaxopt_ext._sparsify.interpret.findings import Exchange
-from jaxopt_ext._sparsify.interpret.handlers.sources import source_of
+from jaxopt_ext._sparsify.interpret.handlers.sources import as_result, source_of
 from jaxopt_ext._sparsify.interpret.rows import Results, Rows
 from jaxopt_ext._sparsify.interpret.scope import Scope
 from jaxopt_ext._sparsify.primitives import Trait, has
@@ -43,15 +41,12 @@ def read(scope: Scope, node: Node) -> Results | None:
     (variable, table), picks, (result,) = found, Picks.of_gather(node), node.outputs
     ids = placed(picks.row_ids(scope.array(node.inputs[1], node)), _mesh(node), route.ids_spec)
     rows, when_read = look_up(table, ids, route, result.aval.dtype)
-    if not picks.clips:
-        fill = jnp.asarray(node.params["fill_value"], rows.dtype)
-        rows = jnp.where(indexing.along_rows(ids >= 0, rows), rows, fill)
     if _pool_for_owners(scope, node) is None:  # Otherwise these rows are to become dead code.
         scope.record_read(variable, when_read)
         sent = costs.of_lookup(route, picks.count, picks.shape, table.sent_dtype.itemsize)
         scope.findings.exchanges[node] = Exchange(route, picks.count, sent, is_pooled=False)
     scope.findings.read_by_rows.add(node.inputs[0])
-    return [picks.picked(rows)]
+    return [as_result(node, ids, rows)]
 
 
 def sum_bags(scope: Scope, pool: Pool) -> Results | None:

@@ -15,7 +15,6 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.typing import DTypeLike
 
-from jaxopt_ext._core import indexing
 from jaxopt_ext._core.graph import Node
 from jaxopt_ext._core.weighted_rows import WeightedRows
 from jaxopt_ext._kernels.leaf import Bags
@@ -23,7 +22,7 @@ from jaxopt_ext._sparsify.analysis.bags.pools import Pool
 from jaxopt_ext._sparsify.analysis.bags.stages import is_ordinary
 from jaxopt_ext._sparsify.analysis.flow import Axis
 from jaxopt_ext._sparsify.analysis.survey.tables import stored_behind
-from jaxopt_ext._sparsify.interpret.handlers.sources import Source, source_of
+from jaxopt_ext._sparsify.interpret.handlers.sources import Source, as_result, source_of
 from jaxopt_ext._sparsify.interpret.rows import Results
 from jaxopt_ext._sparsify.interpret.scope import Scope
 from jaxopt_ext._sparsify.primitives.picks import Picks
@@ -52,11 +51,8 @@ def read(scope: Scope, node: Node) -> Results | None:
     terms, width = WeightedRows(each_its_own, source.stored, ids, ones), math.prod(picks.shape[1:])
     bags = Bags(terms, ids.size, width, False, source.reading, source.casts)
     rows = _sums(scope, source, bags, result.aval.dtype)
-    if not picks.clips:
-        fill = jnp.asarray(node.params["fill_value"], rows.dtype)
-        rows = jnp.where(indexing.along_rows(ids >= 0, rows), rows, fill)
     scope.findings.read_by_rows.add(node.inputs[0])
-    return [picks.picked(rows)]
+    return [as_result(node, ids, rows)]
 
 
 def sum_bags(scope: Scope, pool: Pool) -> Results:

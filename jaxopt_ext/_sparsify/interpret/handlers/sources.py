@@ -1,16 +1,18 @@
-"""Finds the array in memory that a lookup reads, for handlers that fetch its rows themselves."""
+"""For handlers that fetch a lookup's rows themselves: the array that it reads, and its result."""
 
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
+from jaxopt_ext._core import indexing
 from jaxopt_ext._core.graph import Node, Variable
 from jaxopt_ext._rules.catch_up import PositionState
 from jaxopt_ext._sparsify.analysis import aliases
 from jaxopt_ext._sparsify.analysis.bags.pools import table_behind
 from jaxopt_ext._sparsify.analysis.lag import changes_mesh
 from jaxopt_ext._sparsify.interpret.scope import Scope
+from jaxopt_ext._sparsify.primitives.picks import Picks
 
 
 class Source(NamedTuple):
@@ -38,3 +40,12 @@ def source_of(scope: Scope, lookup: Node) -> Source | None:
     if reading and not all(x.size in (stored.size, len(stored)) for x in reading.others.values()):
         return None
     return Source(variable, stored, reading, casts)
+
+
+def as_result(lookup: Node, ids: Array, rows: Array) -> Array:
+    """Shapes a row for each of `ids` as the result of `lookup`, with its fill for padding."""
+    picks = Picks.of_gather(lookup)
+    if not picks.clips:
+        fill = jnp.asarray(lookup.params["fill_value"], rows.dtype)
+        rows = jnp.where(indexing.along_rows(ids >= 0, rows), rows, fill)
+    return picks.picked(rows)
